@@ -1,0 +1,31 @@
+/* Files and folders. */
+#ifndef SC_BASE_FILE_H
+#define SC_BASE_FILE_H
+
+#include "base/arena.h"
+
+typedef struct {
+    const char *data;
+    size_t size;
+} sc_bytes;
+
+typedef SC_VEC(const char *) sc_strings;
+
+char *sc_path_join(sc_arena *arena, const char *folder, const char *name);
+char *sc_path_absolute(sc_arena *arena, const char *path);
+bool sc_path_exists(const char *path);
+bool sc_is_folder(const char *path);
+
+/* Maps a regular file, read-only, until the arena is freed. */
+sc_status sc_file_map(sc_arena *arena, const char *path, sc_bytes *out, sc_error *err);
+/* Lets the system take back the pages of part of a mapped file. They stay readable. */
+void sc_file_release(const void *mapped, size_t size);
+/* Writes through a temporary file, so that a reader sees all of it or nothing. */
+sc_status sc_file_write(const char *path, const void *data, size_t size, unsigned mode, sc_error *err);
+/* Writes all of `data` at `offset` of an open file; `path` is for the error. */
+sc_status sc_file_write_at(int file, const char *path, const void *data, size_t size, uint64_t offset, sc_error *err);
+
+sc_status sc_folder_make(const char *path, sc_error *err); /* with its parents */
+sc_status sc_folder_list(sc_arena *arena, const char *path, sc_strings *sorted_names, sc_error *err);
+
+#endif

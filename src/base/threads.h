@@ -1,0 +1,17 @@
+/* Spreading work over cores, and the clock. */
+#ifndef SC_BASE_THREADS_H
+#define SC_BASE_THREADS_H
+
+#include "base/error.h"
+
+/* The cores that this process may use; SHARDCHECK_THREADS overrides it. */
+int sc_core_count(void);
+
+typedef sc_status (*sc_task)(void *context, size_t index, sc_error *err);
+/* Runs task(0) to task(count - 1) on up to `threads` threads (0: all cores), each under sc_guard().
+ * Stops at the first failure. Called from inside a task, it stays on that thread. */
+sc_status sc_parallel_for(size_t count, int threads, sc_task task, void *context, sc_error *err);
+
+double sc_seconds(void); /* monotonic */
+
+#endif

@@ -1,0 +1,49 @@
+/* What the commands share. Only this folder prints. A command is one file and one row in main.c. */
+#ifndef SC_CLI_CLI_H
+#define SC_CLI_CLI_H
+
+#include "judge/verdict.h"
+
+typedef enum {
+    SC_FLAG_SWITCH,  /* bool */
+    SC_FLAG_STRING,  /* const char * */
+    SC_FLAG_INTEGER, /* int64_t, not negative */
+    SC_FLAG_NUMBER,  /* double, not negative */
+    SC_FLAG_REPEATED, /* sc_strings: one value each time the flag is given */
+    SC_FLAG_LIST     /* sc_strings: every value up to the next flag */
+} sc_flag_type;
+
+typedef struct {
+    const char *name;  /* "--steps"; NULL ends a table */
+    const char *value; /* "N", as help shows it */
+    sc_flag_type type;
+    size_t offset; /* into the command's options */
+    const char *help;
+} sc_flag;
+
+typedef struct {
+    sc_arena *arena;
+    void *options;       /* options_size bytes: the defaults, then the flags */
+    sc_strings operands; /* words that are no flags */
+    sc_strings rest;     /* words after `--`; all words for a command without a flag table */
+    bool json;           /* `--json`, which every command takes */
+    const char *html_file, *junit_file;
+    bool markdown;
+    sc_sink out, progress; /* stdout and stderr */
+    int exit_code;
+} sc_call;
+
+typedef struct {
+    const char *name, *usage, *summary;
+    const char *examples; /* a command a line */
+    const sc_flag *flags; /* NULL: the command reads `rest` itself, `--help` too */
+    size_t options_size;
+    const void *defaults; /* NULL: zeros */
+    bool gives_verdict;   /* takes the report flags */
+    sc_status (*run)(sc_call *call, sc_error *err);
+} sc_command;
+
+/* Prints or writes the verdict as the report flags ask, sets the exit code, and frees the verdict. */
+sc_status sc_cli_report(sc_call *call, sc_verdict *verdict, sc_error *err);
+
+#endif
