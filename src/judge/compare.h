@@ -1,0 +1,23 @@
+/* Verdicts from tensors. Call these under sc_guard(); the caller frees the verdict. */
+#ifndef SC_JUDGE_COMPARE_H
+#define SC_JUDGE_COMPARE_H
+
+#include "judge/verdict.h"
+#include "trace/trace.h"
+
+/* Opened and verified traces. Twins are optional. */
+typedef struct {
+    const sc_trace *ref, *test;
+    const sc_trace *const *twins;
+    size_t twin_count;
+} sc_runs;
+
+/* What another round of launches could still settle. */
+typedef struct {
+    bool unstirred; /* stirring went wrong: run everything again without it */
+    bool pinned;    /* a set-up difference may hide a bug */
+} sc_follow_up;
+
+sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err);
+
+#endif

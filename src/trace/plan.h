@@ -1,0 +1,28 @@
+/* The plan file tells a recorded program what to do. SHARDCHECK_PLAN holds its path. It is one JSON object:
+ * "version", then the fields below under the same names. Paths are absolute. */
+#ifndef SC_TRACE_PLAN_H
+#define SC_TRACE_PLAN_H
+
+#include "base/arena.h"
+
+enum { SC_PLAN_VERSION = 1 };
+#define SC_PLAN_VARIABLE "SHARDCHECK_PLAN"
+
+typedef struct {
+    const char *folder;    /* of the trace */
+    const char *run;       /* an id that all ranks of one launch share */
+    int64_t steps;         /* optimizer steps to record */
+    bool stop;             /* end the program once they are recorded */
+    bool steer;            /* lock step and an idle clip; else only watch */
+    bool stir;             /* move constant parameters apart (`--thorough`) */
+    int64_t twin;          /* 0, or which twin this is */
+    const char *reference; /* the reference's trace, for a test or a twin */
+    const char *pins;      /* a file of pins, for a pinned rerun */
+    bool dropout_off;
+    const char *scratch;   /* where a steered program's own writes go instead */
+} sc_plan;
+
+sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err);
+sc_status sc_plan_write(sc_arena *arena, const char *path, const sc_plan *plan, sc_error *err);
+
+#endif

@@ -1,0 +1,109 @@
+/* A trace as it was read and checked. docs/traces.md describes the format. */
+#ifndef SC_TRACE_TRACE_H
+#define SC_TRACE_TRACE_H
+
+#include "base/file.h"
+#include "base/json.h"
+#include "tensor/tensor.h"
+
+enum { SC_TRACE_FORMAT = 1, SC_MAX_RANKS = 1 << 16, SC_MAX_STEPS = 1000, SC_MAX_INDEX_LINE = 16 << 20 };
+
+typedef enum {
+    SC_AT_START, SC_AT_WEIGHT, SC_AT_INPUT, SC_AT_LABEL, SC_AT_FORWARD, SC_AT_RECOMPUTE, SC_AT_BACKWARD,
+    SC_AT_LOSS, SC_AT_GRAD, SC_AT_ROUTE, SC_AT_COUNT
+} sc_moment;
+extern const char *const sc_moment_names[SC_AT_COUNT];
+
+typedef SC_VEC(int) sc_ids;
+
+/* One recorded tensor. */
+typedef struct {
+    sc_tensor tensor;
+    uint64_t hash;
+    sc_moment moment;
+    int rank, step;
+    int parameter, module, pass, call; /* -1 where they do not apply */
+    bool output;                       /* role `out` */
+    bool early;
+    const char *slot;                  /* or a route's role */
+    int64_t first;                     /* -1 unless the tensor is a run of its parameter */
+    int64_t classes;
+    double scale, backward_norm;
+    const sc_json *partial, *ranges, *settings;
+} sc_entry;
+typedef SC_VEC(const sc_entry *) sc_entries;
+
+typedef struct {
+    int id, parent;
+    const char *name, *class_name;
+    sc_ids parameters;
+    const sc_json *settings;
+} sc_module;
+
+typedef struct {
+    int id;
+    const char *name;
+    bool trainable, gathered;
+    sc_entry start;         /* its `ranges` and `first` place it in `whole` */
+    sc_shape whole;         /* the part's own shape, unless declared */
+    const sc_json *split;
+    bool stirred, sure;     /* see the `placed` event */
+    uint64_t key;
+} sc_parameter;
+
+typedef struct {
+    int id, step;
+    bool training, tf32, compiled;
+    bool has_gradient; /* a backward reached it */
+    bool cleared;      /* and its gradients were dropped again */
+    sc_dtype compute;
+    sc_ids random_modules;
+} sc_pass;
+
+typedef struct {
+    const char *class_name;
+    const sc_json *settings;
+    sc_ids parameters;
+    sc_dtype dtype;
+    bool reduces;
+} sc_optimizer_group;
+
+typedef struct {
+    SC_VEC(sc_entry) entries;
+    size_t first_kept; /* entries before it belong to passes that were cleared */
+    SC_VEC(sc_optimizer_group) groups;
+    double loss_factor, max_norm; /* max_norm is NaN where no known clip ran */
+    int overflows;
+} sc_step;
+
+typedef struct {
+    int rank;
+    const char *index_path;
+    SC_VEC(sc_module) modules;
+    SC_VEC(sc_parameter) parameters;
+    SC_VEC(sc_pass) passes;
+    SC_VEC(sc_step) steps; /* items[s - 1] is step s; one more than the trace's steps, for the last weights */
+} sc_record;
+
+typedef struct {
+    const char *folder, *run, *framework, *device;
+    int world;
+    int steps; /* optimizer steps that every rank finished; 0 for a program that only infers */
+    bool steer, stir, pinned, dropout_off;
+    int64_t twin;
+    uint64_t bytes;
+    sc_record *ranks;
+    sc_strings notes, doubts, stir_doubts;
+} sc_trace;
+
+/* Reads the indexes and maps the tensors. Fails, with the remedy, unless every rank's record is whole. */
+sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err);
+/* Reads every tensor, and checks it against its hash. */
+sc_status sc_trace_verify(const sc_trace *trace, sc_error *err);
+
+/* NULL past the last step. */
+const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step);
+/* The coarsest type that its passes computed in. */
+sc_dtype sc_trace_compute(const sc_trace *trace);
+
+#endif
