@@ -34,7 +34,7 @@ typedef struct {
 } sc_call;
 
 typedef struct {
-    const char *name, *usage, *summary;
+    const char *name, *usage, *summary; /* `usage` is what follows the name */
     const char *examples; /* a command a line */
     const sc_flag *flags; /* NULL: the command reads `rest` itself, `--help` too */
     size_t options_size;
@@ -45,5 +45,8 @@ typedef struct {
 
 /* Prints or writes the verdict as the report flags ask, sets the exit code, and frees the verdict. */
 sc_status sc_cli_report(sc_call *call, sc_verdict *verdict, sc_error *err);
+sc_status sc_cli_report_all(sc_call *call, sc_verdict *const *verdicts, size_t count, sc_error *err);
+/* Whether text for this file descriptor may have colour. */
+bool sc_cli_colour(int file);
 
 #endif

@@ -1,0 +1,152 @@
+#include <string.h>
+
+#include "report/report.h"
+#include "report/wording.h"
+
+enum { WIDTH = 110, LABEL_WIDTH = 12, MOST_FINDINGS = 5, MOST_NOTES = 6, MOST_NAMES = 4 };
+
+static const char *const RED = "1;31", *const BLUE = "1;34", *const DIM = "2";
+
+typedef struct {
+    sc_text *out;
+    bool colour;
+} screen;
+
+static void paint(const screen *to, const char *style, const char *text) {
+    if (to->colour) sc_text_printf(to->out, "\x1b[%sm%s\x1b[0m", style, text);
+    else sc_text_add(to->out, text);
+}
+
+/* Ends the line that stands at column `indent`. Words in backticks stay together, so that they can be copied. */
+static void wrap(const screen *to, size_t indent, const char *users_text) {
+    const char *text = sc_printable(to->out->arena, users_text ? users_text : "", false);
+    for (size_t column = indent; *text;) {
+        size_t length = 0;
+        for (bool quoted = false; text[length] && (quoted || text[length] != ' '); length++)
+            if (text[length] == '`') quoted = !quoted && strchr(text + length + 1, '`');
+        if (column > indent && column + 1 + length > WIDTH) {
+            sc_text_printf(to->out, "\n%*s", (int)indent, "");
+            column = indent;
+        } else if (column > indent) {
+            sc_text_add(to->out, " ");
+            column++;
+        }
+        sc_text_append(to->out, text, length);
+        column += length;
+        text += length + (text[length] == ' ');
+    }
+    sc_text_add(to->out, "\n");
+}
+
+static void row(const screen *to, const char *label, const char *text) {
+    sc_arena *arena = to->out->arena;
+    const char *padded = sc_format(arena, "  %-*s ", LABEL_WIDTH - 1, sc_printable(arena, label, false));
+    paint(to, DIM, padded);
+    wrap(to, strlen(padded), text);
+}
+
+static void headline(const screen *to, const sc_verdict *verdict) {
+    static const char *const styles[] = {
+        [SC_ROUNDING] = "1;32", [SC_BUG] = "1;31", [SC_SETUP] = "1;33", [SC_INCONCLUSIVE] = "1;36"};
+    paint(to, styles[verdict->answer], sc_answer_label(verdict->answer));
+    sc_text_printf(to->out, ": %s\n", sc_printable(to->out->arena, verdict->summary, false));
+}
+
+static void first_finding(const screen *to, const sc_verdict *verdict) {
+    sc_arena *arena = to->out->arena;
+    const sc_finding *first = verdict->findings.items;
+    if (first->what && !strstr(verdict->summary, first->what)) row(to, "seen", first->what);
+    row(to, "where", sc_finding_place(arena, first));
+    const char *numbers = sc_finding_numbers(arena, first);
+    row(to, "kind", *numbers ? sc_format(arena, "%s (%s)", first->kind, numbers) : first->kind);
+    if (first->consequences)
+        row(to, "knock-on", sc_format(arena, "%d later difference%s from it", first->consequences,
+                                      first->consequences == 1 ? " follows" : "s follow"));
+}
+
+static void other_findings(const screen *to, const sc_verdict *verdict) {
+    sc_arena *arena = to->out->arena;
+    size_t shown = SC_MIN(verdict->findings.count, MOST_FINDINGS);
+    for (size_t i = 1; i < shown; i++) {
+        const sc_finding *finding = &verdict->findings.items[i];
+        row(to, sc_format(arena, "also %s", finding->answer == SC_INCONCLUSIVE ? "" : sc_answer_name(finding->answer)),
+            sc_format(arena, "%s (%s; %s)", finding->what, finding->kind, sc_finding_place(arena, finding)));
+        if (finding->next && !sc_equal(finding->next, finding[-1].next))
+            row(to, "", sc_format(arena, "next: %s", finding->next));
+    }
+    if (verdict->findings.count > shown)
+        row(to, "also", sc_format(arena, "%zu more; `--json` lists them", verdict->findings.count - shown));
+}
+
+static void notes(const screen *to, const sc_verdict *verdict, const sc_verdict *told) {
+    size_t count = 0;
+    SC_EACH(const char *, note, &verdict->notes) {
+        bool repeated = false;
+        for (size_t i = 0; told && i < told->notes.count; i++) repeated |= sc_equal(*note, told->notes.items[i]);
+        if (!repeated && count++ < MOST_NOTES) row(to, "note", *note);
+    }
+    if (count > MOST_NOTES) row(to, "note", sc_format(to->out->arena, "%zu more; `--json` lists them", count - MOST_NOTES));
+}
+
+/* `outer` is the verdict that this one is the pinned rerun of; what it said is not said again. */
+static void body(const screen *to, const sc_verdict *verdict, const sc_verdict *outer) {
+    sc_arena *arena = to->out->arena;
+    headline(to, verdict);
+    if (verdict->findings.count) first_finding(to, verdict);
+    SC_EACH(const sc_fact, fact, &verdict->facts) row(to, fact->label, fact->text);
+    SC_EACH(const sc_share, share, &verdict->shares)
+        row(to, share == verdict->shares.items ? "loss gap" : "", sc_format(arena, "%+.2e from %s", share->loss_gap, share->cause));
+    if (verdict->unmatched.count) row(to, "unmatched", sc_name_list(arena, &verdict->unmatched, MOST_NAMES));
+    if (verdict->switched_off.count) row(to, "not tested", sc_name_list(arena, &verdict->switched_off, SIZE_MAX));
+    const char *next = sc_next_step(verdict);
+    if (next && !(outer && sc_equal(next, sc_next_step(outer)))) row(to, "next", next);
+    other_findings(to, verdict);
+    notes(to, verdict, outer);
+    if (!verdict->after_alignment) return;
+    sc_text_add(to->out, "\nAfter alignment, with the set-up pinned to the reference's:\n");
+    body(to, verdict->after_alignment, verdict);
+}
+
+void sc_report_text(sc_text *out, sc_verdicts verdicts, bool colour) {
+    const screen to = {out, colour};
+    for (size_t i = 0; i < verdicts.count; i++) {
+        const sc_verdict *verdict = verdicts.items[i];
+        if (verdicts.count > 1)
+            sc_text_printf(out, "%sTest %zu of %zu: %s\n", i ? "\n" : "", i + 1, verdicts.count,
+                           sc_printable(out->arena, verdict->test ? verdict->test : "", false));
+        body(&to, verdict, NULL);
+    }
+}
+
+static void excerpt(const screen *to, const sc_error *err) {
+    sc_arena *arena = to->out->arena;
+    const char *number = err->line ? sc_format(arena, "%2ld", err->line) : "  ";
+    for (const char *line = sc_printable(arena, err->excerpt, true); *line;) {
+        size_t length = strcspn(line, "\n");
+        paint(to, BLUE, sc_format(arena, "%s |", number));
+        sc_text_printf(to->out, "%s%.*s\n", length ? " " : "", (int)length, line);
+        number = sc_format(arena, "%*s", (int)strlen(number), "");
+        line += length + (line[length] == '\n');
+    }
+    if (!err->line || err->column < 1 || (size_t)err->column > strlen(err->excerpt) + 1) return;
+    paint(to, BLUE, sc_format(arena, "%s |", number));
+    paint(to, RED, sc_format(arena, " %*s", (int)err->column, "^"));
+    sc_text_add(to->out, "\n");
+}
+
+void sc_report_error_text(sc_text *out, const sc_error *err, bool colour) {
+    const screen to = {out, colour};
+    paint(&to, RED, "error");
+    sc_text_printf(out, ": %s\n", sc_printable(out->arena, err->message, false));
+    if (*err->file) {
+        paint(&to, BLUE, "  --> ");
+        sc_text_add(out, sc_printable(out->arena, err->file, false));
+        if (err->line) sc_text_printf(out, ":%ld", err->line);
+        if (err->line && err->column) sc_text_printf(out, ":%ld", err->column);
+        sc_text_add(out, "\n");
+    }
+    if (*err->excerpt) excerpt(&to, err);
+    if (!*err->hint) return;
+    paint(&to, BLUE, "   = ");
+    sc_text_printf(out, "help: %s\n", sc_printable(out->arena, err->hint, false));
+}

@@ -1,0 +1,78 @@
+#include "report/wording.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/text.h"
+#include "report/report.h"
+
+enum { MOST_RANK_RANGES = 6 };
+
+const char *sc_answer_label(sc_answer answer) {
+    static const char *const labels[] = {
+        [SC_ROUNDING] = "ROUNDING", [SC_BUG] = "BUG", [SC_SETUP] = "SETUP", [SC_INCONCLUSIVE] = "INCONCLUSIVE"};
+    return labels[answer];
+}
+
+const sc_verdict *sc_gravest(sc_verdicts verdicts) {
+    static const int gravity[] = {[SC_ROUNDING] = 0, [SC_INCONCLUSIVE] = 1, [SC_SETUP] = 2, [SC_BUG] = 3};
+    const sc_verdict *gravest = verdicts.items[0];
+    for (size_t i = 1; i < verdicts.count; i++)
+        if (gravity[verdicts.items[i]->answer] > gravity[gravest->answer]) gravest = verdicts.items[i];
+    return gravest;
+}
+
+static void separate(sc_text *out) { sc_text_add(out, out->size ? ", " : ""); }
+
+static void add_ranks(sc_text *out, const sc_ranks *ranks) {
+    sc_text_add(out, ranks->count == 1 ? "rank" : "ranks");
+    size_t first = 0;
+    for (int shown = 0; first < ranks->count && shown < MOST_RANK_RANGES; shown++) {
+        size_t last = first;
+        while (last + 1 < ranks->count && ranks->items[last + 1] == ranks->items[last] + 1) last++;
+        sc_text_printf(out, "%s%d", shown ? ", " : " ", ranks->items[first]);
+        if (last > first) sc_text_printf(out, "-%d", ranks->items[last]);
+        first = last + 1;
+    }
+    if (first < ranks->count) sc_text_printf(out, " and %zu more", ranks->count - first);
+}
+
+const char *sc_finding_place(sc_arena *arena, const sc_finding *finding) {
+    sc_text out = {.arena = arena};
+    if (finding->tensor) sc_text_printf(&out, "`%s`, ", finding->tensor);
+    sc_text_printf(&out, "step %" PRId64 ", %s", finding->step, sc_phase_name(finding->phase));
+    if (finding->ranks.count) {
+        separate(&out);
+        add_ranks(&out, &finding->ranks);
+    }
+    return sc_text_string(&out);
+}
+
+const char *sc_finding_numbers(sc_arena *arena, const sc_finding *finding) {
+    sc_text out = {.arena = arena};
+    if (!isnan(finding->error)) sc_text_printf(&out, "error %.1e", finding->error);
+    if (!isnan(finding->limit)) {
+        separate(&out);
+        sc_text_printf(&out, finding->limit == 0 ? "limit %.0f" : "limit %.1e", finding->limit);
+    }
+    if (!isnan(finding->factor)) {
+        separate(&out);
+        sc_text_printf(&out, "factor %.4g", finding->factor);
+    }
+    return sc_text_string(&out);
+}
+
+const char *sc_name_list(sc_arena *arena, const sc_strings *names, size_t most) {
+    sc_text out = {.arena = arena};
+    for (size_t i = 0; i < SC_MIN(names->count, most); i++) {
+        separate(&out);
+        sc_text_add(&out, names->items[i]);
+    }
+    if (names->count > most) sc_text_printf(&out, " and %zu more", names->count - most);
+    return sc_text_string(&out);
+}
+
+const char *sc_next_step(const sc_verdict *verdict) {
+    if (verdict->findings.count && verdict->findings.items[0].next) return verdict->findings.items[0].next;
+    return verdict->next;
+}
