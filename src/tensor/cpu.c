@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
+#include "tensor/kernels.h"
 
 enum { UNDECIDED = -1 };
 static atomic_int active = UNDECIDED;
@@ -51,4 +52,16 @@ bool sc_simd_use(sc_simd simd) {
 const char *sc_simd_name(sc_simd simd) {
     static const char *const names[SC_SIMD_COUNT] = {"scalar", "neon", "avx2", "avx512"};
     return names[simd];
+}
+
+const sc_kernels *sc_active_kernels(void) {
+    switch (sc_simd_active()) {
+#if defined(__x86_64__)
+    case SC_SIMD_AVX512: return &sc_avx512_kernels;
+    case SC_SIMD_AVX2: return &sc_avx2_kernels;
+#elif defined(__aarch64__)
+    case SC_SIMD_NEON: return &sc_neon_kernels;
+#endif
+    default: return NULL;
+    }
 }

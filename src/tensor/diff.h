@@ -23,8 +23,12 @@ typedef struct {
     int64_t non_finite_mismatch; /* pairs with a non-finite value that are not the same infinity, or both NaN */
 } sc_diff;
 
-/* Any two types. Large inputs use all cores; the result does not depend on how many there are. */
+/* Any two types. Large inputs use all cores; the result does not depend on how many there are.
+ * Each sum is good to 1e-5 of its size, so what is left once a large factor is taken out cannot be had by
+ * subtracting sums: measure again with that factor in `scale`. */
 sc_diff sc_measure(const sc_operand *ref, const sc_operand *test, int64_t rows, int64_t columns);
+/* One value at a time, in doubles: the reference for the fast kernels. */
+sc_diff sc_measure_scalar(const sc_operand *ref, const sc_operand *test, int64_t rows, int64_t columns);
 void sc_diff_add(sc_diff *total, const sc_diff *part);
 
 double sc_diff_error(const sc_diff *diff); /* |test - ref| / |ref|; infinite if only ref is zero, or on a mismatch */
