@@ -76,7 +76,9 @@ static void time_diff(sc_arena *arena, sc_dtype dtype, int64_t rows, int64_t col
     int64_t count = rows * columns, calls = 1 + 10000 / count;
     comparison c = {{random_values(arena, dtype, count, 1), dtype, columns, 1, 1},
                     {random_values(arena, dtype, count, 1.003), dtype, columns, 1, 1},
-                    rows, columns, (size_t)count * sc_dtypes[dtype].size};
+                    rows,
+                    columns,
+                    (size_t)count * sc_dtypes[dtype].size};
     double comparing = best_time(compare, &c, calls);
     printf("%.6g %.6g\n", comparing, best_time(read_plainly, &c, calls));
 }
@@ -84,9 +86,16 @@ static void time_diff(sc_arena *arena, sc_dtype dtype, int64_t rows, int64_t col
 static void multiply(void *product) { sc_matmul(product); }
 
 static void time_matmul(sc_arena *arena, sc_dtype dtype, int64_t m, int64_t n, int64_t k, const char *form) {
-    sc_product p = {dtype, m, n, k, random_values(arena, dtype, m * k, 1), random_values(arena, dtype, k * n, 1),
-                    random_values(arena, dtype, m * n, 1), .transpose_a = sc_starts_with(form, "T"),
-                    .transpose_b = sc_ends_with(form, "T"), .threads = sc_core_count()};
+    sc_product p = {dtype,
+                    m,
+                    n,
+                    k,
+                    random_values(arena, dtype, m * k, 1),
+                    random_values(arena, dtype, k * n, 1),
+                    random_values(arena, dtype, m * n, 1),
+                    .transpose_a = sc_starts_with(form, "T"),
+                    .transpose_b = sc_ends_with(form, "T"),
+                    .threads = sc_core_count()};
     p.lda = p.transpose_a ? m : k;
     p.ldb = p.transpose_b ? k : n;
     p.ldc = n;
@@ -98,7 +107,8 @@ int main(int count, char **words) {
     sc_dtype dtype = SC_F32;
     int64_t sizes[3] = {0};
     bool valid = count >= 5 && sc_dtype_parse(words[2], &dtype) && sc_is_float(dtype);
-    for (int i = 3; i < SC_MIN(count, 6); i++) valid = valid && sc_parse_integer(words[i], &sizes[i - 3]) && sizes[i - 3] > 0;
+    for (int i = 3; i < SC_MIN(count, 6); i++)
+        valid = valid && sc_parse_integer(words[i], &sizes[i - 3]) && sizes[i - 3] > 0;
     if (count == 2 && sc_equal(words[1], "simd")) {
         puts(sc_simd_name(sc_simd_active()));
     } else if (valid && count == 5 && sc_equal(words[1], "diff")) {

@@ -10,7 +10,7 @@
 #include "tensor/kernels.h"
 
 enum {
-    TINY_VALUES = 4,          /* up to here, plain code is faster than setting up a kernel */
+    TINY_VALUES = 4, /* up to here, plain code is faster than setting up a kernel */
     TASK_VALUES = 1 << 19,
     TASKS_PER_WAVE = 512,     /* whose results are held at once */
     RELEASE_BYTES = 64 << 10, /* the system maps this much around a page anyway */
@@ -31,8 +31,10 @@ sc_diff sc_measure_scalar(const sc_operand *ref, const sc_operand *test, int64_t
     for (int64_t i = 0; i < rows; i++) {
         double row_diff2 = 0;
         for (int64_t j = 0; j < columns; j++) {
-            double r = ref->scale * sc_load(ref->data, ref->dtype, i * ref->row_stride + j * ref->column_stride);
-            double t = test->scale * sc_load(test->data, test->dtype, i * test->row_stride + j * test->column_stride);
+            double r =
+                ref->scale * sc_load(ref->data, ref->dtype, i * ref->row_stride + j * ref->column_stride);
+            double t = test->scale *
+                       sc_load(test->data, test->dtype, i * test->row_stride + j * test->column_stride);
             if (!isfinite(r) || !isfinite(t)) {
                 note_non_finite(&sums, r, t);
                 continue;
@@ -85,7 +87,8 @@ static sc_operand corner(const sc_operand *whole, const rectangle *place) {
 }
 
 static sc_block block_of(const sc_operand *operand) {
-    return (sc_block){operand->data, operand->row_stride * element_size(operand), operand->dtype, operand->scale};
+    return (sc_block){operand->data, operand->row_stride * element_size(operand), operand->dtype,
+                      operand->scale};
 }
 
 static sc_block gather(const sc_operand *operand, int rows, int columns, double *values) {
@@ -96,16 +99,20 @@ static sc_block gather(const sc_operand *operand, int rows, int columns, double 
         float single = 0;
         uint16_t half = 0;
         for (int64_t j = 0; j < columns; j++) {
-            if (operand->dtype == SC_F32) to[j] = *(float *)memcpy(&single, at + j * step, sizeof single);
-            else if (operand->dtype == SC_BF16) to[j] = sc_bf16_to_f32(*(uint16_t *)memcpy(&half, at + j * step, sizeof half));
-            else to[j] = sc_load(at + j * step, operand->dtype, 0);
+            if (operand->dtype == SC_F32)
+                to[j] = *(float *)memcpy(&single, at + j * step, sizeof single);
+            else if (operand->dtype == SC_BF16)
+                to[j] = sc_bf16_to_f32(*(uint16_t *)memcpy(&half, at + j * step, sizeof half));
+            else
+                to[j] = sc_load(at + j * step, operand->dtype, 0);
         }
     }
     return (sc_block){(const char *)values, columns * (int64_t)sizeof *values, SC_F64, operand->scale};
 }
 
-__attribute__((noinline)) static bool measure_gathered(const sc_kernels *kernels, const sc_operand *ref, const sc_operand *test, int rows,
-                             int columns, sc_diff *out) {
+__attribute__((noinline)) static bool measure_gathered(const sc_kernels *kernels, const sc_operand *ref,
+                                                       const sc_operand *test, int rows, int columns,
+                                                       sc_diff *out) {
     double ref_values[SC_BLOCK_VALUES], test_values[SC_BLOCK_VALUES];
     sc_block r = gather(ref, rows, columns, ref_values), t = gather(test, rows, columns, test_values);
     return kernels->diff_in_doubles(&r, &t, rows, columns, out);
@@ -113,7 +120,8 @@ __attribute__((noinline)) static bool measure_gathered(const sc_kernels *kernels
 
 /* Float lanes if they can be trusted, else doubles, else the reference, which counts non-finite values.
  * What floats failed on once they are likely to fail on again, so *try_floats remembers. */
-static sc_diff measure_block(const sc_operand *ref, const sc_operand *test, int rows, int columns, bool *try_floats) {
+static sc_diff measure_block(const sc_operand *ref, const sc_operand *test, int rows, int columns,
+                             bool *try_floats) {
     const sc_kernels *kernels = sc_active_kernels();
     if (!kernels || rows * columns <= TINY_VALUES) return sc_measure_scalar(ref, test, rows, columns);
     bool adjacent = columns == 1 || (ref->column_stride == 1 && test->column_stride == 1);
@@ -123,8 +131,10 @@ static sc_diff measure_block(const sc_operand *ref, const sc_operand *test, int 
     *try_floats = *try_floats && direct && ref->dtype != SC_F64 && test->dtype != SC_F64 &&
                   kernels->diff_in_floats(&r, &t, rows, columns, &sums);
     bool trusted = *try_floats;
-    if (!trusted && direct && ref->dtype == test->dtype) trusted = kernels->diff_in_doubles(&r, &t, rows, columns, &sums);
-    else if (!trusted) trusted = measure_gathered(kernels, ref, test, rows, columns, &sums);
+    if (!trusted && direct && ref->dtype == test->dtype)
+        trusted = kernels->diff_in_doubles(&r, &t, rows, columns, &sums);
+    else if (!trusted)
+        trusted = measure_gathered(kernels, ref, test, rows, columns, &sums);
     if (!trusted) return sc_measure_scalar(ref, test, rows, columns);
     sums.count = (int64_t)rows * columns;
     return sums;
@@ -161,12 +171,16 @@ typedef struct {
 } task_plan;
 
 static rectangle task_place(const task_plan *plan, int64_t task) {
-    int64_t row = task / plan->tasks_across * plan->task_rows, column = task % plan->tasks_across * TASK_VALUES;
-    return (rectangle){row, column, SC_MIN(plan->task_rows, plan->rows - row), SC_MIN(TASK_VALUES, plan->columns - column)};
+    int64_t row = task / plan->tasks_across * plan->task_rows,
+            column = task % plan->tasks_across * TASK_VALUES;
+    return (rectangle){row, column, SC_MIN(plan->task_rows, plan->rows - row),
+                       SC_MIN(TASK_VALUES, plan->columns - column)};
 }
 
 /* The rows of a transposed operand share their pages, so the next task would only map them again. */
-static bool is_transposed(const sc_operand *operand) { return llabs(operand->column_stride) > SC_MAX(llabs(operand->row_stride), 1); }
+static bool is_transposed(const sc_operand *operand) {
+    return llabs(operand->column_stride) > SC_MAX(llabs(operand->row_stride), 1);
+}
 
 static sc_status measure_task(void *context, size_t index, sc_error *err) {
     (void)err;
@@ -187,7 +201,8 @@ __attribute__((noinline)) static sc_diff measure_tasks(task_plan plan) {
     running_sum sum = {0};
     for (; plan.first_task < tasks; plan.first_task += TASKS_PER_WAVE) {
         int64_t count = SC_MIN(tasks - plan.first_task, TASKS_PER_WAVE);
-        sc_parallel_for((size_t)count, plan.rows * plan.columns > TASK_VALUES ? 0 : 1, measure_task, &plan, NULL);
+        sc_parallel_for((size_t)count, plan.rows * plan.columns > TASK_VALUES ? 0 : 1, measure_task, &plan,
+                        NULL);
         for (int64_t i = 0; i < count; i++) {
             rectangle place = task_place(&plan, plan.first_task + i);
             add_part(&sum, &parts[i], &place);
@@ -205,9 +220,11 @@ sc_diff sc_measure(const sc_operand *ref, const sc_operand *test, int64_t rows, 
     int64_t stride = rows > 1 ? SC_MAX(llabs(ref->row_stride), llabs(test->row_stride)) : 0;
     int64_t row_span = SC_MAX(columns, stride / 4);
     if (rows * row_span > TASK_VALUES)
-        return measure_tasks((task_plan){ref, test, rows, columns, .task_rows = SC_MAX(TASK_VALUES / row_span, 1)});
+        return measure_tasks(
+            (task_plan){ref, test, rows, columns, .task_rows = SC_MAX(TASK_VALUES / row_span, 1)});
     bool try_floats = true, one_block = rows <= SC_BLOCK_ROWS && rows * columns <= SC_BLOCK_VALUES;
-    sc_diff sums = one_block ? measure_block(ref, test, (int)rows, (int)columns, &try_floats) : measure_blocks(ref, test, rows, columns);
+    sc_diff sums = one_block ? measure_block(ref, test, (int)rows, (int)columns, &try_floats)
+                             : measure_blocks(ref, test, rows, columns);
     release(ref, rows, columns);
     release(test, rows, columns);
     return sums;

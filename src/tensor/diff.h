@@ -20,7 +20,8 @@ typedef struct {
     int64_t worst_row;
     int64_t count;
     int64_t ref_non_finite, test_non_finite;
-    int64_t non_finite_mismatch; /* pairs with a non-finite value that are not the same infinity, or both NaN */
+    int64_t
+        non_finite_mismatch; /* pairs with a non-finite value that are not the same infinity, or both NaN */
 } sc_diff;
 
 /* Any two types. Large inputs use all cores; the result does not depend on how many there are.
@@ -31,7 +32,8 @@ sc_diff sc_measure(const sc_operand *ref, const sc_operand *test, int64_t rows, 
 sc_diff sc_measure_scalar(const sc_operand *ref, const sc_operand *test, int64_t rows, int64_t columns);
 void sc_diff_add(sc_diff *total, const sc_diff *part);
 
-double sc_diff_error(const sc_diff *diff); /* |test - ref| / |ref|; infinite if only ref is zero, or on a mismatch */
+double
+sc_diff_error(const sc_diff *diff); /* |test - ref| / |ref|; infinite if only ref is zero, or on a mismatch */
 double sc_diff_scale(const sc_diff *diff); /* <test, ref> / <ref, ref>; 1 if ref is zero */
 double sc_diff_test2(const sc_diff *diff); /* the sum of test * test */
 

@@ -67,8 +67,8 @@ INLINE void add_in_floats(float_sums *sums, floats ref, floats test, floats high
 
 INLINE bool all_zero(lane_bits bits) { return add_floats((floats)((bits & INT32_MAX) != 0)) == 0; }
 
-INLINE bool sum_in_floats(const sc_block *ref, sc_dtype ref_type, const sc_block *test, sc_dtype test_type, int rows,
-                          int columns, sc_diff *out) {
+INLINE bool sum_in_floats(const sc_block *ref, sc_dtype ref_type, const sc_block *test, sc_dtype test_type,
+                          int rows, int columns, sc_diff *out) {
     double factor = test->scale / ref->scale, unit = ref->scale * ref->scale;
     if (!(fabs(factor) > 0x1p-40 && fabs(factor) < 0x1p40)) return false;
     floats high = splat_float((float)factor), low = splat_float((float)(factor - (float)factor));
@@ -84,7 +84,8 @@ INLINE bool sum_in_floats(const sc_block *ref, sc_dtype ref_type, const sc_block
             prefetch(r, ref_size * 2 * LANES);
             prefetch(t, test_size * 2 * LANES);
             add_in_floats(&even, load_floats(ref_type, r), load_floats(test_type, t), high, low);
-            add_in_floats(&odd, load_floats(ref_type, r + LANES * ref_size), load_floats(test_type, t + LANES * test_size), high, low);
+            add_in_floats(&odd, load_floats(ref_type, r + LANES * ref_size),
+                          load_floats(test_type, t + LANES * test_size), high, low);
         }
         for (; left > 0; left -= LANES, r += LANES * ref_size, t += LANES * test_size) {
             char ref_copy[VECTOR_BYTES], test_copy[VECTOR_BYTES];
@@ -99,13 +100,16 @@ INLINE bool sum_in_floats(const sc_block *ref, sc_dtype ref_type, const sc_block
     sums.ref2 = add_floats(even.ref2 + odd.ref2);
     sums.diff_ref = add_floats(even.diff_ref + odd.diff_ref);
     /* Far from the reference, callers find the test's own size by subtracting sums; that takes doubles. */
-    if (!(sums.ref2 >= SMALLEST_FLOAT_SUM && sums.ref2 < INFINITY && sums.diff2 < sums.ref2 / 16)) return false;
+    if (!(sums.ref2 >= SMALLEST_FLOAT_SUM && sums.ref2 < INFINITY && sums.diff2 < sums.ref2 / 16))
+        return false;
     if (sums.diff2 < SMALLEST_FLOAT_SUM && !all_zero(even.any_diff | odd.any_diff)) return false;
-    *out = (sc_diff){sums.diff2 * unit, sums.ref2 * unit, sums.diff_ref * unit, sums.worst_row_diff2 * unit, sums.worst_row};
+    *out = (sc_diff){sums.diff2 * unit, sums.ref2 * unit, sums.diff_ref * unit, sums.worst_row_diff2 * unit,
+                     sums.worst_row};
     return isfinite(out->ref2);
 }
 
-INLINE bool sum_against(const sc_block *ref, sc_dtype ref_type, const sc_block *test, int rows, int columns, sc_diff *out) {
+INLINE bool sum_against(const sc_block *ref, sc_dtype ref_type, const sc_block *test, int rows, int columns,
+                        sc_diff *out) {
     if (test->dtype == SC_F32) return sum_in_floats(ref, ref_type, test, SC_F32, rows, columns, out);
     if (test->dtype == SC_BF16) return sum_in_floats(ref, ref_type, test, SC_BF16, rows, columns, out);
     return sum_in_floats(ref, ref_type, test, SC_F16, rows, columns, out);
@@ -144,7 +148,8 @@ INLINE void add_in_doubles(double_sums *sums, doubles ref, doubles test) {
     sums->diff_ref = fma_doubles(diff, ref, sums->diff_ref);
 }
 
-INLINE bool sum_in_doubles(const sc_block *ref, const sc_block *test, sc_dtype dtype, int rows, int columns, sc_diff *out) {
+INLINE bool sum_in_doubles(const sc_block *ref, const sc_block *test, sc_dtype dtype, int rows, int columns,
+                           sc_diff *out) {
     doubles ref_scale = splat_double(ref->scale), test_scale = splat_double(test->scale);
     int64_t size = element_bytes(dtype);
     const char *ref_end = block_end(ref, rows, columns), *test_end = block_end(test, rows, columns);
@@ -157,14 +162,16 @@ INLINE bool sum_in_doubles(const sc_block *ref, const sc_block *test, sc_dtype d
         for (; left >= LANES; left -= LANES, r += LANES * size, t += LANES * size) {
             prefetch(r, LANES * size);
             prefetch(t, LANES * size);
-            double_pair x = load_doubles(dtype, r, LANES, ref_scale), y = load_doubles(dtype, t, LANES, test_scale);
+            double_pair x = load_doubles(dtype, r, LANES, ref_scale),
+                        y = load_doubles(dtype, t, LANES, test_scale);
             add_in_doubles(&low, x.low, y.low);
             add_in_doubles(&high, x.high, y.high);
         }
         if (left) {
             char ref_copy[2 * VECTOR_BYTES], test_copy[2 * VECTOR_BYTES];
             double_pair x = load_doubles(dtype, readable(r, left, size, ref_end, ref_copy), left, ref_scale);
-            double_pair y = load_doubles(dtype, readable(t, left, size, test_end, test_copy), left, test_scale);
+            double_pair y =
+                load_doubles(dtype, readable(t, left, size, test_end, test_copy), left, test_scale);
             add_in_doubles(&low, x.low, y.low);
             add_in_doubles(&high, x.high, y.high);
         }

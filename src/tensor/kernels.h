@@ -5,6 +5,13 @@
 
 #include "tensor/diff.h"
 
+/* Inlining gives each type and tile size its own loop. Instrumenting all of those takes a minute. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SC_SPECIALISED inline
+#else
+#define SC_SPECIALISED inline __attribute__((always_inline))
+#endif
+
 /* A block is small enough to stay in the first-level cache, and to be summed in float lanes. */
 enum { SC_BLOCK_VALUES = 2048, SC_BLOCK_ROWS = 64 };
 
@@ -17,7 +24,8 @@ typedef struct {
 } sc_block;
 
 /* Sets the three sums and the worst row. False if they cannot be trusted: try the next slower kernel. */
-typedef bool (*sc_diff_kernel)(const sc_block *ref, const sc_block *test, int rows, int columns, sc_diff *out);
+typedef bool (*sc_diff_kernel)(const sc_block *ref, const sc_block *test, int rows, int columns,
+                               sc_diff *out);
 
 enum { SC_TILE_ROWS = 6 };
 

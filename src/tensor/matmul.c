@@ -52,18 +52,22 @@ typedef struct {
 } block;
 
 static void copy_element(char *to, const char *from, int64_t size) {
-    if (size == sizeof(float)) memcpy(to, from, sizeof(float));
-    else memcpy(to, from, sizeof(double));
+    if (size == sizeof(float))
+        memcpy(to, from, sizeof(float));
+    else
+        memcpy(to, from, sizeof(double));
 }
 
 static void pack_transposed(const work *w, const char *b, int64_t columns, int64_t steps, char *panel) {
     int64_t square = w->kernels->square;
     int64_t whole_columns = columns & -square, whole_steps = steps & -square;
     for (int64_t j = 0; j < whole_columns; j += square)
-        w->kernels->transpose(b + j * w->b_column, w->b_column, panel + j * w->size, w->panel_bytes, whole_steps);
+        w->kernels->transpose(b + j * w->b_column, w->b_column, panel + j * w->size, w->panel_bytes,
+                              whole_steps);
     for (int64_t j = whole_steps == steps ? whole_columns : 0; j < columns; j++)
         for (int64_t s = j < whole_columns ? whole_steps : 0; s < steps; s++)
-            copy_element(panel + s * w->panel_bytes + j * w->size, b + j * w->b_column + s * w->size, w->size);
+            copy_element(panel + s * w->panel_bytes + j * w->size, b + j * w->b_column + s * w->size,
+                         w->size);
 }
 
 static void copy_lines(char *to, const char *from, int64_t bytes) {
@@ -79,13 +83,14 @@ static void pack_block(const work *w, const block *part) {
     if (part->columns % width) memset(w->panels + part->columns / width * panel_size, 0, (size_t)panel_size);
     if (w->p->transpose_b) {
         for (int64_t j = 0; j < part->columns; j += width)
-            pack_transposed(w, b + j * w->b_column, SC_MIN(width, part->columns - j), part->steps, w->panels + j * w->size * part->steps);
+            pack_transposed(w, b + j * w->b_column, SC_MIN(width, part->columns - j), part->steps,
+                            w->panels + j * w->size * part->steps);
         return;
     }
     for (int64_t s = 0; s < part->steps; s++)
         for (int64_t j = part->first_packed; j < part->columns; j += width)
-            copy_lines(w->panels + j * w->size * part->steps + s * w->panel_bytes, b + s * w->b_step + j * w->size,
-                       SC_MIN(width, part->columns - j) * w->size);
+            copy_lines(w->panels + j * w->size * part->steps + s * w->panel_bytes,
+                       b + s * w->b_step + j * w->size, SC_MIN(width, part->columns - j) * w->size);
 }
 
 /* A tile that ends inside a vector goes through a copy, so that nothing past C's rows is touched. */
@@ -112,18 +117,24 @@ static void multiply_across(const work *w, const block *part, sc_tile *tile) {
         tile->b_step = packed ? w->panel_bytes : w->b_step;
         tile->c = c + at;
         if (bytes < w->panel_bytes) tile->vectors = (int)(bytes / w->vector_bytes);
-        if (bytes < w->panel_bytes && bytes % w->vector_bytes) multiply_ragged(w, *tile, bytes);
-        else w->kernels->multiply(tile);
+        if (bytes < w->panel_bytes && bytes % w->vector_bytes)
+            multiply_ragged(w, *tile, bytes);
+        else
+            w->kernels->multiply(tile);
     }
 }
 
 static void multiply_strip(const work *w, const block *part, int64_t first_row, int64_t rows) {
     const char *a = (const char *)w->p->a + first_row * w->a_row + part->step * w->a_step;
-    sc_tile tile = {.a_row = w->a_row, .a_step = w->a_step, .c_row = w->c_row, .k = part->steps,
+    sc_tile tile = {.a_row = w->a_row,
+                    .a_step = w->a_step,
+                    .c_row = w->c_row,
+                    .k = part->steps,
                     .accumulate = w->p->accumulate || part->step > 0};
     if (w->p->transpose_a) {
         tile.a_step = STRIP_ROWS * w->size;
-        for (int64_t s = 0; s < part->steps; s++) copy_lines(w->strip + s * tile.a_step, a + s * w->a_step, rows * w->size);
+        for (int64_t s = 0; s < part->steps; s++)
+            copy_lines(w->strip + s * tile.a_step, a + s * w->a_step, rows * w->size);
         a = w->strip;
     }
     /* Tiles of equal height: a last one of one or two rows would wait on each FMA. */
@@ -144,7 +155,8 @@ static void multiply_blocks(const work *w) {
             block part = {column, SC_MIN(block_columns, p->n - column), step, SC_MIN(DEPTH, p->k - step)};
             if (read_in_place) part.first_packed = part.columns / width * width;
             pack_block(w, &part);
-            for (int64_t row = 0; row < p->m; row += STRIP_ROWS) multiply_strip(w, &part, row, SC_MIN(STRIP_ROWS, p->m - row));
+            for (int64_t row = 0; row < p->m; row += STRIP_ROWS)
+                multiply_strip(w, &part, row, SC_MIN(STRIP_ROWS, p->m - row));
         }
     }
 }
@@ -158,11 +170,17 @@ static void multiply_here(const sc_product *p) {
         sc_matmul_scalar(p);
         return;
     }
-    work w = {.p = p, .kernels = p->dtype == SC_F64 ? &kernels->f64 : &kernels->f32, .size = size,
-              .vector_bytes = kernels->vector_bytes, .panel_bytes = (int64_t)kernels->vector_bytes * kernels->tile_vectors,
-              .a_row = (p->transpose_a ? 1 : p->lda) * size, .a_step = (p->transpose_a ? p->lda : 1) * size,
-              .b_column = (p->transpose_b ? p->ldb : 1) * size, .b_step = (p->transpose_b ? 1 : p->ldb) * size,
-              .c_row = p->ldc * size, .panels = scratch + (-(uintptr_t)scratch & (CACHE_LINE - 1))};
+    work w = {.p = p,
+              .kernels = p->dtype == SC_F64 ? &kernels->f64 : &kernels->f32,
+              .size = size,
+              .vector_bytes = kernels->vector_bytes,
+              .panel_bytes = (int64_t)kernels->vector_bytes * kernels->tile_vectors,
+              .a_row = (p->transpose_a ? 1 : p->lda) * size,
+              .a_step = (p->transpose_a ? p->lda : 1) * size,
+              .b_column = (p->transpose_b ? p->ldb : 1) * size,
+              .b_step = (p->transpose_b ? 1 : p->ldb) * size,
+              .c_row = p->ldc * size,
+              .panels = scratch + (-(uintptr_t)scratch & (CACHE_LINE - 1))};
     w.strip = w.panels + panels_size;
     multiply_blocks(&w);
     free(scratch);
@@ -174,7 +192,9 @@ typedef struct {
     int64_t rows, columns, across;
 } grid;
 
-static int64_t share(int64_t total, int64_t parts, int64_t unit) { return ((total + parts - 1) / parts + unit - 1) / unit * unit; }
+static int64_t share(int64_t total, int64_t parts, int64_t unit) {
+    return ((total + parts - 1) / parts + unit - 1) / unit * unit;
+}
 
 /* The squarest cells: a thread reads rows + columns values for each step of k. */
 static grid cut(const sc_product *p, int64_t threads) {
@@ -193,7 +213,8 @@ static sc_status multiply_cell(void *context, size_t index, sc_error *err) {
     const grid *cells = context;
     sc_product p = *cells->whole;
     int64_t size = (int64_t)sc_dtypes[p.dtype].size;
-    int64_t row = (int64_t)index / cells->across * cells->rows, column = (int64_t)index % cells->across * cells->columns;
+    int64_t row = (int64_t)index / cells->across * cells->rows,
+            column = (int64_t)index % cells->across * cells->columns;
     p.m = SC_MIN(cells->rows, p.m - row);
     p.n = SC_MIN(cells->columns, p.n - column);
     p.a = (const char *)p.a + row * (p.transpose_a ? 1 : p.lda) * size;

@@ -1,5 +1,6 @@
 /* One tile of a product, held in registers. A simd_*.c includes this after its vector operations.
- * `dtype`, `rows` and `vectors` are constants wherever they are inlined; fp64 travels as the bits of `floats`. */
+ * `dtype`, `rows` and `vectors` are constants wherever they are inlined; fp64 travels as the bits of
+ * `floats`. */
 #ifndef SC_TENSOR_MATMUL_SIMD_H
 #define SC_TENSOR_MATMUL_SIMD_H
 
@@ -31,19 +32,25 @@ INLINE void multiply_tile(const sc_tile *tile, sc_dtype dtype, int64_t rows, int
         UNROLLED for (int64_t j = 0; j < vectors; j++) b_row[j] = load_f32(b + j * VECTOR_BYTES);
         UNROLLED for (int64_t i = 0; i < rows; i++) {
             floats factor = splat_element(dtype, a + i * a_row);
-            UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] = fma_elements(dtype, factor, b_row[j], sums[i][j]);
+            UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] =
+                fma_elements(dtype, factor, b_row[j], sums[i][j]);
         }
     }
     UNROLLED for (int64_t i = 0; i < rows; i++) {
-        UNROLLED for (int64_t j = 0; j < vectors; j++) store_f32(c + i * c_row + j * VECTOR_BYTES, sums[i][j]);
+        UNROLLED for (int64_t j = 0; j < vectors; j++)
+            store_f32(c + i * c_row + j * VECTOR_BYTES, sums[i][j]);
     }
 }
 
 INLINE void multiply_rows(const sc_tile *tile, sc_dtype dtype, int rows) {
-    if (tile->vectors == TILE_VECTORS) multiply_tile(tile, dtype, rows, TILE_VECTORS);
-    else if (TILE_VECTORS > 3 && tile->vectors == 3) multiply_tile(tile, dtype, rows, 3);
-    else if (TILE_VECTORS > 2 && tile->vectors == 2) multiply_tile(tile, dtype, rows, 2);
-    else multiply_tile(tile, dtype, rows, 1);
+    if (tile->vectors == TILE_VECTORS)
+        multiply_tile(tile, dtype, rows, TILE_VECTORS);
+    else if (TILE_VECTORS > 3 && tile->vectors == 3)
+        multiply_tile(tile, dtype, rows, 3);
+    else if (TILE_VECTORS > 2 && tile->vectors == 2)
+        multiply_tile(tile, dtype, rows, 2);
+    else
+        multiply_tile(tile, dtype, rows, 1);
 }
 
 INLINE void multiply(const sc_tile *tile, sc_dtype dtype) {

@@ -3,7 +3,7 @@
 
 #if defined(__x86_64__)
 #define KERNEL SC_TARGET_AVX512 static
-#define INLINE SC_TARGET_AVX512 static inline __attribute__((always_inline))
+#define INLINE SC_TARGET_AVX512 static SC_SPECIALISED
 #include "tensor/simd_x86.h"
 
 enum { VECTOR_BYTES = 64, TILE_VECTORS = 4 };
@@ -28,6 +28,10 @@ INLINE double add_doubles(doubles x) { return _mm512_reduce_add_pd(x); }
 #include "tensor/diff_simd.h"
 #include "tensor/matmul_simd.h"
 
-const sc_kernels sc_avx512_kernels = {diff_in_floats, diff_in_doubles, VECTOR_BYTES, TILE_VECTORS,
-    {multiply_f32, transpose_f32, SQUARE_F32}, {multiply_f64, transpose_f64, SQUARE_F64}};
+const sc_kernels sc_avx512_kernels = {diff_in_floats,
+                                      diff_in_doubles,
+                                      VECTOR_BYTES,
+                                      TILE_VECTORS,
+                                      {multiply_f32, transpose_f32, SQUARE_F32},
+                                      {multiply_f64, transpose_f64, SQUARE_F64}};
 #endif

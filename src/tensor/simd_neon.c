@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 #define KERNEL static
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE static SC_SPECIALISED
 
 enum { VECTOR_BYTES = 16, TILE_VECTORS = 4, SQUARE_F32 = 4, SQUARE_F64 = 2 };
 typedef float32x4_t floats;
@@ -17,7 +17,9 @@ INLINE doubles fma_doubles(doubles a, doubles b, doubles c) { return vfmaq_f64(c
 INLINE floats load_f32(const char *at) { return (floats)vld1q_u8((const uint8_t *)at); }
 INLINE void store_f32(char *at, floats x) { vst1q_u8((uint8_t *)at, (uint8x16_t)x); }
 INLINE floats load_f16(const char *at) { return vcvt_f32_f16((float16x4_t)vld1_u8((const uint8_t *)at)); }
-INLINE floats load_bf16(const char *at) { return (floats)vshll_n_u16((uint16x4_t)vld1_u8((const uint8_t *)at), 16); }
+INLINE floats load_bf16(const char *at) {
+    return (floats)vshll_n_u16((uint16x4_t)vld1_u8((const uint8_t *)at), 16);
+}
 INLINE doubles widen_low(floats x) { return vcvt_f64_f32(vget_low_f32(x)); }
 INLINE doubles widen_high(floats x) { return vcvt_high_f64_f32(x); }
 INLINE float add_floats(floats x) { return vaddvq_f32(x); }
@@ -45,6 +47,10 @@ KERNEL void transpose_f64(const char *from, int64_t from_row, char *to, int64_t 
 #include "tensor/diff_simd.h"
 #include "tensor/matmul_simd.h"
 
-const sc_kernels sc_neon_kernels = {diff_in_floats, diff_in_doubles, VECTOR_BYTES, TILE_VECTORS,
-    {multiply_f32, transpose_f32, SQUARE_F32}, {multiply_f64, transpose_f64, SQUARE_F64}};
+const sc_kernels sc_neon_kernels = {diff_in_floats,
+                                    diff_in_doubles,
+                                    VECTOR_BYTES,
+                                    TILE_VECTORS,
+                                    {multiply_f32, transpose_f32, SQUARE_F32},
+                                    {multiply_f64, transpose_f64, SQUARE_F64}};
 #endif

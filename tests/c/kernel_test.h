@@ -1,4 +1,5 @@
-/* Shared by the tests of src/base and src/tensor: cmocka, seeded numbers, and each instruction set in turn. */
+/* Shared by the tests of src/base and src/tensor: cmocka, seeded numbers, and each instruction set in turn.
+ */
 #ifndef SC_TESTS_KERNEL_TEST_H
 #define SC_TESTS_KERNEL_TEST_H
 

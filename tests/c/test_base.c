@@ -45,11 +45,13 @@ static void out_of_memory_is_an_error_and_cleanups_run_latest_first(void **state
 
 static void hashes_are_fixed_and_see_every_bit(void **state) {
     (void)state;
-    assert_true(sc_mix(0x9e3779b97f4a7c15U) == 0xe220a8397b1dcdafU); /* SplitMix64's first output from seed 0 */
+    assert_true(sc_mix(0x9e3779b97f4a7c15U) ==
+                0xe220a8397b1dcdafU); /* SplitMix64's first output from seed 0 */
     assert_int_equal(sc_hash_string("shardcheck"), 0x5035e065e5ad7641U); /* traces store it */
     unsigned char bytes[150] = {0};
     uint64_t plain = sc_hash_bytes(bytes, sizeof bytes);
-    assert_true(plain != sc_hash_bytes(bytes, sizeof bytes - 1) && sc_hash_string(NULL) == sc_hash_string(""));
+    assert_true(plain != sc_hash_bytes(bytes, sizeof bytes - 1) &&
+                sc_hash_string(NULL) == sc_hash_string(""));
     for (size_t bit = 0; bit < 8 * sizeof bytes; bit++) {
         bytes[bit / 8] = (unsigned char)(1 << bit % 8);
         assert_true(sc_hash_bytes(bytes, sizeof bytes) != plain);
@@ -72,33 +74,42 @@ static void table_keeps_the_last_value_of_each_key(void **state) {
 static void text_is_made_safe_for_terminals_and_shells(void **state) {
     (void)state;
     sc_arena arena = {0};
-    assert_string_equal(sc_printable(&arena, "a\033[2J\tb\n\xc2\x9b\xc3\xa9\xff", false), "a?[2J b??\xc3\xa9?");
+    assert_string_equal(sc_printable(&arena, "a\033[2J\tb\n\xc2\x9b\xc3\xa9\xff", false),
+                        "a?[2J b??\xc3\xa9?");
     assert_string_equal(sc_printable(&arena, "a\nb\r", true), "a\nb?");
     static const char *const invalid[] = {"\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe2\x82", "\x80"};
-    for (size_t i = 0; i < SC_COUNT(invalid); i++) assert_int_equal(sc_utf8_length(invalid[i], strlen(invalid[i])), 0);
+    for (size_t i = 0; i < SC_COUNT(invalid); i++)
+        assert_int_equal(sc_utf8_length(invalid[i], strlen(invalid[i])), 0);
     assert_string_equal(sc_shell_quote(&arena, "--lr=1e-3"), "--lr=1e-3");
     assert_string_equal(sc_shell_quote(&arena, ""), "''");
     assert_string_equal(sc_shell_quote(&arena, "it's $HOME"), "'it'\\''s $HOME'");
     assert_string_equal(sc_format_bytes(&arena, 1.5e9), "1.5 GB");
     sc_text text = {.arena = &arena};
     for (int i = 0; i < 1000; i++) sc_text_printf(&text, "%03d", i);
-    assert_true(text.size == 3000 && sc_starts_with(text.data, "000001") && sc_ends_with(text.data, "998999"));
+    assert_true(text.size == 3000 && sc_starts_with(text.data, "000001") &&
+                sc_ends_with(text.data, "998999"));
     sc_arena_free(&arena);
 }
 
 static void numbers_are_scanned_within_their_bounds(void **state) {
     (void)state;
-    static const struct { const char *text; size_t length; double value; } cases[] = {
-        {"1.5E+01 |", 7, 15}, {"-.5", 3, -0.5}, {"2e", 1, 2}, {"2e+x", 1, 2}, {"0x10", 1, 0}, {"-INF,", 4, -INFINITY}, {".", 0, 0}, {"-", 0, 0}};
+    static const struct {
+        const char *text;
+        size_t length;
+        double value;
+    } cases[] = {{"1.5E+01 |", 7, 15}, {"-.5", 3, -0.5},        {"2e", 1, 2}, {"2e+x", 1, 2},
+                 {"0x10", 1, 0},       {"-INF,", 4, -INFINITY}, {".", 0, 0},  {"-", 0, 0}};
     double value = 0;
     for (size_t i = 0; i < SC_COUNT(cases); i++) {
         value = 0;
-        if (sc_scan_double(cases[i].text, strlen(cases[i].text), &value) != cases[i].length || value != cases[i].value)
+        if (sc_scan_double(cases[i].text, strlen(cases[i].text), &value) != cases[i].length ||
+            value != cases[i].value)
             fail_msg("%s", cases[i].text);
     }
     assert_true(sc_scan_double("1234", 2, &value) == 2 && value == 12 && !sc_parse_double("1.5x", &value));
     int64_t whole = 0;
-    assert_false(sc_parse_integer("", &whole) || sc_parse_integer("1.0", &whole) || sc_parse_integer("99999999999999999999", &whole));
+    assert_false(sc_parse_integer("", &whole) || sc_parse_integer("1.0", &whole) ||
+                 sc_parse_integer("99999999999999999999", &whole));
 }
 
 static void typos_get_a_suggestion_and_strangers_none(void **state) {
@@ -125,10 +136,14 @@ static void tasks_run_once_each_and_a_failure_comes_back(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(arena_memory_is_zeroed_aligned_and_disjoint),
-        cmocka_unit_test(out_of_memory_is_an_error_and_cleanups_run_latest_first), cmocka_unit_test(hashes_are_fixed_and_see_every_bit),
-        cmocka_unit_test(table_keeps_the_last_value_of_each_key), cmocka_unit_test(text_is_made_safe_for_terminals_and_shells),
-        cmocka_unit_test(numbers_are_scanned_within_their_bounds), cmocka_unit_test(typos_get_a_suggestion_and_strangers_none),
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(arena_memory_is_zeroed_aligned_and_disjoint),
+        cmocka_unit_test(out_of_memory_is_an_error_and_cleanups_run_latest_first),
+        cmocka_unit_test(hashes_are_fixed_and_see_every_bit),
+        cmocka_unit_test(table_keeps_the_last_value_of_each_key),
+        cmocka_unit_test(text_is_made_safe_for_terminals_and_shells),
+        cmocka_unit_test(numbers_are_scanned_within_their_bounds),
+        cmocka_unit_test(typos_get_a_suggestion_and_strangers_none),
         cmocka_unit_test(tasks_run_once_each_and_a_failure_comes_back)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -15,8 +15,10 @@ typedef struct {
 static void put(const sc_operand *operand, int64_t i, int64_t j, double value) {
     int64_t index = i * operand->row_stride + j * operand->column_stride, whole = (int64_t)value;
     size_t size = sc_dtypes[operand->dtype].size;
-    if (sc_is_float(operand->dtype)) sc_store((void *)operand->data, operand->dtype, index, value);
-    else memcpy((char *)operand->data + index * (int64_t)size, &whole, size);
+    if (sc_is_float(operand->dtype))
+        sc_store((void *)operand->data, operand->dtype, index, value);
+    else
+        memcpy((char *)operand->data + index * (int64_t)size, &whole, size);
 }
 
 /* Unaligned, ending where its allocation ends, and with NaN between the values. */
@@ -68,10 +70,13 @@ static sc_diff check(const pair *p) {
         bool worst = near(got.worst_row_diff2, want.worst_row_diff2, want.worst_row_diff2) &&
                      near(row_diff2(p, got.worst_row), want.worst_row_diff2, want.worst_row_diff2);
         bool counts = got.count == p->rows * p->columns && got.ref_non_finite == want.ref_non_finite &&
-                      got.test_non_finite == want.test_non_finite && got.non_finite_mismatch == want.non_finite_mismatch;
+                      got.test_non_finite == want.test_non_finite &&
+                      got.non_finite_mismatch == want.non_finite_mismatch;
         if (!sums || !worst || !counts)
-            fail_msg("%s: %s and %s, %d x %d: sums %d, worst row %d, counts %d; diff2 %g for %g", sc_simd_name((sc_simd)simd),
-                     sc_dtypes[p->ref.dtype].label, sc_dtypes[p->test.dtype].label, (int)p->rows, (int)p->columns, sums, worst, counts, got.diff2, want.diff2);
+            fail_msg("%s: %s and %s, %d x %d: sums %d, worst row %d, counts %d; diff2 %g for %g",
+                     sc_simd_name((sc_simd)simd), sc_dtypes[p->ref.dtype].label,
+                     sc_dtypes[p->test.dtype].label, (int)p->rows, (int)p->columns, sums, worst, counts,
+                     got.diff2, want.diff2);
     }
     return want;
 }
@@ -79,9 +84,12 @@ static sc_diff check(const pair *p) {
 static void reference_gives_the_sums_worked_by_hand(void **state) {
     (void)state;
     const float ref[] = {1, 2, INFINITY, 2, NAN, 4}, test[] = {0.5F, 1.5F, INFINITY, 2.5F, 0, 2};
-    sc_diff d = sc_measure_scalar(&(sc_operand){ref, SC_F32, 3, 1, 1}, &(sc_operand){test, SC_F32, 3, 1, 2}, 2, 3);
-    assert_true(d.diff2 == 10 && d.ref2 == 25 && d.diff_ref == 8 && d.worst_row == 1 && d.worst_row_diff2 == 9);
-    assert_true(d.count == 6 && d.ref_non_finite == 2 && d.test_non_finite == 1 && d.non_finite_mismatch == 1);
+    sc_diff d =
+        sc_measure_scalar(&(sc_operand){ref, SC_F32, 3, 1, 1}, &(sc_operand){test, SC_F32, 3, 1, 2}, 2, 3);
+    assert_true(d.diff2 == 10 && d.ref2 == 25 && d.diff_ref == 8 && d.worst_row == 1 &&
+                d.worst_row_diff2 == 9);
+    assert_true(d.count == 6 && d.ref_non_finite == 2 && d.test_non_finite == 1 &&
+                d.non_finite_mismatch == 1);
     assert_true(sc_diff_test2(&d) == 51 && sc_diff_scale(&d) == 1.32 && isinf(sc_diff_error(&d)));
     assert_true(sc_diff_error(&(sc_diff){.diff2 = 1, .ref2 = 4}) == 0.5);
     assert_true(sc_diff_error(&(sc_diff){0}) == 0 && sc_diff_scale(&(sc_diff){0}) == 1);
@@ -92,7 +100,8 @@ static void any_types_shapes_and_strides_agree(void **state) {
     (void)state;
     for (int round = 0; round < 1200; round++) {
         int64_t types = round % 4 ? SC_F16 + 1 : SC_BOOL;
-        pair p = round % 10 ? dense(SC_F32, 1 + random_below(70), 1 + random_below(70)) : dense(SC_F32, 1 + random_below(3), 1 + random_below(5000));
+        pair p = round % 10 ? dense(SC_F32, 1 + random_below(70), 1 + random_below(70))
+                            : dense(SC_F32, 1 + random_below(3), 1 + random_below(5000));
         p.ref.dtype = (sc_dtype)random_below(types);
         p.test.dtype = (sc_dtype)random_below(types);
         p.ref.row_stride += random_below(3);
@@ -106,7 +115,8 @@ static void any_types_shapes_and_strides_agree(void **state) {
 
 static void one_unit_is_seen_at_any_size_and_scale(void **state) {
     (void)state;
-    static const double scales[][2] = {{1, 1}, {1, 1024}, {1, 1 / 1.37}, {0.3, 7}, {1e-20, 1e-20}, {1, 1e-15}};
+    static const double scales[][2] = {{1, 1},   {1, 1024},      {1, 1 / 1.37},
+                                       {0.3, 7}, {1e-20, 1e-20}, {1, 1e-15}};
     for (int exponent = -30; exponent <= 30; exponent += 2) {
         for (size_t i = 0; i < SC_COUNT(scales); i++) {
             pair p = dense(SC_F32, 3, 333);
@@ -138,8 +148,11 @@ static void equal_is_exactly_zero_and_one_tiny_change_is_not(void **state) {
 
 static void non_finite_values_are_counted_and_left_out(void **state) {
     (void)state;
-    static const struct { double ref, test; int mismatch; } cases[] = {
-        {NAN, NAN, 0}, {-INFINITY, -INFINITY, 0}, {INFINITY, -INFINITY, 1}, {1, NAN, 1}, {INFINITY, 1, 1}, {NAN, INFINITY, 1}};
+    static const struct {
+        double ref, test;
+        int mismatch;
+    } cases[] = {{NAN, NAN, 0}, {-INFINITY, -INFINITY, 0}, {INFINITY, -INFINITY, 1},
+                 {1, NAN, 1},   {INFINITY, 1, 1},          {NAN, INFINITY, 1}};
     for (size_t i = 0; i < 4 * SC_COUNT(cases); i++) {
         pair p = dense((sc_dtype)(i % 4), 40, 77);
         fill(&p, 1, 0.01);
@@ -209,12 +222,14 @@ static void mapped_pages_are_released(void **state) {
     int file = mkstemp(path);
     sc_arena arena = {0};
     sc_bytes bytes = {0};
-    assert_true(sc_file_write_at(file, path, &last, sizeof last, sizeof last * (ROWS * COLUMNS - 1), NULL) == SC_OK);
+    assert_true(sc_file_write_at(file, path, &last, sizeof last, sizeof last * (ROWS * COLUMNS - 1), NULL) ==
+                SC_OK);
     assert_true(sc_file_map(&arena, path, &bytes, NULL) == SC_OK);
     close(file);
     unlink(path);
     long before = resident_megabytes();
-    sc_operand ref = {bytes.data, SC_F64, COLUMNS, 1, 1, true}, test = {bytes.data, SC_F64, COLUMNS, 1, 2, true};
+    sc_operand ref = {bytes.data, SC_F64, COLUMNS, 1, 1, true},
+               test = {bytes.data, SC_F64, COLUMNS, 1, 2, true};
     sc_diff d = sc_measure(&ref, &test, ROWS, COLUMNS);
     assert_true(d.diff2 == 9 && d.worst_row == ROWS - 1);
     assert_true(resident_megabytes() - before < 32); /* of 64 */
@@ -223,10 +238,14 @@ static void mapped_pages_are_released(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(reference_gives_the_sums_worked_by_hand),
-        cmocka_unit_test(any_types_shapes_and_strides_agree), cmocka_unit_test(one_unit_is_seen_at_any_size_and_scale),
-        cmocka_unit_test(equal_is_exactly_zero_and_one_tiny_change_is_not), cmocka_unit_test(non_finite_values_are_counted_and_left_out),
-        cmocka_unit_test(a_vanishing_test_keeps_its_own_size), cmocka_unit_test(rows_may_repeat_or_run_backwards),
-        cmocka_unit_test(threads_do_not_change_the_result), cmocka_unit_test(mapped_pages_are_released)};
+                                       cmocka_unit_test(any_types_shapes_and_strides_agree),
+                                       cmocka_unit_test(one_unit_is_seen_at_any_size_and_scale),
+                                       cmocka_unit_test(equal_is_exactly_zero_and_one_tiny_change_is_not),
+                                       cmocka_unit_test(non_finite_values_are_counted_and_left_out),
+                                       cmocka_unit_test(a_vanishing_test_keeps_its_own_size),
+                                       cmocka_unit_test(rows_may_repeat_or_run_backwards),
+                                       cmocka_unit_test(threads_do_not_change_the_result),
+                                       cmocka_unit_test(mapped_pages_are_released)};
     print_simds();
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

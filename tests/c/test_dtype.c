@@ -34,7 +34,8 @@ static void every_half_widens_exactly_and_back(void **state) {
                 continue;
             }
             assert_true(positive == (bits == format->infinity ? INFINITY : defined_value(format, bits)));
-            assert_true(negative == -positive && narrowed(format, positive) == both[0] && narrowed(format, negative) == both[1]);
+            assert_true(negative == -positive && narrowed(format, positive) == both[0] &&
+                        narrowed(format, negative) == both[1]);
         }
     }
 }
@@ -71,7 +72,8 @@ static void names_and_labels_parse(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(every_half_widens_exactly_and_back),
-        cmocka_unit_test(narrowing_rounds_to_nearest_and_ties_to_even), cmocka_unit_test(integers_load_from_any_address),
-        cmocka_unit_test(names_and_labels_parse)};
+                                       cmocka_unit_test(narrowing_rounds_to_nearest_and_ties_to_even),
+                                       cmocka_unit_test(integers_load_from_any_address),
+                                       cmocka_unit_test(names_and_labels_parse)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

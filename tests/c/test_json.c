@@ -35,12 +35,16 @@ static void samples_are_read_and_written(void **state) {
 
 static void errors_have_their_place(void **state) {
     (void)state;
-    static const struct { const char *text; long line, column; } cases[] = {
-        {"", 1, 1}, {"[1,\n 2,]", 2, 4}, {"{\"a\" 1}", 1, 6}, {"[1 2]", 1, 4}, {"{} x", 1, 4}, {"\"abc", 1, 2}, {"\"\\u12\"", 1, 4}, {"{1: 2}", 1, 2}};
+    static const struct {
+        const char *text;
+        long line, column;
+    } cases[] = {{"", 1, 1},     {"[1,\n 2,]", 2, 4}, {"{\"a\" 1}", 1, 6}, {"[1 2]", 1, 4},
+                 {"{} x", 1, 4}, {"\"abc", 1, 2},     {"\"\\u12\"", 1, 4}, {"{1: 2}", 1, 2}};
     sc_arena arena = {0};
     sc_error err;
     for (size_t i = 0; i < SC_COUNT(cases); i++)
-        if (parse(&arena, cases[i].text, strlen(cases[i].text), &err) || err.line != cases[i].line || err.column != cases[i].column)
+        if (parse(&arena, cases[i].text, strlen(cases[i].text), &err) || err.line != cases[i].line ||
+            err.column != cases[i].column)
             fail_msg("%s", cases[i].text);
     assert_null(parse(&arena, memset(sc_alloc(&arena, 100000, 1), '[', 100000), 100000, &err));
     assert_non_null(strstr(err.message, "nested deeper"));
@@ -55,10 +59,13 @@ static void accessors_fall_back(void **state) {
     size_t used = 0;
     assert_int_equal(sc_json_parse(&arena, text, strlen(text), &value, &used, NULL), SC_OK);
     assert_string_equal(text + used, " tail");
-    assert_true(sc_json_integer(sc_json_get(value, "n"), -1) == 3 && sc_json_integer(sc_json_get(value, "x"), -1) == -1);
-    assert_true(sc_json_integer(sc_json_get(value, "big"), -1) == -1 && sc_json_number(sc_json_get(value, "s"), 7) == 7);
+    assert_true(sc_json_integer(sc_json_get(value, "n"), -1) == 3 &&
+                sc_json_integer(sc_json_get(value, "x"), -1) == -1);
+    assert_true(sc_json_integer(sc_json_get(value, "big"), -1) == -1 &&
+                sc_json_number(sc_json_get(value, "s"), 7) == 7);
     assert_true(sc_json_true(sc_json_get(value, "yes")) && !sc_json_true(sc_json_get(value, "n")));
-    assert_string_equal(sc_json_string(sc_json_get(sc_json_get(value, "absent"), "deeper"), "fallback"), "fallback");
+    assert_string_equal(sc_json_string(sc_json_get(sc_json_get(value, "absent"), "deeper"), "fallback"),
+                        "fallback");
     sc_arena_free(&arena);
 }
 
@@ -83,7 +90,8 @@ static void mutated_text_is_refused_or_written_back_stably(void **state) {
         char *text = sc_strdup(&arena, samples[random_below(SC_COUNT(samples))][round & 1]);
         int64_t size = (int64_t)strlen(text);
         for (int64_t edits = 1 + random_below(3); edits > 0; edits--)
-            text[random_below(size)] = (char)(round % 3 ? syntax[random_below(sizeof syntax)] : random_below(256));
+            text[random_below(size)] =
+                (char)(round % 3 ? syntax[random_below(sizeof syntax)] : random_below(256));
         const char *once = rewritten(&arena, text, (size_t)(round % 5 ? size : random_below(size)));
         if (once) {
             const char *twice = rewritten(&arena, once, strlen(once));
@@ -97,7 +105,8 @@ static void mutated_text_is_refused_or_written_back_stably(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(samples_are_read_and_written), cmocka_unit_test(errors_have_their_place),
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(samples_are_read_and_written), cmocka_unit_test(errors_have_their_place),
         cmocka_unit_test(accessors_fall_back), cmocka_unit_test(numbers_read_back_exactly),
         cmocka_unit_test(mutated_text_is_refused_or_written_back_stably)};
     return cmocka_run_group_tests(tests, NULL, NULL);

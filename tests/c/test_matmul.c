@@ -19,7 +19,8 @@ static void check_bits(sc_product p, int64_t gap) {
     p.ldc = p.n + gap;
     void *a = random_matrix(p.dtype, p.transpose_a ? p.k : p.m, a_columns, p.lda, &bytes);
     void *b = random_matrix(p.dtype, p.transpose_b ? p.n : p.k, b_columns, p.ldb, &bytes);
-    void *start = random_matrix(p.dtype, p.m, p.n, p.ldc, &bytes), *want = malloc(bytes), *got = malloc(bytes);
+    void *start = random_matrix(p.dtype, p.m, p.n, p.ldc, &bytes), *want = malloc(bytes),
+         *got = malloc(bytes);
     p.a = a;
     p.b = b;
     p.c = memcpy(want, start, bytes);
@@ -28,16 +29,22 @@ static void check_bits(sc_product p, int64_t gap) {
         p.c = memcpy(got, start, bytes);
         sc_matmul(&p);
         if (memcmp(got, want, bytes) != 0)
-            fail_msg("%s %s: %d x %d x %d, transposed %d %d, accumulate %d, %d threads", sc_simd_name((sc_simd)simd),
-                     sc_dtypes[p.dtype].label, (int)p.m, (int)p.n, (int)p.k, p.transpose_a, p.transpose_b, p.accumulate, p.threads);
+            fail_msg("%s %s: %d x %d x %d, transposed %d %d, accumulate %d, %d threads",
+                     sc_simd_name((sc_simd)simd), sc_dtypes[p.dtype].label, (int)p.m, (int)p.n, (int)p.k,
+                     p.transpose_a, p.transpose_b, p.accumulate, p.threads);
     }
     void *owned[] = {a, b, start, want, got};
     for (size_t i = 0; i < SC_COUNT(owned); i++) free(owned[i]);
 }
 
 static sc_product variant(int64_t bits, int64_t m, int64_t n, int64_t k) {
-    return (sc_product){.dtype = bits & 1 ? SC_F64 : SC_F32, .m = m, .n = n, .k = k, .transpose_a = bits & 2,
-                        .transpose_b = bits & 4, .accumulate = bits & 8};
+    return (sc_product){.dtype = bits & 1 ? SC_F64 : SC_F32,
+                        .m = m,
+                        .n = n,
+                        .k = k,
+                        .transpose_a = bits & 2,
+                        .transpose_b = bits & 4,
+                        .accumulate = bits & 8};
 }
 
 static void reference_multiplies(void **state) {
@@ -46,13 +53,15 @@ static void reference_multiplies(void **state) {
     float c[4] = {NAN, NAN, NAN, NAN};
     sc_matmul_scalar(&(sc_product){SC_F32, 2, 2, 3, a, b, c, .lda = 3, .ldb = 2, .ldc = 2});
     assert_true(c[0] == 58 && c[1] == 64 && c[2] == 139 && c[3] == 154);
-    sc_matmul_scalar(&(sc_product){SC_F32, 2, 2, 3, a, b, c, 2, 3, 2, .transpose_a = true, .transpose_b = true, .accumulate = true});
+    sc_matmul_scalar(&(sc_product){SC_F32, 2, 2, 3, a, b, c, 2, 3, 2, .transpose_a = true,
+                                   .transpose_b = true, .accumulate = true});
     assert_true(c[0] == 58 + 76 && c[1] == 64 + 103 && c[2] == 139 + 100 && c[3] == 154 + 136);
 }
 
 static void small_shapes_have_the_reference_bits(void **state) {
     (void)state;
-    for (int64_t i = 0; i < 800; i++) check_bits(variant(i, random_below(15), random_below(80), random_below(20)), random_below(3));
+    for (int64_t i = 0; i < 800; i++)
+        check_bits(variant(i, random_below(15), random_below(80), random_below(20)), random_below(3));
 }
 
 static void shapes_past_each_block_have_the_reference_bits(void **state) {
@@ -74,8 +83,10 @@ static void threads_do_not_change_the_bits(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(reference_multiplies), cmocka_unit_test(small_shapes_have_the_reference_bits),
-        cmocka_unit_test(shapes_past_each_block_have_the_reference_bits), cmocka_unit_test(threads_do_not_change_the_bits)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(reference_multiplies),
+                                       cmocka_unit_test(small_shapes_have_the_reference_bits),
+                                       cmocka_unit_test(shapes_past_each_block_have_the_reference_bits),
+                                       cmocka_unit_test(threads_do_not_change_the_bits)};
     print_simds();
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
