@@ -36,6 +36,7 @@ INLINE void multiply_tile(const sc_tile *tile, sc_dtype dtype, int64_t rows, int
                 fma_elements(dtype, factor, b_row[j], sums[i][j]);
         }
     }
+    __asm__("" : "+r"(c)); /* or GCC saves each address that it loaded from on the stack */
     UNROLLED for (int64_t i = 0; i < rows; i++) {
         UNROLLED for (int64_t j = 0; j < vectors; j++)
             store_f32(c + i * c_row + j * VECTOR_BYTES, sums[i][j]);
