@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import shlex
 import subprocess
 
 import pytest
@@ -54,6 +55,13 @@ def test_label(case, gap):
             assert gap(case, case.ref, repaired) > DIFFERENT
         else:
             assert gap(case, case.ref, repaired) < SAME
+
+
+def test_a_local_loss_changes_the_log(launcher):
+    commands = BY_ID["gpt-logged_value_differs-healthy"].commands(launcher, Shape("fp64"))
+    ref, test = (subprocess.check_output(shlex.split(command), text=True).split() for command in commands)
+    loss = ref.index("loss") + 1
+    assert float(test[loss]) < 0.75 * float(ref[loss])
 
 
 def test_ids_are_unique():

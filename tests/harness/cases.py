@@ -17,6 +17,9 @@ def pair(name, programs, flags, verdict, *places, both="", ref="", **fields):
     ref_run = Run(programs[0], (*both.split(), *ref.split()))
     test_run = Run(programs[1], (*both.split(), *flags.split()))
     layout = "+".join(name for flag, name in LAYOUT_FLAGS.items() if flag in test_run.flags) or "single"
+    if test_run.program == "llama" and "--tp" in test_run.flags:
+        # A GradScaler refuses a mix of plain tensors and DTensors.
+        fields.setdefault("precisions", ("fp32", "bf16", "autocast"))
     accepted = tuple((phase, tensor) for phase, *tensors in map(str.split, places) for tensor in tensors)
     return Case(f"{programs[1]}-{name}", layout, ref_run, test_run, verdict, places=accepted, **fields)
 

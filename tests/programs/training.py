@@ -46,6 +46,7 @@ class Trainer:
         self.optimizers = optimizers.build(args, decay_groups)
         self.schedules = [torch.optim.lr_scheduler.LambdaLR(o, self.lr_factor) for o in self.optimizers]
         self.scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=args.scale_loss or args.precision == "fp16")
+        self.scaler.scale(torch.zeros(()))  # creates the scale on pipeline stages that never see a loss
 
     def lr_factor(self, steps_done):
         return min(1.0, steps_done / self.args.warmup) if self.args.warmup else 1.0
