@@ -41,7 +41,9 @@ static struct sc_table_slot *find_slot(const sc_table *table, uint64_t key) {
     return &table->slots[at];
 }
 
-void *sc_table_get(const sc_table *table, uint64_t key) { return table->capacity ? find_slot(table, key)->value : NULL; }
+void *sc_table_get(const sc_table *table, uint64_t key) {
+    return table->capacity ? find_slot(table, key)->value : NULL;
+}
 
 void sc_table_put(sc_arena *arena, sc_table *table, uint64_t key, void *value) {
     if (2 * table->count >= table->capacity) {
@@ -54,4 +56,12 @@ void sc_table_put(sc_arena *arena, sc_table *table, uint64_t key, void *value) {
     struct sc_table_slot *slot = find_slot(table, key);
     table->count += !slot->value;
     *slot = (struct sc_table_slot){key, value};
+}
+
+void *sc_table_item(sc_arena *arena, sc_table *table, uint64_t key, size_t size) {
+    void *item = sc_table_get(table, key);
+    if (item) return item;
+    item = sc_alloc(arena, 1, size);
+    sc_table_put(arena, table, key, item);
+    return item;
 }

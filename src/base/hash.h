@@ -11,7 +11,9 @@ static inline uint64_t sc_mix(uint64_t x) {
     return x ^ x >> 31;
 }
 
-static inline uint64_t sc_hash_pair(uint64_t a, uint64_t b) { return sc_mix(sc_mix(a + 0x9e3779b97f4a7c15U) + b); }
+static inline uint64_t sc_hash_pair(uint64_t a, uint64_t b) {
+    return sc_mix(sc_mix(a + 0x9e3779b97f4a7c15U) + b);
+}
 uint64_t sc_hash_bytes(const void *data, size_t size);
 uint64_t sc_hash_string(const char *text); /* NULL hashes as "" */
 
@@ -23,5 +25,9 @@ typedef struct {
 
 void *sc_table_get(const sc_table *table, uint64_t key);
 void sc_table_put(sc_arena *arena, sc_table *table, uint64_t key, void *value);
+/* The item under `key`, made as zeros if there is none. */
+__attribute__((returns_nonnull)) void *sc_table_item(sc_arena *arena, sc_table *table, uint64_t key,
+                                                     size_t size);
+#define SC_TABLE_ITEM(arena, table, key, type) ((type *)sc_table_item(arena, table, key, sizeof(type)))
 
 #endif

@@ -8,25 +8,38 @@
 
 enum { SC_TRACE_FORMAT = 1, SC_MAX_RANKS = 1 << 16, SC_MAX_STEPS = 1000, SC_MAX_INDEX_LINE = 16 << 20 };
 
+#define SC_TRACE_DAMAGED "the trace is damaged: record it again, or copy it again"
+
 typedef enum {
-    SC_AT_START, SC_AT_WEIGHT, SC_AT_INPUT, SC_AT_LABEL, SC_AT_FORWARD, SC_AT_RECOMPUTE, SC_AT_BACKWARD,
-    SC_AT_LOSS, SC_AT_GRAD, SC_AT_ROUTE, SC_AT_COUNT
+    SC_AT_START,
+    SC_AT_WEIGHT,
+    SC_AT_INPUT,
+    SC_AT_LABEL,
+    SC_AT_FORWARD,
+    SC_AT_RECOMPUTE,
+    SC_AT_BACKWARD,
+    SC_AT_LOSS,
+    SC_AT_GRAD,
+    SC_AT_ROUTE,
+    SC_AT_COUNT
 } sc_moment;
 extern const char *const sc_moment_names[SC_AT_COUNT];
 
 typedef SC_VEC(int) sc_ids;
+typedef SC_VEC(sc_bytes) sc_step_files; /* the data section of each step's file */
 
 /* One recorded tensor. */
 typedef struct {
     sc_tensor tensor;
     uint64_t hash;
+    int64_t file, offset;
     sc_moment moment;
     int rank, step;
     int parameter, module, pass, call; /* -1 where they do not apply */
     bool output;                       /* role `out` */
     bool early;
-    const char *slot;                  /* or a route's role */
-    int64_t first;                     /* -1 unless the tensor is a run of its parameter */
+    const char *slot; /* or a route's role */
+    int64_t first;    /* -1 unless the tensor is a run of its parameter */
     int64_t classes;
     double scale, backward_norm;
     const sc_json *partial, *ranges, *settings;
@@ -44,10 +57,10 @@ typedef struct {
     int id;
     const char *name;
     bool trainable, gathered;
-    sc_entry start;         /* its `ranges` and `first` place it in `whole` */
-    sc_shape whole;         /* the part's own shape, unless declared */
+    sc_entry start; /* its `ranges` and `first` place it in `whole` */
+    sc_shape whole; /* the part's own shape, unless declared */
     const sc_json *split;
-    bool stirred, sure;     /* see the `placed` event */
+    bool stirred, sure; /* see the `placed` event */
     uint64_t key;
 } sc_parameter;
 
@@ -100,6 +113,13 @@ typedef struct {
 sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err);
 /* Reads every tensor, and checks it against its hash. */
 sc_status sc_trace_verify(const sc_trace *trace, sc_error *err);
+
+char *sc_trace_index_path(sc_arena *arena, const char *folder, int rank);
+char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step);
+/* The hash that the index holds for a tensor. `mapped`: release its pages on the way. */
+uint64_t sc_trace_hash(const sc_tensor *tensor, bool mapped);
+/* Whether a rank's index ends with its closing mark; it is not checked any further. */
+bool sc_trace_rank_closed(const char *folder, int rank);
 
 /* NULL past the last step. */
 const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step);

@@ -1,0 +1,108 @@
+/* Finds the whole parameters of a reference that may itself be parallel. */
+#include "align/layout.h"
+
+typedef struct {
+    sc_arena *arena;
+    sc_reference *reference;
+    sc_table variants; /* a region's key to the different pieces seen there (sc_pieces) */
+    sc_table families; /* a declared tensor's key to its wholes, one for each variant (sc_ids) */
+} builder;
+
+static uint64_t shape_hash(const sc_shape *shape) {
+    return sc_hash_bytes(shape->size, (size_t)shape->axes * sizeof *shape->size);
+}
+
+uint64_t sc_start_hash(const sc_entry *start) {
+    return sc_hash_pair(start->hash, shape_hash(&start->tensor.shape));
+}
+
+static const sc_entry *first_gradient(const sc_piece *piece) {
+    SC_EACH (const sc_entry *const, entry, &piece->tensors)
+        if ((*entry)->moment == SC_AT_GRAD)
+            return (*entry)->first < 0 && !(*entry)->partial && !(*entry)->ranges ? *entry : NULL;
+    return NULL;
+}
+
+/* Equal values do not make copies: shards of a zero bias are equal too. Their gradients tell. */
+static bool are_copies(const sc_piece *a, const sc_piece *b) {
+    if (a->record == b->record || a->parameter->start.hash != b->parameter->start.hash) return false;
+    const sc_entry *x = first_gradient(a), *y = first_gradient(b);
+    bool same_name = sc_equal(a->parameter->name, b->parameter->name);
+    if (!x || !y || (a->constant && !same_name)) return same_name;
+    if (x->hash == y->hash) return true;
+    sc_values first = sc_entry_values(x), second = sc_entry_values(y);
+    sc_diff diff = sc_values_measure(&first, &second);
+    return sc_diff_error(&diff) < 0.125;
+}
+
+static int new_whole(builder *b, const sc_piece *piece) {
+    int index = (int)b->reference->wholes.count;
+    SC_PUSH(b->arena, &b->reference->wholes,
+            (sc_whole){.index = index, .name = piece->parameter->name, .first = piece});
+    return index;
+}
+
+static int whole_of(builder *b, sc_piece *piece) {
+    const sc_parameter *parameter = piece->parameter;
+    uint64_t family = sc_start_hash(&parameter->start), region = 0;
+    if (sc_piece_declared(piece) || piece->constant)
+        family = sc_hash_pair(sc_hash_string(parameter->name), shape_hash(&parameter->whole));
+    if (sc_piece_declared(piece)) region = sc_map_region(&piece->map, 0);
+    sc_pieces *variants = SC_TABLE_ITEM(b->arena, &b->variants, sc_hash_pair(family, region), sc_pieces);
+    sc_ids *wholes = SC_TABLE_ITEM(b->arena, &b->families, family, sc_ids);
+    size_t variant = 0;
+    while (variant < variants->count && !are_copies(variants->items[variant], piece)) variant++;
+    if (variant == variants->count) SC_PUSH(b->arena, variants, piece);
+    if (variant == wholes->count) SC_PUSH(b->arena, wholes, new_whole(b, piece));
+    return wholes->items[variant];
+}
+
+static void finish_whole(sc_arena *arena, sc_reference *reference, sc_whole *whole) {
+    sc_parts parts = sc_whole_parts(arena, &reference->layout, whole->index, SC_AT_START, 0);
+    sc_parts_join(arena, &parts, whole->index, &whole->first->parameter->whole, &whole->start);
+    sc_entry joined = {.tensor = whole->start.tensor, .hash = whole->first->parameter->start.hash};
+    if (!whole->start.mapped) joined.hash = sc_trace_hash(&joined.tensor, false);
+    whole->hash = sc_start_hash(&joined);
+    whole->constant = whole->start.mapped ? whole->first->constant : sc_is_constant(&joined.tensor);
+    SC_EACH (const sc_part, part, &parts) {
+        whole->stirred |= part->piece->parameter->stirred;
+        whole->used |= part->piece->used;
+    }
+    sc_ids *named = SC_TABLE_ITEM(arena, &reference->by_name, sc_hash_string(whole->name), sc_ids);
+    sc_ids *alike = SC_TABLE_ITEM(arena, &reference->by_hash, whole->hash, sc_ids);
+    SC_PUSH(arena, named, whole->index);
+    SC_PUSH(arena, alike, whole->index);
+}
+
+sc_reference *sc_reference_build(sc_arena *arena, const sc_trace *trace) {
+    builder b = {.arena = arena, .reference = SC_NEW(arena, sc_reference, 1)};
+    sc_reference *reference = b.reference;
+    reference->layout = sc_layout_new(arena, trace);
+    for (int rank = 0; rank < trace->world; rank++) {
+        sc_pieces pieces = sc_pieces_in_order(arena, &reference->layout.ranks[rank]);
+        SC_EACH (sc_piece *, listed, &pieces) {
+            sc_piece *piece = *listed;
+            piece->placement = SC_BY_VALUE;
+            piece->map = sc_map_declared(arena, 0, &piece->parameter->whole, &piece->parameter->start);
+            int whole = piece->map.count ? whole_of(&b, piece) : 0;
+            SC_EACH (sc_block, block, &piece->map) block->whole = whole;
+        }
+    }
+    sc_layout_index(arena, &reference->layout, reference->wholes.count);
+    SC_EACH (sc_whole, whole, &reference->wholes) finish_whole(arena, reference, whole);
+    return reference;
+}
+
+static const sc_ids *ids_at(const sc_table *table, uint64_t key) {
+    static const sc_ids none;
+    const sc_ids *ids = sc_table_get(table, key);
+    return ids ? ids : &none;
+}
+
+const sc_ids *sc_wholes_named(const sc_reference *reference, const char *name) {
+    return ids_at(&reference->by_name, sc_hash_string(name));
+}
+
+const sc_ids *sc_wholes_like(const sc_reference *reference, uint64_t hash) {
+    return ids_at(&reference->by_hash, hash);
+}

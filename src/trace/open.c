@@ -1,0 +1,205 @@
+/* Opens a trace, and refuses one that is not whole. */
+#include <limits.h>
+
+#include "base/hash.h"
+#include "trace/index.h"
+
+typedef struct {
+    sc_arena *arena;
+    sc_arena rank_scratch, line_scratch;
+    sc_trace *trace;
+    sc_record *record;
+    long line;
+    uint64_t hash;
+    sc_step_files files;
+    bool closed;
+} opener;
+
+static sc_status damaged(const opener *o, const char *problem, sc_error *err) {
+    return sc_fail(err, SC_ERR_FORMAT,
+                   (&(sc_diag){.file = o->record->index_path, .line = o->line, .hint = SC_TRACE_DAMAGED}),
+                   "%s", problem);
+}
+
+static sc_status read_opening(opener *o, const sc_json *line, sc_error *err) {
+    sc_trace *trace = o->trace;
+    const char *path = o->record->index_path, *run = sc_json_string(sc_json_get(line, "run"), "");
+    int64_t format = sc_json_integer(sc_json_get(line, "format"), 0),
+            world = sc_json_integer(sc_json_get(line, "world"), 0);
+    if (format > SC_TRACE_FORMAT)
+        return sc_fail(
+            err, SC_ERR_FORMAT,
+            (&(sc_diag){.file = path,
+                        .line = 1,
+                        .hint = "upgrade shardcheck, or record the run again with this version"}),
+            "this trace is from a newer version: its format is %lld, and this shardcheck reads up to %d",
+            (long long)format, SC_TRACE_FORMAT);
+    if (format < 1 || world < 1 || world > SC_MAX_RANKS)
+        return damaged(o, "the first line does not open a record of 1 to 65,536 ranks", err);
+    if (sc_json_integer(sc_json_get(line, "rank"), -1) != o->record->rank)
+        return damaged(o, "this is another rank's record", err);
+    if (trace->run && (!sc_equal(run, trace->run) || world != trace->world))
+        return sc_fail(
+            err, SC_ERR_FORMAT,
+            (&(sc_diag){.file = path,
+                        .line = 1,
+                        .hint = "record into an empty folder, and merge only the folders of one launch"}),
+            "rank %d is from another run than rank 0", o->record->rank);
+    if (trace->run) return SC_OK;
+    trace->run = sc_strdup(o->arena, run);
+    trace->world = (int)world;
+    trace->steer = sc_json_true(sc_json_get(line, "steer"));
+    trace->stir = sc_json_true(sc_json_get(line, "stir"));
+    trace->pinned = sc_json_true(sc_json_get(line, "pinned"));
+    trace->dropout_off = sc_json_true(sc_json_get(line, "dropout_off"));
+    trace->twin = sc_json_integer(sc_json_get(line, "twin"), 0);
+    return SC_OK;
+}
+
+static sc_status map_step_file(opener *o, const sc_json *promise, sc_error *err) {
+    const char *path =
+        sc_trace_step_path(&o->rank_scratch, o->trace->folder, o->record->rank, (int)o->files.count + 1);
+    const sc_diag place = {.file = path, .hint = SC_TRACE_DAMAGED};
+    if (!sc_path_exists(path))
+        return sc_fail(err, SC_ERR_FORMAT, &place, "this file of the trace is missing");
+    sc_bytes file;
+    SC_TRY(sc_file_map(o->arena, path, &file, err));
+    uint64_t header = 0;
+    int64_t promised = sc_json_integer(sc_json_get(promise, "bytes"), -1);
+    if ((int64_t)file.size != promised || file.size < sizeof header)
+        return sc_fail(err, SC_ERR_FORMAT, &place,
+                       "the file is cut or changed: it has %zu bytes, and the index says %lld", file.size,
+                       (long long)promised);
+    memcpy(&header, file.data, sizeof header);
+    if (header > file.size - sizeof header ||
+        sc_hash_bytes(file.data + sizeof header, header) != sc_index_hash(sc_json_get(promise, "header")))
+        return sc_fail(err, SC_ERR_FORMAT, &place, "the file's header is corrupt");
+    sc_file_release(file.data, header);
+    SC_PUSH(&o->rank_scratch, &o->files,
+            (sc_bytes){file.data + sizeof header + header, file.size - sizeof header - header});
+    o->trace->bytes += file.size;
+    return SC_OK;
+}
+
+static void drop_unknown_ids(sc_ids *ids, size_t known) {
+    size_t kept = 0;
+    SC_EACH (int, id, ids)
+        if ((size_t)*id < known) ids->items[kept++] = *id;
+    ids->count = kept;
+}
+
+static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
+    sc_record *record = o->record;
+    if (sc_index_hash(sc_json_get(line, "hash")) != o->hash)
+        return damaged(o, "the index is corrupt: its lines do not match their hash", err);
+    int64_t steps = sc_json_integer(sc_json_get(line, "steps"), -1);
+    if (steps + 1 != (int64_t)record->steps.count ||
+        !sc_equal(sc_json_string(sc_json_get(line, "run"), NULL), o->trace->run) ||
+        sc_json_integer(sc_json_get(line, "world"), 0) != o->trace->world)
+        return damaged(o, "the closing mark does not fit the record", err);
+    SC_JSON_EACH (promise, sc_json_get(line, "files")) SC_TRY(map_step_file(o, promise, err));
+    bool inside = true;
+    SC_EACH (sc_parameter, parameter, &record->parameters)
+        inside &= sc_index_resolve(&parameter->start, &o->files);
+    SC_EACH (sc_module, module, &record->modules)
+        drop_unknown_ids(&module->parameters, record->parameters.count);
+    SC_EACH (sc_step, step, &record->steps) {
+        SC_EACH (sc_entry, entry, &step->entries) inside &= sc_index_resolve(entry, &o->files);
+        SC_EACH (sc_optimizer_group, group, &step->groups)
+            drop_unknown_ids(&group->parameters, record->parameters.count);
+    }
+    o->trace->steps = SC_MIN(o->trace->steps, (int)steps);
+    o->closed = true;
+    return inside ? SC_OK : damaged(o, "a tensor lies outside its file", err);
+}
+
+static sc_status read_line(opener *o, const char *text, size_t size, sc_error *err) {
+    sc_json *line = NULL;
+    sc_error syntax;
+    if (o->closed) return damaged(o, "a line follows the closing mark", err);
+    if (size > SC_MAX_INDEX_LINE) return damaged(o, "a line is longer than the limit of 16 MiB", err);
+    if (sc_json_parse(&o->line_scratch, text, size, &line, NULL, &syntax) != SC_OK)
+        return damaged(o, syntax.message, err);
+    if (o->line == 1) SC_TRY(read_opening(o, line, err));
+    if (sc_index_keeps(line)) SC_TRY(sc_json_parse(o->arena, text, size, &line, NULL, err));
+    const char *problem = sc_index_apply(o->arena, o->trace, o->record, line);
+    if (problem) return damaged(o, problem, err);
+    if (sc_equal(sc_json_string(sc_json_get(line, "event"), NULL), "close"))
+        return read_closing(o, line, err);
+    o->hash = sc_hash_pair(o->hash, sc_hash_bytes(text, size));
+    return SC_OK;
+}
+
+static sc_status refuse_failed(opener *o, const char *path, sc_error *err) {
+    sc_bytes file;
+    SC_TRY(sc_file_map(&o->rank_scratch, path, &file, err));
+    char *message = sc_strndup(&o->rank_scratch, file.data, SC_MIN(file.size, 2048)),
+         *hint = strchr(message, '\n');
+    if (hint) {
+        *hint++ = 0;
+        hint[strcspn(hint, "\n")] = 0;
+    }
+    return sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = path, .hint = hint}),
+                   "rank %d could not be recorded: %s", o->record->rank, message);
+}
+
+static sc_status read_record(opener *o, sc_error *err) {
+    const sc_trace *trace = o->trace;
+    sc_record *record = o->record;
+    const char *failed = sc_format(&o->rank_scratch, "%s/rank%d.failed", trace->folder, record->rank);
+    if (sc_path_exists(failed)) return refuse_failed(o, failed, err);
+    record->index_path = sc_trace_index_path(o->arena, trace->folder, record->rank);
+    if (!sc_path_exists(record->index_path))
+        return sc_fail(err, SC_ERR_FORMAT,
+                       (&(sc_diag){.file = trace->folder,
+                                   .hint = "name a folder that `shardcheck record` made; if the job ran on "
+                                           "several machines, copy all their files into it"}),
+                       trace->world ? "the record of rank %d is missing: the run had %d ranks"
+                                    : "there is no trace here, or the record of rank %d is missing%.0d",
+                       record->rank, trace->world);
+    sc_bytes index;
+    SC_TRY(sc_file_map(&o->rank_scratch, record->index_path, &index, err));
+    const char *at = index.data, *end = at + index.size;
+    for (const char *newline = memchr(at, '\n', index.size); newline;
+         newline = memchr(at, '\n', (size_t)(end - at))) {
+        if (++o->line % 16 == 0) sc_arena_free(&o->line_scratch);
+        SC_TRY(read_line(o, at, (size_t)(newline + 1 - at), err));
+        at = newline + 1;
+    }
+    o->trace->bytes += index.size;
+    if (o->closed && at == end) return SC_OK;
+    return sc_fail(
+        err, SC_ERR_FORMAT,
+        (&(sc_diag){
+            .file = record->index_path,
+            .line = o->line + 1,
+            .hint =
+                "the program was killed, the disk filled, or the copy is incomplete: record the run again"}),
+        "the record of rank %d is cut: it does not end with its closing mark", record->rank);
+}
+
+static sc_status open_rank(sc_arena *arena, sc_trace *trace, sc_record *record, sc_error *err) {
+    opener o = {.arena = arena, .trace = trace, .record = record};
+    sc_status status = read_record(&o, err);
+    sc_arena_free(&o.line_scratch);
+    sc_arena_free(&o.rank_scratch);
+    return status;
+}
+
+sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err) {
+    if (!sc_is_folder(folder))
+        return sc_fail(err, SC_ERR_IO,
+                       (&(sc_diag){.file = folder, .hint = "name a folder that `shardcheck record` made"}),
+                       "there is no such folder");
+    sc_trace *trace = *out = SC_NEW(arena, sc_trace, 1);
+    *trace = (sc_trace){.folder = sc_strdup(arena, folder), .framework = "", .device = "", .steps = INT_MAX};
+    sc_record first = {0};
+    SC_TRY(open_rank(arena, trace, &first, err));
+    trace->ranks = SC_NEW(arena, sc_record, trace->world);
+    trace->ranks[0] = first;
+    for (int rank = 1; rank < trace->world; rank++) {
+        trace->ranks[rank].rank = rank;
+        SC_TRY(open_rank(arena, trace, &trace->ranks[rank], err));
+    }
+    return SC_OK;
+}

@@ -1,0 +1,99 @@
+#include "trace/trace.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/hash.h"
+#include "base/threads.h"
+
+char *sc_trace_index_path(sc_arena *arena, const char *folder, int rank) {
+    return sc_path_join(arena, folder, sc_format(arena, "rank%d.jsonl", rank));
+}
+
+char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step) {
+    return sc_path_join(arena, folder, sc_format(arena, "rank%d.step%d.safetensors", rank, step));
+}
+
+uint64_t sc_trace_hash(const sc_tensor *tensor, bool mapped) {
+    enum { CHUNK = 4 << 20 };
+    size_t bytes = sc_tensor_bytes(tensor);
+    uint64_t hash = sc_hash_string(sc_dtypes[tensor->dtype].name);
+    for (size_t at = 0; at < bytes; at += CHUNK) {
+        const char *chunk = (const char *)tensor->data + at;
+        hash = sc_hash_pair(hash, sc_hash_bytes(chunk, SC_MIN(bytes - at, CHUNK)));
+        if (mapped) sc_file_release(chunk, SC_MIN(bytes - at, CHUNK));
+    }
+    return hash;
+}
+
+bool sc_trace_rank_closed(const char *folder, int rank) {
+    static _Thread_local char tail[128 << 10]; /* holds the closing line of the longest trace */
+    snprintf(tail, sizeof tail, "%s/rank%d.jsonl", folder, rank);
+    int file = open(tail, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    off_t end = lseek(file, 0, SEEK_END);
+    ssize_t size = pread(file, tail, sizeof tail - 1, SC_MAX(end - (off_t)sizeof tail + 1, 0));
+    close(file);
+    if (size <= 0 || tail[size - 1] != '\n') return false;
+    tail[size - 1] = 0;
+    const char *last = strrchr(tail, '\n');
+    return last && sc_starts_with(last + 1, "{\"event\": \"close\"");
+}
+
+const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step) {
+    const sc_record *record = &trace->ranks[rank];
+    return step >= 1 && (size_t)step <= record->steps.count ? &record->steps.items[step - 1] : NULL;
+}
+
+sc_dtype sc_trace_compute(const sc_trace *trace) {
+    sc_dtype coarsest = SC_F64;
+    for (int rank = 0; rank < trace->world; rank++)
+        SC_EACH (const sc_pass, pass, &trace->ranks[rank].passes)
+            if (pass->training || trace->steps == 0) coarsest = sc_coarser(coarsest, pass->compute);
+    return coarsest;
+}
+
+typedef struct {
+    const sc_trace *trace;
+    sc_arena arena;
+    sc_table seen;
+    sc_entries entries;
+} verification;
+
+static void queue_entry(verification *v, const sc_entry *entry) {
+    uint64_t key = sc_hash_pair(sc_hash_pair((uintptr_t)entry->tensor.data, sc_tensor_bytes(&entry->tensor)),
+                                entry->hash);
+    if (sc_table_get(&v->seen, key)) return;
+    sc_table_put(&v->arena, &v->seen, key, (void *)entry);
+    SC_PUSH(&v->arena, &v->entries, entry);
+}
+
+static sc_status verify_entry(void *context, size_t index, sc_error *err) {
+    const verification *v = context;
+    const sc_entry *entry = v->entries.items[index];
+    if (sc_trace_hash(&entry->tensor, true) == entry->hash) return SC_OK;
+    sc_arena scratch = {0};
+    sc_describe(
+        err, SC_ERR_FORMAT,
+        &(sc_diag){.file = sc_trace_step_path(&scratch, v->trace->folder, entry->rank, (int)entry->file),
+                   .hint = SC_TRACE_DAMAGED},
+        "the tensor at data offset %lld is corrupt: its bytes do not match their hash",
+        (long long)entry->offset);
+    sc_arena_free(&scratch);
+    return SC_ERR_FORMAT;
+}
+
+sc_status sc_trace_verify(const sc_trace *trace, sc_error *err) {
+    sc_status status = SC_OK;
+    for (int rank = 0; rank < trace->world && status == SC_OK; rank++) {
+        verification v = {.trace = trace};
+        const sc_record *record = &trace->ranks[rank];
+        SC_EACH (const sc_parameter, parameter, &record->parameters) queue_entry(&v, &parameter->start);
+        SC_EACH (const sc_step, step, &record->steps)
+            SC_EACH (const sc_entry, entry, &step->entries) queue_entry(&v, entry);
+        status = sc_parallel_for(v.entries.count, 0, verify_entry, &v, err);
+        sc_arena_free(&v.arena);
+    }
+    return status;
+}
