@@ -1,0 +1,21 @@
+"""One adapter for each framework that hides its weights or gradients. A new one is a file and a row."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .base import Adapter
+
+# The framework's module, and the file and class of its adapter.
+ADAPTERS = (("torch.distributed.fsdp", "fsdp2", "FullyShard"),)
+
+
+def detect() -> list[Adapter]:
+    return [
+        getattr(importlib.import_module(f"{__name__}.{file}"), name)()
+        for framework, file, name in ADAPTERS
+        if framework in sys.modules
+    ]

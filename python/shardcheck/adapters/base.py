@@ -1,0 +1,68 @@
+"""What a framework may tell the capture about the way it holds weights and gradients."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class Part:
+    """This rank's part of a parameter."""
+
+    tensor: Tensor  # what stands for the parameter from step to step; its `requires_grad` counts
+    read: Callable[[], Tensor]  # the stored values, which the capture may overwrite in place
+    fields: dict[str, Any] = field(default_factory=dict)  # `whole`, `first`, `split` or `gathered`
+
+
+@dataclass
+class Span:
+    """`count` elements of a part from `first` on, which lie at `offset` in a tensor that an optimizer updates."""
+
+    parameter: Tensor  # a `Part.tensor`
+    first: int
+    offset: int
+    count: int
+
+
+class Adapter:
+    """Made at the first pass, if its framework is imported. No method may run a collective."""
+
+    def parts(self, module: nn.Module, held: dict[str, Part]) -> dict[str, Part]:
+        """The parameters that `module` holds itself, given those that the capture sees there."""
+        return held
+
+    def compute_type(self, root: nn.Module | None) -> torch.dtype | None:
+        """The type that a pass casts its weights to."""
+        return None
+
+    def weights_changed(self) -> None:
+        """The capture has overwritten starting weights: drop any gathered or cast copies."""
+
+    def spans(self, tensor: Tensor) -> list[Span] | None:
+        """What a master copy or flat shard stands for, or None to leave that to memory and values."""
+        return None
+
+    def gradient(self, part: Part) -> Tensor | None:
+        """Where backward accumulates this part's gradient, if not in `.grad`: `main_grad`, say."""
+        return None
+
+    def loss_scale(self) -> float | None:
+        """The factor on the tensor given to `backward`, which the framework removes before its optimizer's step."""
+        return None
+
+    def skipped_step(self) -> bool:
+        """True once for each step that was skipped for an overflow."""
+        return False
+
+    def injected_losses_scaled(self, factor: float) -> contextlib.AbstractContextManager[None]:
+        """Around each backward: scale the auxiliary losses that enter during it as the capture scales the loss."""
+        return contextlib.nullcontext()
+
+    def settle(self) -> None:
+        """The last weights are about to be read with no forward: wait for any gather that is under way."""

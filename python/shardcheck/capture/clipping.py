@@ -1,0 +1,42 @@
+"""Records the threshold of PyTorch's own gradient clipping."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from . import compiled, state
+from .patching import Function, argument, with_argument, wrap
+from .plan import Plan
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+def install(plan: Plan) -> None:
+    for name in ("clip_grad_norm_", "clip_grads_with_norm_"):
+        wrap(nn.utils, name, compiled.outside(clip))
+        if hasattr(nn.utils.clip_grad, name):
+            setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
+
+
+def clip(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Wraps any function whose second argument is `max_norm`."""
+    given = argument(args, kwargs, 1, "max_norm")
+    max_norm = None if given is None else threshold(float(given))
+    if max_norm is not None and max_norm != given:
+        args, kwargs = with_argument(args, kwargs, 1, "max_norm", max_norm)
+    return original(*args, **kwargs)
+
+
+@state.guarded
+def threshold(session: Session, max_norm: float) -> float:
+    """Record the clipping threshold, and return the one to use."""
+    if max_norm == float("inf") or session.closing:  # the first only measures the norm
+        return max_norm
+    pinned = session.pinned("clip")
+    if pinned is not None:
+        max_norm = float(pinned["max_norm"] if isinstance(pinned, dict) else pinned)
+    session.recorder.event("clip", {"max_norm": max_norm})
+    return max_norm

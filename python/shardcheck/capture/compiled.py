@@ -1,0 +1,87 @@
+"""Keeps the capture out of compiled code, so that what is checked is what the compiler makes of the program."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import naming, state
+from .patching import Function, wrap
+from .plan import Plan
+
+calls: tuple[Function, Function]  # Module.__call__ as PyTorch has it, and as we do
+_eager = False
+
+
+def install(plan: Plan) -> None:
+    global _eager
+    _eager = plan.twin > 0  # a twin must reach the first activation
+    wrap(torch, "compile", _compile_nothing if _eager else _compile)
+
+
+def _compile_nothing(original: Function, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if hasattr(torch.compiler, "set_stance"):
+        if not state.is_compiling():
+            torch.compiler.set_stance("force_eager")
+    else:
+        torch._dynamo.config.disable = True
+    return result
+
+
+def _compile(original: Function, model: Any = None, **options: Any) -> Any:
+    if model is None:
+        return functools.partial(_compile, original, **options)
+    if state.is_compiling():
+        return original(model, **options)
+    result = run(original, model, **options)
+    if isinstance(result, (nn.Module, type)) or result is model:
+        return result
+
+    @functools.wraps(result)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if state.is_compiling() or state.compiled:
+            return result(*args, **kwargs)
+        from .hidden_passes import call
+
+        return call(model, result, args, kwargs)
+
+    return function
+
+
+def run(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with PyTorch's own `Module.__call__` in place."""
+    state.compiled += 1
+    nn.Module.__call__ = calls[0]  # type: ignore[method-assign]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        state.compiled -= 1
+        if not state.compiled:
+            nn.Module.__call__ = calls[1]  # type: ignore[method-assign]
+
+
+def outside(function: Function) -> Function:
+    """`function`, made safe to reach from a compiled training step: the compiler leaves it alone."""
+    hidden = torch._disable_dynamo(function)
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (hidden if state.compiled else function)(*args, **kwargs)
+
+    return choose
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    return not _eager and type(module).__name__ == "OptimizedModule"
+
+
+def runs_compiled(module: nn.Module) -> bool:
+    return not _eager and any(
+        is_compiled_module(part)
+        or getattr(part, "_compiled_call_impl", None) is not None
+        or hasattr(vars(part).get("forward"), "_torchdynamo_orig_callable")
+        for part in naming.descendants(module)
+    )

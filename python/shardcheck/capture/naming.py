@@ -1,0 +1,63 @@
+"""Finds the model that a module belongs to, and names its parts."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+
+from torch import nn
+
+WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    # Through `vars`, since a module may be half built and wrappers forward unknown attributes.
+    return ((name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None)
+
+
+def descendants(module: nn.Module) -> list[nn.Module]:
+    """`module` first, then each module below it once."""
+    found: dict[int, nn.Module] = {}
+    waiting = [module]
+    while waiting:
+        current = waiting.pop()
+        if id(current) not in found:
+            found[id(current)] = current
+            waiting.extend(reversed([child for _, child in children(current)]))
+    return list(found.values())
+
+
+def holds_parameters(module: nn.Module) -> bool:
+    return any(vars(part).get("_parameters") for part in descendants(module))
+
+
+def wrapped(module: nn.Module, at_top: bool) -> nn.Module | None:
+    """The module that `module` only wraps. Below the top, a child called `module` may be the model's own design."""
+    inner = dict(children(module))
+    if len(inner) != 1:
+        return None
+    ((name, child),) = inner.items()
+    parallel = any("DataParallel" in kind.__name__ for kind in type(module).__mro__)
+    if name in WRAPPED_NAMES or (name == "module" and (parallel or (at_top and not vars(module)["_parameters"]))):
+        return child
+    return None
+
+
+def class_name(module: nn.Module) -> str:
+    """`fully_shard` and parametrizations make a subclass on the fly."""
+    kind = type(module)
+    for base in kind.__bases__:
+        if kind.__name__ in (f"FSDP{base.__name__}", f"DDP{base.__name__}", f"Parametrized{base.__name__}"):
+            return base.__name__
+    return kind.__name__
+
+
+def live_models() -> list[list[nn.Module]]:
+    """Each module that no other holds, with its descendants; the largest first."""
+    modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
+    held = {id(child) for module in modules for _, child in children(module)}
+    return sorted((descendants(module) for module in modules if id(module) not in held), key=len, reverse=True)
+
+
+def top_of(module: nn.Module, models: list[list[nn.Module]]) -> nn.Module:
+    return next((model[0] for model in models if any(part is module for part in model)), module)

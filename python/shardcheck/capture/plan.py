@@ -1,0 +1,25 @@
+"""The plan file, which src/trace/plan.h defines. The recorder checks its version."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Plan:
+    path: str
+    folder: str
+    steps: int
+    stop: bool = False
+    steer: bool = False
+    stir: bool = False
+    twin: int = 0
+    pins: str | None = None
+    dropout_off: bool = False
+
+    @classmethod
+    def read(cls, path: str) -> Plan:
+        with open(path, encoding="utf-8") as file:
+            written = json.load(file) | {"path": path}
+        return cls(**{field.name: written[field.name] for field in fields(cls) if field.name in written})

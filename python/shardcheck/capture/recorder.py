@@ -1,0 +1,179 @@
+"""The C recorder (src/align/recorder.h). Every tensor enters and leaves it through `_Host`."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+from ctypes import POINTER, byref, c_bool, c_char, c_char_p, c_double, c_int, c_int32, c_int64, c_long, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tensors import local, overwrite
+
+Fields = dict[str, Any]
+
+MAX_AXES = 8
+# In the order of sc_dtype.
+LABELS = {
+    torch.float64: "fp64",
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.bool: "bool",
+}
+CODES = {dtype: code for code, dtype in enumerate(LABELS)}
+
+
+class RecorderError(Exception):
+    def __init__(self, message: str, hint: str) -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+class _Error(ctypes.Structure):
+    _fields_ = (
+        ("status", c_int),
+        ("line", c_long),
+        ("column", c_long),
+        ("file", c_char * 1024),
+        ("message", c_char * 1024),
+        ("hint", c_char * 1024),
+        ("excerpt", c_char * 4096),
+    )
+
+
+class _Shape(ctypes.Structure):
+    _fields_ = (("axes", c_int32), ("size", c_int64 * MAX_AXES))
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("dtype", c_int), ("shape", _Shape))
+
+
+class _Host:
+    """A tensor's local values, contiguous and in main memory, as an `sc_tensor *`. Copied only if need be."""
+
+    def __init__(self, tensor: Tensor, private: bool = False) -> None:
+        values = local(tensor)
+        dtype = values.dtype
+        if dtype not in CODES:
+            dtype = torch.float32 if values.is_floating_point() else torch.int64
+        self.values = values.to("cpu", dtype, copy=private, memory_format=torch.contiguous_format).contiguous()
+        sizes = self.values.shape if self.values.dim() <= MAX_AXES else self.values.flatten(MAX_AXES - 1).shape
+        shape = _Shape(len(sizes), (c_int64 * MAX_AXES)(*sizes))
+        self._as_parameter_ = ctypes.pointer(_Tensor(self.values.data_ptr(), CODES[dtype], shape))
+
+
+_TENSOR, _ERROR, _FLAG = POINTER(_Tensor), POINTER(_Error), POINTER(c_bool)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "open": (c_int, c_char_p, c_int, c_int, POINTER(c_void_p), _ERROR),
+    "event": (c_int, c_void_p, c_char_p, _ERROR),
+    "tensor": (c_int, c_void_p, c_char_p, _TENSOR, _ERROR),
+    "parameter": (c_int, c_void_p, c_char_p, _TENSOR, _ERROR),
+    "place": (c_int, c_void_p, _ERROR),
+    "start": (c_int, c_void_p, c_int, c_int64, _TENSOR, _FLAG, _ERROR),
+    "stand_in": (c_int, c_void_p, c_int, c_int64, _TENSOR, _ERROR),
+    "loss_factor": (c_double, c_void_p, c_int, c_bool),
+    "nudge": (None, c_void_p, _TENSOR, c_int),
+    "batch": (c_int, c_void_p, c_char_p, _TENSOR, _FLAG, _ERROR),
+    "route": (c_int, c_void_p, c_char_p, _TENSOR, _TENSOR, _TENSOR, c_int, _FLAG, _ERROR),
+    "pinned": (c_char_p, c_void_p, c_char_p, c_int),
+    "end_step": (c_int, c_void_p, _ERROR),
+    "close": (c_int, c_void_p, _ERROR),
+    "all_closed": (c_bool, c_void_p),
+}
+
+
+def _encode(fields: Fields) -> bytes:
+    return json.dumps({key: value for key, value in fields.items() if value is not None}).encode()
+
+
+class Recorder:
+    def __init__(self, plan_path: str, rank: int, world: int) -> None:
+        # PyDLL keeps the interpreter's lock, which orders the calls from autograd's threads.
+        library = ctypes.PyDLL(os.environ["SHARDCHECK_LIBRARY"])
+        self._functions = {name: getattr(library, f"sc_recorder_{name}") for name in _SIGNATURES}
+        for name, (result, *arguments) in _SIGNATURES.items():
+            self._functions[name].restype, self._functions[name].argtypes = result, arguments
+        self._handle = c_void_p()
+        self._error = _Error()
+        self._check(self._functions["open"](os.fsencode(plan_path), rank, world, byref(self._handle), self._error))
+
+    def _check(self, status: int) -> None:
+        if status:
+            error = self._error
+            file, message, hint = (text.decode(errors="replace") for text in (error.file, error.message, error.hint))
+            raise RecorderError(f"{file}: {message}" if file else message, hint)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        self._check(self._functions[name](self._handle, *arguments, self._error))
+
+    def event(self, event: str, fields: Fields) -> None:
+        self._call("event", _encode({"event": event, **fields}))
+
+    def tensor(self, phase: str, fields: Fields, tensor: Tensor) -> None:
+        self._call("tensor", _encode({"phase": phase, **fields}), _Host(tensor))
+
+    def parameter(self, fields: Fields, value: Tensor) -> None:
+        self._call("parameter", _encode(fields), _Host(value))
+
+    def place(self) -> None:
+        self._call("place")
+
+    def start(self, parameter: int, first: int, values: Tensor) -> bool:
+        """Pin and stir `values` in place; True if they changed."""
+        host, changed = _Host(values), c_bool()
+        self._call("start", parameter, first, host, changed)
+        if changed:
+            overwrite(values, host.values)
+        return changed.value
+
+    def stand_in(self, parameter: int, first: int, gradient: Tensor) -> None:
+        host = _Host(gradient)
+        self._call("stand_in", parameter, first, host)
+        overwrite(gradient, host.values)
+
+    def loss_factor(self, compute: torch.dtype, loss_scaled: bool) -> float:
+        return float(self._functions["loss_factor"](self._handle, CODES[compute], loss_scaled))
+
+    def nudged(self, activation: Tensor, compute: torch.dtype) -> Tensor:
+        host = _Host(activation, private=True)
+        self._functions["nudge"](self._handle, host, CODES[compute])
+        return host.values
+
+    def batch(self, phase: str, fields: Fields, batch: Tensor) -> None:
+        """Record batch data, which a pinned rerun replaces in place."""
+        host, changed = _Host(batch, private=True), c_bool()
+        self._call("batch", _encode({"phase": phase, **fields}), host, changed)
+        if changed:
+            overwrite(batch, host.values)
+
+    def route(
+        self, fields: Fields, scores: Tensor, features: Tensor, choices: Tensor, compute: torch.dtype
+    ) -> Tensor | None:
+        """Record a top-k choice. Returns the choices to use instead, if any."""
+        host, changed = _Host(choices, private=True), c_bool()
+        rows = _Host(local(scores).float()), _Host(local(features).float())
+        self._call("route", _encode({"phase": "route", **fields}), *rows, host, CODES[compute], changed)
+        return host.values.to(choices.device) if changed else None
+
+    def pinned(self, what: str, identifier: int = 0) -> Any:
+        text = self._functions["pinned"](self._handle, what.encode(), identifier)
+        return None if text is None else json.loads(text)
+
+    def end_step(self) -> None:
+        self._call("end_step")
+
+    def close(self) -> None:
+        self._call("close")
+
+    def all_closed(self) -> bool:
+        return bool(self._functions["all_closed"](self._handle))

@@ -1,0 +1,52 @@
+"""The settings of modules and optimizers that take part in the mathematics."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from torch import Tensor, nn
+
+# Real numbers in torch.nn's own classes, which people also write as integers.
+REAL_NUMBERS = frozenset(
+    "p eps momentum negative_slope alpha beta threshold value min_val max_val dropout lambd max_norm norm_type".split()
+)
+CHOICE_NAMES = re.compile(r"approximate|nonlinearity|padding_mode|(.*_)?act(ivation)?(_fn|_function|_name|_type)?")
+CHOICES = re.compile(
+    r"none|tanh|sigmoid|zeros|reflect|replicate|circular|swish|mish|(\w+_)?(re|ge|si|e|se|swig|geg|reg)lu\d?(_\w+)?"
+)
+
+
+def of_module(module: nn.Module) -> dict[str, Any]:
+    builtin = type(module).__module__.startswith("torch.nn.")
+    found: dict[str, Any] = {}
+    for name, value in vars(module).items():
+        if name.startswith("_"):
+            continue
+        if isinstance(value, float) or (builtin and type(value) is int and name in REAL_NUMBERS):
+            if math.isfinite(value):
+                found[name] = float(value)
+        elif isinstance(value, str) and CHOICE_NAMES.fullmatch(name) and CHOICES.fullmatch(value):
+            found[name] = value
+    return found
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.item()
+    if isinstance(value, (tuple, list)):
+        items = [_plain(item) for item in value]
+        return items if items and all(isinstance(item, (int, float)) for item in items) else None
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value if isinstance(value, int) else None
+
+
+# Bookkeeping of schedulers and frameworks, which no update reads.
+BOOKKEEPING = re.compile(r"params|step|initial_lr|(max|min|base)_(lr|momentum)|swa_lr|\w+_mult|is_\w+|default_config|_.*")
+
+
+def of_group(group: dict[str, Any]) -> dict[str, Any]:
+    found = {name: _plain(value) for name, value in group.items() if not BOOKKEEPING.fullmatch(str(name))}
+    return {name: value for name, value in found.items() if value is not None}

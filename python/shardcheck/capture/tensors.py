@@ -1,0 +1,113 @@
+"""Reads any kind of tensor without disturbing the program."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+SAMPLE_SIZE = 128
+MAX_NESTING = 3
+MAX_ITEMS = 64
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hide our own operations from dispatch modes, which selective checkpointing uses to count the program's."""
+    if torch._C._len_torch_dispatch_stack():
+        with _disable_current_modes():
+            yield
+    else:
+        yield
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values as a plain tensor outside the graph. It shares memory, but not the version counter."""
+    if is_distributed(tensor):
+        tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.wait()  # type: ignore[attr-defined]
+    if tensor.is_sparse:
+        return tensor.detach().to_dense()
+    return tensor.data
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for meta, fake, lazy, nested and quantised tensors, and for those whose memory was freed."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    values = local(tensor)
+    if type(values).__torch_dispatch__ is not Tensor.__torch_dispatch__ or values.layout != torch.strided:
+        return False
+    return not values.is_complex() and (values.numel() == 0 or values.untyped_storage().nbytes() > 0)
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that share their storage."""
+    return int(local(tensor).untyped_storage()._cdata)
+
+
+def walk(value: Any, path: str = "", depth: int = MAX_NESTING) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in `value`, through tuples, lists, mappings and dataclasses, each with its dotted path."""
+    if isinstance(value, Tensor):
+        yield path, value
+        return
+    if depth == 0:
+        return
+    items: Any
+    if isinstance(value, (tuple, list)) and len(value) <= MAX_ITEMS:
+        items = enumerate(value)
+    elif isinstance(value, Mapping) and len(value) <= MAX_ITEMS:
+        items = value.items()
+    elif dataclasses.is_dataclass(type(value)):
+        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    else:
+        return
+    for key, item in items:
+        yield from walk(item, f"{path}.{key}" if path else str(key), depth - 1)
+
+
+def first_floating(value: Any) -> Tensor | None:
+    return next((t for _, t in walk(value) if t.is_floating_point() and has_values(t)), None)
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A few values from all over the tensor, left on its device."""
+    values = local(tensor).reshape(-1)
+    return values[:: max(1, len(values) // SAMPLE_SIZE) | 1].clone()
+
+
+def same(a: Tensor | None, b: Tensor | None) -> bool:
+    """Equality that counts a NaN as equal to itself."""
+    if a is None or b is None or a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    b = b.to(a.device)
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
+    """Changes when the values do, however they were written. `_version` misses writes through `.data`."""
+    values = local(tensor).reshape(-1)
+    if values.numel() == 0:
+        return (values.dtype,)
+    bits = values.contiguous().view(torch.int16 if values.element_size() > 1 else torch.int8)
+    return values.dtype, len(values), int(bits.sum()), sample(bits).tolist()
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Change a tensor's values behind autograd's back."""
+    with torch.inference_mode(tensor.is_inference()):
+        target = local(tensor)
+        if 0 in target.stride() and target.numel() > 1:  # an expanded tensor has no room for them
+            tensor.data = values.to(target).view(target.shape)
+        else:
+            target.copy_(values.view(target.shape))

@@ -1,0 +1,76 @@
+"""Starts parameters (pins and stirring), and records their values at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from . import padding
+from .tensors import fingerprint, has_values
+
+if TYPE_CHECKING:
+    from .session import Session
+    from .structure import Node, Parameter
+
+
+def prepare(session: Session, root: Node, training: bool) -> None:
+    """Before a pass: declare what is new or was reloaded, and start what is about to be trained."""
+    structure = session.structure
+    first_step = session.step == 1
+    if not first_step and (root.id >= 0 or not training):
+        return
+    structure.regrow(root)
+    parameters = structure.declare(root.tree())
+    if training:
+        parameters += session.masters.adopt()
+    if first_step:
+        for parameter in parameters:
+            if fingerprint(parameter.values) != parameter.fingerprint:
+                structure.write(parameter)
+    if training or session.plan.pins:
+        start(session, parameters)
+
+
+def start(session: Session, parameters: Iterable[Parameter]) -> None:
+    waiting = list(dict.fromkeys(parameter for parameter in parameters if not parameter.started))
+    for parameter in waiting:
+        parameter.started = True
+    if not waiting or not session.plan.steer:
+        return
+    session.recorder.place()
+    for parameter in waiting:
+        values = parameter.values
+        if values.is_floating_point() and session.recorder.start(parameter.id, 0, values):
+            parameter.stirred = True
+            parameter.fingerprint = fingerprint(values)
+        padding.watch(session, parameter)
+    if any(parameter.stirred for parameter in waiting):
+        session.masters.start()
+        for adapter in session.adapters:
+            adapter.weights_changed()
+        torch.clear_autocast_cache()
+
+
+def read(session: Session, parameters: Iterable[Parameter]) -> None:
+    """Record the weights that this step has not recorded yet."""
+    for parameter in parameters:
+        if parameter.read_at == session.step or not has_values(parameter.part.read()):
+            continue
+        parameter.read_at = session.step
+        session.recorder.tensor("weight", {"parameter": parameter.id}, parameter.values)
+        if session.step == 1:
+            check_lasted(session, parameter)
+
+
+def read_tree(session: Session, root: Node) -> None:
+    read(session, (parameter for node in root.tree() for parameter in node.parameters.values()))
+
+
+def check_lasted(session: Session, parameter: Parameter) -> None:
+    now = fingerprint(parameter.values)
+    if parameter.stirred and now != parameter.fingerprint:
+        text = "the program overwrote the starting weights that shardcheck gave it"
+        session.unsure(text, stir=not session.plan.pins)
+    parameter.fingerprint = now
