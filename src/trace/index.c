@@ -229,12 +229,16 @@ static const char *on_random(const reader *r) {
 }
 
 static const char *on_cleared(const reader *r) {
-    r->step->first_kept = r->step->entries.count;
+    /* A program may clear its gradients between a forward pass and that pass's backward. */
+    int64_t before = sc_json_integer(field(r, "before"), INT32_MAX);
+    sc_step *step = r->step;
+    while (step->first_kept < step->entries.count && step->entries.items[step->first_kept].pass < before)
+        step->first_kept++;
     r->step->overflows += flag(r, "overflow");
     for (size_t i = r->record->passes.count; i-- > 0 && r->record->passes.items[i].step == r->step_number;) {
         sc_pass *pass = &r->record->passes.items[i];
         if (pass->cleared) break;
-        pass->cleared = true;
+        pass->cleared = pass->id < before;
     }
     return NULL;
 }

@@ -141,6 +141,7 @@ def _end(session: Session) -> None:
     session.by_hand.keep_gradients(final=False)
     session.batches.expect_entry()
     session.rounds = 0
+    backwards.passes_before = session.pass_count
 
 
 def _norm(gradient: Tensor) -> Tensor:
@@ -154,6 +155,7 @@ class Backwards:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.depth = 0
+        self.passes_before = 0  # the last backward
         self.shares: dict[graph.Share, None] = {}  # those that have arrived in part
         self.scale: float | None = None  # the program's own loss scale
         self.forget()
@@ -194,7 +196,7 @@ class Backwards:
         if not skipped and not self._gradients_vanished():
             return
         overflow = skipped or not all(bool(norm.isfinite()) for norm in self.norms.values())
-        self.session.recorder.event("cleared", {"overflow": overflow or None})
+        self.session.recorder.event("cleared", {"overflow": overflow or None, "before": self.passes_before})
         self.session.by_hand.forget()
         self.forget()
 

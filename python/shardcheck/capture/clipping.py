@@ -37,6 +37,6 @@ def threshold(session: Session, max_norm: float) -> float:
         return max_norm
     pinned = session.pinned("clip")
     if pinned is not None:
-        max_norm = float(pinned["max_norm"] if isinstance(pinned, dict) else pinned)
+        max_norm = float(pinned["max_norm"])
     session.recorder.event("clip", {"max_norm": max_norm})
     return max_norm

@@ -162,7 +162,7 @@ class Recorder:
         """Record a top-k choice. Returns the choices to use instead, if any."""
         host, changed = _Host(choices, private=True), c_bool()
         rows = _Host(local(scores).float()), _Host(local(features).float())
-        self._call("route", _encode({"phase": "route", **fields}), *rows, host, CODES[compute], changed)
+        self._call("route", _encode(fields), *rows, host, CODES[compute], changed)
         return host.values.to(choices.device) if changed else None
 
     def pinned(self, what: str, identifier: int = 0) -> Any:

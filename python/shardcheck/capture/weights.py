@@ -23,13 +23,14 @@ def prepare(session: Session, root: Node, training: bool) -> None:
         return
     structure.regrow(root)
     parameters = structure.declare(root.tree())
-    if training:
+    starts = training or session.plan.pins is not None
+    if starts:
         parameters += session.masters.adopt()
     if first_step:
         for parameter in parameters:
             if fingerprint(parameter.values) != parameter.fingerprint:
                 structure.write(parameter)
-    if training or session.plan.pins:
+    if starts:
         start(session, parameters)
 
 
