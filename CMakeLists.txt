@@ -15,6 +15,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_package(Threads REQUIRED)
+include(GNUInstallDirs)
 
 # No contraction: a result must not depend on where the compiler chose to fuse a multiply and an add.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off -fno-math-errno)
@@ -33,12 +34,21 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(REMOVE_ITEM library_sources ${cli_sources})
 
-add_library(objects OBJECT ${library_sources})
+# The library carries the Python code, so that a recorded program's environment needs nothing installed.
+file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS python/shardcheck/*.py)
+add_custom_command(OUTPUT python_files.c
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/python -DOUTPUT=python_files.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${python_sources} cmake/embed.cmake)
+set_source_files_properties(src/run/runtime.c PROPERTIES COMPILE_DEFINITIONS
+  "SC_PREFIX=\"${CMAKE_INSTALL_PREFIX}\";SC_LIBRARY_FOLDER=\"${CMAKE_INSTALL_LIBDIR}\"")
+
+add_library(objects OBJECT ${library_sources} python_files.c)
 add_library(shardcheck_static STATIC $<TARGET_OBJECTS:objects>)
 add_library(shardcheck_shared SHARED $<TARGET_OBJECTS:objects>)
 set_target_properties(shardcheck_static shardcheck_shared PROPERTIES OUTPUT_NAME shardcheck)
 add_executable(shardcheck ${cli_sources})
 target_link_libraries(shardcheck shardcheck_static)
+add_dependencies(shardcheck shardcheck_shared)
 
 if(SHARDCHECK_TESTS)
   enable_testing()

@@ -4,7 +4,9 @@
 #ifndef SHARDCHECK_H
 #define SHARDCHECK_H
 
+#include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -42,6 +44,22 @@ typedef struct sc_sink {
 } sc_sink;
 
 SC_API const char *sc_version(void);
+
+/* Start from SC_CHECK_DEFAULTS. `size` lets later versions add fields. */
+typedef struct sc_check_options {
+    size_t size;
+    const char *output;              /* the folder for traces and the commands' output */
+    int64_t steps;                   /* optimizer steps to compare */
+    int64_t twins;                   /* reruns of the reference that measure its noise */
+    bool thorough;                   /* move constant weights apart */
+    bool pin;                        /* rerun the test to look behind a set-up difference */
+    double timeout;                  /* seconds for each launch; 0 for no limit */
+    const char *const *stored_twins; /* traces, where the reference is a stored trace */
+    size_t stored_twin_count;
+    sc_sink progress;
+    const volatile int *interrupt; /* once this is not 0, the commands are stopped; may be NULL */
+} sc_check_options;
+#define SC_CHECK_DEFAULTS {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL}
 
 #ifdef __cplusplus
 }

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -110,3 +111,11 @@ sc_status sc_folder_list(sc_arena *arena, const char *path, sc_strings *sorted_n
     *sorted_names = names;
     return SC_OK;
 }
+
+static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {
+    (void)info, (void)type, (void)walk;
+    (void)remove(path);
+    return 0;
+}
+
+void sc_tree_remove(const char *path) { nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS); }

@@ -27,5 +27,7 @@ sc_status sc_file_write_at(int file, const char *path, const void *data, size_t 
 
 sc_status sc_folder_make(const char *path, sc_error *err); /* with its parents */
 sc_status sc_folder_list(sc_arena *arena, const char *path, sc_strings *sorted_names, sc_error *err);
+/* Removes a file, or a folder and all below it, as far as it can. It follows no link. */
+void sc_tree_remove(const char *path);
 
 #endif

@@ -48,5 +48,8 @@ sc_status sc_cli_report(sc_call *call, sc_verdict *verdict, sc_error *err);
 sc_status sc_cli_report_all(sc_call *call, sc_verdict *const *verdicts, size_t count, sc_error *err);
 /* Whether text for this file descriptor may have colour. */
 bool sc_cli_colour(int file);
+/* From now on Ctrl-C and SIGTERM only leave their number in the place that this returns. */
+const volatile int *sc_cli_catch_signals(void);
+int sc_cli_caught_signal(void);
 
 #endif

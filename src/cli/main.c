@@ -5,10 +5,14 @@
 #include "cli/flags.h"
 #include "report/report.h"
 
-enum { EXIT_FAILED = 2 };
+enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
 
 /* One row a command: X(name) stands for `const sc_command sc_name_command`, in the file of that name. */
 #define COMMANDS(X) \
+    X(check) \
+    X(record) \
+    X(compare) \
+    X(show) \
     /* end of the commands */
 
 #define DECLARE(name) extern const sc_command sc_##name##_command;
@@ -103,5 +107,6 @@ int main(int count, char **arguments) {
     sc_arena_free(&arena);
     if (status != SC_OK && sc_guard(report_failure, &self, NULL) != SC_OK) sc_emit(&self.call.progress, "error: out of memory\n");
     sc_arena_free(&arena);
+    if (status == SC_ERR_INTERRUPTED) return EXIT_SIGNALLED + sc_cli_caught_signal();
     return status == SC_OK ? self.call.exit_code : EXIT_FAILED;
 }

@@ -1,0 +1,1 @@
+"""Is a parallel training run the same job as its reference run?"""

@@ -1,0 +1,16 @@
+"""Small files beside the plan that tell the launcher how far the program got; src/run/outcome.c reads them."""
+
+import contextlib
+import os
+
+PLAN = os.environ.get("SHARDCHECK_PLAN", "")
+
+
+def path(name: str) -> str:
+    return os.path.join(os.path.dirname(PLAN), name)
+
+
+def leave(name: str, text: str = "") -> None:
+    """The first process to leave a sign sets its text and time."""
+    with contextlib.suppress(OSError), open(path(name), "x", encoding="utf-8", errors="replace") as sign:
+        sign.write(text)
