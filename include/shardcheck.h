@@ -59,7 +59,8 @@ typedef struct sc_check_options {
     sc_sink progress;
     const volatile int *interrupt; /* once this is not 0, the commands are stopped; may be NULL */
 } sc_check_options;
-#define SC_CHECK_DEFAULTS {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL}
+#define SC_CHECK_DEFAULTS                                                                                    \
+    {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL}
 
 #ifdef __cplusplus
 }

@@ -40,7 +40,8 @@ static sc_status map_open_file(int file, const char *path, sc_bytes *out, sc_err
     struct stat info;
     if (fstat(file, &info) != 0) return sc_fail_errno(err, "read the file", path);
     if (!S_ISREG(info.st_mode))
-        return sc_fail(err, SC_ERR_IO, (&(sc_diag){.file = path, .hint = "name a regular file"}), "this is not a regular file");
+        return sc_fail(err, SC_ERR_IO, (&(sc_diag){.file = path, .hint = "name a regular file"}),
+                       "this is not a regular file");
     *out = (sc_bytes){"", (size_t)info.st_size};
     if (out->size) out->data = mmap(NULL, out->size, PROT_READ, MAP_SHARED, file, 0);
     return out->data == MAP_FAILED ? sc_fail_errno(err, "map the file", path) : SC_OK;
@@ -63,9 +64,11 @@ void sc_file_release(const void *mapped, size_t size) {
     if (size) madvise((char *)mapped - before, before + size, MADV_DONTNEED);
 }
 
-sc_status sc_file_write_at(int file, const char *path, const void *data, size_t size, uint64_t offset, sc_error *err) {
+sc_status sc_file_write_at(int file, const char *path, const void *data, size_t size, uint64_t offset,
+                           sc_error *err) {
     for (size_t done = 0; done < size;) {
-        ssize_t written = pwrite(file, (const char *)data + done, SC_MIN(size - done, (size_t)1 << 30), (off_t)(offset + done));
+        ssize_t written = pwrite(file, (const char *)data + done, SC_MIN(size - done, (size_t)1 << 30),
+                                 (off_t)(offset + done));
         if (written < 0 && errno != EINTR) return sc_fail_errno(err, "write the file", path);
         if (written > 0) done += (size_t)written;
     }
@@ -97,7 +100,9 @@ sc_status sc_folder_make(const char *path, sc_error *err) {
     return sc_is_folder(path) ? SC_OK : sc_fail_errno(err, "make the folder", path);
 }
 
-static int by_name(const void *a, const void *b) { return strcmp(*(const char *const *)a, *(const char *const *)b); }
+static int by_name(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
 
 sc_status sc_folder_list(sc_arena *arena, const char *path, sc_strings *sorted_names, sc_error *err) {
     DIR *folder = opendir(path);

@@ -23,7 +23,8 @@ void sc_file_release(const void *mapped, size_t size);
 /* Writes through a temporary file, so that a reader sees all of it or nothing. */
 sc_status sc_file_write(const char *path, const void *data, size_t size, unsigned mode, sc_error *err);
 /* Writes all of `data` at `offset` of an open file; `path` is for the error. */
-sc_status sc_file_write_at(int file, const char *path, const void *data, size_t size, uint64_t offset, sc_error *err);
+sc_status sc_file_write_at(int file, const char *path, const void *data, size_t size, uint64_t offset,
+                           sc_error *err);
 
 sc_status sc_folder_make(const char *path, sc_error *err); /* with its parents */
 sc_status sc_folder_list(sc_arena *arena, const char *path, sc_strings *sorted_names, sc_error *err);

@@ -11,24 +11,35 @@ typedef struct {
 static const options defaults = {.check = SC_CHECK_DEFAULTS};
 
 static const sc_flag flags[] = {
-    {"--ref", "COMMAND", SC_FLAG_STRING, offsetof(options, ref), "the run that you trust, or the folder of a stored one"},
+    {"--ref", "COMMAND", SC_FLAG_STRING, offsetof(options, ref),
+     "the run that you trust, or the folder of a stored one"},
     {"--test", "COMMAND", SC_FLAG_REPEATED, offsetof(options, tests), "the run to check; may be repeated"},
-    {"--steps", "N", SC_FLAG_INTEGER, offsetof(options, check.steps), "optimizer steps to compare (default 3)"},
-    {"-o", "DIR", SC_FLAG_STRING, offsetof(options, check.output), "where traces and output go (default shardcheck-out)"},
-    {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, check.timeout), "stop a launch that takes longer (default: no limit)"},
-    {"--twins", "N", SC_FLAG_INTEGER, offsetof(options, check.twins), "reruns of the reference that measure its noise (default 1)"},
-    {"--twin", "DIR", SC_FLAG_REPEATED, offsetof(options, stored_twins), "a stored reference's twin; may be repeated"},
-    {"--thorough", NULL, SC_FLAG_SWITCH, offsetof(options, check.thorough), "move constant weights apart, so that zeros hide nothing (default)"},
-    {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough), "leave the starting weights as they are"},
-    {"--no-pin", NULL, SC_FLAG_SWITCH, offsetof(options, no_pin), "do not rerun the test to look behind a set-up difference"},
+    {"--steps", "N", SC_FLAG_INTEGER, offsetof(options, check.steps),
+     "optimizer steps to compare (default 3)"},
+    {"-o", "DIR", SC_FLAG_STRING, offsetof(options, check.output),
+     "where traces and output go (default shardcheck-out)"},
+    {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, check.timeout),
+     "stop a launch that takes longer (default: no limit)"},
+    {"--twins", "N", SC_FLAG_INTEGER, offsetof(options, check.twins),
+     "reruns of the reference that measure its noise (default 1)"},
+    {"--twin", "DIR", SC_FLAG_REPEATED, offsetof(options, stored_twins),
+     "a stored reference's twin; may be repeated"},
+    {"--thorough", NULL, SC_FLAG_SWITCH, offsetof(options, check.thorough),
+     "move constant weights apart, so that zeros hide nothing (default)"},
+    {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough),
+     "leave the starting weights as they are"},
+    {"--no-pin", NULL, SC_FLAG_SWITCH, offsetof(options, no_pin),
+     "do not rerun the test to look behind a set-up difference"},
     {0}};
 
 static sc_status run(sc_call *call, sc_error *err) {
     options *given = call->options;
-    const sc_diag usage = {.hint = "quote each command: `shardcheck check --ref \"python train.py\" --test \"torchrun ... train.py\"`"};
+    const sc_diag usage = {.hint = "quote each command: `shardcheck check --ref \"python train.py\" --test "
+                                   "\"torchrun ... train.py\"`"};
     const sc_strings *stray = call->operands.count ? &call->operands : &call->rest;
     if (stray->count) return sc_fail(err, SC_ERR_USAGE, &usage, "`%s` belongs to no flag", stray->items[0]);
-    if (!given->ref || !given->tests.count) return sc_fail(err, SC_ERR_USAGE, &usage, "`check` needs `%s`", given->ref ? "--test" : "--ref");
+    if (!given->ref || !given->tests.count)
+        return sc_fail(err, SC_ERR_USAGE, &usage, "`check` needs `%s`", given->ref ? "--test" : "--ref");
     sc_check_options check = given->check;
     check.thorough = !given->no_thorough;
     check.pin = !given->no_pin;
@@ -47,8 +58,10 @@ const sc_command sc_check_command = {
     .name = "check",
     .usage = "--ref COMMAND --test COMMAND [FLAGS]",
     .summary = "run two unchanged training commands for a few steps, and judge them",
-    .examples = "shardcheck check --ref \"python train.py\" --test \"torchrun --nproc-per-node 2 train.py --tp 2\"\n"
-                "shardcheck check --ref shardcheck-out --test \"torchrun --nproc-per-node 4 train.py --tp 4\" --html report.html",
+    .examples =
+        "shardcheck check --ref \"python train.py\" --test \"torchrun --nproc-per-node 2 train.py --tp 2\"\n"
+        "shardcheck check --ref shardcheck-out --test \"torchrun --nproc-per-node 4 train.py --tp 4\" --html "
+        "report.html",
     .flags = flags,
     .options_size = sizeof(options),
     .defaults = &defaults,

@@ -5,12 +5,12 @@
 #include "judge/verdict.h"
 
 typedef enum {
-    SC_FLAG_SWITCH,  /* bool */
-    SC_FLAG_STRING,  /* const char * */
-    SC_FLAG_INTEGER, /* int64_t, not negative */
-    SC_FLAG_NUMBER,  /* double, not negative */
+    SC_FLAG_SWITCH,   /* bool */
+    SC_FLAG_STRING,   /* const char * */
+    SC_FLAG_INTEGER,  /* int64_t, not negative */
+    SC_FLAG_NUMBER,   /* double, not negative */
     SC_FLAG_REPEATED, /* sc_strings: one value each time the flag is given */
-    SC_FLAG_LIST     /* sc_strings: every value up to the next flag */
+    SC_FLAG_LIST      /* sc_strings: every value up to the next flag */
 } sc_flag_type;
 
 typedef struct {
@@ -35,8 +35,8 @@ typedef struct {
 
 typedef struct {
     const char *name, *usage, *summary; /* `usage` is what follows the name */
-    const char *examples; /* a command a line */
-    const sc_flag *flags; /* NULL: the command reads `rest` itself, `--help` too */
+    const char *examples;               /* a command a line */
+    const sc_flag *flags;               /* NULL: the command reads `rest` itself, `--help` too */
     size_t options_size;
     const void *defaults; /* NULL: zeros */
     bool gives_verdict;   /* takes the report flags */

@@ -8,11 +8,11 @@
 enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
 
 /* One row a command: X(name) stands for `const sc_command sc_name_command`, in the file of that name. */
-#define COMMANDS(X) \
-    X(check) \
-    X(record) \
-    X(compare) \
-    X(show) \
+#define COMMANDS(X)                                                                                          \
+    X(check)                                                                                                 \
+    X(record)                                                                                                \
+    X(compare)                                                                                               \
+    X(show)                                                                                                  \
     /* end of the commands */
 
 #define DECLARE(name) extern const sc_command sc_##name##_command;
@@ -44,7 +44,8 @@ static sc_status find_command(sc_arena *arena, const char *name, const sc_comman
         SC_PUSH(arena, &names, (*command)->name);
     }
     const char *near = sc_suggest(name, names.items, names.count);
-    const char *hint = near ? sc_format(arena, "did you mean `%s`?", near) : "`shardcheck --help` lists the commands";
+    const char *hint =
+        near ? sc_format(arena, "did you mean `%s`?", near) : "`shardcheck --help` lists the commands";
     return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "there is no command `%s`", name);
 }
 
@@ -56,8 +57,10 @@ static sc_status show_help(sc_call *call, const char *name, sc_error *err) {
         SC_TRY(sc_parse_flags(command, (char *[]){"--help", NULL}, call, err));
         return command->run(call, err);
     }
-    if (command) sc_help_command(&out, command);
-    else sc_help_overview(&out);
+    if (command)
+        sc_help_command(&out, command);
+    else
+        sc_help_overview(&out);
     sc_emit(&call->out, sc_text_string(&out));
     return SC_OK;
 }
@@ -99,13 +102,15 @@ static sc_status report_failure(void *context, sc_error *err) {
 int main(int count, char **arguments) {
     (void)signal(SIGXFSZ, SIG_IGN); /* a file past its size limit is an error that we report */
     sc_arena arena = {0};
-    invocation self = {.words = arguments + (count > 0),
-                       .call = {.arena = &arena, .out = {write_stream, stdout}, .progress = {write_stream, stderr}}};
+    invocation self = {
+        .words = arguments + (count > 0),
+        .call = {.arena = &arena, .out = {write_stream, stdout}, .progress = {write_stream, stderr}}};
     self.call.json = has_flag(self.words, "--json"); /* known first, so that a wrong flag fails in JSON too */
     sc_status status = sc_guard(dispatch, &self, &self.err);
     if (status == SC_OK && ferror(stdout)) status = sc_fail_errno(&self.err, "write the output", NULL);
     sc_arena_free(&arena);
-    if (status != SC_OK && sc_guard(report_failure, &self, NULL) != SC_OK) sc_emit(&self.call.progress, "error: out of memory\n");
+    if (status != SC_OK && sc_guard(report_failure, &self, NULL) != SC_OK)
+        sc_emit(&self.call.progress, "error: out of memory\n");
     sc_arena_free(&arena);
     if (status == SC_ERR_INTERRUPTED) return EXIT_SIGNALLED + sc_cli_caught_signal();
     return status == SC_OK ? self.call.exit_code : EXIT_FAILED;

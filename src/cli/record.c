@@ -9,15 +9,22 @@ typedef struct {
 
 static const options defaults = {.recording.plan.steps = 3};
 
-static const sc_flag flags[] = {
-    {"-o", "DIR", SC_FLAG_STRING, offsetof(options, recording.output), "the trace's folder; all nodes of a job may share it"},
-    {"--steps", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.steps), "optimizer steps to record (default 3; with --ref, as many as it has)"},
-    {"--steer", NULL, SC_FLAG_SWITCH, offsetof(options, recording.plan.steer), "steer the run as `check` does, and stop it after those steps"},
-    {"--ref", "TRACE", SC_FLAG_STRING, offsetof(options, recording.plan.reference), "with --steer: the reference that this test or twin follows"},
-    {"--twin", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.twin), "with --steer: this is twin N of the reference, from 1"},
-    {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough), "with --steer: leave the starting weights as they are"},
-    {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout), "stop the command if it takes longer (default: no limit)"},
-    {0}};
+static const sc_flag flags[] = {{"-o", "DIR", SC_FLAG_STRING, offsetof(options, recording.output),
+                                 "the trace's folder; all nodes of a job may share it"},
+                                {"--steps", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.steps),
+                                 "optimizer steps to record (default 3; with --ref, as many as it has)"},
+                                {"--steer", NULL, SC_FLAG_SWITCH, offsetof(options, recording.plan.steer),
+                                 "steer the run as `check` does, and stop it after those steps"},
+                                {"--ref", "TRACE", SC_FLAG_STRING,
+                                 offsetof(options, recording.plan.reference),
+                                 "with --steer: the reference that this test or twin follows"},
+                                {"--twin", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.twin),
+                                 "with --steer: this is twin N of the reference, from 1"},
+                                {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough),
+                                 "with --steer: leave the starting weights as they are"},
+                                {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout),
+                                 "stop the command if it takes longer (default: no limit)"},
+                                {0}};
 
 static void report(sc_call *call, const char *folder, const sc_recorded *recorded) {
     sc_arena *arena = call->arena;
@@ -27,14 +34,16 @@ static void report(sc_call *call, const char *folder, const sc_recorded *recorde
         sc_emitf(&call->progress, "recorded %s in %s\n", sc_trace_extent(arena, recorded->trace), shown);
         if (call->json) sc_overview_json(&json, recorded->trace, false);
     } else {
-        sc_emitf(&call->progress, "recorded %zu of %d ranks in %s; the trace is whole once the other ranks' files are there too\n",
-                 recorded->ranks.count, recorded->world, shown);
+        sc_emitf(
+            &call->progress,
+            "recorded %zu of %d ranks in %s; the trace is whole once the other ranks' files are there too\n",
+            recorded->ranks.count, recorded->world, shown);
         sc_json_open(&json, NULL, '{');
         sc_json_put_integer(&json, "schema", 1);
         sc_json_put_string(&json, "folder", folder);
         sc_json_put_integer(&json, "world", recorded->world);
         sc_json_open(&json, "recorded_ranks", '[');
-        SC_EACH(const int, rank, &recorded->ranks) sc_json_put_integer(&json, NULL, *rank);
+        SC_EACH (const int, rank, &recorded->ranks) sc_json_put_integer(&json, NULL, *rank);
         sc_text_add(&json, "]}\n");
     }
     if (call->json) sc_emit(&call->out, json.data);
@@ -44,10 +53,12 @@ static sc_status run(sc_call *call, sc_error *err) {
     const options *given = call->options;
     sc_recording recording = given->recording;
     const sc_diag usage = {.hint = "`shardcheck record -o DIR -- python train.py`"};
-    if (call->operands.count || !call->rest.count) return sc_fail(err, SC_ERR_USAGE, &usage, "`record` needs its command after `--`");
+    if (call->operands.count || !call->rest.count)
+        return sc_fail(err, SC_ERR_USAGE, &usage, "`record` needs its command after `--`");
     if (!recording.output) return sc_fail(err, SC_ERR_USAGE, &usage, "`record` needs `-o DIR`");
     if (!recording.plan.steer && (recording.plan.reference || recording.plan.twin))
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"}, "`--ref` and `--twin` are for steered runs");
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
+                       "`--ref` and `--twin` are for steered runs");
     const char *first = call->rest.items[0];
     bool is_quoted = call->rest.count == 1 && strchr(first, ' ') && !sc_path_exists(first);
     recording.words = is_quoted ? sc_shell_words(call->arena, first) : call->rest;
@@ -65,10 +76,11 @@ const sc_command sc_record_command = {
     .name = "record",
     .usage = "-o DIR [FLAGS] -- COMMAND...",
     .summary = "record one run, for jobs that a scheduler starts",
-    .examples = "shardcheck record -o watched -- python train.py\n"
-                "shardcheck record -o ref --steer -- python train.py\n"
-                "shardcheck record -o twin --steer --ref ref --twin 1 -- python train.py\n"
-                "srun shardcheck record -o test --steer --ref ref -- torchrun --nnodes 2 ... train.py --tp 16",
+    .examples =
+        "shardcheck record -o watched -- python train.py\n"
+        "shardcheck record -o ref --steer -- python train.py\n"
+        "shardcheck record -o twin --steer --ref ref --twin 1 -- python train.py\n"
+        "srun shardcheck record -o test --steer --ref ref -- torchrun --nnodes 2 ... train.py --tp 16",
     .flags = flags,
     .options_size = sizeof(options),
     .defaults = &defaults,

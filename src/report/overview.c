@@ -5,8 +5,9 @@
 enum { MOST_RANKS = 8 };
 
 const char *sc_trace_extent(sc_arena *arena, const sc_trace *trace) {
-    return sc_format(arena, "%d rank%s, %d step%s, %s", trace->world, trace->world == 1 ? "" : "s", trace->steps,
-                     trace->steps == 1 ? "" : "s", sc_format_bytes(arena, (double)trace->bytes));
+    return sc_format(arena, "%d rank%s, %d step%s, %s", trace->world, trace->world == 1 ? "" : "s",
+                     trace->steps, trace->steps == 1 ? "" : "s",
+                     sc_format_bytes(arena, (double)trace->bytes));
 }
 
 static const char *entry_name(const sc_record *record, const sc_entry *entry) {
@@ -16,7 +17,8 @@ static const char *entry_name(const sc_record *record, const sc_entry *entry) {
 }
 
 static const char *entry_role(const sc_entry *entry) {
-    if (entry->moment != SC_AT_FORWARD && entry->moment != SC_AT_BACKWARD && entry->moment != SC_AT_RECOMPUTE) return NULL;
+    if (entry->moment != SC_AT_FORWARD && entry->moment != SC_AT_BACKWARD && entry->moment != SC_AT_RECOMPUTE)
+        return NULL;
     return entry->output ? "out" : "in";
 }
 
@@ -27,9 +29,10 @@ typedef struct {
 
 static census count_record(const sc_record *record) {
     census counts = {0};
-    SC_EACH(const sc_parameter, parameter, &record->parameters) counts.weights += sc_tensor_count(&parameter->start.tensor);
-    SC_EACH(const sc_step, step, &record->steps)
-        SC_EACH(const sc_entry, entry, &step->entries) counts.tensors[entry->moment]++;
+    SC_EACH (const sc_parameter, parameter, &record->parameters)
+        counts.weights += sc_tensor_count(&parameter->start.tensor);
+    SC_EACH (const sc_step, step, &record->steps)
+        SC_EACH (const sc_entry, entry, &step->entries) counts.tensors[entry->moment]++;
     return counts;
 }
 
@@ -48,8 +51,10 @@ static bool step_loss(const sc_step *step, double *sum) {
 
 static const char *mode(sc_arena *arena, const sc_trace *trace) {
     if (!trace->steer) return "watched only";
-    return sc_format(arena, "steered%s%s%s%s", trace->twin ? sc_format(arena, ", twin %" PRId64, trace->twin) : "",
-                     trace->stir ? ", constant weights moved apart" : "", trace->pinned ? ", pinned" : "", trace->dropout_off ? ", dropout off" : "");
+    return sc_format(arena, "steered%s%s%s%s",
+                     trace->twin ? sc_format(arena, ", twin %" PRId64, trace->twin) : "",
+                     trace->stir ? ", constant weights moved apart" : "", trace->pinned ? ", pinned" : "",
+                     trace->dropout_off ? ", dropout off" : "");
 }
 
 static void line(sc_text *out, const char *label, const char *users_text) {
@@ -60,52 +65,63 @@ static void rank_text(sc_text *out, const sc_trace *trace, const sc_record *reco
     sc_arena *arena = out->arena;
     census counts = count_record(record);
     line(out, sc_format(arena, "rank %d", record->rank),
-         sc_format(arena, "%zu modules, %zu parameters (%" PRId64 " values), %zu passes", record->modules.count, record->parameters.count,
-                   counts.weights, record->passes.count));
+         sc_format(arena, "%zu modules, %zu parameters (%" PRId64 " values), %zu passes",
+                   record->modules.count, record->parameters.count, counts.weights, record->passes.count));
     sc_text tensors = {.arena = arena}, losses = {.arena = arena};
     for (int moment = 0; moment < SC_AT_COUNT; moment++)
-        if (counts.tensors[moment]) sc_text_printf(&tensors, "%s%zu %s", tensors.size ? ", " : "tensors: ", counts.tensors[moment], sc_moment_names[moment]);
+        if (counts.tensors[moment])
+            sc_text_printf(&tensors, "%s%zu %s", tensors.size ? ", " : "tensors: ", counts.tensors[moment],
+                           sc_moment_names[moment]);
     line(out, "", sc_text_string(&tensors));
     for (int step = 1; step <= trace->steps; step++) {
         double loss = 0;
-        if (step_loss(sc_trace_step(trace, record->rank, step), &loss)) sc_text_printf(&losses, "%s%.6g", losses.size ? ", " : "loss: ", loss);
+        if (step_loss(sc_trace_step(trace, record->rank, step), &loss))
+            sc_text_printf(&losses, "%s%.6g", losses.size ? ", " : "loss: ", loss);
     }
     if (losses.size) line(out, "", losses.data);
 }
 
 static void entry_text(sc_text *out, const sc_record *record, const sc_entry *entry) {
     const char *role = entry_role(entry);
-    sc_text_printf(out, "%4d %4d  %-9s %-3s %-4s %s [", record->rank, entry->step, sc_moment_names[entry->moment], role ? role : "",
-                   sc_dtypes[entry->tensor.dtype].label, sc_printable(out->arena, entry_name(record, entry), false));
-    for (int axis = 0; axis < entry->tensor.shape.axes; axis++) sc_text_printf(out, "%s%" PRId64, axis ? ", " : "", entry->tensor.shape.size[axis]);
+    sc_text_printf(out, "%4d %4d  %-9s %-3s %-4s %s [", record->rank, entry->step,
+                   sc_moment_names[entry->moment], role ? role : "", sc_dtypes[entry->tensor.dtype].label,
+                   sc_printable(out->arena, entry_name(record, entry), false));
+    for (int axis = 0; axis < entry->tensor.shape.axes; axis++)
+        sc_text_printf(out, "%s%" PRId64, axis ? ", " : "", entry->tensor.shape.size[axis]);
     sc_text_add(out, "]\n");
 }
 
 typedef void (*entry_writer)(sc_text *out, const sc_record *record, const sc_entry *entry);
 
 static void each_entry(sc_text *out, const sc_record *record, entry_writer write) {
-    SC_EACH(const sc_step, step, &record->steps)
-        SC_EACH(const sc_entry, entry, &step->entries) write(out, record, entry);
+    SC_EACH (const sc_step, step, &record->steps)
+        SC_EACH (const sc_entry, entry, &step->entries) write(out, record, entry);
 }
 
 void sc_overview_text(sc_text *out, const sc_trace *trace, bool tensors) {
     sc_arena *arena = out->arena;
     sc_text_printf(out, "%s: %s\n", sc_printable(arena, trace->folder, false), sc_trace_extent(arena, trace));
     line(out, "run", sc_format(arena, "%s, %s", trace->run, mode(arena, trace)));
-    line(out, "program", sc_format(arena, "%s on %s, computing in %s", trace->framework ? trace->framework : "unknown",
-                                   trace->device ? trace->device : "an unknown device", sc_dtypes[sc_trace_compute(trace)].label));
+    line(out, "program",
+         sc_format(arena, "%s on %s, computing in %s", trace->framework ? trace->framework : "unknown",
+                   trace->device ? trace->device : "an unknown device",
+                   sc_dtypes[sc_trace_compute(trace)].label));
     const sc_step *first = sc_trace_step(trace, 0, 1);
     for (size_t i = 0; first && i < SC_MIN(first->groups.count, MOST_RANKS); i++) {
         const sc_optimizer_group *group = &first->groups.items[i];
         sc_text settings = {.arena = arena};
         sc_json_put_value(&settings, NULL, group->settings);
-        line(out, "optimizer", sc_format(arena, "%s on %zu parameters, %s", group->class_name, group->parameters.count, settings.data));
+        line(out, "optimizer",
+             sc_format(arena, "%s on %zu parameters, %s", group->class_name, group->parameters.count,
+                       settings.data));
     }
-    for (int rank = 0; rank < SC_MIN(trace->world, MOST_RANKS); rank++) rank_text(out, trace, &trace->ranks[rank]);
-    if (trace->world > MOST_RANKS) line(out, "", sc_format(arena, "and %d more ranks; `--json` lists them", trace->world - MOST_RANKS));
-    SC_EACH(const char *, note, &trace->notes) line(out, "note", *note);
-    SC_EACH(const char *, doubt, &trace->doubts) line(out, "unsure", *doubt);
-    SC_EACH(const char *, doubt, &trace->stir_doubts) line(out, "unsure", *doubt);
+    for (int rank = 0; rank < SC_MIN(trace->world, MOST_RANKS); rank++)
+        rank_text(out, trace, &trace->ranks[rank]);
+    if (trace->world > MOST_RANKS)
+        line(out, "", sc_format(arena, "and %d more ranks; `--json` lists them", trace->world - MOST_RANKS));
+    SC_EACH (const char *, note, &trace->notes) line(out, "note", *note);
+    SC_EACH (const char *, doubt, &trace->doubts) line(out, "unsure", *doubt);
+    SC_EACH (const char *, doubt, &trace->stir_doubts) line(out, "unsure", *doubt);
     if (!tensors) return;
     sc_text_add(out, "\nrank step  phase         type name and shape\n");
     for (int rank = 0; rank < trace->world; rank++) each_entry(out, &trace->ranks[rank], entry_text);
@@ -115,7 +131,8 @@ static void put_tensor(sc_text *out, const char *name, const sc_tensor *tensor) 
     sc_json_put_string(out, "name", name);
     sc_json_put_string(out, "dtype", sc_dtypes[tensor->dtype].label);
     sc_json_open(out, "shape", '[');
-    for (int axis = 0; axis < tensor->shape.axes; axis++) sc_json_put_integer(out, NULL, tensor->shape.size[axis]);
+    for (int axis = 0; axis < tensor->shape.axes; axis++)
+        sc_json_put_integer(out, NULL, tensor->shape.size[axis]);
     sc_json_close(out, ']');
 }
 
@@ -134,7 +151,7 @@ static void rank_json(sc_text *out, const sc_trace *trace, const sc_record *reco
     sc_json_put_integer(out, "modules", (int64_t)record->modules.count);
     sc_json_put_integer(out, "passes", (int64_t)record->passes.count);
     sc_json_open(out, "parameters", '[');
-    SC_EACH(const sc_parameter, parameter, &record->parameters) {
+    SC_EACH (const sc_parameter, parameter, &record->parameters) {
         sc_json_open(out, NULL, '{');
         put_tensor(out, parameter->name, &parameter->start.tensor);
         sc_json_close(out, '}');
@@ -143,14 +160,17 @@ static void rank_json(sc_text *out, const sc_trace *trace, const sc_record *reco
     sc_json_open(out, "loss", '[');
     for (int step = 1; step <= trace->steps; step++) {
         double loss = 0;
-        if (step_loss(sc_trace_step(trace, record->rank, step), &loss)) sc_json_put_number(out, NULL, loss);
-        else sc_json_put_value(out, NULL, NULL);
+        if (step_loss(sc_trace_step(trace, record->rank, step), &loss))
+            sc_json_put_number(out, NULL, loss);
+        else
+            sc_json_put_value(out, NULL, NULL);
     }
     sc_json_close(out, ']');
     census counts = count_record(record);
     sc_json_open(out, "counts", '{');
     for (int moment = 0; moment < SC_AT_COUNT; moment++)
-        if (counts.tensors[moment]) sc_json_put_integer(out, sc_moment_names[moment], (int64_t)counts.tensors[moment]);
+        if (counts.tensors[moment])
+            sc_json_put_integer(out, sc_moment_names[moment], (int64_t)counts.tensors[moment]);
     sc_json_close(out, '}');
     if (tensors) {
         sc_json_open(out, "tensors", '[');
@@ -174,9 +194,9 @@ void sc_overview_json(sc_text *out, const sc_trace *trace, bool tensors) {
     sc_json_put_bool(out, "steered", trace->steer);
     sc_json_put_integer(out, "twin", trace->twin);
     sc_json_open(out, "notes", '[');
-    SC_EACH(const char *, note, &trace->notes) sc_json_put_string(out, NULL, *note);
-    SC_EACH(const char *, doubt, &trace->doubts) sc_json_put_string(out, NULL, *doubt);
-    SC_EACH(const char *, doubt, &trace->stir_doubts) sc_json_put_string(out, NULL, *doubt);
+    SC_EACH (const char *, note, &trace->notes) sc_json_put_string(out, NULL, *note);
+    SC_EACH (const char *, doubt, &trace->doubts) sc_json_put_string(out, NULL, *doubt);
+    SC_EACH (const char *, doubt, &trace->stir_doubts) sc_json_put_string(out, NULL, *doubt);
     sc_json_close(out, ']');
     sc_json_open(out, "ranks", '[');
     for (int rank = 0; rank < trace->world; rank++) rank_json(out, trace, &trace->ranks[rank], tensors);

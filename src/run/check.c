@@ -13,8 +13,8 @@ typedef struct {
 
 sc_status sc_check_steps(int64_t steps, sc_error *err) {
     if (steps >= 1 && steps <= SC_MAX_STEPS) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "3 steps are usually enough"}, "`--steps` must be from 1 to %d, not %" PRId64,
-                   SC_MAX_STEPS, steps);
+    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "3 steps are usually enough"},
+                   "`--steps` must be from 1 to %d, not %" PRId64, SC_MAX_STEPS, steps);
 }
 
 static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
@@ -22,12 +22,15 @@ static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
 static void announce(experiment *self, size_t tests) {
     sc_launcher *launcher = &self->launcher;
     bool stored = self->baseline.trace;
-    size_t twins = (size_t)self->options->twins, steps = (size_t)(stored ? self->baseline.plan.steps : self->options->steps);
+    size_t twins = (size_t)self->options->twins,
+           steps = (size_t)(stored ? self->baseline.plan.steps : self->options->steps);
     launcher->planned = (int)(stored ? tests : 1 + twins + tests);
-    const char *first = stored ? "" : sc_format(launcher->arena, "the reference, %zu twin%s, ", twins, plural(twins));
-    sc_emitf(&launcher->progress, "%d launch%s of %zu step%s (%s%zu test%s)%s; output in %s\n", launcher->planned,
-             launcher->planned == 1 ? "" : "es", steps, plural(steps), first, tests, plural(tests),
-             self->options->pin ? ", and more if the set-ups differ" : "", sc_printable(launcher->arena, launcher->workspace->shown, false));
+    const char *first =
+        stored ? "" : sc_format(launcher->arena, "the reference, %zu twin%s, ", twins, plural(twins));
+    sc_emitf(&launcher->progress, "%d launch%s of %zu step%s (%s%zu test%s)%s; output in %s\n",
+             launcher->planned, launcher->planned == 1 ? "" : "es", steps, plural(steps), first, tests,
+             plural(tests), self->options->pin ? ", and more if the set-ups differ" : "",
+             sc_printable(launcher->arena, launcher->workspace->shown, false));
 }
 
 static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_error *err) {
@@ -38,7 +41,7 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     if (sc_is_folder(ref)) {
         SC_TRY(sc_baseline_load(arena, ref, &twins, &self->baseline, err));
         SC_PUSH(arena, &kept, self->baseline.trace->folder);
-        SC_EACH(const sc_trace *, twin, &self->baseline.twins) SC_PUSH(arena, &kept, (*twin)->folder);
+        SC_EACH (const sc_trace *, twin, &self->baseline.twins) SC_PUSH(arena, &kept, (*twin)->folder);
     } else if (twins.count) {
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "`--twins N` sets how many twins to launch"},
                        "`--twin` goes with a stored reference, and `%s` is no folder", ref);
@@ -56,14 +59,19 @@ static sc_status repeat_unstirred(experiment *self, sc_trial *trial, sc_error *e
     sc_launcher *launcher = &self->launcher;
     int twins = (int)self->options->twins;
     launcher->planned += self->unstirred.trace ? 1 : 2 + twins;
-    sc_emit(&launcher->progress, "constant weights could not be moved apart alike in both runs: again, leaving them as they are\n");
+    sc_emit(
+        &launcher->progress,
+        "constant weights could not be moved apart alike in both runs: again, leaving them as they are\n");
     if (!self->unstirred.trace) {
         sc_plan plan = self->baseline.plan;
         plan.stir = false;
-        SC_TRY(sc_baseline_record(launcher, "-unstirred", self->baseline.command, plan, twins, &self->unstirred, err));
+        SC_TRY(sc_baseline_record(launcher, "-unstirred", self->baseline.command, plan, twins,
+                                  &self->unstirred, err));
     }
     sc_verdict_free(trial->verdict);
-    *trial = (sc_trial){.name = sc_format(launcher->arena, "%s-unstirred", trial->name), .role = trial->role, .command = trial->command};
+    *trial = (sc_trial){.name = sc_format(launcher->arena, "%s-unstirred", trial->name),
+                        .role = trial->role,
+                        .command = trial->command};
     return sc_trial_run(launcher, &self->unstirred, trial, err);
 }
 
@@ -75,21 +83,28 @@ static sc_status run_test(experiment *self, sc_trial *trial, sc_error *err) {
             SC_TRY(repeat_unstirred(self, trial, err));
             baseline = &self->unstirred;
         } else {
-            sc_verdict_note(trial->verdict, "this pair needs a reference that was stored with `--no-thorough`");
+            sc_verdict_note(trial->verdict,
+                            "this pair needs a reference that was stored with `--no-thorough`");
         }
     }
-    if (!baseline->command) sc_verdict_note(trial->verdict, "the reference is a stored trace: record it again when its code or data change");
+    if (!baseline->command)
+        sc_verdict_note(trial->verdict,
+                        "the reference is a stored trace: record it again when its code or data change");
     /* The pinned rerun goes here: if (trial->follow_up.pinned && self->options->pin) ... */
     return SC_OK;
 }
 
-sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests, const sc_check_options *options, sc_verdict **verdicts,
-                       sc_error *err) {
+sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
+                       const sc_check_options *options, sc_verdict **verdicts, sc_error *err) {
     SC_TRY(sc_check_steps(options->steps, err));
     if (options->twins < 0 || options->twins > MOST_TWINS)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "1 twin is usually enough"}, "`--twins` must be from 0 to %d", MOST_TWINS);
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "1 twin is usually enough"},
+                       "`--twins` must be from 0 to %d", MOST_TWINS);
     experiment self = {.options = options,
-                       .launcher = {.arena = arena, .progress = options->progress, .interrupt = options->interrupt, .timeout = options->timeout}};
+                       .launcher = {.arena = arena,
+                                    .progress = options->progress,
+                                    .interrupt = options->interrupt,
+                                    .timeout = options->timeout}};
     SC_TRY(prepare(&self, ref, tests->count, err));
     for (size_t i = 0; i < tests->count; i++) {
         bool only = tests->count == 1;

@@ -23,19 +23,23 @@ typedef struct {
     sc_follow_up follow_up;
 } sc_trial;
 
-/* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir and dropout_off count. */
-sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan, int twins, sc_baseline *out,
-                             sc_error *err);
+/* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir and dropout_off
+ * count. */
+sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
+                             int twins, sc_baseline *out, sc_error *err);
 /* Reads a trace, or the reference and twins in an earlier `check`'s folder, and the twins in `more_twins`. */
-sc_status sc_baseline_load(sc_arena *arena, const char *folder, const sc_strings *more_twins, sc_baseline *out, sc_error *err);
-sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out, sc_follow_up *follow_up, sc_error *err);
+sc_status sc_baseline_load(sc_arena *arena, const char *folder, const sc_strings *more_twins,
+                           sc_baseline *out, sc_error *err);
+sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out,
+                            sc_follow_up *follow_up, sc_error *err);
 sc_status sc_trial_run(sc_launcher *launcher, const sc_baseline *baseline, sc_trial *trial, sc_error *err);
 
 /* `ref` is a command, or a folder for sc_baseline_load(). `verdicts` has room for one for each test. */
-sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests, const sc_check_options *options, sc_verdict **verdicts,
-                       sc_error *err);
+sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
+                       const sc_check_options *options, sc_verdict **verdicts, sc_error *err);
 /* Two traces, or two safetensors files. */
-sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins, sc_verdict **out, sc_error *err);
+sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
+                           sc_verdict **out, sc_error *err);
 
 sc_status sc_check_steps(int64_t steps, sc_error *err);
 

@@ -28,7 +28,8 @@ static size_t list_processes(pid_t *ids) {
     DIR *folder = opendir("/proc");
     if (!folder) return 0;
     size_t count = 0;
-    for (const struct dirent *entry = readdir(folder); entry && count < MOST_PROCESSES; entry = readdir(folder)) {
+    for (const struct dirent *entry = readdir(folder); entry && count < MOST_PROCESSES;
+         entry = readdir(folder)) {
         ids[count] = (pid_t)strtol(entry->d_name, NULL, 10);
         count += ids[count] > 0;
     }

@@ -30,16 +30,18 @@ static char **job_environment(const sc_launcher *launcher, const sc_job *job, co
     const char *users_path = getenv("PYTHONPATH");
     bool has_path = users_path && *users_path;
     sc_strings ours = {0}, all = {0};
-    SC_PUSH(arena, &ours, sc_format(arena, "PYTHONPATH=%s%s%s", launcher->runtime.python_path, has_path ? ":" : "", has_path ? users_path : ""));
+    SC_PUSH(arena, &ours,
+            sc_format(arena, "PYTHONPATH=%s%s%s", launcher->runtime.python_path, has_path ? ":" : "",
+                      has_path ? users_path : ""));
     SC_PUSH(arena, &ours, sc_format(arena, SC_PLAN_VARIABLE "=%s", plan_path));
     SC_PUSH(arena, &ours, sc_format(arena, "SHARDCHECK_LIBRARY=%s", launcher->runtime.library));
     if (job->log) SC_PUSH(arena, &ours, "PYTHONUNBUFFERED=1"); /* or a hung program's last lines are lost */
     for (char **entry = environ; *entry; entry++) {
         bool replaced = false;
-        SC_EACH(const char *, own, &ours) replaced |= strncmp(*entry, *own, strcspn(*own, "=") + 1) == 0;
+        SC_EACH (const char *, own, &ours) replaced |= strncmp(*entry, *own, strcspn(*own, "=") + 1) == 0;
         if (!replaced) SC_PUSH(arena, &all, *entry);
     }
-    SC_EACH(const char *, own, &ours) SC_PUSH(arena, &all, *own);
+    SC_EACH (const char *, own, &ours) SC_PUSH(arena, &all, *own);
     SC_PUSH(arena, &all, NULL);
     return (char **)all.items;
 }
@@ -49,7 +51,7 @@ static double folder_bytes(sc_arena *arena, const char *folder) {
     double bytes = 0;
     struct stat info;
     if (sc_folder_list(arena, folder, &names, NULL) != SC_OK) return 0;
-    SC_EACH(const char *, name, &names)
+    SC_EACH (const char *, name, &names)
         if (stat(sc_path_join(arena, folder, *name), &info) == 0) bytes += (double)info.st_size;
     return bytes;
 }
@@ -61,7 +63,8 @@ static void warn_of_disk(sc_launcher *launcher, sc_arena *arena, double trace_by
     if (launcher->warned_of_disk || needed <= free_bytes) return;
     launcher->warned_of_disk = true;
     sc_emitf(&launcher->progress,
-             "warning: the traces may need another %s, and the disk has %s free; try fewer `--steps`, or another folder with `-o`\n",
+             "warning: the traces may need another %s, and the disk has %s free; try fewer `--steps`, or "
+             "another folder with `-o`\n",
              sc_format_bytes(arena, needed), sc_format_bytes(arena, free_bytes));
 }
 
@@ -84,14 +87,17 @@ static sc_status look(void *context, sc_error *err) {
     (void)err;
     watcher *self = context;
     const sc_job *job = self->job;
-    if (job->plan.stop && isinf(self->closed_at) && all_steps_closed(&self->arena, &job->plan)) self->closed_at = self->elapsed;
+    if (job->plan.stop && isinf(self->closed_at) && all_steps_closed(&self->arena, &job->plan))
+        self->closed_at = self->elapsed;
     bool due = self->elapsed - self->reported_at >= REPORT_EVERY;
     if (job->has_peers && !due) return SC_OK; /* a thousand writers must not list one folder every second */
     double bytes = folder_bytes(&self->arena, job->plan.folder);
-    if (!job->has_peers || !sc_closing_mark(&self->arena, job->plan.folder, 0)) warn_of_disk(self->launcher, &self->arena, bytes, true);
+    if (!job->has_peers || !sc_closing_mark(&self->arena, job->plan.folder, 0))
+        warn_of_disk(self->launcher, &self->arena, bytes, true);
     if (due) self->reported_at = self->elapsed;
     if (due && job->log)
-        sc_emitf(&self->launcher->progress, "      %.0f s, %s recorded; last output: %s\n", self->elapsed, sc_format_bytes(&self->arena, bytes),
+        sc_emitf(&self->launcher->progress, "      %.0f s, %s recorded; last output: %s\n", self->elapsed,
+                 sc_format_bytes(&self->arena, bytes),
                  sc_printable(&self->arena, sc_file_tail(&self->arena, job->log, 1, 100), false));
     return SC_OK;
 }
@@ -104,7 +110,8 @@ static sc_ending watch(sc_launcher *launcher, const sc_job *job, sc_process *pro
         if (launcher->interrupt && *launcher->interrupt) return SC_INTERRUPTED;
         if (ended) return SC_ENDED;
         bool late = launcher->timeout > 0 && self.elapsed > launcher->timeout;
-        if (late || self.elapsed > self.closed_at + LINGER) return isinf(self.closed_at) ? SC_TIMED_OUT : SC_LINGERED;
+        if (late || self.elapsed > self.closed_at + LINGER)
+            return isinf(self.closed_at) ? SC_TIMED_OUT : SC_LINGERED;
         if (self.elapsed - looked_at < LOOK_EVERY) continue;
         looked_at = self.elapsed;
         (void)sc_guard(look, &self, NULL); /* it only informs, and must not unwind past a running command */
@@ -123,7 +130,8 @@ static sc_status start(const sc_job *job, sc_process_spec *spec, sc_process *pro
     spec->output = spec->errors = open(job->log, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666);
     if (spec->output < 0) return sc_fail_errno(err, "create the file", job->log);
     spec->input = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    sc_status status = spec->input < 0 ? sc_fail_errno(err, "open the file", "/dev/null") : sc_process_start(spec, process, err);
+    sc_status status = spec->input < 0 ? sc_fail_errno(err, "open the file", "/dev/null")
+                                       : sc_process_start(spec, process, err);
     if (spec->input >= 0) close(spec->input);
     close(spec->output);
     return status;
@@ -131,7 +139,8 @@ static sc_status start(const sc_job *job, sc_process_spec *spec, sc_process *pro
 
 sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
     sc_arena *arena = launcher->arena;
-    if (launcher->interrupt && *launcher->interrupt) return sc_fail(err, SC_ERR_INTERRUPTED, NULL, "interrupted");
+    if (launcher->interrupt && *launcher->interrupt)
+        return sc_fail(err, SC_ERR_INTERRUPTED, NULL, "interrupted");
     job->signs = sc_format(arena, "%s/launch%d", launcher->workspace->own, ++launcher->launched);
     launcher->planned = SC_MAX(launcher->planned, launcher->launched);
     const char *plan_path = sc_path_join(arena, job->signs, "plan.json");
@@ -140,7 +149,7 @@ sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
     if (job->has_peers) SC_TRY(sc_file_write(sc_path_join(arena, job->signs, "peers"), "", 0, 0666, err));
     SC_TRY(sc_plan_write(arena, plan_path, &job->plan, err));
     sc_strings words = {0};
-    SC_EACH(const char *, word, &job->words) SC_PUSH(arena, &words, *word);
+    SC_EACH (const char *, word, &job->words) SC_PUSH(arena, &words, *word);
     SC_PUSH(arena, &words, NULL);
     sc_process_spec spec = {.words = (char *const *)words.items,
                             .environment = job_environment(launcher, job, plan_path),
@@ -163,12 +172,13 @@ static sc_status run_in_scratch(sc_launcher *launcher, sc_job *job, sc_error *er
     job->plan.scratch = sc_path_join(arena, launcher->workspace->scratch, job->plan.twin ? "twin" : "runs");
     if (!is_test) sc_tree_remove(job->plan.scratch);
     SC_TRY(sc_job_run(launcher, job, err));
-    sc_scratch_roll_back(arena, job->plan.scratch, sc_path_join(arena, job->signs, job->plan.reference ? "plan.json" : "stepped"));
+    sc_scratch_roll_back(arena, job->plan.scratch,
+                         sc_path_join(arena, job->signs, job->plan.reference ? "plan.json" : "stepped"));
     return SC_OK;
 }
 
-sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, const char *command, sc_plan plan, sc_trace **out,
-                    sc_error *err) {
+sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, const char *command,
+                    sc_plan plan, sc_trace **out, sc_error *err) {
     sc_arena *arena = launcher->arena;
     sc_job job = {.role = role, .words = sc_shell_words(arena, command), .plan = plan};
     job.log = sc_format(arena, "%s.log", sc_path_join(arena, launcher->workspace->shown, name));
@@ -176,13 +186,16 @@ sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, c
     job.plan.stop = true;
     SC_TRY(sc_workspace_add_launch(launcher->workspace, name, &job.plan.folder, err));
     int number = launcher->launched + 1;
-    sc_emitf(&launcher->progress, "[%d/%d] %s: %s\n", number, SC_MAX(launcher->planned, number), role, sc_printable(arena, command, false));
+    sc_emitf(&launcher->progress, "[%d/%d] %s: %s\n", number, SC_MAX(launcher->planned, number), role,
+             sc_printable(arena, command, false));
     double started = sc_seconds();
     SC_TRY(run_in_scratch(launcher, &job, err));
-    if (sc_trace_open(arena, job.plan.folder, out, err) != SC_OK) return sc_job_quote_output(arena, &job, err);
+    if (sc_trace_open(arena, job.plan.folder, out, err) != SC_OK)
+        return sc_job_quote_output(arena, &job, err);
     const sc_trace *trace = *out;
     SC_TRY(sc_trace_verify(trace, err));
-    sc_emitf(&launcher->progress, "      %s in %.1f s\n", sc_trace_extent(arena, trace), sc_seconds() - started);
+    sc_emitf(&launcher->progress, "      %s in %.1f s\n", sc_trace_extent(arena, trace),
+             sc_seconds() - started);
     warn_of_disk(launcher, arena, (double)trace->bytes, false);
     return SC_OK;
 }

@@ -18,10 +18,10 @@ typedef struct {
 } sc_launcher;
 
 /* Runs a shell command until the plan's steps are recorded, and gives its verified trace.
- * The trace goes to the folder `name` and the output to `name.log`. Messages call the launch `role` ("the twin").
- * Fills in the plan's folder, run, stop and scratch. */
-sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, const char *command, sc_plan plan, sc_trace **out,
-                    sc_error *err);
+ * The trace goes to the folder `name` and the output to `name.log`. Messages call the launch `role` ("the
+ * twin"). Fills in the plan's folder, run, stop and scratch. */
+sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, const char *command,
+                    sc_plan plan, sc_trace **out, sc_error *err);
 
 /* The parts of sc_launch() that `record` shares. */
 typedef struct {
@@ -31,7 +31,8 @@ typedef struct {
     const char *log;  /* NULL: the command keeps our standard files */
     bool keep_stdout; /* ours stays clear, and its output goes to stderr */
     bool has_peers;   /* other writers may record the rest of its ranks */
-    const char *signs; /* filled in: the folder of the plan, where python/shardcheck/inject says how far it got */
+    const char
+        *signs; /* filled in: the folder of the plan, where python/shardcheck/inject says how far it got */
 } sc_job;
 
 sc_strings sc_shell_words(sc_arena *arena, const char *command);

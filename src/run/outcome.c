@@ -49,12 +49,14 @@ static char *launchers_epilogue(char *text) {
 
 sc_status sc_job_quote_output(sc_arena *arena, const sc_job *job, sc_error *err) {
     if (!job->log || *err->excerpt) return err->status;
-    char *text = read_end(arena, job->log, SEARCHED_BYTES), *end = text + strlen(text), *epilogue = launchers_epilogue(text);
+    char *text = read_end(arena, job->log, SEARCHED_BYTES), *end = text + strlen(text),
+         *epilogue = launchers_epilogue(text);
     const char *cause = epilogue ? strstr(epilogue, "Root Cause") : NULL;
     size_t room = sizeof err->excerpt - 1;
     if (cause) {
         const char *last = last_lines(cause, end, QUOTED_LINES, room / 4);
-        snprintf(err->excerpt, sizeof err->excerpt, "%s\n...\n%s", last_lines(text, epilogue, QUOTED_LINES, room / 2), last);
+        snprintf(err->excerpt, sizeof err->excerpt, "%s\n...\n%s",
+                 last_lines(text, epilogue, QUOTED_LINES, room / 2), last);
     } else {
         snprintf(err->excerpt, sizeof err->excerpt, "%s", last_lines(text, end, QUOTED_LINES, room));
     }
@@ -63,7 +65,8 @@ sc_status sc_job_quote_output(sc_arena *arena, const sc_job *job, sc_error *err)
 }
 
 const sc_json *sc_closing_mark(sc_arena *arena, const char *folder, int64_t rank) {
-    const char *line = sc_file_tail(arena, sc_format(arena, "%s/rank%" PRId64 ".jsonl", folder, rank), 1, 64 << 10);
+    const char *line =
+        sc_file_tail(arena, sc_format(arena, "%s/rank%" PRId64 ".jsonl", folder, rank), 1, 64 << 10);
     sc_json *mark = NULL;
     if (sc_json_parse(arena, line, strlen(line), &mark, NULL, NULL) != SC_OK) return NULL;
     return sc_equal(sc_json_string(sc_json_get(mark, "event"), NULL), "close") ? mark : NULL;
@@ -71,19 +74,20 @@ const sc_json *sc_closing_mark(sc_arena *arena, const char *folder, int64_t rank
 
 double sc_free_bytes(const char *folder) {
     struct statvfs disk;
-    return statvfs(folder, &disk) == 0 && disk.f_blocks ? (double)disk.f_bavail * (double)disk.f_frsize : INFINITY;
+    return statvfs(folder, &disk) == 0 && disk.f_blocks ? (double)disk.f_bavail * (double)disk.f_frsize
+                                                        : INFINITY;
 }
 
 /* The path of the first file in the folder whose name has this ending, or NULL. */
 static const char *find_file(sc_arena *arena, const char *folder, const char *ending) {
     sc_strings names = {0};
     if (sc_folder_list(arena, folder, &names, NULL) != SC_OK) return NULL;
-    SC_EACH(const char *, name, &names)
+    SC_EACH (const char *, name, &names)
         if (sc_ends_with(*name, ending)) return sc_path_join(arena, folder, *name);
     return NULL;
 }
 
-static sc_status recording_failure(sc_arena *arena, const sc_job *job, sc_error *err) {
+static sc_status recording_failure(sc_arena *arena, const sc_job *job, int wait_status, sc_error *err) {
     const char *path = find_file(arena, job->plan.folder, ".failed");
     if (!path) path = find_file(arena, job->signs, "failed");
     char *message = path ? read_end(arena, path, sizeof err->message + sizeof err->hint) : "";
@@ -91,61 +95,82 @@ static sc_status recording_failure(sc_arena *arena, const sc_job *job, sc_error 
     char *hint = message + strcspn(message, "\n");
     if (*hint) *hint++ = 0;
     hint[strcspn(hint, "\n")] = 0;
-    return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s could not be recorded: %s", job->role, message);
+    if (WIFEXITED(wait_status) && WEXITSTATUS(wait_status))
+        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s failed with exit code %d: %s",
+                       job->role, WEXITSTATUS(wait_status), message);
+    return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s could not be recorded: %s", job->role,
+                   message);
 }
 
 static sc_status command_failure(const sc_job *job, const sc_process *process, sc_error *err) {
     int status = process->wait_status;
     if (process->start_error)
-        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = "check the program's name and PATH"}, "cannot start `%s`: %s",
-                       job->words.items[0], strerror(process->start_error));
+        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = "check the program's name and PATH"},
+                       "cannot start `%s`: %s", job->words.items[0], strerror(process->start_error));
     if (status == 0) return SC_OK;
-    const char *hint = job->plan.steer ? "run it alone: if it works there, try `--no-thorough`, since steering changes losses and weights"
+    const char *hint = job->plan.steer ? "run it alone: if it works there, try `--no-thorough`, since "
+                                         "steering changes losses and weights"
                                        : "run it alone, and fix what its output reports";
     if (WIFSIGNALED(status)) {
-        if (WTERMSIG(status) == SIGKILL) hint = "the system may have run out of memory: try a smaller model or batch";
-        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s was killed by signal %d (%s)", job->role,
-                       WTERMSIG(status), strsignal(WTERMSIG(status)));
+        if (WTERMSIG(status) == SIGKILL)
+            hint = "the system may have run out of memory: try a smaller model or batch";
+        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s was killed by signal %d (%s)",
+                       job->role, WTERMSIG(status), strsignal(WTERMSIG(status)));
     }
     char index[4096];
     snprintf(index, sizeof index, "%s/rank0.jsonl", job->plan.folder);
-    if (!sc_path_exists(index)) hint = "it failed before anything was recorded: run it alone, and fix what its output reports";
+    if (!sc_path_exists(index))
+        hint = "it failed before anything was recorded: run it alone, and fix what its output reports";
     if (WEXITSTATUS(status) == SHELL_NOT_FOUND) hint = "check the program's name and PATH";
-    return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s failed with exit code %d", job->role, WEXITSTATUS(status));
+    return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s failed with exit code %d", job->role,
+                   WEXITSTATUS(status));
 }
 
 static sc_status nothing_recorded(sc_arena *arena, const sc_job *job, sc_error *err) {
     if (!find_file(arena, job->signs, "python"))
         return sc_fail(err, SC_ERR_COMMAND,
-                       &(sc_diag){.hint = "start Python without `-I`, `-E` and `-S`; add to PYTHONPATH instead of replacing it; and "
-                                          "pass PYTHONPATH and SHARDCHECK_* into any container or remote shell"},
+                       &(sc_diag){.hint =
+                                      "start Python without `-I`, `-E` and `-S`; add to PYTHONPATH instead "
+                                      "of replacing it; and "
+                                      "pass PYTHONPATH and SHARDCHECK_* into any container or remote shell"},
                        "%s recorded nothing: no Python process loaded the injected capture code", job->role);
     if (!find_file(arena, job->signs, "torch"))
         return sc_fail(err, SC_ERR_COMMAND,
-                       &(sc_diag){.hint = "name a command that trains a PyTorch model; a script that starts it must keep PYTHONPATH"},
+                       &(sc_diag){.hint = "name a command that trains a PyTorch model; a script that starts "
+                                          "it must keep PYTHONPATH"},
                        "%s recorded nothing: it never imported PyTorch, and called no module", job->role);
     return sc_fail(err, SC_ERR_COMMAND,
-                   &(sc_diag){.hint = "the program must call a `torch.nn.Module`, as in `model(x)`; a launcher must pass PYTHONPATH "
+                   &(sc_diag){.hint = "the program must call a `torch.nn.Module`, as in `model(x)`; a "
+                                      "launcher must pass PYTHONPATH "
                                       "and SHARDCHECK_* on to its workers"},
                    "%s recorded nothing: it called no module", job->role);
 }
 
-static sc_status diagnose(const sc_launcher *launcher, const sc_job *job, const sc_process *process, sc_ending ending, sc_error *err) {
+static sc_status diagnose(const sc_launcher *launcher, const sc_job *job, const sc_process *process,
+                          sc_ending ending, sc_error *err) {
     sc_arena *arena = launcher->arena;
-    SC_TRY(recording_failure(arena, job, err));
+    SC_TRY(recording_failure(arena, job, process->wait_status, err));
     bool recorded = find_file(arena, job->plan.folder, ".jsonl");
-    if ((process->wait_status || !recorded || find_file(arena, job->plan.folder, ".failed")) && sc_free_bytes(job->plan.folder) < NEARLY_FULL)
-        return sc_fail(err, SC_ERR_IO, (&(sc_diag){.file = job->plan.folder, .hint = "free some space, or choose another folder with `-o`"}),
+    if ((process->wait_status || !recorded || find_file(arena, job->plan.folder, ".failed")) &&
+        sc_free_bytes(job->plan.folder) < NEARLY_FULL)
+        return sc_fail(err, SC_ERR_IO,
+                       (&(sc_diag){.file = job->plan.folder,
+                                   .hint = "free some space, or choose another folder with `-o`"}),
                        "%s could not be recorded: the disk is full", job->role);
     if (ending == SC_TIMED_OUT)
-        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = "raise `--timeout`; if it hangs, look for a collective that only some ranks call"},
-                       "%s timed out: it was stopped after %g s", job->role, launcher->timeout);
+        return sc_fail(
+            err, SC_ERR_COMMAND,
+            &(sc_diag){.hint =
+                           "raise `--timeout`; if it hangs, look for a collective that only some ranks call"},
+            "%s timed out: it was stopped after %g s", job->role, launcher->timeout);
     if (ending == SC_ENDED) SC_TRY(command_failure(job, process, err));
     return recorded ? SC_OK : nothing_recorded(arena, job, err);
 }
 
-sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const sc_process *process, sc_ending ending, sc_error *err) {
-    if (ending == SC_INTERRUPTED) return sc_fail(err, SC_ERR_INTERRUPTED, NULL, "interrupted; %s was stopped", job->role);
+sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const sc_process *process,
+                         sc_ending ending, sc_error *err) {
+    if (ending == SC_INTERRUPTED)
+        return sc_fail(err, SC_ERR_INTERRUPTED, NULL, "interrupted; %s was stopped", job->role);
     if (diagnose(launcher, job, process, ending, err) == SC_OK) return SC_OK;
     return sc_job_quote_output(launcher->arena, job, err);
 }

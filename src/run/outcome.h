@@ -5,9 +5,15 @@
 #include "run/launch.h"
 #include "run/process.h"
 
-typedef enum { SC_ENDED, SC_TIMED_OUT, SC_INTERRUPTED, SC_LINGERED /* after its ranks had closed */ } sc_ending;
+typedef enum {
+    SC_ENDED,
+    SC_TIMED_OUT,
+    SC_INTERRUPTED,
+    SC_LINGERED /* after its ranks had closed */
+} sc_ending;
 
-sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const sc_process *process, sc_ending ending, sc_error *err);
+sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const sc_process *process,
+                         sc_ending ending, sc_error *err);
 /* Adds the end of the job's output to an error. Returns the error's status. */
 sc_status sc_job_quote_output(sc_arena *arena, const sc_job *job, sc_error *err);
 

@@ -76,7 +76,8 @@ static void await_children(keeper *self, double seconds) {
 
 static void signal_all(const keeper *self, int signal_number) {
     sc_signal_descendants(signal_number);
-    if (self->command && signal_number == SIGKILL) kill(self->spec->attached ? self->command : -self->command, SIGKILL);
+    if (self->command && signal_number == SIGKILL)
+        kill(self->spec->attached ? self->command : -self->command, SIGKILL);
 }
 
 static void end_all(keeper *self, stop_request request) {
@@ -108,14 +109,17 @@ static _Noreturn void become_command(const sc_process_spec *spec, pid_t callers_
 
 static void start_command(keeper *self, pid_t callers_group) {
     int failure[2];
-    if (pipe(failure) != 0 || fcntl(failure[0], F_SETFD, FD_CLOEXEC) != 0 || fcntl(failure[1], F_SETFD, FD_CLOEXEC) != 0) {
+    if (pipe(failure) != 0 || fcntl(failure[0], F_SETFD, FD_CLOEXEC) != 0 ||
+        fcntl(failure[1], F_SETFD, FD_CLOEXEC) != 0) {
         self->end.start_error = errno;
         return;
     }
     pid_t child = fork();
     if (child == 0) become_command(self->spec, callers_group, failure[1]);
-    if (child < 0) self->end.start_error = errno;
-    else self->command = child;
+    if (child < 0)
+        self->end.start_error = errno;
+    else
+        self->command = child;
     close(failure[1]);
     if (read(failure[0], &self->end.start_error, sizeof(int)) < 0) self->end.start_error = errno;
 }
@@ -163,17 +167,21 @@ sc_status sc_process_start(const sc_process_spec *spec, sc_process *out, sc_erro
 
 bool sc_process_wait(sc_process *process, double seconds) {
     if (process->socket < 0) return true;
-    if (poll(&(struct pollfd){.fd = process->socket, .events = POLLIN}, 1, (int)(seconds * 1000)) <= 0) return false;
+    if (poll(&(struct pollfd){.fd = process->socket, .events = POLLIN}, 1, (int)(seconds * 1000)) <= 0)
+        return false;
     ending end = {0};
     bool reported = read(process->socket, &end, sizeof end) == sizeof end;
     int keepers_status = SIGKILL;
     while (waitpid(process->keeper, &keepers_status, 0) < 0 && errno == EINTR) continue;
     close(process->socket);
-    *process = (sc_process){.socket = -1, .wait_status = reported ? end.wait_status : keepers_status, .start_error = end.start_error};
+    *process = (sc_process){.socket = -1,
+                            .wait_status = reported ? end.wait_status : keepers_status,
+                            .start_error = end.start_error};
     return true;
 }
 
 void sc_process_stop(sc_process *process, double patience, double grace) {
-    if (process->socket >= 0) send(process->socket, &(stop_request){patience, grace}, sizeof(stop_request), MSG_NOSIGNAL);
+    if (process->socket >= 0)
+        send(process->socket, &(stop_request){patience, grace}, sizeof(stop_request), MSG_NOSIGNAL);
     while (!sc_process_wait(process, 1)) continue;
 }

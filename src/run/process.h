@@ -28,7 +28,8 @@ typedef struct {
 sc_status sc_process_start(const sc_process_spec *spec, sc_process *out, sc_error *err);
 /* True once the command has ended. Must be called until it is. */
 bool sc_process_wait(sc_process *process, double seconds);
-/* Sends all its processes SIGTERM after `patience` seconds, and SIGKILL after `grace` more. Waits for the end. */
+/* Sends all its processes SIGTERM after `patience` seconds, and SIGKILL after `grace` more. Waits for the
+ * end. */
 void sc_process_stop(sc_process *process, double patience, double grace);
 
 /* Signals every process below the calling one. Allocates no arena, so it is safe in the keeper. */

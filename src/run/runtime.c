@@ -26,7 +26,8 @@ static void add_neighbours(sc_arena *arena, const char *program, sc_strings *can
     char resolved[PATH_MAX];
     if (!program || !realpath(program, resolved)) return;
     for (size_t i = 0; i < SC_COUNT(places); i++)
-        SC_PUSH(arena, candidates, sc_format(arena, "%s/%s/" LIBRARY_NAME, folder_of(arena, resolved), places[i]));
+        SC_PUSH(arena, candidates,
+                sc_format(arena, "%s/%s/" LIBRARY_NAME, folder_of(arena, resolved), places[i]));
 }
 
 static sc_status map_library(sc_arena *arena, sc_bytes *out, sc_error *err) {
@@ -38,10 +39,12 @@ static sc_status map_library(sc_arena *arena, sc_bytes *out, sc_error *err) {
         SC_PUSH(arena, &candidates, self.dli_fname);
     add_neighbours(arena, sc_path_exists("/proc/self/exe") ? "/proc/self/exe" : self.dli_fname, &candidates);
     SC_PUSH(arena, &candidates, SC_PREFIX "/" SC_LIBRARY_FOLDER "/" LIBRARY_NAME);
-    SC_EACH(const char *, path, &candidates)
+    SC_EACH (const char *, path, &candidates)
         if (sc_path_exists(*path)) return sc_file_map(arena, *path, out, err);
-    return sc_fail(err, SC_ERR_IO, &(sc_diag){.hint = "keep it beside the executable or in `../lib`, or name it in SHARDCHECK_LIBRARY"},
-                   "cannot find " LIBRARY_NAME ", which the recorded program loads");
+    return sc_fail(
+        err, SC_ERR_IO,
+        &(sc_diag){.hint = "keep it beside the executable or in `../lib`, or name it in SHARDCHECK_LIBRARY"},
+        "cannot find " LIBRARY_NAME ", which the recorded program loads");
 }
 
 static sc_status write_files(sc_arena *arena, const char *folder, sc_bytes library, sc_error *err) {
@@ -58,7 +61,8 @@ static sc_status write_files(sc_arena *arena, const char *folder, sc_bytes libra
 sc_status sc_runtime_install(const sc_workspace *workspace, sc_runtime *out, sc_error *err) {
     sc_arena *arena = workspace->arena;
     if (strchr(workspace->folder, ':'))
-        return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = workspace->folder, .hint = "name another folder with `-o`"}),
+        return sc_fail(err, SC_ERR_USAGE,
+                       (&(sc_diag){.file = workspace->folder, .hint = "name another folder with `-o`"}),
                        "the output folder's path has a `:`, which PYTHONPATH cannot hold");
     sc_bytes library;
     SC_TRY(map_library(arena, &library, err));
@@ -70,6 +74,7 @@ sc_status sc_runtime_install(const sc_workspace *workspace, sc_runtime *out, sc_
     if (sc_path_exists(out->library)) return SC_OK;
     const char *draft = sc_path_join(arena, workspace->own, "runtime");
     SC_TRY(write_files(arena, draft, library, err));
-    if (rename(draft, folder) != 0 && !sc_path_exists(out->library)) return sc_fail_errno(err, "make the folder", folder);
+    if (rename(draft, folder) != 0 && !sc_path_exists(out->library))
+        return sc_fail_errno(err, "make the folder", folder);
     return SC_OK;
 }

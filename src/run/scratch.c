@@ -20,13 +20,14 @@ static void remove_since(sc_arena *arena, const char *path, struct timespec sinc
     if (!S_ISDIR(info.st_mode)) {
         if (!before(info.st_ctim, since)) unlink(path);
     } else if (sc_folder_list(arena, path, &names, NULL) == SC_OK) {
-        SC_EACH(const char *, name, &names) remove_since(arena, sc_path_join(arena, path, *name), since);
+        SC_EACH (const char *, name, &names) remove_since(arena, sc_path_join(arena, path, *name), since);
         rmdir(path);
     }
 }
 
 void sc_scratch_roll_back(sc_arena *arena, const char *scratch, const char *mark) {
     struct stat info;
-    sc_tree_remove(sc_path_join(arena, scratch, "stores")); /* a used rendezvous file would hang the next launch */
+    sc_tree_remove(
+        sc_path_join(arena, scratch, "stores")); /* a used rendezvous file would hang the next launch */
     if (stat(mark, &info) == 0) remove_since(arena, scratch, info.st_ctim);
 }

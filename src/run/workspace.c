@@ -35,10 +35,12 @@ const char *sc_unique_id(sc_arena *arena) {
 
 bool sc_same_file(const char *a, const char *b) {
     struct stat first, second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
 }
 
-/* False only if another process holds the byte: some cluster file systems have no locks, and we go on without. */
+/* False only if another process holds the byte: some cluster file systems have no locks, and we go on
+ * without. */
 static bool take(int file, int command, int type, int byte) {
     struct flock range = {.l_type = (short)type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
     return fcntl(file, command, &range) == 0 || (errno != EAGAIN && errno != EACCES);
@@ -47,7 +49,8 @@ static bool take(int file, int command, int type, int byte) {
 static void release(void *context) {
     const sc_workspace *workspace = context;
     sc_tree_remove(workspace->own);
-    take(workspace->lock, TRY_LOCK, F_UNLCK, USERS); /* first, or two who leave at once would each see the other */
+    take(workspace->lock, TRY_LOCK, F_UNLCK,
+         USERS); /* first, or two who leave at once would each see the other */
     if (take(workspace->lock, TRY_LOCK, F_WRLCK, USERS)) sc_tree_remove(workspace->scratch);
     close(workspace->lock);
 }
@@ -62,12 +65,15 @@ static sc_status mark_as_ours(sc_workspace *workspace, sc_error *err) {
     workspace->folder = resolved;
     workspace->hidden = sc_path_join(workspace->arena, resolved, ".shardcheck");
     if (names.count && !sc_is_folder(workspace->hidden))
-        return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = workspace->shown, .hint = "name a new or empty folder with `-o`"}),
-                       "the output folder holds files that shardcheck did not make, such as `%s`", names.items[0]);
+        return sc_fail(err, SC_ERR_USAGE,
+                       (&(sc_diag){.file = workspace->shown, .hint = "name a new or empty folder with `-o`"}),
+                       "the output folder holds files that shardcheck did not make, such as `%s`",
+                       names.items[0]);
     return sc_folder_make(workspace->hidden, err);
 }
 
-sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc_workspace **out, sc_error *err) {
+sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc_workspace **out,
+                            sc_error *err) {
     sc_workspace *workspace = SC_NEW(arena, sc_workspace, 1);
     *workspace = (sc_workspace){.arena = arena, .shown = folder};
     SC_TRY(mark_as_ours(workspace, err));
@@ -78,17 +84,20 @@ sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc
     if (workspace->lock < 0) return sc_fail_errno(err, "create the file", lock_path);
     sc_arena_defer(arena, release, workspace);
     if (!take(workspace->lock, TRY_LOCK, shared ? F_RDLCK : F_WRLCK, SOLE_USER))
-        return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = folder, .hint = "wait for it, or name another folder with `-o`"}),
+        return sc_fail(err, SC_ERR_USAGE,
+                       (&(sc_diag){.file = folder, .hint = "wait for it, or name another folder with `-o`"}),
                        "another shardcheck is using the output folder");
     workspace->alone = take(workspace->lock, TRY_LOCK, F_WRLCK, USERS);
-    if (!workspace->alone) take(workspace->lock, AWAIT_LOCK, F_RDLCK, USERS); /* until the first has cleared it */
+    if (!workspace->alone)
+        take(workspace->lock, AWAIT_LOCK, F_RDLCK, USERS); /* until the first has cleared it */
     *out = workspace;
     return sc_folder_make(workspace->own, err);
 }
 
 static bool is_trace_file(const char *name) {
     if (!sc_starts_with(name, "rank") || name[4] < '0' || name[4] > '9') return false;
-    return sc_ends_with(name, ".jsonl") || sc_ends_with(name, ".safetensors") || sc_ends_with(name, ".failed");
+    return sc_ends_with(name, ".jsonl") || sc_ends_with(name, ".safetensors") ||
+           sc_ends_with(name, ".failed");
 }
 
 static sc_status remove_trace(sc_arena *arena, const char *folder, sc_error *err) {
@@ -96,9 +105,10 @@ static sc_status remove_trace(sc_arena *arena, const char *folder, sc_error *err
     if (lstat(folder, &info) != 0 || !S_ISDIR(info.st_mode)) return SC_OK;
     sc_strings names;
     SC_TRY(sc_folder_list(arena, folder, &names, err));
-    SC_EACH(const char *, name, &names) {
+    SC_EACH (const char *, name, &names) {
         const char *path = sc_path_join(arena, folder, *name);
-        if (is_trace_file(*name) && unlink(path) != 0 && errno != ENOENT) return sc_fail_errno(err, "remove the old trace", path);
+        if (is_trace_file(*name) && unlink(path) != 0 && errno != ENOENT)
+            return sc_fail_errno(err, "remove the old trace", path);
     }
     return SC_OK;
 }
@@ -108,10 +118,10 @@ static sc_status remove_launches(const sc_workspace *workspace, const sc_strings
     const char *list = sc_path_join(arena, workspace->hidden, "launches");
     sc_strings names = {0};
     if (sc_is_folder(list)) SC_TRY(sc_folder_list(arena, list, &names, err));
-    SC_EACH(const char *, name, &names) {
+    SC_EACH (const char *, name, &names) {
         const char *folder = sc_path_join(arena, workspace->folder, *name);
         bool keep = false;
-        SC_EACH(const char *, trace, kept) keep |= sc_same_file(*trace, folder);
+        SC_EACH (const char *, trace, kept) keep |= sc_same_file(*trace, folder);
         if (keep) continue;
         SC_TRY(remove_trace(arena, folder, err));
         rmdir(folder);
@@ -122,9 +132,10 @@ static sc_status remove_launches(const sc_workspace *workspace, const sc_strings
 }
 
 sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *kept, sc_error *err) {
-    SC_EACH(const char *, trace, kept)
+    SC_EACH (const char *, trace, kept)
         if (sc_same_file(*trace, workspace->folder))
-            return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = workspace->shown, .hint = "name another folder with `-o`"}),
+            return sc_fail(err, SC_ERR_USAGE,
+                           (&(sc_diag){.file = workspace->shown, .hint = "name another folder with `-o`"}),
                            "the output folder is the reference's trace, and would replace it");
     if (!workspace->alone) return SC_OK;
     SC_TRY(remove_trace(workspace->arena, workspace->folder, err));
@@ -135,13 +146,18 @@ sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *ke
 
 void sc_workspace_admit(const sc_workspace *workspace) { take(workspace->lock, TRY_LOCK, F_RDLCK, USERS); }
 
-sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *name, const char **folder, sc_error *err) {
+sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *name, const char **folder,
+                                  sc_error *err) {
     sc_arena *arena = workspace->arena;
-    const char *list = sc_path_join(arena, workspace->hidden, "launches"), *entry = sc_path_join(arena, list, name);
+    const char *list = sc_path_join(arena, workspace->hidden, "launches"),
+               *entry = sc_path_join(arena, list, name);
     *folder = sc_path_join(arena, workspace->folder, name);
-    if (!sc_path_exists(entry) && (sc_path_exists(*folder) || sc_path_exists(sc_format(arena, "%s.log", *folder))))
-        return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = workspace->shown, .hint = "move it, or name another folder with `-o`"}),
-                       "the output folder holds a `%s` or `%s.log` that `check` did not make", name, name);
+    if (!sc_path_exists(entry) &&
+        (sc_path_exists(*folder) || sc_path_exists(sc_format(arena, "%s.log", *folder))))
+        return sc_fail(
+            err, SC_ERR_USAGE,
+            (&(sc_diag){.file = workspace->shown, .hint = "move it, or name another folder with `-o`"}),
+            "the output folder holds a `%s` or `%s.log` that `check` did not make", name, name);
     SC_TRY(sc_folder_make(list, err));
     SC_TRY(sc_file_write(entry, "", 0, 0666, err));
     SC_TRY(remove_trace(arena, *folder, err));

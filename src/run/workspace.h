@@ -21,13 +21,15 @@ typedef struct {
 } sc_workspace;
 
 /* Claims the folder until the arena is freed. With `shared`, other writers of the same job may do so too. */
-sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc_workspace **out, sc_error *err);
+sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc_workspace **out,
+                            sc_error *err);
 /* Removes earlier traces and logs, except the traces in `kept`. */
 sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *kept, sc_error *err);
 /* Lets in the other writers, who wait while the first clears the folder. */
 void sc_workspace_admit(const sc_workspace *workspace);
 /* Makes an empty folder for a launch's trace. */
-sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *name, const char **folder, sc_error *err);
+sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *name, const char **folder,
+                                  sc_error *err);
 
 bool sc_same_file(const char *a, const char *b);
 const char *sc_unique_id(sc_arena *arena);

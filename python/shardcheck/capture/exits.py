@@ -11,6 +11,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from ..inject import peers
 from . import state
 from .patching import Function, wrap
 from .recorder import RecorderError
@@ -96,9 +97,13 @@ def record_over(session: Session) -> None:
     threading.Thread(target=_stop_when_all_closed, args=(session,), daemon=True).start()
 
 
+def _all_closed(session: Session) -> bool:
+    return peers.all_closed(session.world) or session.recorder.all_closed()
+
+
 def _wait(session: Session, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while not session.recorder.all_closed():
+    while not _all_closed(session):
         if time.monotonic() > deadline:
             return False
         time.sleep(POLL_SECONDS)
@@ -113,7 +118,7 @@ def _stop_when_all_closed(session: Session) -> None:
 
 def hold() -> None:
     """Called at each pass after the record is closed: there is no need to compute more once all ranks are done."""
-    if _over is not None and _over.recorder.all_closed():
+    if _over is not None and _all_closed(_over):
         _stop_when_all_closed(_over)
 
 

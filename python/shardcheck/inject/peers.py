@@ -1,10 +1,32 @@
-"""One run id for ranks that different `shardcheck record` processes started, as on several nodes."""
+"""Ranks that different `shardcheck record` processes started, as on several nodes, may share no folder.
+
+They settle their run's id, and when to stop, through PyTorch's key-value store. That is no collective: nobody waits.
+"""
 
 import json
 import os
+import time
 from typing import Any
 
 from . import signs
+
+ASK_EVERY_SECONDS = 0.5
+
+_store: Any = None
+_asked_at: float | None = None
+_all_closed = False
+
+
+def all_closed(world: int) -> bool:
+    """Whether every rank has called this, which each does once its record is closed."""
+    global _asked_at, _all_closed
+    if _store is not None and not _all_closed and (_asked_at is None or time.monotonic() > _asked_at + ASK_EVERY_SECONDS):
+        first, _asked_at = _asked_at is None, time.monotonic()
+        try:
+            _all_closed = _store.add("shardcheck/closed", int(first)) >= world
+        except RuntimeError:  # the rank that held the store has stopped
+            _all_closed = True
+    return _all_closed
 
 
 def _adopt(plan: dict[str, Any], run: str) -> None:
@@ -15,7 +37,7 @@ def _adopt(plan: dict[str, Any], run: str) -> None:
 
 
 def agree_on_run(plan: dict[str, Any]) -> None:
-    """When the ranks meet, all take the id of the first to come. This is no collective: nobody waits."""
+    """When the ranks meet, all take the id of the first to come."""
     import torch.distributed as dist
 
     if not dist.is_available():
@@ -24,6 +46,7 @@ def agree_on_run(plan: dict[str, Any]) -> None:
     set_default_group = c10d._update_default_pg
 
     def on_default_group(group: Any) -> None:
+        global _store
         set_default_group(group)
         if group is None:
             return
@@ -31,8 +54,10 @@ def agree_on_run(plan: dict[str, Any]) -> None:
         if os.path.exists(os.path.join(plan["folder"], f"rank{group.rank()}.jsonl")) or group.size() == 1:
             return  # a record that is open keeps its id
         try:
-            run = c10d._get_default_store().compare_set("shardcheck/run", "", plan["run"]).decode()
+            _store = c10d._get_default_store()
+            run = _store.compare_set("shardcheck/run", "", plan["run"]).decode()
         except (RuntimeError, KeyError):  # MPI has no store; the scheduler's id or SHARDCHECK_RUN remains
+            _store = None
             return
         if run and run != plan["run"]:
             _adopt(plan, run)
