@@ -42,6 +42,10 @@ add_custom_command(OUTPUT python_files.c
 set_source_files_properties(src/run/runtime.c PROPERTIES COMPILE_DEFINITIONS
   "SC_PREFIX=\"${CMAKE_INSTALL_PREFIX}\";SC_LIBRARY_FOLDER=\"${CMAKE_INSTALL_LIBDIR}\"")
 
+# The engine's kernels are plain loops that the compiler must vectorise. Neither option changes a result.
+file(GLOB engine_kernels src/engine/kernels/*.c)
+set_source_files_properties(${engine_kernels} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+
 add_library(objects OBJECT ${library_sources} python_files.c)
 add_library(shardcheck_static STATIC $<TARGET_OBJECTS:objects>)
 add_library(shardcheck_shared SHARED $<TARGET_OBJECTS:objects>)

@@ -13,6 +13,7 @@ enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
     X(record)                                                                                                \
     X(compare)                                                                                               \
     X(show)                                                                                                  \
+    X(train)                                                                                                 \
     /* end of the commands */
 
 #define DECLARE(name) extern const sc_command sc_##name##_command;

@@ -1,4 +1,5 @@
-/* The built-in GPT: Megatron-LM's flags in, its log out. Ranks are threads. docs/engine.md lists the flags. */
+/* The built-in GPT: Megatron-LM's flags in, its log out. Ranks are threads. docs/engine.md lists the flags.
+ */
 #ifndef SC_ENGINE_ENGINE_H
 #define SC_ENGINE_ENGINE_H
 
@@ -6,7 +7,8 @@
 #include "base/text.h"
 #include "tensor/dtype.h"
 
-/* What `--without CAUSE` removes: the run then does in this respect what one rank does with the same flags. */
+/* What `--without CAUSE` removes: the run then does in this respect what one rank does with the same flags.
+ */
 typedef enum {
     SC_WITHOUT_VOCAB_PADDING = 1,
     SC_WITHOUT_INIT_BY_LAYOUT = 2,
@@ -47,7 +49,7 @@ typedef struct {
     double lr, min_lr, beta1, beta2, adam_epsilon, momentum, weight_decay, clip, warmup_fraction;
     int64_t iterations, train_samples, decay_iterations, decay_samples, warmup_iterations, warmup_samples;
     /* Data and reporting. */
-    const char *data_path, *split, *tokenizer, *tensors_folder;
+    const char *data_path, *split, *tokenizer;
     bool mask_end_of_document;
     int64_t log_interval, eval_interval, eval_iterations, exit_interval;
     const char *fault;
@@ -55,6 +57,7 @@ typedef struct {
     int64_t threads;     /* for all ranks together; 0: every core */
     sc_strings ignored;  /* flags that were given and have no effect */
     const struct sc_corpus *corpus;
+    const char *plan; /* the path of a plan to record under; the caller may set it */
 } sc_engine_config;
 
 typedef SC_VEC(double) sc_engine_series;
