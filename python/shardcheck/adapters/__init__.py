@@ -10,7 +10,11 @@ if TYPE_CHECKING:
     from .base import Adapter
 
 # The framework's module, and the file and class of its adapter.
-ADAPTERS = (("torch.distributed.fsdp", "fsdp2", "FullyShard"),)
+ADAPTERS = (
+    ("torch.distributed.fsdp", "fsdp1", "FlatSharding"),
+    ("torch.distributed.fsdp", "fsdp2", "FullyShard"),
+    ("deepspeed", "zero", "DeepSpeed"),
+)
 
 
 def detect() -> list[Adapter]:

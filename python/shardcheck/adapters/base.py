@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,33 +20,32 @@ class Part:
     fields: dict[str, Any] = field(default_factory=dict)  # `whole`, `first`, `split` or `gathered`
 
 
-@dataclass
-class Span:
-    """`count` elements of a part from `first` on, which lie at `offset` in a tensor that an optimizer updates."""
-
-    parameter: Tensor  # a `Part.tensor`
-    first: int
-    offset: int
-    count: int
-
-
 class Adapter:
     """Made at the first pass, if its framework is imported. No method may run a collective."""
+
+    moves_gradients = False  # out of the capture's sight, so that a missing one was not cleared
+
+    def meet(self, module: nn.Module) -> None:
+        """Called for each module of a model, wrappers included and parents first, before it is asked for `parts`."""
 
     def parts(self, module: nn.Module, held: dict[str, Part]) -> dict[str, Part]:
         """The parameters that `module` holds itself, given those that the capture sees there."""
         return held
 
-    def compute_type(self, root: nn.Module | None) -> torch.dtype | None:
-        """The type that a pass casts its weights to."""
+    def compute_type(self) -> torch.dtype | None:
+        """The type that the framework computes in, if the weights and the caller's autocast do not show it."""
         return None
 
     def weights_changed(self) -> None:
-        """The capture has overwritten starting weights: drop any gathered or cast copies."""
+        """The capture may have overwritten starting weights: drop any gathered copies. Every rank gets this call."""
 
-    def spans(self, tensor: Tensor) -> list[Span] | None:
-        """What a master copy or flat shard stands for, or None to leave that to memory and values."""
-        return None
+    def masters(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """Each master copy or flat shard, with the view of the parts' own memory that it stands for."""
+        return ()
+
+    def clip_settings(self) -> Iterable[tuple[Any, str]]:
+        """Each object and attribute that holds the framework's clipping threshold, so that it can be pinned."""
+        return ()
 
     def gradient(self, part: Part) -> Tensor | None:
         """Where backward accumulates this part's gradient, if not in `.grad`: `main_grad`, say."""

@@ -28,29 +28,24 @@ class FullyShard(Adapter):
     def __init__(self) -> None:
         self._groups: dict[int, Any] = {}
         self._managed: dict[tuple[int, str], Any] = {}
-        self._seen: set[int] = set()
 
-    def _discover(self) -> None:
-        for module in list(_composable_state._module_state_mapping):
-            for group in () if id(module) in self._seen else _groups(module):
-                self._groups[id(group)] = group
-                for managed in group.fsdp_params:
-                    info = managed._module_info
-                    holders = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)
-                    self._managed.update({(id(holder), name): managed for holder, name in holders})
-            self._seen.add(id(module))
+    def meet(self, module: nn.Module) -> None:
+        for group in _groups(module):
+            self._groups[id(group)] = group
+            for managed in group.fsdp_params:
+                info = managed._module_info
+                holders = [info.module, *info.shared_modules]
+                for holder, name in zip(holders, [info.param_name, *info.shared_param_names], strict=True):
+                    self._managed[id(holder), name] = managed
 
     def parts(self, module: nn.Module, held: dict[str, Part]) -> dict[str, Part]:
-        if len(self._seen) != len(_composable_state._module_state_mapping):
-            self._discover()
         for name in held:
             if managed := self._managed.get((id(module), name)):
                 held[name] = Part(managed.sharded_param, functools.partial(_sharded, managed), {"gathered": True})
         return held
 
-    def compute_type(self, root: nn.Module | None) -> torch.dtype | None:
-        policies = (group.mp_policy for module in (root.modules() if root else ()) for group in _groups(module))
-        types = [policy.param_dtype for policy in policies if policy.param_dtype]
+    def compute_type(self) -> torch.dtype | None:
+        types = [group.mp_policy.param_dtype for group in self._groups.values() if group.mp_policy.param_dtype]
         return min(types, key=lambda dtype: dtype.itemsize, default=None)
 
     def weights_changed(self) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import compiled, graph, padding, state, weights
+from . import clipping, compiled, graph, padding, state, weights
 from .patching import Function, argument, with_argument, wrap
 from .plan import Plan
 from .tensors import has_values, local
@@ -138,6 +138,7 @@ def _end(session: Session) -> None:
         gradient = backwards.gradient(parameter)
         if gradient is not None and has_values(gradient):
             backwards.norms[parameter] = _norm(gradient)
+    clipping.read_adapters(session)
     session.by_hand.keep_gradients(final=False)
     session.batches.expect_entry()
     session.rounds = 0

@@ -159,7 +159,7 @@ class Batches:
                 self._computed.add(tensor)
 
     def record_inputs(self, current: Pass, arguments: list[tuple[str, Tensor]], at_entry: bool) -> None:
-        given = [(slot, tensor) for slot, tensor in arguments if self.is_data(tensor, trusted=at_entry)]
+        given = [(slot, tensor) for slot, tensor in arguments if tensor.dim() and self.is_data(tensor, at_entry)]
         leading = next((t for _, t in given or arguments if t.dim() and has_values(t)), None)
         if leading is not None and (at_entry or not self._entries):
             given += self._locals(len(local(leading)), {_identity(tensor) for _, tensor in given})

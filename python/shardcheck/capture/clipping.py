@@ -30,6 +30,14 @@ def clip(original: Function, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def read_adapters(session: Session) -> None:
+    for adapter in session.adapters:
+        for owner, name in adapter.clip_settings():
+            given = float(getattr(owner, name) or 0)
+            if given > 0 and (max_norm := threshold(given)) not in (None, given):
+                setattr(owner, name, max_norm)
+
+
 @state.guarded
 def threshold(session: Session, max_norm: float) -> float:
     """Record the clipping threshold, and return the one to use."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..adapters.base import Part, Span
+from ..adapters.base import Part
 from . import matching, naming
 from .structure import Node, Parameter, plain_part
 from .tensors import has_values, local, memory_of, overwrite, same
@@ -60,7 +60,9 @@ class Masters:
         return [found for reference in _tracked if (found := reference()) is not None and not is_wrapper(found)]
 
     def _groups(self) -> list[list[Tensor]]:
-        return [group["params"] for optimizer in self.optimizers() for group in optimizer.param_groups]
+        groups = [group["params"] for optimizer in self.optimizers() for group in optimizer.param_groups]
+        # A framework may give its optimizer these only for the moment of the step.
+        return [*groups, [master for adapter in self.session.adapters for master, _ in adapter.masters()]]
 
     def runs(self, tensor: Tensor) -> list[Run]:
         if id(tensor) in self._mapped:
@@ -72,6 +74,8 @@ class Masters:
 
     def hold_gradients(self) -> bool:
         """Whether gradients that left the model's parameters may have moved here."""
+        if any(adapter.moves_gradients for adapter in self.session.adapters):
+            return True
         return any(t.grad is not None and has_values(t.grad) and bool(t.grad.any()) for t, _ in self._mapped.values())
 
     def adopt(self, late: bool = False) -> list[Parameter]:
@@ -128,11 +132,10 @@ class Masters:
             if part.tensor.requires_grad and id(part.tensor) not in stepped and has_values(part.read())
         }
         unknown = self._unknown()
-        spans: dict[int, list[Span]] = {}
+        views = {id(master): view for adapter in self.session.adapters for master, view in adapter.masters()}
+        spans: dict[int, list[matching.Span]] = {}
         for key, tensor in unknown.items():
-            declared = (adapter.spans(tensor) for adapter in self.session.adapters)
-            found = next((answer for answer in declared if answer is not None), None)
-            if found is not None or (found := matching.by_memory(tensor, candidates.values())):
+            if (found := matching.by_memory(views.get(key, tensor), candidates.values())) or key in views:
                 spans[key] = found
         left = [[t for t in group if id(t) in unknown and id(t) not in spans] for group in self._groups()]
         spans |= matching.by_value(left, list(candidates.values()), self.session.rank, self.session.world)

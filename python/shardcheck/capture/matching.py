@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..adapters.base import Part, Span
+from ..adapters.base import Part
 from .tensors import local, memory_of
 
 ANCHOR = 8  # values that identify a place
 MAX_PADDING = 1024  # zeros between the parameters of a flat buffer
+
+
+@dataclass
+class Span:
+    """`count` elements of a part from `first` on, which lie at `offset` in a tensor that an optimizer updates."""
+
+    parameter: Tensor  # a `Part.tensor`
+    first: int
+    offset: int
+    count: int
 
 
 def by_memory(tensor: Tensor, candidates: Iterable[Part]) -> list[Span]:

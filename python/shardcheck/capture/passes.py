@@ -46,7 +46,7 @@ def _compute_type(session: Session, root: Node, inputs: list[Tensor]) -> tuple[t
     tensors = [parameter.values for node in root.tree() for parameter in node.parameters.values()] or inputs
     device = tensors[0].device.type if tensors else "cpu"
     types = [tensor.dtype for tensor in tensors if tensor.dtype in FINE_TO_COARSE] or [torch.get_default_dtype()]
-    types += [dtype for adapter in session.adapters if (dtype := adapter.compute_type(root.module))]
+    types += [dtype for adapter in session.adapters if (dtype := adapter.compute_type())]
     compute = functools.reduce(coarser, types)
     if compute != torch.float64:
         compute = coarser(compute, autocast_type(device) or compute)

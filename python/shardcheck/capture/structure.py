@@ -90,6 +90,8 @@ class Structure:
         return f"{name}#{taken + 1}" if taken else name
 
     def _grow(self, module: nn.Module, name: str, parent: Node | None) -> Node:
+        for adapter in self.session.adapters:
+            adapter.meet(module)
         node = self.node(module)
         inner = naming.wrapped(module, at_top=parent is None)
         if inner is not None:

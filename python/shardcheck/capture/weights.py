@@ -47,11 +47,10 @@ def start(session: Session, parameters: Iterable[Parameter]) -> None:
             parameter.stirred = True
             parameter.fingerprint = fingerprint(values)
         padding.watch(session, parameter)
-    if any(parameter.stirred for parameter in waiting):
-        session.masters.start()
-        for adapter in session.adapters:
-            adapter.weights_changed()
-        torch.clear_autocast_cache()
+    session.masters.start()
+    for adapter in session.adapters:
+        adapter.weights_changed()
+    torch.clear_autocast_cache()
 
 
 def read(session: Session, parameters: Iterable[Parameter]) -> None:
