@@ -45,6 +45,27 @@ typedef struct sc_sink {
 
 SC_API const char *sc_version(void);
 
+/* The result of a comparison. The caller frees it. */
+typedef struct sc_verdict sc_verdict;
+SC_API void sc_verdict_free(sc_verdict *verdict); /* accepts NULL */
+SC_API sc_answer sc_verdict_answer(const sc_verdict *verdict);
+SC_API const char *sc_verdict_summary(const sc_verdict *verdict); /* one sentence, owned by the verdict */
+
+typedef enum sc_report_format {
+    SC_REPORT_TEXT,
+    SC_REPORT_JSON,
+    SC_REPORT_HTML,
+    SC_REPORT_JUNIT,
+    SC_REPORT_MARKDOWN
+} sc_report_format;
+/* Writes the whole report. The findings and the coverage are in the JSON. */
+SC_API sc_status sc_verdict_report(const sc_verdict *verdict, sc_report_format format, sc_sink out,
+                                   sc_error *err);
+
+/* Judges two traces, with any twins of the reference, or two safetensors files. */
+SC_API sc_status sc_compare(const char *ref, const char *test, const char *const *twins, size_t twin_count,
+                            sc_verdict **out, sc_error *err);
+
 /* Start from SC_CHECK_DEFAULTS. `size` lets later versions add fields. */
 typedef struct sc_check_options {
     size_t size;
@@ -61,6 +82,11 @@ typedef struct sc_check_options {
 } sc_check_options;
 #define SC_CHECK_DEFAULTS                                                                                    \
     {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL}
+
+/* Runs two shell commands for a few steps, and judges them. `ref` may also be the folder of a stored
+ * reference, and `options` may be NULL. It installs no signal handler, and leaves no process behind. */
+SC_API sc_status sc_check(const char *ref, const char *test, const sc_check_options *options,
+                          sc_verdict **out, sc_error *err);
 
 #ifdef __cplusplus
 }

@@ -24,6 +24,11 @@ char *sc_path_absolute(sc_arena *arena, const char *path) {
     return sc_path_join(arena, here, path);
 }
 
+const char *sc_path_parent(sc_arena *arena, const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? sc_strndup(arena, path, SC_MAX((size_t)(slash - path), 1)) : ".";
+}
+
 bool sc_path_exists(const char *path) { return access(path, F_OK) == 0; }
 
 bool sc_is_folder(const char *path) {

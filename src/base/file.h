@@ -13,6 +13,7 @@ typedef SC_VEC(const char *) sc_strings;
 
 char *sc_path_join(sc_arena *arena, const char *folder, const char *name);
 char *sc_path_absolute(sc_arena *arena, const char *path);
+const char *sc_path_parent(sc_arena *arena, const char *path); /* "." for a bare name */
 bool sc_path_exists(const char *path);
 bool sc_is_folder(const char *path);
 

@@ -2,6 +2,7 @@
 #ifndef SC_CLI_CLI_H
 #define SC_CLI_CLI_H
 
+#include "base/text.h"
 #include "judge/verdict.h"
 
 typedef enum {
@@ -46,6 +47,9 @@ typedef struct {
 /* Prints or writes the verdict as the report flags ask, sets the exit code, and frees the verdict. */
 sc_status sc_cli_report(sc_call *call, sc_verdict *verdict, sc_error *err);
 sc_status sc_cli_report_all(sc_call *call, sc_verdict *const *verdicts, size_t count, sc_error *err);
+/* Fails at once if a report could not be written there later. `path` may be NULL. */
+sc_status sc_cli_check_file(sc_call *call, const char *path, sc_error *err);
+sc_status sc_cli_write_file(const char *path, const sc_text *text, sc_error *err);
 /* Whether text for this file descriptor may have colour. */
 bool sc_cli_colour(int file);
 /* From now on Ctrl-C and SIGTERM only leave their number in the place that this returns. */

@@ -3,9 +3,16 @@
 #include <math.h>
 #include <string.h>
 
-static const sc_flag json_flag = {"--json", NULL, SC_FLAG_SWITCH, offsetof(sc_call, json), "print one JSON document"};
+static const sc_flag json_flag = {"--json", NULL, SC_FLAG_SWITCH, offsetof(sc_call, json),
+                                  "print one JSON document"};
 
-static const sc_flag report_flags[] = {{0}};
+static const sc_flag report_flags[] = {
+    {"--markdown", NULL, SC_FLAG_SWITCH, offsetof(sc_call, markdown),
+     "print Markdown, for a pull request or a job summary"},
+    {"--html", "FILE", SC_FLAG_STRING, offsetof(sc_call, html_file),
+     "also write a self-contained page with charts"},
+    {"--junit", "FILE", SC_FLAG_STRING, offsetof(sc_call, junit_file), "also write JUnit XML"},
+    {0}};
 
 sc_known_flags sc_command_flags(sc_arena *arena, const sc_command *command) {
     sc_known_flags known = {0};
@@ -19,10 +26,11 @@ sc_known_flags sc_command_flags(sc_arena *arena, const sc_command *command) {
 
 static bool looks_like_flag(const char *word) { return word[0] == '-' && word[1]; }
 
-static sc_status find_flag(sc_call *call, const sc_command *command, const char *name, sc_known_flag *out, sc_error *err) {
+static sc_status find_flag(sc_call *call, const sc_command *command, const char *name, sc_known_flag *out,
+                           sc_error *err) {
     sc_known_flags known = sc_command_flags(call->arena, command);
     sc_strings names = {0};
-    SC_EACH(const sc_known_flag, candidate, &known) {
+    SC_EACH (const sc_known_flag, candidate, &known) {
         *out = *candidate;
         if (sc_equal(candidate->flag->name, name)) return SC_OK;
         SC_PUSH(call->arena, &names, candidate->flag->name);
@@ -38,7 +46,8 @@ static sc_status store(sc_arena *arena, const sc_flag *flag, void *field, const 
     if (flag->type == SC_FLAG_INTEGER) {
         if (!sc_parse_integer(value, field) || *(int64_t *)field < 0) wanted = "a whole number, 0 or more";
     } else if (flag->type == SC_FLAG_NUMBER) {
-        if (!sc_parse_double(value, field) || !isfinite(*(double *)field) || *(double *)field < 0) wanted = "a number, 0 or more";
+        if (!sc_parse_double(value, field) || !isfinite(*(double *)field) || *(double *)field < 0)
+            wanted = "a number, 0 or more";
     } else if (!*value) {
         wanted = "some text";
     } else if (flag->type == SC_FLAG_STRING) {
@@ -48,11 +57,13 @@ static sc_status store(sc_arena *arena, const sc_flag *flag, void *field, const 
     }
     if (!wanted) return SC_OK;
     const char *hint = sc_format(arena, "`%s %s`: %s", flag->name, flag->value, flag->help);
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "`%s` needs %s, not `%s`", flag->name, wanted, value);
+    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "`%s` needs %s, not `%s`", flag->name, wanted,
+                   value);
 }
 
 /* Reads the flag at words[*at], and leaves *at on its last word. */
-static sc_status read_flag(const sc_command *command, char **words, size_t *at, sc_call *call, sc_error *err) {
+static sc_status read_flag(const sc_command *command, char **words, size_t *at, sc_call *call,
+                           sc_error *err) {
     const char *word = words[*at], *value = strchr(word, '=');
     sc_known_flag known = {0};
     SC_TRY(find_flag(call, command, sc_strndup(call->arena, word, strcspn(word, "=")), &known, err));
@@ -78,10 +89,18 @@ sc_status sc_parse_flags(const sc_command *command, char **words, sc_call *call,
     bool past_flags = !command->flags;
     for (size_t at = 0; words[at]; at++) {
         if (!command->flags && sc_equal(words[at], json_flag.name)) continue;
-        if (past_flags) SC_PUSH(call->arena, &call->rest, words[at]);
-        else if (sc_equal(words[at], "--")) past_flags = true;
-        else if (looks_like_flag(words[at])) SC_TRY(read_flag(command, words, &at, call, err));
-        else SC_PUSH(call->arena, &call->operands, words[at]);
+        if (past_flags)
+            SC_PUSH(call->arena, &call->rest, words[at]);
+        else if (sc_equal(words[at], "--"))
+            past_flags = true;
+        else if (looks_like_flag(words[at]))
+            SC_TRY(read_flag(command, words, &at, call, err));
+        else
+            SC_PUSH(call->arena, &call->operands, words[at]);
     }
+    if (call->json && call->markdown)
+        return sc_fail(err, SC_ERR_USAGE,
+                       &(sc_diag){.hint = "choose one; `--html` and `--junit` write files"},
+                       "`--json` and `--markdown` both print to stdout");
     return SC_OK;
 }

@@ -19,6 +19,10 @@ sc_known_flags sc_command_flags(sc_arena *arena, const sc_command *command);
 /* Fills in the call from the words after the command's name. */
 sc_status sc_parse_flags(const sc_command *command, char **words, sc_call *call, sc_error *err);
 
+void sc_cli_report_failure(sc_call *call, const sc_error *failure);
+/* Prints a script or a page; with `--json`, as the `text` of a document. */
+void sc_cli_print_document(sc_call *call, const sc_text *document);
+
 void sc_help_overview(sc_text *out);
 void sc_help_command(sc_text *out, const sc_command *command);
 

@@ -1,9 +1,7 @@
 #include <signal.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "cli/flags.h"
-#include "report/report.h"
 
 enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
 
@@ -14,6 +12,8 @@ enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
     X(compare)                                                                                               \
     X(show)                                                                                                  \
     X(train)                                                                                                 \
+    X(completion)                                                                                            \
+    X(man)                                                                                                   \
     /* end of the commands */
 
 #define DECLARE(name) extern const sc_command sc_##name##_command;
@@ -86,17 +86,15 @@ static sc_status dispatch(void *context, sc_error *err) {
     SC_TRY(find_command(call->arena, name, &command, err));
     if (has_flag(words, "--help") || has_flag(words, "-h")) return show_help(call, name, err);
     SC_TRY(sc_parse_flags(command, words, call, err));
+    SC_TRY(sc_cli_check_file(call, call->html_file, err));
+    SC_TRY(sc_cli_check_file(call, call->junit_file, err));
     return command->run(call, err);
 }
 
 static sc_status report_failure(void *context, sc_error *err) {
     (void)err;
     invocation *self = context;
-    sc_text text = {.arena = self->call.arena}, json = {.arena = self->call.arena};
-    sc_report_error_text(&text, &self->err, sc_cli_colour(STDERR_FILENO));
-    sc_emit(&self->call.progress, sc_text_string(&text));
-    if (self->call.json) sc_report_error_json(&json, &self->err);
-    sc_emit(&self->call.out, sc_text_string(&json));
+    sc_cli_report_failure(&self->call, &self->err);
     return SC_OK;
 }
 

@@ -5,15 +5,21 @@
 #include "base/file.h"
 
 typedef enum {
-    SC_PHASE_INIT, SC_PHASE_INPUT, SC_PHASE_FORWARD, SC_PHASE_LOSS,
-    SC_PHASE_BACKWARD, SC_PHASE_GRAD, SC_PHASE_NORM, SC_PHASE_UPDATE
+    SC_PHASE_INIT,
+    SC_PHASE_INPUT,
+    SC_PHASE_FORWARD,
+    SC_PHASE_LOSS,
+    SC_PHASE_BACKWARD,
+    SC_PHASE_GRAD,
+    SC_PHASE_NORM,
+    SC_PHASE_UPDATE
 } sc_phase;
 
 typedef SC_VEC(int) sc_ranks;
 
 typedef struct {
-    sc_answer answer; /* its class */
-    const char *kind; /* an id from judge/kinds.c */
+    sc_answer answer;   /* its class */
+    const char *kind;   /* an id from judge/kinds.c */
     const char *tensor; /* in the reference's names; NULL where there is none */
     int64_t step;
     sc_phase phase;
@@ -47,7 +53,7 @@ typedef struct {
     const char *tensor;
     int rows, columns;
     int64_t tensor_rows, tensor_columns;
-    double *cells;                                /* NaN where nothing was compared */
+    double *cells;                               /* NaN where nothing was compared */
     SC_VEC(int64_t) row_borders, column_borders; /* where shards meet, in the tensor's own rows and columns */
 } sc_heat_map;
 
@@ -57,32 +63,33 @@ typedef struct {
     double loss_gap;
 } sc_share;
 
-typedef struct sc_verdict {
+struct sc_verdict {
     sc_arena arena; /* owns everything below */
     sc_answer answer;
     const char *summary;
-    const char *evidence;         /* "tensors", "sketches" or "logs" */
-    const char *ref, *test;       /* what was compared: commands or paths */
-    SC_VEC(sc_finding) findings;  /* the first cause comes first */
-    SC_VEC(sc_fact) facts;        /* the evidence, a line each */
-    sc_strings notes;             /* what was not compared, and what weakens the evidence */
-    const char *next;             /* the next step where no finding gives one */
-    double parameter_coverage;    /* 0 to 1; NaN where there are no parameters to cover */
+    const char *evidence;        /* "tensors", "sketches" or "logs" */
+    const char *ref, *test;      /* what was compared: commands or paths */
+    SC_VEC(sc_finding) findings; /* the first cause comes first */
+    SC_VEC(sc_fact) facts;       /* the evidence, a line each */
+    sc_strings notes;            /* what was not compared, and what weakens the evidence */
+    const char *next;            /* the next step where no finding gives one */
+    double parameter_coverage;   /* 0 to 1; NaN where there are no parameters to cover */
     sc_strings unmatched;
     SC_VEC(sc_reading) readings;
     SC_VEC(sc_curve_point) curve;
     sc_heat_map *heat_map;
-    SC_VEC(sc_share) shares;      /* in after_alignment */
-    sc_strings switched_off;      /* in after_alignment: what pinning replaced, and so did not test */
+    SC_VEC(sc_share) shares;            /* in after_alignment */
+    sc_strings switched_off;            /* in after_alignment: what pinning replaced, and so did not test */
     struct sc_verdict *after_alignment; /* owned */
-} sc_verdict;
+};
 
 sc_verdict *sc_verdict_new(const char *evidence); /* under sc_guard() */
-SC_API void sc_verdict_free(sc_verdict *verdict);
 
-/* Appends a finding with no numbers yet and its kind's usual next step. The pointer holds until the next one. */
-SC_PRINTF(7, 8) sc_finding *sc_verdict_find(sc_verdict *verdict, sc_answer answer, const char *kind, const char *tensor,
-    int64_t step, sc_phase phase, const char *what, ...);
+/* Appends a finding with no numbers yet and its kind's usual next step. The pointer holds until the next one.
+ */
+SC_PRINTF(7, 8)
+sc_finding *sc_verdict_find(sc_verdict *verdict, sc_answer answer, const char *kind, const char *tensor,
+                            int64_t step, sc_phase phase, const char *what, ...);
 SC_PRINTF(3, 4) void sc_verdict_fact(sc_verdict *verdict, const char *label, const char *text, ...);
 SC_PRINTF(2, 3) void sc_verdict_note(sc_verdict *verdict, const char *text, ...); /* repeats are dropped */
 

@@ -3,7 +3,7 @@
 #include "report/report.h"
 #include "report/wording.h"
 
-enum { WIDTH = 110, LABEL_WIDTH = 12, MOST_FINDINGS = 5, MOST_NOTES = 6, MOST_NAMES = 4 };
+enum { WIDTH = 110, LABEL_WIDTH = 12, MOST_FINDINGS = 5, MOST_NOTES = 6 };
 
 static const char *const RED = "1;31", *const BLUE = "1;34", *const DIM = "2";
 
@@ -13,11 +13,14 @@ typedef struct {
 } screen;
 
 static void paint(const screen *to, const char *style, const char *text) {
-    if (to->colour) sc_text_printf(to->out, "\x1b[%sm%s\x1b[0m", style, text);
-    else sc_text_add(to->out, text);
+    if (to->colour)
+        sc_text_printf(to->out, "\x1b[%sm%s\x1b[0m", style, text);
+    else
+        sc_text_add(to->out, text);
 }
 
-/* Ends the line that stands at column `indent`. Words in backticks stay together, so that they can be copied. */
+/* Ends the line that stands at column `indent`. Words in backticks stay together, so that they can be copied.
+ */
 static void wrap(const screen *to, size_t indent, const char *users_text) {
     const char *text = sc_printable(to->out->arena, users_text ? users_text : "", false);
     for (size_t column = indent; *text;) {
@@ -52,24 +55,14 @@ static void headline(const screen *to, const sc_verdict *verdict) {
     sc_text_printf(to->out, ": %s\n", sc_printable(to->out->arena, verdict->summary, false));
 }
 
-static void first_finding(const screen *to, const sc_verdict *verdict) {
-    sc_arena *arena = to->out->arena;
-    const sc_finding *first = verdict->findings.items;
-    if (first->what && !strstr(verdict->summary, first->what)) row(to, "seen", first->what);
-    row(to, "where", sc_finding_place(arena, first));
-    const char *numbers = sc_finding_numbers(arena, first);
-    row(to, "kind", *numbers ? sc_format(arena, "%s (%s)", first->kind, numbers) : first->kind);
-    if (first->consequences)
-        row(to, "knock-on", sc_format(arena, "%d later difference%s from it", first->consequences,
-                                      first->consequences == 1 ? " follows" : "s follow"));
-}
-
 static void other_findings(const screen *to, const sc_verdict *verdict) {
     sc_arena *arena = to->out->arena;
     size_t shown = SC_MIN(verdict->findings.count, MOST_FINDINGS);
     for (size_t i = 1; i < shown; i++) {
         const sc_finding *finding = &verdict->findings.items[i];
-        row(to, sc_format(arena, "also %s", finding->answer == SC_INCONCLUSIVE ? "" : sc_answer_name(finding->answer)),
+        row(to,
+            sc_format(arena, "also %s",
+                      finding->answer == SC_INCONCLUSIVE ? "" : sc_answer_name(finding->answer)),
             sc_format(arena, "%s (%s; %s)", finding->what, finding->kind, sc_finding_place(arena, finding)));
         if (finding->next && !sc_equal(finding->next, finding[-1].next))
             row(to, "", sc_format(arena, "next: %s", finding->next));
@@ -80,24 +73,21 @@ static void other_findings(const screen *to, const sc_verdict *verdict) {
 
 static void notes(const screen *to, const sc_verdict *verdict, const sc_verdict *told) {
     size_t count = 0;
-    SC_EACH(const char *, note, &verdict->notes) {
+    SC_EACH (const char *, note, &verdict->notes) {
         bool repeated = false;
-        for (size_t i = 0; told && i < told->notes.count; i++) repeated |= sc_equal(*note, told->notes.items[i]);
+        for (size_t i = 0; told && i < told->notes.count; i++)
+            repeated |= sc_equal(*note, told->notes.items[i]);
         if (!repeated && count++ < MOST_NOTES) row(to, "note", *note);
     }
-    if (count > MOST_NOTES) row(to, "note", sc_format(to->out->arena, "%zu more; `--json` lists them", count - MOST_NOTES));
+    if (count > MOST_NOTES)
+        row(to, "note", sc_format(to->out->arena, "%zu more; `--json` lists them", count - MOST_NOTES));
 }
 
 /* `outer` is the verdict that this one is the pinned rerun of; what it said is not said again. */
 static void body(const screen *to, const sc_verdict *verdict, const sc_verdict *outer) {
-    sc_arena *arena = to->out->arena;
     headline(to, verdict);
-    if (verdict->findings.count) first_finding(to, verdict);
-    SC_EACH(const sc_fact, fact, &verdict->facts) row(to, fact->label, fact->text);
-    SC_EACH(const sc_share, share, &verdict->shares)
-        row(to, share == verdict->shares.items ? "loss gap" : "", sc_format(arena, "%+.2e from %s", share->loss_gap, share->cause));
-    if (verdict->unmatched.count) row(to, "unmatched", sc_name_list(arena, &verdict->unmatched, MOST_NAMES));
-    if (verdict->switched_off.count) row(to, "not tested", sc_name_list(arena, &verdict->switched_off, SIZE_MAX));
+    sc_report_rows rows = sc_evidence_rows(to->out->arena, verdict);
+    SC_EACH (const sc_fact, fact, &rows) row(to, fact->label, fact->text);
     const char *next = sc_next_step(verdict);
     if (next && !(outer && sc_equal(next, sc_next_step(outer)))) row(to, "next", next);
     other_findings(to, verdict);

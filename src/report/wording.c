@@ -2,15 +2,18 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "report/report.h"
 
-enum { MOST_RANK_RANGES = 6 };
+enum { MOST_RANK_RANGES = 6, MOST_NAMES = 4 };
 
 const char *sc_answer_label(sc_answer answer) {
-    static const char *const labels[] = {
-        [SC_ROUNDING] = "ROUNDING", [SC_BUG] = "BUG", [SC_SETUP] = "SETUP", [SC_INCONCLUSIVE] = "INCONCLUSIVE"};
+    static const char *const labels[] = {[SC_ROUNDING] = "ROUNDING",
+                                         [SC_BUG] = "BUG",
+                                         [SC_SETUP] = "SETUP",
+                                         [SC_INCONCLUSIVE] = "INCONCLUSIVE"};
     return labels[answer];
 }
 
@@ -75,4 +78,33 @@ const char *sc_name_list(sc_arena *arena, const sc_strings *names, size_t most) 
 const char *sc_next_step(const sc_verdict *verdict) {
     if (verdict->findings.count && verdict->findings.items[0].next) return verdict->findings.items[0].next;
     return verdict->next;
+}
+
+static void add_row(sc_arena *arena, sc_report_rows *rows, const char *label, const char *text) {
+    SC_PUSH(arena, rows, (sc_fact){label, text});
+}
+
+sc_report_rows sc_evidence_rows(sc_arena *arena, const sc_verdict *verdict) {
+    sc_report_rows rows = {0};
+    if (verdict->findings.count) {
+        const sc_finding *first = verdict->findings.items;
+        const char *numbers = sc_finding_numbers(arena, first);
+        if (!strstr(verdict->summary, first->what)) add_row(arena, &rows, "seen", first->what);
+        add_row(arena, &rows, "where", sc_finding_place(arena, first));
+        add_row(arena, &rows, "kind",
+                *numbers ? sc_format(arena, "%s (%s)", first->kind, numbers) : first->kind);
+        if (first->consequences)
+            add_row(arena, &rows, "knock-on",
+                    sc_format(arena, "%d later difference%s from it", first->consequences,
+                              first->consequences == 1 ? " follows" : "s follow"));
+    }
+    SC_EACH (const sc_fact, fact, &verdict->facts) add_row(arena, &rows, fact->label, fact->text);
+    SC_EACH (const sc_share, share, &verdict->shares)
+        add_row(arena, &rows, share == verdict->shares.items ? "loss gap" : "",
+                sc_format(arena, "%+.2e from %s", share->loss_gap, share->cause));
+    if (verdict->unmatched.count)
+        add_row(arena, &rows, "unmatched", sc_name_list(arena, &verdict->unmatched, MOST_NAMES));
+    if (verdict->switched_off.count)
+        add_row(arena, &rows, "not tested", sc_name_list(arena, &verdict->switched_off, SIZE_MAX));
+    return rows;
 }

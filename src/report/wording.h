@@ -11,6 +11,9 @@ const char *sc_finding_place(sc_arena *arena, const sc_finding *finding);
 const char *sc_finding_numbers(sc_arena *arena, const sc_finding *finding);
 /* The first `most` names and a count of the rest. */
 const char *sc_name_list(sc_arena *arena, const sc_strings *names, size_t most);
+typedef SC_VEC(sc_fact) sc_report_rows;
+/* What stands between the summary and the next step. An empty label continues the row above. */
+sc_report_rows sc_evidence_rows(sc_arena *arena, const sc_verdict *verdict);
 const char *sc_next_step(const sc_verdict *verdict); /* NULL if there is none */
 
 #endif

@@ -16,18 +16,13 @@
 #define LIBRARY_NAME "libshardcheck.so"
 #endif
 
-static const char *folder_of(sc_arena *arena, const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? sc_strndup(arena, path, (size_t)(slash - path)) : ".";
-}
-
 static void add_neighbours(sc_arena *arena, const char *program, sc_strings *candidates) {
     static const char *const places[] = {".", "../lib", "../" SC_LIBRARY_FOLDER};
     char resolved[PATH_MAX];
     if (!program || !realpath(program, resolved)) return;
     for (size_t i = 0; i < SC_COUNT(places); i++)
         SC_PUSH(arena, candidates,
-                sc_format(arena, "%s/%s/" LIBRARY_NAME, folder_of(arena, resolved), places[i]));
+                sc_format(arena, "%s/%s/" LIBRARY_NAME, sc_path_parent(arena, resolved), places[i]));
 }
 
 static sc_status map_library(sc_arena *arena, sc_bytes *out, sc_error *err) {
@@ -52,7 +47,7 @@ static sc_status write_files(sc_arena *arena, const char *folder, sc_bytes libra
         /* Python looks for this one at the top. */
         bool is_hook = sc_equal(file->path, "shardcheck/inject/sitecustomize.py");
         const char *path = sc_path_join(arena, folder, is_hook ? "sitecustomize.py" : file->path);
-        SC_TRY(sc_folder_make(folder_of(arena, path), err));
+        SC_TRY(sc_folder_make(sc_path_parent(arena, path), err));
         SC_TRY(sc_file_write(path, file->data, file->size, 0666, err));
     }
     return sc_file_write(sc_path_join(arena, folder, LIBRARY_NAME), library.data, library.size, 0777, err);

@@ -72,10 +72,16 @@ class Entry:
         return False
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self._place.path) if follow_symlinks and self.is_symlink() else stat.S_ISDIR(self._place.mode)
+        return (
+            os.path.isdir(self._place.path) if follow_symlinks and self.is_symlink() else stat.S_ISDIR(self._place.mode)
+        )
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self._place.path) if follow_symlinks and self.is_symlink() else stat.S_ISREG(self._place.mode)
+        return (
+            os.path.isfile(self._place.path)
+            if follow_symlinks and self.is_symlink()
+            else stat.S_ISREG(self._place.mode)
+        )
 
 
 class Entries(Iterator[Entry]):
@@ -127,7 +133,9 @@ class Calls:
         if isinstance(path, int):
             return call(path, *args, **options)
         follow = options.get("follow_symlinks", call is not posix.lchown)
-        return call(self._overlay.writable(self._find(path, options.pop("dir_fd", None), follow, exists=True)), *args, **options)
+        return call(
+            self._overlay.writable(self._find(path, options.pop("dir_fd", None), follow, exists=True)), *args, **options
+        )
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
         if not flags & WRITING:
@@ -153,11 +161,21 @@ class Calls:
         self._overlay.remove(place)
 
     def rename(self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
-        self._overlay.move(self._find(src, src_dir_fd, follow=False, exists=True), self._find(dst, dst_dir_fd, follow=False))
+        self._overlay.move(
+            self._find(src, src_dir_fd, follow=False, exists=True), self._find(dst, dst_dir_fd, follow=False)
+        )
 
     remove, replace = unlink, rename
 
-    def link(self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None, follow_symlinks: bool = True) -> None:
+    def link(
+        self,
+        src: Any,
+        dst: Any,
+        *,
+        src_dir_fd: int | None = None,
+        dst_dir_fd: int | None = None,
+        follow_symlinks: bool = True,
+    ) -> None:
         source = self._find(src, src_dir_fd, follow_symlinks, exists=True)
         target = self._find(dst, dst_dir_fd, follow=False, exists=False)
         if source.users or source.free != target.free:  # a true link would let writes reach the user's file

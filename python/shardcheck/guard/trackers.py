@@ -22,7 +22,10 @@ def _force(name: str, forced: dict[str, object], module: ModuleType) -> None:
     @functools.wraps(original)
     def function(*args: Any, **options: Any) -> Any:
         positional = list(signature.parameters)[: len(args)]
-        args = tuple(forced.get(name, value) for name, value in zip(positional, args, strict=False)) + args[len(positional) :]
+        args = (
+            tuple(forced.get(name, value) for name, value in zip(positional, args, strict=False))
+            + args[len(positional) :]
+        )
         return original(*args, **options | {name: value for name, value in forced.items() if name not in positional})
 
     is_class_method = inspect.isclass(owner) and inspect.ismethod(original)
@@ -54,7 +57,11 @@ def silence(scratch: str) -> None:
     forced: tuple[tuple[str, str, dict[str, object]], ...] = (
         ("wandb", "init", {"mode": "disabled"}),
         ("mlflow.tracking._tracking_service.registry", "TrackingStoreRegistry.get_store", {"store_uri": mlflow_store}),
-        ("mlflow.tracking._model_registry.registry", "ModelRegistryStoreRegistry.get_store", {"store_uri": mlflow_store}),
+        (
+            "mlflow.tracking._model_registry.registry",
+            "ModelRegistryStoreRegistry.get_store",
+            {"store_uri": mlflow_store},
+        ),
         ("comet_ml", "Experiment.__init__", {"disabled": True}),
         ("comet_ml", "start", {"online": False}),
         ("neptune", "Run.__init__", {"mode": "debug"}),

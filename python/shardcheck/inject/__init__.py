@@ -22,7 +22,9 @@ def _or_exit(what: str, work: Callable[[], None]) -> None:
 
         traceback.print_exc()
         message = " ".join(f"{what} did not start: {type(error).__name__}: {error}".split())
-        signs.leave("failed", f"{message}\nit needs Python 3.10 and PyTorch 2.2 or later, on this machine's kind of system\n")
+        signs.leave(
+            "failed", f"{message}\nit needs Python 3.10 and PyTorch 2.2 or later, on this machine's kind of system\n"
+        )
         sys.stderr.flush()
         os._exit(1)
 

@@ -20,7 +20,11 @@ _all_closed = False
 def all_closed(world: int) -> bool:
     """Whether every rank has called this, which each does once its record is closed."""
     global _asked_at, _all_closed
-    if _store is not None and not _all_closed and (_asked_at is None or time.monotonic() > _asked_at + ASK_EVERY_SECONDS):
+    if (
+        _store is not None
+        and not _all_closed
+        and (_asked_at is None or time.monotonic() > _asked_at + ASK_EVERY_SECONDS)
+    ):
         first, _asked_at = _asked_at is None, time.monotonic()
         try:
             _all_closed = _store.add("shardcheck/closed", int(first)) >= world

@@ -1,0 +1,62 @@
+# The front door. `make` needs a C compiler and CMake; the other targets also need Python 3.10 or later.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+PREFIX ?= /usr/local
+CMAKE_FLAGS ?=
+
+TOOLS = $(abspath $(VENV))/bin
+IN_VENV = PATH="$(CURDIR)/build:$(TOOLS):$$PATH"
+C_FILES = $(shell find include src tests bench examples -name '*.[ch]' | sort)
+
+.PHONY: all configure install test test-c test-python demo lint format sanitize clean
+
+all: configure
+	cmake --build build -j $(JOBS) --target shardcheck
+
+configure:
+	cmake -S . -B build -DCMAKE_INSTALL_PREFIX="$(PREFIX)" $(CMAKE_FLAGS)
+
+install: all
+	cmake --install build
+
+$(VENV)/.installed: requirements-test.txt
+	$(PYTHON) -m venv $(VENV)
+	$(TOOLS)/python -m pip install --quiet --disable-pip-version-check -r requirements-test.txt
+	touch $@
+
+test: test-c test-python
+
+test-c: configure
+	cmake --build build -j $(JOBS)
+	cd build && ctest --output-on-failure -j $(JOBS)
+
+test-python: all $(VENV)/.installed
+	$(IN_VENV) OMP_NUM_THREADS=1 python -m pytest -n $(JOBS) --dist worksteal --durations 10
+
+demo: all $(VENV)/.installed
+	$(IN_VENV) sh examples/demo.sh
+
+lint: configure $(VENV)/.installed
+	$(TOOLS)/ruff check .
+	$(TOOLS)/ruff format --check .
+	$(TOOLS)/mypy
+	@$(TOOLS)/clang-format --dry-run --Werror $(C_FILES)
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $(JOBS) $(TOOLS)/clang-tidy --quiet -p build
+
+format: $(VENV)/.installed
+	$(TOOLS)/ruff format .
+	@$(TOOLS)/clang-format -i $(C_FILES)
+
+# The C tests under AddressSanitizer and UBSan, then those with threads under ThreadSanitizer.
+THREADED_TESTS = $(basename $(notdir $(wildcard tests/c/test_base.c tests/c/test_engine*.c)))
+sanitize:
+	cmake -S . -B build-asan -DSHARDCHECK_SANITIZE=address,undefined $(CMAKE_FLAGS)
+	cmake --build build-asan -j $(JOBS) --target c_tests
+	cd build-asan && ctest --output-on-failure -j $(JOBS)
+	cmake -S . -B build-tsan -DSHARDCHECK_SANITIZE=thread $(CMAKE_FLAGS)
+	cmake --build build-tsan -j $(JOBS) --target $(THREADED_TESTS)
+	for test in $(THREADED_TESTS); do build-tsan/$$test || exit 1; done
+
+clean:
+	rm -rf build build-asan build-tsan

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.16)
+project(check_pair C)
+find_package(shardcheck REQUIRED)
+add_executable(check_pair check_pair.c)
+target_link_libraries(check_pair shardcheck::shardcheck)

@@ -1,0 +1,119 @@
+#include <math.h>
+
+#include "report/markup.h"
+#include "report/report.h"
+#include "report/wording.h"
+
+enum { MOST_ITEMS = 100 };
+
+static void add_term(sc_text *out, const char *term, const char *html) {
+    if (*html) sc_text_printf(out, "<dt>%s</dt><dd>%s</dd>\n", sc_markup(out->arena, term), html);
+}
+
+static const char *code(sc_arena *arena, const char *text) {
+    return text ? sc_format(arena, "<code>%s</code>", sc_markup(arena, text)) : "";
+}
+
+static void add_header(sc_text *out, const sc_verdict *verdict, const char *context) {
+    sc_arena *arena = out->arena;
+    sc_text_printf(out,
+                   "<header class=\"%s\"><div>%s <span class=\"soft\">%s</span></div>\n<h1>%s</h1>\n<dl>",
+                   sc_answer_name(verdict->answer), sc_html_badge(arena, verdict->answer), context,
+                   sc_html_prose(arena, verdict->summary));
+    sc_report_rows rows = sc_evidence_rows(arena, verdict);
+    SC_EACH (const sc_fact, row, &rows) add_term(out, row->label, sc_html_prose(arena, row->text));
+    if (sc_next_step(verdict))
+        add_term(out, "next", sc_format(arena, "<b>%s</b>", sc_html_prose(arena, sc_next_step(verdict))));
+    add_term(out, "reference", code(arena, verdict->ref));
+    add_term(out, "test", code(arena, verdict->test));
+    sc_text_add(out, "</dl></header>\n");
+}
+
+static void add_findings(sc_text *out, const sc_verdict *verdict, bool set_up, const char *heading) {
+    sc_arena *arena = out->arena;
+    size_t count = 0;
+    SC_EACH (const sc_finding, finding, &verdict->findings) {
+        bool in_header = finding == verdict->findings.items && !set_up;
+        if ((finding->answer == SC_SETUP) != set_up || in_header || count++ >= MOST_ITEMS) continue;
+        if (count == 1)
+            sc_text_printf(out, "<h2>%s</h2>\n<table><tr><th>Class<th>What was seen<th>Next</tr>\n", heading);
+        sc_text_printf(out, "<tr><td>%s<td>%s<div class=\"soft\">%s; %s. %s</div><td>%s</tr>\n",
+                       sc_html_badge(arena, finding->answer), sc_html_prose(arena, finding->what),
+                       code(arena, finding->kind), sc_html_prose(arena, sc_finding_place(arena, finding)),
+                       sc_finding_numbers(arena, finding), sc_html_prose(arena, finding->next));
+    }
+    if (count) sc_text_add(out, "</table>\n");
+    if (count > MOST_ITEMS)
+        sc_text_printf(out, "<p>And %zu more; <code>--json</code> lists them.</p>\n", count - MOST_ITEMS);
+}
+
+static void add_limits(sc_text *out, const sc_verdict *verdict) {
+    sc_arena *arena = out->arena;
+    sc_text_printf(out, "<h2>What was not compared</h2>\n<ul><li>The evidence is %s",
+                   sc_markup(arena, verdict->evidence));
+    if (!isnan(verdict->parameter_coverage))
+        sc_text_printf(out, ", and covers %g%% of the parameters",
+                       floor(verdict->parameter_coverage * 1000) / 10);
+    sc_text_add(out, ".\n");
+    if (verdict->unmatched.count)
+        sc_text_printf(out, "<li>Unmatched: %s\n",
+                       code(arena, sc_name_list(arena, &verdict->unmatched, MOST_ITEMS)));
+    if (verdict->switched_off.count)
+        sc_text_printf(out, "<li>Pinned, and so not tested: %s\n",
+                       sc_html_prose(arena, sc_name_list(arena, &verdict->switched_off, MOST_ITEMS)));
+    for (size_t i = 0; i < SC_MIN(verdict->notes.count, MOST_ITEMS); i++)
+        sc_text_printf(out, "<li>%s\n", sc_html_prose(arena, verdict->notes.items[i]));
+    if (verdict->notes.count > MOST_ITEMS)
+        sc_text_printf(out, "<li>And %zu more notes.\n", verdict->notes.count - MOST_ITEMS);
+    sc_text_add(out, "</ul>\n");
+}
+
+static void add_verdict(sc_text *out, const sc_verdict *verdict, const char *id, const char *context) {
+    sc_text_printf(out, "<section id=\"%s\">", id);
+    add_header(out, verdict, context);
+    const char *aligned_id = sc_format(out->arena, "%s-aligned", id);
+    if (verdict->after_alignment)
+        sc_text_printf(out, "<p><a href=\"#%s\">After alignment</a>: %s %s</p>\n", aligned_id,
+                       sc_html_badge(out->arena, verdict->after_alignment->answer),
+                       sc_html_prose(out->arena, verdict->after_alignment->summary));
+    sc_html_readings(out, verdict);
+    sc_html_heat_map(out, verdict->heat_map);
+    sc_html_curves(out, verdict->curve.items, verdict->curve.count);
+    add_findings(out, verdict, true, "Set-up differences");
+    add_findings(out, verdict, false, "Other findings");
+    add_limits(out, verdict);
+    sc_text_add(out, "</section>\n");
+    if (verdict->after_alignment)
+        add_verdict(out, verdict->after_alignment, aligned_id,
+                    "after alignment, with the set-up pinned to the reference's");
+}
+
+static void add_index(sc_text *out, sc_verdicts verdicts) {
+    sc_arena *arena = out->arena;
+    sc_text_printf(out, "<section><h1>%zu tests against one reference</h1><table>\n", verdicts.count);
+    for (size_t i = 0; i < verdicts.count; i++) {
+        const sc_verdict *verdict = verdicts.items[i];
+        sc_text_printf(out, "<tr><td>%s<td><a href=\"#test%zu\">%s</a><div>%s</div></tr>\n",
+                       sc_html_badge(arena, verdict->answer), i + 1, code(arena, verdict->test),
+                       sc_html_prose(arena, verdict->summary));
+    }
+    sc_text_add(out, "</table></section>\n");
+}
+
+void sc_report_html(sc_text *out, sc_verdicts verdicts) {
+    sc_html_begin(out, sc_answer_name(sc_gravest(verdicts)->answer));
+    if (verdicts.count > 1) add_index(out, verdicts);
+    for (size_t i = 0; i < verdicts.count; i++)
+        add_verdict(out, verdicts.items[i], sc_format(out->arena, "test%zu", i + 1),
+                    verdicts.count > 1 ? sc_format(out->arena, "test %zu", i + 1) : "");
+    sc_html_end(out);
+}
+
+void sc_report_error_html(sc_text *out, const sc_error *err) {
+    sc_text text = {.arena = out->arena};
+    sc_report_error_text(&text, err, false);
+    sc_html_begin(out, "no verdict");
+    sc_text_printf(out, "<header><h1>There is no verdict</h1><pre>%s</pre></header>\n",
+                   sc_markup(out->arena, text.data));
+    sc_html_end(out);
+}

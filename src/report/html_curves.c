@@ -1,0 +1,96 @@
+/* Loss and gradient norm by step. */
+#include <math.h>
+
+#include "report/markup.h"
+#include "report/svg.h"
+
+enum { BOTTOM = 160, LEVELS = 4, MOST_DOTS = 40 };
+
+typedef double (*series)(const sc_curve_point *point);
+
+static double ref_loss(const sc_curve_point *point) { return point->ref_loss; }
+static double test_loss(const sc_curve_point *point) { return point->test_loss; }
+static double loss_gap(const sc_curve_point *point) { return point->test_loss - point->ref_loss; }
+static double ref_norm(const sc_curve_point *point) { return point->ref_norm; }
+static double test_norm(const sc_curve_point *point) { return point->test_norm; }
+
+typedef struct {
+    const sc_curve_point *points;
+    size_t count;
+    double first, last, low, high;
+} frame;
+
+static int x_of(const frame *view, int64_t step) {
+    return SC_CHART_LEFT + (view->last > view->first ? (int)(((double)step - view->first) /
+                                                             (view->last - view->first) * SC_CHART_WIDTH)
+                                                     : SC_CHART_WIDTH / 2);
+}
+
+/* In halves, so that the widest range cannot overflow. */
+static int y_of(const frame *view, double value) {
+    double part =
+        view->high / 2 > view->low / 2 ? (value / 2 - view->low / 2) / (view->high / 2 - view->low / 2) : 0.5;
+    return BOTTOM - (int)lround(part * (BOTTOM - SC_CHART_TOP));
+}
+
+static void widen(frame *view, series value_at) {
+    for (size_t i = 0; value_at && i < view->count; i++) {
+        double value = value_at(&view->points[i]);
+        view->first = fmin(view->first, (double)view->points[i].step);
+        view->last = fmax(view->last, (double)view->points[i].step);
+        if (!isfinite(value)) continue;
+        view->low = fmin(view->low, value);
+        view->high = fmax(view->high, value);
+    }
+}
+
+/* Steps that share a pixel keep their extremes, so that no spike is lost. */
+static void add_line(sc_text *out, const frame *view, series value_at, const char *style) {
+    sc_text dots = {.arena = out->arena};
+    sc_text_printf(out, "<path class=\"line %s\" d=\"", style);
+    char verb = 'M';
+    for (size_t i = 0; i < view->count;) {
+        int x = x_of(view, view->points[i].step), top = BOTTOM + 1, bottom = 0;
+        for (; i < view->count && x_of(view, view->points[i].step) == x; i++) {
+            double value = value_at(&view->points[i]);
+            if (!isfinite(value)) continue;
+            top = SC_MIN(top, y_of(view, value));
+            bottom = SC_MAX(bottom, y_of(view, value));
+        }
+        if (top > bottom) continue;
+        sc_text_printf(out, "%c%d %d", verb, x, top);
+        if (bottom > top) sc_text_printf(out, "V%d", bottom);
+        if (view->count <= MOST_DOTS && *style)
+            sc_text_printf(&dots, "<circle class=\"dot\" cx=\"%d\" cy=\"%d\" r=\"3\"/>", x, top);
+        verb = 'L';
+    }
+    sc_text_printf(out, "\"/>%s\n", sc_text_string(&dots));
+}
+
+static void add_chart(sc_text *out, const sc_curve_point *points, size_t count, const char *caption,
+                      series ref, series test) {
+    frame view = {points, count, INFINITY, -INFINITY, INFINITY, -INFINITY};
+    widen(&view, ref);
+    widen(&view, test);
+    if (view.low > view.high) return;
+    sc_chart_begin(out, caption, BOTTOM);
+    for (int level = 0; level <= (view.high > view.low ? LEVELS : 0); level++) {
+        double value = view.low / LEVELS * (LEVELS - level) + view.high / LEVELS * level;
+        sc_chart_level(out, y_of(&view, value), sc_format(out->arena, ref ? "%.5g" : "%.1e", value));
+    }
+    if (ref) add_line(out, &view, ref, "");
+    add_line(out, &view, test, ref ? "test dashed" : "test");
+    sc_chart_label(out, SC_CHART_LEFT, BOTTOM + 20, "start", sc_format(out->arena, "step %.0f", view.first));
+    sc_chart_label(out, SC_CHART_RIGHT, BOTTOM + 20, "end", sc_format(out->arena, "step %.0f", view.last));
+    sc_chart_end(out);
+}
+
+void sc_html_curves(sc_text *out, const sc_curve_point *points, size_t count) {
+    if (!count) return;
+    sc_text_add(out, "<h2>Loss and gradient norm</h2>\n<p class=\"soft\">The solid line is the reference, "
+                     "and the dashed one the test. "
+                     "Values that are not finite are left out.</p>\n");
+    add_chart(out, points, count, "Loss", ref_loss, test_loss);
+    add_chart(out, points, count, "Loss, test less reference", NULL, loss_gap);
+    add_chart(out, points, count, "Gradient norm", ref_norm, test_norm);
+}

@@ -1,0 +1,91 @@
+#include "report/markup.h"
+
+#include <string.h>
+
+#include "report/wording.h"
+
+static const char STYLE[] =
+    ":root{color-scheme:light "
+    "dark;--ink:#1b1f24;--soft:#57606a;--page:#fff;--panel:#f5f6f8;--rule:#d4d8dd;--band:#c9dcf2;"
+    "--mark:#1f5fa8;--rounding:#17703a;--bug:#b3201d;--setup:#8a5a00;--inconclusive:#5747a8}\n"
+    "@media(prefers-color-scheme:dark){:root{--ink:#e6e9ed;--soft:#9ba5b0;--page:#111418;--panel:#1b2027;--"
+    "rule:#39414b;"
+    "--band:#24405e;--mark:#7db4f5;--rounding:#5fd08a;--bug:#ff8a80;--setup:#f0bd55;--inconclusive:#b8a9ff}}"
+    "\n"
+    "body{margin:0;background:var(--page);color:var(--ink);font:15px/1.5 system-ui,sans-serif}\n"
+    "main{max-width:920px;margin:auto;padding:24px 20px;overflow-wrap:anywhere}\n"
+    "h1{font-size:21px;line-height:1.35;margin:10px 0 14px}h2{font-size:17px;margin:30px 0 6px}\n"
+    "code,pre{font:.92em ui-monospace,monospace}pre{white-space:pre-wrap}\n"
+    "header{background:var(--panel);border-left:6px solid;padding:16px "
+    "20px;border-radius:4px}header>*{color:var(--ink)}\n"
+    "section+section{margin-top:44px}\n"
+    ".badge{display:inline-block;border:2px solid;border-radius:4px;padding:0 "
+    "8px;font-weight:700;white-space:nowrap}\n"
+    ".rounding{color:var(--rounding)}.bug{color:var(--bug)}.setup{color:var(--setup)}.inconclusive{color:var("
+    "--inconclusive)}\n"
+    "dl{display:grid;grid-template-columns:7.5em 1fr;gap:3px "
+    "14px;margin:0}dd{margin:0}dt,.soft,footer{color:var(--soft)}\n"
+    "table{border-collapse:collapse;width:100%;margin:8px 0}\n"
+    "th,td{text-align:left;vertical-align:top;padding:5px 12px 5px 0;border-bottom:1px solid var(--rule)}\n"
+    "th{color:var(--soft);font-weight:600}.number{text-align:right;white-space:nowrap;font-variant-numeric:"
+    "tabular-nums}\n"
+    "a{color:var(--mark)}figure{margin:12px 0}figcaption{font-weight:600}summary{cursor:pointer}p{margin:6px "
+    "0}\n"
+    "footer{margin-top:36px;font-size:13px}svg{width:100%;height:auto;display:block}\n"
+    "svg text{fill:var(--soft);font-size:12px}.grid{stroke:var(--rule)}.band{fill:var(--band)}\n"
+    ".line{fill:none;stroke:var(--ink);stroke-width:1.4}.dashed{stroke-dasharray:6 "
+    "4}.line.test{stroke:var(--mark);stroke-width:2}\n"
+    ".dot{fill:var(--mark)}.over{fill:var(--bug)}.cells{fill:var(--bug);shape-rendering:crispEdges}\n"
+    ".frame{fill:none;stroke:var(--soft)}\n";
+
+const char *sc_markup(sc_arena *arena, const char *text) {
+    static const char special[] = "&<>\"'";
+    static const char *const entities[] = {"&amp;", "&lt;", "&gt;", "&quot;", "&#39;"};
+    sc_text out = {.arena = arena};
+    for (const char *at = sc_printable(arena, text ? text : "", true); *at; at++) {
+        const char *found = strchr(special, *at);
+        if (found) {
+            sc_text_add(&out, entities[found - special]);
+        } else if (sc_starts_with(at, "\xef\xbf\xbe") ||
+                   sc_starts_with(at, "\xef\xbf\xbf")) { /* XML forbids these two */
+            sc_text_add(&out, "?");
+            at += 2;
+        } else {
+            sc_text_append(&out, at, 1);
+        }
+    }
+    return sc_text_string(&out);
+}
+
+const char *sc_html_prose(sc_arena *arena, const char *text) {
+    sc_text out = {.arena = arena};
+    const char *rest = sc_markup(arena, text), *open = NULL, *close = NULL;
+    while ((open = strchr(rest, '`')) && (close = strchr(open + 1, '`'))) {
+        sc_text_printf(&out, "%.*s<code>%.*s</code>", (int)(open - rest), rest, (int)(close - open - 1),
+                       open + 1);
+        rest = close + 1;
+    }
+    sc_text_add(&out, rest);
+    return out.data;
+}
+
+void sc_html_begin(sc_text *out, const char *title) {
+    sc_text_printf(out,
+                   "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
+                   "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src "
+                   "'unsafe-inline'\">\n"
+                   "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
+                   "<title>shardcheck: %s</title>\n<style>\n%s</style></head>\n<body><main>\n",
+                   sc_markup(out->arena, title), STYLE);
+}
+
+void sc_html_end(sc_text *out) {
+    sc_text_printf(out, "<footer>shardcheck %s</footer>\n</main></body></html>\n", sc_version());
+}
+
+const char *sc_html_badge(sc_arena *arena, sc_answer answer) {
+    static const char *const signs[] = {
+        [SC_ROUNDING] = "&#10003;", [SC_BUG] = "&#10007;", [SC_SETUP] = "&#8800;", [SC_INCONCLUSIVE] = "?"};
+    return sc_format(arena, "<span class=\"badge %s\">%s %s</span>", sc_answer_name(answer), signs[answer],
+                     sc_answer_label(answer));
+}

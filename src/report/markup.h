@@ -1,0 +1,24 @@
+/* Users' text in HTML and XML, and the frame and pictures of a page. A page has no script and loads nothing.
+ */
+#ifndef SC_REPORT_MARKUP_H
+#define SC_REPORT_MARKUP_H
+
+#include "base/text.h"
+#include "judge/verdict.h"
+
+/* Safe as an element's text and in a quoted attribute. NULL gives "". */
+const char *sc_markup(sc_arena *arena, const char *text);
+/* The same for an HTML element's text, with words in backticks as code. */
+const char *sc_html_prose(sc_arena *arena, const char *text);
+
+void sc_html_begin(sc_text *out, const char *title);
+void sc_html_end(sc_text *out);
+/* The answer as a badge that needs no colour. */
+const char *sc_html_badge(sc_arena *arena, sc_answer answer);
+
+/* Each adds a heading and SVG figures, or nothing if the verdict lacks the data. Their size is bounded. */
+void sc_html_readings(sc_text *out, const sc_verdict *verdict);
+void sc_html_heat_map(sc_text *out, const sc_heat_map *map);
+void sc_html_curves(sc_text *out, const sc_curve_point *points, size_t count);
+
+#endif
