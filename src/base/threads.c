@@ -10,7 +10,8 @@
 #include "base/arena.h"
 #include "base/text.h"
 
-enum { MOST_THREADS = 256 };
+/* A kept thread looks SPINS times for more work, some tens of microseconds, before it sleeps. */
+enum { MOST_THREADS = 256, SPINS = 200000 };
 
 int sc_core_count(void) {
     const char *wanted = getenv("SHARDCHECK_THREADS");
@@ -27,7 +28,7 @@ int sc_core_count(void) {
 typedef struct {
     sc_task task;
     void *context;
-    size_t count;
+    size_t count, helpers;
     atomic_size_t next;
     atomic_bool failed;
     sc_error error;
@@ -42,25 +43,96 @@ static sc_status take_tasks(void *context, sc_error *err) {
     return SC_OK;
 }
 
-static void *work(void *context) {
-    task_queue *queue = context;
+static void work(task_queue *queue) {
     sc_error error;
     bool was_inside = inside_task;
     inside_task = was_inside || queue->count > 1;
     error.status = sc_guard(take_tasks, queue, &error);
     if (error.status != SC_OK && !atomic_exchange(&queue->failed, true)) queue->error = error;
     inside_task = was_inside;
-    return NULL;
+}
+
+/* The threads that help one caller. No other caller uses them, and none outlives sc_keeping_threads(). */
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t called, finished;
+    task_queue *queue;
+    atomic_size_t seats, busy; /* how many more may join the queue, and how many are on it */
+    atomic_bool dismissed;
+    size_t count;
+    pthread_t threads[MOST_THREADS];
+} crew;
+
+static _Thread_local crew *own_crew;
+
+static void *serve(void *context) {
+    crew *self = context;
+    for (;;) {
+        for (int spin = 0; spin < SPINS && !self->seats && !self->dismissed; spin++) continue;
+        pthread_mutex_lock(&self->lock);
+        while (!self->seats && !self->dismissed) pthread_cond_wait(&self->called, &self->lock);
+        task_queue *queue = self->seats ? self->queue : NULL;
+        self->seats -= queue != NULL;
+        self->busy += queue != NULL;
+        pthread_mutex_unlock(&self->lock);
+        if (!queue) return NULL;
+        work(queue);
+        pthread_mutex_lock(&self->lock);
+        self->busy--;
+        pthread_cond_signal(&self->finished);
+        pthread_mutex_unlock(&self->lock);
+    }
+}
+
+void sc_keeping_threads(void (*run)(void *context), void *context) {
+    crew self = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                 .called = PTHREAD_COND_INITIALIZER,
+                 .finished = PTHREAD_COND_INITIALIZER};
+    crew *outer = own_crew;
+    own_crew = &self;
+    run(context);
+    own_crew = outer;
+    pthread_mutex_lock(&self.lock);
+    self.dismissed = true;
+    pthread_cond_broadcast(&self.called);
+    pthread_mutex_unlock(&self.lock);
+    for (size_t i = 0; i < self.count; i++) pthread_join(self.threads[i], NULL);
+    pthread_cond_destroy(&self.finished);
+    pthread_cond_destroy(&self.called);
+    pthread_mutex_destroy(&self.lock);
+}
+
+static void share_work(void *context) {
+    task_queue *queue = context;
+    crew *self = own_crew;
+    pthread_mutex_lock(&self->lock);
+    self->queue = queue;
+    self->seats = queue->helpers;
+    pthread_cond_broadcast(&self->called);
+    pthread_mutex_unlock(&self->lock);
+    while (self->count < queue->helpers &&
+           pthread_create(&self->threads[self->count], NULL, serve, self) == 0)
+        self->count++;
+    work(queue);
+    for (int spin = 0; spin < SPINS && self->busy; spin++) continue;
+    pthread_mutex_lock(&self->lock);
+    self->seats = 0;
+    while (self->busy) pthread_cond_wait(&self->finished, &self->lock);
+    pthread_mutex_unlock(&self->lock);
 }
 
 sc_status sc_parallel_for(size_t count, int threads, sc_task task, void *context, sc_error *err) {
     task_queue queue = {.task = task, .context = context, .count = count};
-    size_t wanted = 1, started = 0;
-    if (!inside_task && count > 1) wanted = (size_t)(threads > 0 ? SC_MIN(threads, MOST_THREADS) : sc_core_count());
-    pthread_t others[MOST_THREADS];
-    while (started + 1 < SC_MIN(wanted, count) && pthread_create(&others[started], NULL, work, &queue) == 0) started++;
-    work(&queue);
-    for (size_t i = 0; i < started; i++) pthread_join(others[i], NULL);
+    if (!inside_task && count > 1) {
+        size_t wanted = (size_t)(threads > 0 ? SC_MIN(threads, MOST_THREADS) : sc_core_count());
+        queue.helpers = SC_MIN(wanted, count) - 1;
+    }
+    if (!queue.helpers)
+        work(&queue);
+    else if (own_crew)
+        share_work(&queue);
+    else
+        sc_keeping_threads(share_work, &queue);
     if (queue.failed && err) *err = queue.error;
     return queue.error.status;
 }

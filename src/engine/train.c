@@ -78,7 +78,8 @@ static bool goes_on(const sc_rank *rank) {
     return votes[0] == 0 && votes[1] > 0;
 }
 
-static void train(worker *self) {
+static void train(void *context) {
+    worker *self = context;
     sc_rank *rank = &self->rank;
     sc_init_weights(rank);
     sc_watch_begin(rank);
@@ -101,7 +102,7 @@ static void *run_worker(void *context) {
     pthread_mutex_lock(&self->job->gate);
     bool abandoned = self->job->abandoned;
     pthread_mutex_unlock(&self->job->gate);
-    if (!abandoned) train(self);
+    if (!abandoned) sc_keeping_threads(train, self);
     return NULL;
 }
 
