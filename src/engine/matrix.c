@@ -78,8 +78,8 @@ static void square_pieces(void *context, int64_t begin, int64_t end) {
     squares_job *job = context;
     const sc_engine_kernels *kernels = sc_engine_kernels_for(job->values.storage);
     for (int64_t index = begin; index < end; index++) {
-        sc_mat piece = sc_row_block(job->values, index, SQUARE_PIECES);
-        if (piece.stride == piece.columns) piece = sc_mat_flat(piece);
+        sc_mat piece =
+            (job->values.rows == 1 ? sc_column_block : sc_row_block)(job->values, index, SQUARE_PIECES);
         for (int64_t row = 0; row < piece.rows; row++)
             job->sums[index] +=
                 kernels->dot(sc_mat_at(piece, row, 0), sc_mat_at(piece, row, 0), piece.columns);

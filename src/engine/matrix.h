@@ -73,7 +73,7 @@ void sc_mat_round(sc_mat m, sc_dtype dtype);
 void sc_mat_scale(sc_mat m, double factor);
 /* Rounds the result to `dtype`. A term of one row is added to every row. */
 void sc_mat_add(int threads, sc_mat sum, sc_mat term, sc_dtype dtype);
-/* The result does not depend on `threads`. */
+/* The order of the sum depends on the shape alone. One long row is the fastest. */
 double sc_mat_squares(int threads, sc_mat m);
 
 enum { SC_TRANSPOSE_LEFT = 1, SC_TRANSPOSE_RIGHT = 2, SC_ACCUMULATE = 4 };

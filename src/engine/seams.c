@@ -77,12 +77,10 @@ double sc_grad_norm_over(const sc_rank *rank, const sc_member *group, bool with_
     sc_mat_clear(slots);
     SC_EACH (sc_weight *, each, &rank->weights) {
         const sc_weight *weight = *each;
-        if (weight->cut == SC_WHOLE && with_whole)
-            rank->slots[last] += sc_mat_squares(rank->threads, weight->grad);
+        sc_mat grad = weight->cut == SC_BY_COLUMNS ? weight->grad : sc_mat_flat(weight->grad);
+        if (weight->cut == SC_WHOLE && with_whole) rank->slots[last] += sc_mat_squares(rank->threads, grad);
         for (int64_t term = 0; weight->cut != SC_WHOLE && term < rank->terms; term++)
-            own[term] += sc_mat_squares(
-                rank->threads, weight->cut == SC_BY_ROWS ? sc_row_block(weight->grad, term, rank->terms)
-                                                         : sc_column_block(weight->grad, term, rank->terms));
+            own[term] += sc_mat_squares(rank->threads, sc_column_block(grad, term, rank->terms));
     }
     sc_all_reduce(group, slots, SC_F64);
     return sqrt(sc_kernels_f64.sum(rank->slots, slots.columns));

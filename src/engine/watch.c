@@ -339,7 +339,7 @@ void sc_watch_optimizer(sc_rank *rank) {
 void sc_watch_grad(sc_rank *rank, const sc_weight *weight, double *factor) {
     if (!recording(rank)) return;
     sc_watch *watch = rank->watch;
-    double norm = sqrt(sc_mat_squares(rank->threads, weight->grad)) / rank->loss_scale;
+    double norm = sqrt(sc_mat_squares(rank->threads, sc_mat_flat(weight->grad))) / rank->loss_scale;
     sc_mat_scale(weight->grad, *factor);
     *factor = 1;
     sc_tensor grad = {weight->grad.data, rank->storage, weight_shape(weight)};
