@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,10 +57,3 @@ class Adapter:
     def skipped_step(self) -> bool:
         """True once for each step that was skipped for an overflow."""
         return False
-
-    def injected_losses_scaled(self, factor: float) -> contextlib.AbstractContextManager[None]:
-        """Around each backward: scale the auxiliary losses that enter during it as the capture scales the loss."""
-        return contextlib.nullcontext()
-
-    def settle(self) -> None:
-        """The last weights are about to be read with no forward: wait for any gather that is under way."""

@@ -16,7 +16,7 @@ def install() -> None:
     path = os.environ.get("SHARDCHECK_PLAN")
     if not path or state.plan is not None:
         return
-    from . import backward, batches, calls, clipping, compiled, kinks, optimizers, randomness, routing
+    from . import backward, batches, calls, clipping, compiled, injected_losses, kinks, optimizers, randomness, routing
     from .plan import Plan
 
     plan = state.plan = Plan.read(path)
@@ -24,6 +24,7 @@ def install() -> None:
         part.install(plan)
     if plan.steer:
         routing.install()
+        injected_losses.install()
     if plan.twin:
         kinks.install()
 

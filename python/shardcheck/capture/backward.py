@@ -68,7 +68,7 @@ def _grad(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _backward(roots_name: str, seeds_name: str, position: int, original: Function, *args: Any, **kwargs: Any) -> Any:
     session = state.session
-    if session is None or session.backwards.depth or _is_nested() or _is_compilers():
+    if session is None or session.backwards.is_running or _is_nested() or _is_compilers():
         return original(*args, **kwargs)
     roots, seeds = argument(args, kwargs, 0, roots_name), argument(args, kwargs, position, seeds_name)
     roots = list(roots) if isinstance(roots, (tuple, list)) else [roots]
@@ -155,7 +155,8 @@ class Backwards:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.depth = 0
+        self.is_running = False
+        self.factor = 1.0  # on the loss of the backward that is running
         self.passes_before = 0  # the last backward
         self.shares: dict[graph.Share, None] = {}  # those that have arrived in part
         self.scale: float | None = None  # the program's own loss scale
@@ -169,15 +170,12 @@ class Backwards:
 
     @contextlib.contextmanager
     def running(self, factor: float) -> Iterator[None]:
-        with contextlib.ExitStack() as contexts:
-            for adapter in self.session.adapters:
-                contexts.enter_context(adapter.injected_losses_scaled(factor))
-            contexts.enter_context(padding.masking())
-            self.depth += 1
-            try:
+        self.is_running, self.factor = True, factor
+        try:
+            with padding.masking():
                 yield
-            finally:
-                self.depth -= 1
+        finally:
+            self.is_running, self.factor = False, 1.0
 
     def loss_scale(self) -> float | None:
         for adapter in self.session.adapters:

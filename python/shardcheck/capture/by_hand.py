@@ -38,6 +38,8 @@ class HandUpdates:
     def updated(self) -> bool:
         """If the weights have changed since the last backward, record its gradients and return True."""
         session = self.session
+        if self._kept and session.masters.optimizers():  # it was a warm-up, before the optimizer was made
+            self.forget()
         if all(fingerprint(parameter.values) == parameter.fingerprint for parameter in self._kept):
             return False
         session.note("the program updates its weights without a torch.optim optimizer, so it could not be steered")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
 import os
 import sys
@@ -28,17 +29,29 @@ _exiting = False
 _over: Session | None = None  # closed or failed, and due to stop
 
 
-def install(session: Session) -> None:
+@functools.cache
+def install() -> None:
     # Forked ranks leave through os._exit, and run no atexit handler.
     wrap(os, "_exit", _on_os_exit)
     wrap(sys, "exit", _on_sys_exit)
+    wrap(multiprocessing.process.BaseProcess, "start", _on_process_start)
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_forget)
 
 
+def _on_process_start(original: Function, process: Any) -> Any:
+    """A launcher may try its model out before it starts the ranks."""
+    session = state.session
+    starts_ranks = getattr(getattr(process, "_target", None), "__module__", "") == "torch.multiprocessing.spawn"
+    if session is not None and starts_ranks and session.world == 1 and session.step == 1 and not session.stepped:
+        session.discard()
+    return original(process)
+
+
 def _forget() -> None:
+    """A forked child, such as a data worker, must leave its parent's record alone."""
     global _over
-    state.session, state.finished, _over = None, True, None
+    state.session, state.finished, _over = None, state.finished or state.session is not None, None
 
 
 def program_goes_on() -> None:
@@ -83,7 +96,7 @@ def _end(failure: str | None) -> None:
 
 @state.guarded
 def _finish(session: Session) -> None:
-    session.finish()
+    session.finish(at_exit=True)
 
 
 def record_over(session: Session) -> None:

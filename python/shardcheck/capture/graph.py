@@ -56,7 +56,7 @@ def watch_output(fields: Fields, output: Tensor, since: int) -> None:
 
 @state.guarded
 def _output_gradient(session: Session, fields: Fields, shape: torch.Size | None, gradient: Tensor | None) -> None:
-    if gradient is not None and session.backwards.depth and not session.closing:
+    if gradient is not None and session.backwards.is_running and not session.closing:
         record(session, "backward", fields, gradient if shape is None else gradient.detach().reshape(shape))
 
 
@@ -95,7 +95,7 @@ def watch_input(session: Session, fields: Fields, edge: Edge, result: Any, since
 
 @state.guarded
 def _input_gradient(session: Session, share: Share, slots: list[int], sent: Any, _received: Any) -> None:
-    if not session.backwards.depth or session.closing:
+    if not session.backwards.is_running or session.closing:
         return
     for gradient in (sent[slot] for slot in slots):
         if gradient is None or not has_values(gradient):

@@ -46,8 +46,10 @@ class Run:
     def of(self, values: Tensor) -> Tensor:
         return values.reshape(-1)[self.offset : self.offset + self.count]
 
-    def in_model(self) -> Tensor:
-        return self.parameter.values.reshape(-1)[self.first : self.first + self.count]
+    def agrees(self, values: Tensor) -> bool:
+        """Whether the parameter holds these values of the optimizer's tensor, rounded to its type."""
+        own = self.parameter.values.reshape(-1)[self.first : self.first + self.count]
+        return same(own, self.of(values).to(own.dtype))
 
 
 class Masters:
@@ -55,6 +57,7 @@ class Masters:
         self.session = session
         self._mapped: dict[int, tuple[Tensor, list[Run]]] = {}
         self._free: list[Parameter] = []
+        self._guessed: dict[Parameter, list[tuple[Tensor, Run]]] = {}
 
     def optimizers(self) -> list[Optimizer]:
         return [found for reference in _tracked if (found := reference()) is not None and not is_wrapper(found)]
@@ -146,6 +149,8 @@ class Masters:
                 if parameter := structure.parameter(span.parameter):
                     copied = memory_of(unknown[key]) != memory_of(parameter.values)
                     runs.append(Run(parameter, span.first, span.offset, span.count, copied))
+                    if span.guessed:
+                        self._guessed.setdefault(parameter, []).append((unknown[key], runs[-1]))
             self._mapped[key] = unknown[key], runs
 
     def start(self) -> None:
@@ -158,6 +163,11 @@ class Masters:
                 continue
             values = local(tensor).contiguous()
             for run in waiting:
-                if not same(run.of(values).to(run.in_model().dtype), run.in_model()):
+                if not run.agrees(values):
                     self.session.recorder.start(run.parameter.id, run.first, run.of(values))
             overwrite(tensor, values)
+
+    def check_guesses(self, parameter: Parameter) -> None:
+        """After the first update, a parameter has the values of the copy that really stands for it."""
+        if not all(run.agrees(local(tensor)) for tensor, run in self._guessed.get(parameter, ())):
+            self.session.unsure("the optimizer's copies of parameters with equal starting values could not be told apart")

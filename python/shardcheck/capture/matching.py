@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ..adapters.base import Part
 from .tensors import local, memory_of
 
 ANCHOR = 8  # values that identify a place
+ALIGNMENTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 MAX_PADDING = 1024  # zeros between the parameters of a flat buffer
 
 
@@ -23,6 +25,7 @@ class Span:
     first: int
     offset: int
     count: int
+    guessed: bool = False  # other places hold the same values
 
 
 def by_memory(tensor: Tensor, candidates: Iterable[Part]) -> list[Span]:
@@ -48,6 +51,7 @@ class _Candidate:
         self.values = local(part.read()).reshape(-1)
         self.size = len(self.values)
         self.constant = bool((self.values == self.values[0]).all())
+        self.head = tuple(self.values[:ANCHOR].tolist())
         self.taken = False
 
     def equals(self, first: int, copy: Tensor) -> bool:
@@ -78,7 +82,7 @@ def _holds(layout: Layout, copy: Tensor) -> bool:
     return used == int(copy.count_nonzero()) and len(copy) - covered <= MAX_PADDING * len(layout)
 
 
-def _window(order: list[_Candidate], begin: int, length: int, align: int = 1) -> Layout:
+def _window(order: list[_Candidate], begin: int, length: int, align: int) -> Layout:
     """A slice of the parameters laid end to end."""
     layout, at = [], 0
     for one in order:
@@ -109,6 +113,7 @@ def _shares(rank: int, world: int) -> list[tuple[int, int]]:
 class _Matcher:
     def __init__(self, candidates: list[Part], rank: int, world: int) -> None:
         self.all = [_Candidate(part) for part in candidates if local(part.read()).numel()]
+        self.heads = Counter(one.head for one in self.all)  # copied layers start alike
         self.shares = _shares(rank, world)
         self.last = -1  # the candidate matched last
 
@@ -134,9 +139,10 @@ class _Matcher:
                 if layout and length in (layout[0][3], -(-one.size // count)):
                     yield (index, count), layout
             for order in self._orders():
-                total = sum(one.size for one in order)
-                if total <= length * count < total + MAX_PADDING * count:
-                    yield (index, count), _window(order, index * length, length)
+                for align in ALIGNMENTS:
+                    total = sum(-(-one.size // align) * align for one in order)
+                    if total <= length * count < total + MAX_PADDING * count:
+                        yield (index, count), _window(order, index * length, length, align)
                 if sum(-(-one.size // count) for one in order) == length:
                     yield (index, count), _chunks(order, index, count)
 
@@ -165,17 +171,22 @@ class _Matcher:
     def match(self, tensor: Tensor) -> list[Span] | None:
         copy = local(tensor).reshape(-1)
         share, layout = next(((s, found) for s, found in self._guesses(copy) if _holds(found, copy)), (None, []))
+        followed = not layout
         layout = layout or self._follow(copy)
         if not layout:
             return None
-        telling = any(not one.constant for one, *_ in layout)
+        telling = any(self._is_unique(one) for one, *_ in layout)
         if telling and (share or layout[0][3] == layout[0][0].size == len(copy)):
             share = share or (0, 1)
             self.shares.sort(key=lambda other: other != share)  # constants are cut as the rest is
         for one, *_ in layout:
             one.taken = True
         self.last = self.all.index(layout[-1][0])
-        return [Span(one.tensor, first, offset, count) for one, first, offset, count in layout]
+        sure = telling and not followed
+        return [Span(one.tensor, *place, guessed=not sure and not self._is_unique(one)) for one, *place in layout]
+
+    def _is_unique(self, one: _Candidate) -> bool:
+        return not one.constant and self.heads[one.head] == 1
 
 
 def by_value(groups: list[list[Tensor]], candidates: list[Part], rank: int, world: int) -> dict[int, list[Span]]:

@@ -89,6 +89,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "end_step": (c_int, c_void_p, _ERROR),
     "close": (c_int, c_void_p, _ERROR),
     "all_closed": (c_bool, c_void_p),
+    "free": (None, c_void_p),
 }
 
 
@@ -177,3 +178,6 @@ class Recorder:
 
     def all_closed(self) -> bool:
         return bool(self._functions["all_closed"](self._handle))
+
+    def free(self) -> None:
+        self._functions["free"](self._handle)

@@ -82,13 +82,14 @@ class Session:
         self.step = 1
         self.stepped = False  # an optimizer has run, so the next pass or backward ends the step
         self.trained = False  # a training pass has run
+        self.gathers_late = False  # updated weights arrive only during the next forward
         self.compute = torch.float64  # the coarsest type of any training pass
         self.latest: Pass | None = None
         self.pass_count = self.call_count = 0
         self.rounds = 0  # calls of the first module since the last backward
         self.calls: dict[Node, list[Call]] = {}  # this step's, for recomputation
         self._said: set[str] = set()
-        exits.install(self)
+        exits.install()
 
     @property
     def closing(self) -> bool:
@@ -118,15 +119,23 @@ class Session:
         self.calls.clear()
         self.backwards.forget()
 
-    def finish(self) -> None:
+    def finish(self, at_exit: bool = False) -> None:
         """Read the weights that no forward has, and close."""
         self.end_step_if_over()
-        if self.step > 1:
-            for adapter in self.adapters:
-                adapter.settle()
+        if at_exit and self.gathers_late:
+            self.note("the last update was not seen: the program ended before the forward that gathers its weights")
+        elif self.step > 1:
             weights.read(self, self.structure.parameters)
         self.recorder.close()
         self._leave()
+
+    def discard(self) -> None:
+        """Remove this record, as if no pass had run."""
+        state.session = None
+        self.recorder.free()
+        for name in ("jsonl", "step1.safetensors"):
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(f"{self.plan.folder}/rank{self.rank}.{name}")
 
     def fail(self, error: BaseException) -> None:
         report_failure(self.plan, self.rank, error)

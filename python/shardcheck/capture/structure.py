@@ -23,6 +23,7 @@ class Parameter:
     part: Part
     holders: list[Node] = field(default_factory=list)
     fingerprint: tuple[Any, ...] = ()
+    before_forward: tuple[Any, ...] = ()  # the fingerprint when the second step's first pass began
     started: bool = False
     stirred: bool = False  # starting changed its values
     read_at: int = 0  # the last step that recorded its weight

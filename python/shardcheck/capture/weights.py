@@ -19,6 +19,9 @@ def prepare(session: Session, root: Node, training: bool) -> None:
     """Before a pass: declare what is new or was reloaded, and start what is about to be trained."""
     structure = session.structure
     first_step = session.step == 1
+    if session.step == 2 and training and session.world > 1:
+        for parameter in (p for node in root.tree() for p in node.parameters.values() if p.read_at < 2):
+            parameter.before_forward = parameter.before_forward or fingerprint(parameter.values)
     if not first_step and (root.id >= 0 or not training):
         return
     structure.regrow(root)
@@ -62,6 +65,9 @@ def read(session: Session, parameters: Iterable[Parameter]) -> None:
         session.recorder.tensor("weight", {"parameter": parameter.id}, parameter.values)
         if session.step == 1:
             check_lasted(session, parameter)
+        elif session.step == 2:
+            session.masters.check_guesses(parameter)
+            session.gathers_late |= parameter.before_forward not in ((), fingerprint(parameter.values))
 
 
 def read_tree(session: Session, root: Node) -> None:

@@ -7,10 +7,9 @@ import torch.distributed as dist
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 import deepspeed
-from deepspeed.comm import torch as backend
 
 args = job.parse(stage=1, clip=job.CLIP)
-backend.build_shm_op = lambda: None  # gloo alone, so that nothing is compiled
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo alone, so that nothing is compiled
 dist.init_process_group("gloo")
 model = job.Model()
 config = {
