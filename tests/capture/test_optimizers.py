@@ -165,6 +165,7 @@ def test_an_update_by_hand_is_recorded_and_not_steered(bench, clearing, early):
 # Each defines the optimizer's tensors as a function of tensors that are shaped like the parameters.
 CUTS = {
     "whole copies": "lambda ts: list(ts)",
+    "two norms swapped": "lambda ts: [ts[i] for i in (0, 9, *range(2, 9), 1, *range(10, len(ts)))]",
     "a flat shard": "lambda ts: [padded(torch.cat([t.flatten() for t in ts])).chunk(2)[RANK]]",
     "flat, in reverse": "lambda ts: [padded(torch.cat([t.flatten() for t in ts[::-1]])).chunk(2)[RANK]]",
     "flat, aligned": "lambda ts: [torch.cat([padded(t.flatten(), 64) for t in ts]).chunk(2)[RANK]]",
@@ -210,15 +211,8 @@ def test_master_copies_are_mapped_by_value_and_order(bench, reference, name):
                 assert_close(run.flatten(), whole[line.get("first", 0) :][: run.numel()])
 
 
-@pytest.mark.parametrize(
-    "cut",
-    [
-        "lambda ts: [torch.cat([t.flatten() for t in ts]).flip(0)]",
-        "lambda ts: [ts[i] for i in (0, 9, *range(2, 9), 1, *range(10, len(ts)))]",
-    ],
-    ids=["scrambled", "two norms swapped"],
-)
-def test_copies_that_cannot_be_mapped_make_the_record_unsure(bench, cut):
+def test_copies_that_cannot_be_mapped_make_the_record_unsure(bench):
+    cut = "lambda ts: [torch.cat([t.flatten() for t in ts]).flip(0)]"
     assert bench.record(WITH_MASTERS.format(cut=cut), "--steer", ranks=2).find(event="unsure")
 
 

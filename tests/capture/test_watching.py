@@ -162,9 +162,9 @@ def test_settings_hold_no_arbitrary_text(bench):
 
 def test_tap_records_a_tensor_and_its_gradient(bench):
     source = """
-        import shardcheck
+        from shardcheck.capture import tap
         model = network()
-        model[1].register_forward_hook(lambda module, args, out: shardcheck.tap("doubled", 2 * out))
+        model[1].register_forward_hook(lambda module, args, out: tap("doubled", 2 * out))
         train(model, steps=1)
     """
     bench.plain(source)

@@ -138,6 +138,7 @@ def _end(session: Session) -> None:
         gradient = backwards.gradient(parameter)
         if gradient is not None and has_values(gradient):
             backwards.norms[parameter] = _norm(gradient)
+    session.masters.lookalikes.keep_gradients()
     clipping.read_adapters(session)
     session.by_hand.keep_gradients(final=False)
     session.batches.expect_entry()

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from ..adapters.base import Part
 from . import matching, naming
+from .lookalikes import Lookalikes
 from .structure import Node, Parameter, plain_part
 from .tensors import has_values, local, memory_of, overwrite, same
 
@@ -57,7 +58,7 @@ class Masters:
         self.session = session
         self._mapped: dict[int, tuple[Tensor, list[Run]]] = {}
         self._free: list[Parameter] = []
-        self._guessed: dict[Parameter, list[tuple[Tensor, Run]]] = {}
+        self.lookalikes = Lookalikes(session)
 
     def optimizers(self) -> list[Optimizer]:
         return [found for reference in _tracked if (found := reference()) is not None and not is_wrapper(found)]
@@ -150,7 +151,7 @@ class Masters:
                     copied = memory_of(unknown[key]) != memory_of(parameter.values)
                     runs.append(Run(parameter, span.first, span.offset, span.count, copied))
                     if span.guessed:
-                        self._guessed.setdefault(parameter, []).append((unknown[key], runs[-1]))
+                        self.lookalikes.guesses.append((unknown[key], runs[-1]))
             self._mapped[key] = unknown[key], runs
 
     def start(self) -> None:
@@ -166,8 +167,3 @@ class Masters:
                 if not run.agrees(values):
                     self.session.recorder.start(run.parameter.id, run.first, run.of(values))
             overwrite(tensor, values)
-
-    def check_guesses(self, parameter: Parameter) -> None:
-        """After the first update, a parameter has the values of the copy that really stands for it."""
-        if not all(run.agrees(local(tensor)) for tensor, run in self._guessed.get(parameter, ())):
-            self.session.unsure("the optimizer's copies of parameters with equal starting values could not be told apart")

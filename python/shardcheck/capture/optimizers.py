@@ -50,7 +50,7 @@ def _calls_base_step(kind: type, final: type) -> bool:
 
 def _step(kind: type, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     global _running
-    if state.session is None or _calls_base_step(kind, type(optimizer)) or masters.is_wrapper(optimizer):
+    if state.finished or _calls_base_step(kind, type(optimizer)) or masters.is_wrapper(optimizer):
         return original(optimizer, *args, **kwargs)
     if _running is not None:
         if _running.optimizer is not optimizer:
@@ -116,6 +116,7 @@ def _before(session: Session, step: Step) -> None:
     if not session.trained or (found_inf is not None and bool(found_inf.any())):
         return
     _start_late(session)
+    session.masters.lookalikes.settle_by_gradients()
     if session.plan.pins:
         step.undo.enter_context(_pinned_groups(session, optimizer))
     grad_scale = getattr(optimizer, "grad_scale", None)

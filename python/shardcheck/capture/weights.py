@@ -66,7 +66,7 @@ def read(session: Session, parameters: Iterable[Parameter]) -> None:
         if session.step == 1:
             check_lasted(session, parameter)
         elif session.step == 2:
-            session.masters.check_guesses(parameter)
+            session.masters.lookalikes.check_update(parameter)
             session.gathers_late |= parameter.before_forward not in ((), fingerprint(parameter.values))
 
 
