@@ -88,6 +88,21 @@ typedef struct sc_check_options {
 SC_API sc_status sc_check(const char *ref, const char *test, const sc_check_options *options,
                           sc_verdict **out, sc_error *err);
 
+/* Set `size` to sizeof(sc_log_options), and leave at zero what you don't need. */
+typedef struct sc_log_options {
+    size_t size;
+    const char *precision; /* "fp64", "fp32", "tf32", "fp16", "bf16" or "fp8"; NULL: as the logs say */
+    const char *loss_key, *step_key;           /* the column, tag or word to read; NULL: chosen by name */
+    const char *test_loss_key, *test_step_key; /* where the test's differ from the reference's */
+    const char *const *baselines;              /* logs of runs that are known to be healthy */
+    size_t baseline_count;
+} sc_log_options;
+
+/* Judges two training logs. Each is a file, a folder, or "-" for standard input. `options` may be NULL.
+ * The caller frees *out with sc_verdict_free(). It is NULL on failure. */
+SC_API sc_status sc_compare_logs(const char *ref, const char *test, const sc_log_options *options,
+                                 sc_verdict **out, sc_error *err);
+
 #ifdef __cplusplus
 }
 #endif

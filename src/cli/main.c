@@ -11,6 +11,7 @@ enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
     X(record)                                                                                                \
     X(compare)                                                                                               \
     X(show)                                                                                                  \
+    X(logs)                                                                                                  \
     X(train)                                                                                                 \
     X(completion)                                                                                            \
     X(man)                                                                                                   \

@@ -1,0 +1,128 @@
+#include <sys/stat.h>
+
+#include "cli/cli.h"
+#include "report/log_listing.h"
+#include "report/plot.h"
+
+typedef struct {
+    const char *precision, *csv_file;
+    sc_strings loss_keys, step_keys, baselines;
+    bool no_plot;
+} options;
+
+static const sc_flag flags[] = {
+    {"--precision", "TYPE", SC_FLAG_STRING, offsetof(options, precision),
+     "fp32, tf32, fp16, bf16 or fp8, where the logs do not say"},
+    {"--baseline", "LOG...", SC_FLAG_LIST, offsetof(options, baselines),
+     "runs known to be healthy, as the yardstick"},
+    {"--loss-key", "NAME", SC_FLAG_REPEATED, offsetof(options, loss_keys),
+     "the column, tag or word of the loss; given twice, REF's and TEST's"},
+    {"--step-key", "NAME", SC_FLAG_REPEATED, offsetof(options, step_keys), "likewise for the step"},
+    {"--csv", "FILE", SC_FLAG_STRING, offsetof(options, csv_file),
+     "write the aligned series; `-` is standard output"},
+    {"--no-plot", NULL, SC_FLAG_SWITCH, offsetof(options, no_plot), "leave out the plot"},
+    {0},
+};
+
+static const char *key_at(const sc_strings *keys, size_t index) {
+    return index < keys->count ? keys->items[index] : NULL;
+}
+
+static bool is_same_file(const char *a, const char *b) {
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+static sc_status check_call(const sc_call *call, const options *given, sc_error *err) {
+    size_t logs = call->operands.count;
+    if (logs < 1 || logs > 2)
+        return sc_fail(err, SC_ERR_USAGE,
+                       &(sc_diag){.hint = "give `REF TEST` for a verdict, or one log to see its steps; "
+                                          "`--baseline` comes after them"},
+                       "`logs` takes one or two logs, not %zu", logs);
+    if (given->loss_keys.count > logs || given->step_keys.count > logs)
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give one for both logs, or one for each"},
+                       "there are more keys than logs");
+    if (logs == 1 && (given->baselines.count || call->html_file || call->junit_file || call->markdown))
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give both logs: `shardcheck logs REF TEST`"},
+                       "one log gives no verdict, so it takes no baseline or report");
+    if (sc_equal(given->csv_file, "-") && call->json)
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "name a file: `--csv series.csv`"},
+                       "`--csv -` and `--json` both want standard output");
+    for (size_t i = 0; given->csv_file && i < logs + given->baselines.count; i++)
+        if (is_same_file(given->csv_file,
+                         i < logs ? call->operands.items[i] : given->baselines.items[i - logs]))
+            return sc_fail(err, SC_ERR_USAGE,
+                           (&(sc_diag){.file = given->csv_file, .hint = "give `--csv` another name"}),
+                           "`--csv` would overwrite one of the logs");
+    return SC_OK;
+}
+
+static sc_status write_csv(sc_call *call, const char *path, const sc_text *csv, sc_error *err) {
+    if (!sc_equal(path, "-")) return sc_file_write(path, csv->data, csv->size, 0666, err);
+    sc_emit(&call->out, sc_text_string(csv));
+    call->out = call->progress;
+    return SC_OK;
+}
+
+static sc_status show_log(sc_call *call, const options *given, sc_error *err) {
+    sc_log *log = NULL;
+    SC_TRY(sc_log_read(call->arena, call->operands.items[0],
+                       &(sc_log_keys){key_at(&given->loss_keys, 0), key_at(&given->step_keys, 0)}, &log,
+                       err));
+    SC_TRY(sc_log_require_steps(log, err));
+    sc_text csv = {.arena = call->arena}, text = {.arena = call->arena};
+    if (given->csv_file) {
+        sc_list_log_csv(&csv, log);
+        SC_TRY(write_csv(call, given->csv_file, &csv, err));
+    }
+    if (call->json)
+        sc_list_log_json(call->arena, &call->out, log);
+    else
+        sc_list_log_text(&text, log, !given->no_plot);
+    sc_emit(&call->out, sc_text_string(&text));
+    return SC_OK;
+}
+
+static sc_status run(sc_call *call, sc_error *err) {
+    const options *given = call->options;
+    SC_TRY(check_call(call, given, err));
+    if (call->operands.count == 1) return show_log(call, given, err);
+    sc_log_options how = {.size = sizeof how,
+                          .precision = given->precision,
+                          .loss_key = key_at(&given->loss_keys, 0),
+                          .step_key = key_at(&given->step_keys, 0),
+                          .test_loss_key = key_at(&given->loss_keys, 1),
+                          .test_step_key = key_at(&given->step_keys, 1),
+                          .baselines = given->baselines.items,
+                          .baseline_count = given->baselines.count};
+    sc_verdict *verdict = NULL;
+    SC_TRY(sc_compare_logs(call->operands.items[0], call->operands.items[1], &how, &verdict, err));
+    sc_text csv = {.arena = call->arena}, plot = {.arena = call->arena};
+    if (given->csv_file) sc_curve_csv(&csv, verdict->curve.items, verdict->curve.count);
+    if (!given->no_plot && !call->json && !call->markdown)
+        sc_plot_curve(&plot, verdict->curve.items, verdict->curve.count, false);
+    sc_status status = given->csv_file ? write_csv(call, given->csv_file, &csv, err) : SC_OK;
+    if (status != SC_OK) {
+        sc_verdict_free(verdict);
+        return status;
+    }
+    SC_TRY(sc_cli_report(call, verdict, err));
+    sc_emit(&call->out, sc_text_string(&plot));
+    return SC_OK;
+}
+
+const sc_command sc_logs_command = {
+    .name = "logs",
+    .usage = "REF TEST | FILE",
+    .summary = "give a verdict from two training logs, or show the steps of one",
+    .examples = "shardcheck logs one-gpu.log tp2.log\n"
+                "shardcheck logs runs/ref/tensorboard runs/fsdp/tensorboard --precision bf16\n"
+                "shardcheck logs ref.log test.log --baseline dp2.log --csv series.csv\n"
+                "shardcheck logs train.out --loss-key ce --step-key it",
+    .flags = flags,
+    .options_size = sizeof(options),
+    .gives_verdict = true,
+    .run = run,
+};
