@@ -13,6 +13,7 @@ enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
     X(show)                                                                                                  \
     X(logs)                                                                                                  \
     X(train)                                                                                                 \
+    X(experiments)                                                                                           \
     X(completion)                                                                                            \
     X(man)                                                                                                   \
     /* end of the commands */
