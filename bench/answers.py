@@ -116,7 +116,8 @@ def measure_gaps(seeds: int) -> list[Gaps]:
 
 def size_range(values: list[float]) -> str:
     sizes = [abs(value) for value in values]
-    return f"{min(sizes):.0e} to {max(sizes):.0e}".replace("0e+00", "0")
+    ends = (f"{size:.0e}" if size else "0" for size in (min(sizes), max(sizes)))
+    return " to ".join(dict.fromkeys(ends))
 
 
 def draw_panel(variants: list[Gaps], field: str, title: str, left: int, decades: range) -> Iterable[str]:

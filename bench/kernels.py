@@ -61,9 +61,7 @@ def comparisons(options: argparse.Namespace) -> bool:
         runs = [ours(options, "diff", name, *shape) for _ in range(options.rounds)]
         speed, read = (2e-9 * size / min(times) for times in zip(*runs, strict=True))
         gain = speed / assert_close_speed(name)
-        print(
-            f"| {name} | {columns or 'one row'} | {speed:.1f} | {speed / read:.0%} | {gain:.0f} |", flush=True
-        )
+        print(f"| {name} | {columns or 'one row'} | {speed:.1f} | {speed / read:.0%} | {gain:.0f} |", flush=True)
         met &= speed >= 0.6 * read and gain >= 20
     print(f"\nOne call on 64 values: {1e9 * ours(options, 'diff', 'fp32', 1, 64)[0]:.0f} ns\n")
     return met
@@ -77,10 +75,7 @@ def products(options: argparse.Namespace) -> bool:
         b = torch.rand(n, k).T if form[1] == "T" else torch.rand(k, n)
         out = torch.empty(m, n, dtype=TYPES[name])
         multiply = functools.partial(torch.mm, a.to(TYPES[name]), b.to(TYPES[name]), out=out)
-        runs = [
-            (ours(options, "matmul", name, m, n, k, form)[0], best_time(multiply))
-            for _ in range(options.rounds)
-        ]
+        runs = [(ours(options, "matmul", name, m, n, k, form)[0], best_time(multiply)) for _ in range(options.rounds)]
         mine, theirs = (min(times) for times in zip(*runs, strict=True))
         print(
             f"| {name} | {m} x {n} x {k} | {form} | {2e-9 * m * n * k / mine:.0f} | {theirs / mine:.0%} |",

@@ -175,10 +175,9 @@ static void attribute(const reader *self, run runs[SC_SIDES], const figures *fir
     result->rest_is_rounding = aligned == SC_ROUNDING;
     if (!result->rest_is_rounding)
         result->summary = sc_format(self->arena, "with the set-up made equal, %s", summary);
-    if (aligned == SC_BUG)
-        result->verdict = SC_BUG;
-    else if (aligned == SC_ROUNDING && result->verdict != SC_ROUNDING)
-        result->verdict = SC_SETUP;
+    if (aligned == SC_BUG) result->verdict = SC_BUG;
+    /* Shared weights or masks can erase a real bug, so a clean rerun does not clear one. */
+    if (aligned == SC_ROUNDING && result->verdict == SC_INCONCLUSIVE) result->verdict = SC_SETUP;
     if (isnan(runs[SC_SIDE_SINGLE].all_digits + runs[SC_SIDE_TP].all_digits))
         result->resolution = pow(10, floor(log10(fabs(first->finals[SC_SIDE_SINGLE]))) + 1 - PRINTED_DIGITS);
     fit_to_printed_gap(result, printed_gap(first));

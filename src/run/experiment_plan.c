@@ -157,13 +157,22 @@ static void add_megatron_reruns(ladder *self, const sc_experiment_plan *plan) {
         rerun(self, SC_CAUSE_DROPOUT, side, "--hidden-dropout 0 --attention-dropout 0");
 }
 
+/* Leaves out what only the parallel run can have. */
+static sc_strings for_one_rank(sc_arena *arena, const sc_strings *flags) {
+    sc_strings kept = {0};
+    bool keep = true;
+    SC_EACH (const char *, word, flags) {
+        if (sc_starts_with(*word, "--"))
+            keep = !sc_equal(*word, "--sequence-parallel") && !sc_starts_with(*word, "--fault");
+        if (keep) SC_PUSH(arena, &kept, *word);
+    }
+    return kept;
+}
+
 static void add_runs(sc_arena *arena, const sc_experiment_plan *plan, sc_experiment *experiment) {
     sc_strings shared = shared_flags(arena, plan, experiment);
-    ladder self = {arena, experiment};
+    ladder self = {arena, experiment, {for_one_rank(arena, &shared), shared}};
     for (sc_side side = SC_SIDE_SINGLE; side < SC_SIDES; side++) {
-        for (size_t i = 0; i < shared.count; i++)
-            if (side == SC_SIDE_TP || !sc_equal(shared.items[i], "--sequence-parallel"))
-                SC_PUSH(arena, &self.sides[side], shared.items[i]);
         add(arena, &self.sides[side], "%s %" PRId64, TP_FLAG, side == SC_SIDE_TP ? plan->options->tp : 1);
         const char *label = sc_format(arena, "%s_%s", experiment->name, sc_side_names[side]);
         SC_PUSH(arena, &experiment->runs,

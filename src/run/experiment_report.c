@@ -187,7 +187,7 @@ void sc_experiments_report_text(sc_text *out, const sc_experiment_results *resul
     SC_EACH (const sc_experiment_result, result, results) {
         SC_EACH (const char *, problem, &result->problems)
             add_paragraph(out, sc_format(out->arena, "%s: %s", shown_name(out, result), *problem));
-        if (result->summary && !result->rest_is_rounding)
+        if (result->summary && (!result->rest_is_rounding || result->verdict == SC_BUG))
             add_paragraph(out, sc_format(out->arena, "%s: %s", shown_name(out, result), result->summary));
     }
     if (out->size > before) sc_text_add(out, "\n");
