@@ -257,6 +257,10 @@ static const char *setting_text(sc_arena *arena, const flag *row, const sc_engin
     return text.size ? sc_text_string(&text) : "None";
 }
 
+const char *sc_engine_removed_causes(sc_arena *arena, const sc_engine_config *config) {
+    return setting_text(arena, find_flag("--without"), config);
+}
+
 static const char *setting_line(sc_arena *arena, const char *name, const char *value) {
     static const char dots[] = "................................................";
     char *line = sc_format(arena, "  %s %s %s\n", name, dots + strlen(name), value);
@@ -270,9 +274,10 @@ static int by_text(const void *a, const void *b) {
 }
 
 /* A fault is no setting: a real bug is not listed among a job's arguments either. Nor are the flags that
- * change only the speed or the order of sums. */
+ * change only the speed or the order of sums, or that undo what the layout changes. */
 static bool is_setting(const flag *row) {
-    static const char *const others[] = {"--fault", "--fault-layer", "--threads", "--exact", "--collective"};
+    static const char *const others[] = {"--fault", "--fault-layer", "--threads",
+                                         "--exact", "--collective",  "--without"};
     return !find_name(row->name, others, SC_COUNT(others));
 }
 

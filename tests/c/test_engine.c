@@ -160,9 +160,9 @@ static void layouts_and_threads_train_alike(void **state) {
         "--threads 4 --micro-batch-size 4",
         "--tensor-model-parallel-size 2 --threads 4 --micro-batch-size 4 --fp16",
         "--tensor-model-parallel-size 8 --collective tree --fp64",
+        "--tensor-model-parallel-size 4 --sequence-parallel",
         "--tensor-model-parallel-size 4 --sequence-parallel --data-parallel-size 2 --exact --bf16",
-        "--tensor-model-parallel-size 2 --sequence-parallel --data-parallel-size 4 "
-        "--use-distributed-optimizer"};
+        "--tensor-model-parallel-size 2 --data-parallel-size 4 --use-distributed-optimizer"};
     double reference = last_loss("--threads 1");
     for (size_t i = 0; i < SC_COUNT(layouts); i++)
         if (!(fabs(last_loss(layouts[i]) - reference) < (strstr(layouts[i], "16") ? 1e-3 : 1e-5)))

@@ -87,7 +87,7 @@ def test_the_synthetic_tokens_can_be_learned_beyond_their_frequencies(tmp_path):
     entropy = -np.sum(counts / counts.sum() * np.log(counts / counts.sum()))
     for precision in ("", "--bf16", "--fp16"):
         result = train(
-            f"{SMALL} {NO_DROPOUT} --num-attention-heads 2 --train-iters 150 --lr 0.02 mb 8 --eval-iters 8 {precision}"
+            f"{SMALL} {NO_DROPOUT} --num-attention-heads 2 --train-iters 150 --lr 5e-3 mb 8 --eval-iters 8 {precision}"
         )
         assert result["losses"][0] == pytest.approx(math.log(256), abs=0.1)
         assert result["validation"][0] < entropy - 0.25
