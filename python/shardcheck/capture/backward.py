@@ -148,7 +148,8 @@ def _end(session: Session) -> None:
 
 def _norm(gradient: Tensor) -> Tensor:
     values = local(gradient)
-    return torch.linalg.vector_norm(values, dtype=torch.float32 if values.device.type == "mps" else torch.float64)
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.float32 if values.is_mps else torch.float64)
+    return norm
 
 
 class Backwards:

@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     from .structure import Node
 
 LOSSES = (
-    "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div poisson_nll_loss "
-    "binary_cross_entropy_with_logits soft_margin_loss multilabel_soft_margin_loss multi_margin_loss"
-).split()
+    *("cross_entropy", "nll_loss", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"),
+    *("soft_margin_loss", "multilabel_soft_margin_loss", "multi_margin_loss"),
+)
 NO_SETTINGS = ("reduction", "size_average", "reduce")
 MAX_FRAMES = 4
 MAX_LOCALS = 8

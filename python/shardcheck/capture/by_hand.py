@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from . import placements
+from .recorder import Fields
 from .tensors import fingerprint, has_values, local, same
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class HandUpdates:
                 values, early = copy, True
             else:  # it may have been replaced by a reduced one before it was dropped
                 early = current is None and session.world > 1 and same(values, copy)
-            fields = {"parameter": parameter.id, "partial": ranks, "early": early or None}
+            fields: Fields = {"parameter": parameter.id, "partial": ranks, "early": early or None}
             if (held := placements.ranges(gradient)) != placements.ranges(parameter.part.read()):
                 fields["ranges"] = held
             session.recorder.tensor("grad", fields, values)

@@ -59,7 +59,6 @@ _plain_call = nn.Module.__call__
 
 
 def install(plan: Plan) -> None:
-    compiled.calls = _plain_call, _watched_call
     nn.Module.__call__ = _watched_call  # type: ignore[method-assign]
 
 

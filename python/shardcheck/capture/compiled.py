@@ -12,12 +12,14 @@ from . import naming, state
 from .patching import Function, wrap
 from .plan import Plan
 
-calls: tuple[Function, Function]  # Module.__call__ as PyTorch has it, and as we do
+_plain_call = _usual_call = nn.Module.__call__
 _eager = False
 
 
 def install(plan: Plan) -> None:
-    global _eager
+    """Call it after `calls.install`."""
+    global _eager, _usual_call
+    _usual_call = nn.Module.__call__
     _eager = plan.twin > 0  # a twin must reach the first activation
     wrap(torch, "compile", _compile_nothing if _eager else _compile)
 
@@ -55,13 +57,13 @@ def _compile(original: Function, model: Any = None, **options: Any) -> Any:
 def run(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` with PyTorch's own `Module.__call__` in place."""
     state.compiled += 1
-    nn.Module.__call__ = calls[0]  # type: ignore[method-assign]
+    nn.Module.__call__ = _plain_call  # type: ignore[method-assign]
     try:
         return function(*args, **kwargs)
     finally:
         state.compiled -= 1
         if not state.compiled:
-            nn.Module.__call__ = calls[1]  # type: ignore[method-assign]
+            nn.Module.__call__ = _usual_call  # type: ignore[method-assign]
 
 
 def outside(function: Function) -> Function:

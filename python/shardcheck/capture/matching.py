@@ -183,7 +183,7 @@ class _Matcher:
             one.taken = True
         self.last = self.all.index(layout[-1][0])
         sure = telling and not followed
-        return [Span(one.tensor, *place, guessed=not sure and not self._is_unique(one)) for one, *place in layout]
+        return [Span(one.tensor, first, at, n, not sure and not self._is_unique(one)) for one, first, at, n in layout]
 
     def _is_unique(self, one: _Candidate) -> bool:
         return not one.constant and self.heads[one.head] == 1

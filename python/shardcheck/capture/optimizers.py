@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from . import compiled, masters, placements, settings, state, weights
 from .patching import Function, argument, with_argument, wrap
 from .plan import Plan
-from .recorder import LABELS
+from .recorder import LABELS, Fields
 from .tensors import has_values, is_distributed, local, overwrite
 
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ def _track(original: Function, optimizer: Optimizer) -> None:
     original(optimizer)
 
 
-@functools.cache
 def _calls_base_step(kind: type, final: type) -> bool:
     later = final.__mro__[final.__mro__.index(kind) + 1 :]
     if not any("step" in vars(base) for base in later if base is not Optimizer):
@@ -90,7 +89,8 @@ def _collectives() -> int:
     if not dist.is_available() or not dist.is_initialized():
         return 0
     total = 0
-    for group in list(dist.distributed_c10d._world.pg_map):
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    for group in groups:
         with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts
             total += group._get_sequence_number_for_group()
     return total
@@ -162,7 +162,7 @@ def _record_gradient(
     values, ranks = placements.summand(gradient)
     for run in runs:
         parameter = run.parameter
-        fields = {"parameter": parameter.id, "scale": scale, "partial": ranks}
+        fields: Fields = {"parameter": parameter.id, "scale": scale, "partial": ranks}
         if tensor is parameter.part.tensor:
             if (held := placements.ranges(gradient)) != placements.ranges(tensor):
                 fields["ranges"] = held

@@ -66,7 +66,9 @@ def _uses_tf32(device: str, root: Node) -> bool:
     return bool(convolution.fp32_precision == "tf32" if convolution else torch.backends.cudnn.allow_tf32)
 
 
-def begin(session: Session, module: nn.Module | None, root: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
+def begin(
+    session: Session, module: nn.Module | None, root: Node, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Pass:
     """`module` is the one that was called, or None for a compiled function."""
     exits.program_goes_on()
     arguments = [*walk(args, depth=4), *walk(kwargs, depth=4)]

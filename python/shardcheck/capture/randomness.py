@@ -39,14 +39,21 @@ def install(plan: Plan) -> None:
 
 def switch_off(module: nn.Module) -> None:
     """Zero the rates that a module holds, so that its own code and its recorded settings agree with ours."""
-    drops = isinstance(module, nn.modules.dropout._DropoutNd) or re.search("Drop|StochasticDepth", type(module).__name__)
+    drops = isinstance(module, nn.modules.dropout._DropoutNd) or re.search(
+        "Drop|StochasticDepth", type(module).__name__
+    )
     for name, value in list(vars(module).items()):
         if isinstance(value, float) and 0 < value < 1 and (RATE_NAMES.fullmatch(name) or (drops and name == "p")):
             setattr(module, name, 0.0)
 
 
 def _dropout(
-    off: bool, rate: tuple[int, str, float], switch: tuple[int, str, bool], original: Function, *args: Any, **kwargs: Any
+    off: bool,
+    rate: tuple[int, str, float],
+    switch: tuple[int, str, bool],
+    original: Function,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if off:
         args, kwargs = with_argument(args, kwargs, rate[0], rate[1], 0.0)

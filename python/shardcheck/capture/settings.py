@@ -9,9 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 # Real numbers in torch.nn's own classes, which people also write as integers.
-REAL_NUMBERS = frozenset(
-    "p eps momentum negative_slope alpha beta threshold value min_val max_val dropout lambd max_norm norm_type".split()
-)
+REAL_NUMBERS = re.compile(r"p|eps|momentum|negative_slope|alpha|beta|threshold|(min|max)_val|dropout|lambd|max_norm")
 CHOICE_NAMES = re.compile(r"approximate|nonlinearity|padding_mode|(.*_)?act(ivation)?(_fn|_function|_name|_type)?")
 CHOICES = re.compile(
     r"none|tanh|sigmoid|zeros|reflect|replicate|circular|swish|mish|(\w+_)?(re|ge|si|e|se|swig|geg|reg)lu\d?(_\w+)?"
@@ -24,7 +22,7 @@ def of_module(module: nn.Module) -> dict[str, Any]:
     for name, value in vars(module).items():
         if name.startswith("_"):
             continue
-        if isinstance(value, float) or (builtin and type(value) is int and name in REAL_NUMBERS):
+        if isinstance(value, float) or (builtin and type(value) is int and REAL_NUMBERS.fullmatch(name)):
             if math.isfinite(value):
                 found[name] = float(value)
         elif isinstance(value, str) and CHOICE_NAMES.fullmatch(name) and CHOICES.fullmatch(value):
@@ -44,7 +42,9 @@ def _plain(value: Any) -> Any:
 
 
 # Bookkeeping of schedulers and frameworks, which no update reads.
-BOOKKEEPING = re.compile(r"params|step|initial_lr|(max|min|base)_(lr|momentum)|swa_lr|\w+_mult|is_\w+|default_config|_.*")
+BOOKKEEPING = re.compile(
+    r"params|step|initial_lr|(max|min|base)_(lr|momentum)|swa_lr|\w+_mult|is_\w+|default_config|_.*"
+)
 
 
 def of_group(group: dict[str, Any]) -> dict[str, Any]:
