@@ -1,7 +1,8 @@
 /* Aligns a whole run. Where values leave a choice, the gradient makes it. */
 #include <math.h>
 
-#include "align/place.h"
+#include "align/align.h"
+#include "align/pair.h"
 
 /* Unrelated gradients are at right angles. A choice changes only for one that is clearly the same. */
 #define CLEARLY_SAME 0.95
@@ -109,7 +110,7 @@ static void refine(choice *c) {
     }
 }
 
-sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trace *test) {
+sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trace *test, unsigned fusions) {
     sc_layout layout = sc_layout_new(arena, test);
     sc_placer placer = sc_placer_new(arena, reference);
     for (int rank = 0; rank < test->world; rank++) {
@@ -117,6 +118,7 @@ sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trac
         SC_EACH (sc_piece *, piece, &layout.ranks[rank])
             refine(&(choice){.arena = arena, .reference = reference, .layout = &layout, .piece = *piece});
     }
+    sc_pair_the_rest(&placer, &layout, fusions);
     sc_layout_index(arena, &layout, reference->wholes.count);
     return layout;
 }

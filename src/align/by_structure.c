@@ -7,6 +7,10 @@ static const sc_whole *whole_at(const sc_placer *placer, int index) {
     return &placer->reference->wholes.items[index];
 }
 
+static bool fits(const sc_placer *placer, const sc_piece *piece, const sc_map *map) {
+    return placer->any_values || sc_map_fits(placer->reference, piece, map);
+}
+
 static const char *leaf_name(const char *name) {
     const char *dot = strrchr(name, '.');
     return dot ? dot + 1 : name;
@@ -87,7 +91,10 @@ static const char *translated_name(const sc_placer *placer, const sc_piece *piec
     return sc_format(placer->arena, "%.*s%s", (int)their_end, theirs, own + our_end);
 }
 
-static bool anchors(const sc_piece *piece) { return piece->placement == SC_BY_VALUE && !piece->constant; }
+static bool anchors(const sc_piece *piece) {
+    return (piece->placement == SC_BY_VALUE || piece->placement == SC_BY_SHAPE) && !piece->constant &&
+           piece->map.count;
+}
 
 static size_t position_of(const sc_placer *placer, const sc_piece *piece) {
     size_t at = 0;
@@ -131,8 +138,7 @@ static bool follow_matrix(sc_placer *placer, sc_piece *piece, const sc_piece *ma
         if (count != (axis ? columns : rows)) continue;
         sc_map map = axis ? follow_lines(placer, piece, matrix, 1, columns, rows)
                           : follow_lines(placer, piece, matrix, columns, 1, columns);
-        if (!map.count || !sc_map_fits(placer->reference, piece, &map) || lands_on_rival(placer, piece, &map))
-            continue;
+        if (!map.count || !fits(placer, piece, &map) || lands_on_rival(placer, piece, &map)) continue;
         piece->map = map;
         return true;
     }
@@ -172,7 +178,7 @@ static bool try_whole(sc_placer *placer, sc_piece *piece, const sc_whole *whole)
     const sc_shape *shape = &whole->start.tensor.shape;
     if (sc_shape_count(&parameter->whole) == sc_whole_count(whole)) {
         sc_map map = sc_map_declared(placer->arena, whole->index, &parameter->whole, &parameter->start);
-        if (!sc_map_fits(placer->reference, piece, &map)) return false;
+        if (!fits(placer, piece, &map)) return false;
         piece->map = map;
         piece->placement = SC_BY_STRUCTURE;
         return true;
@@ -184,9 +190,9 @@ static bool try_whole(sc_placer *placer, sc_piece *piece, const sc_whole *whole)
         sc_json_integer(sc_json_get(parameter->split, "index"), likely_shard(placer, piece, shards));
     for (int64_t tried = 0; tried < SC_MIN(shards, 1024); tried++) {
         sc_map map = sc_map_shard(placer->arena, whole, &parameter->whole, (llabs(likely) + tried) % shards);
-        if (!map.count || !sc_map_fits(placer->reference, piece, &map)) continue;
+        if (!map.count || !fits(placer, piece, &map)) continue;
         piece->map = map;
-        piece->placement = whole->constant ? SC_BY_GUESS : SC_BY_STRUCTURE;
+        piece->placement = whole->constant || placer->any_values ? SC_BY_GUESS : SC_BY_STRUCTURE;
         return true;
     }
     return false;
@@ -223,7 +229,7 @@ bool sc_place_by_neighbours(sc_placer *placer, sc_piece *piece) {
         (!before && !after)) /* else renumbered stages share the name, and order must tell */
         SC_EACH (const int, index, named)
             if (!is_taken(placer, *index) && try_whole(placer, piece, whole_at(placer, *index))) return true;
-    if (!piece->constant && sc_tensor_count(sc_piece_start(piece)) > 8) return false;
+    if (!piece->constant && !placer->any_values && sc_tensor_count(sc_piece_start(piece)) > 8) return false;
     for (int same_size = 1; same_size >= 0; same_size--) {
         if (before && try_beside(placer, piece, before, 1, same_size)) return true;
         if (after && try_beside(placer, piece, after, -1, same_size)) return true;

@@ -9,6 +9,7 @@ typedef enum {
     SC_UNPLACED,
     SC_BY_VALUE,
     SC_BY_STRUCTURE, /* its values say nothing: it follows its matrix, its name or the order of calls */
+    SC_BY_SHAPE,     /* its values differ from the reference's: see pair.h */
     SC_BY_GUESS      /* as above, and nothing says which shard it is */
 } sc_placement;
 
@@ -19,6 +20,7 @@ typedef struct {
     sc_map map;
     sc_placement placement;
     bool constant;
+    bool ambiguous;     /* placed by shape, where another layout would fit too */
     int module;         /* the first that holds it, or -1 */
     int order;          /* among the rank's pieces: by first call where that is known */
     bool used;          /* by a pass that counts */
@@ -30,6 +32,7 @@ typedef struct {
     const sc_trace *trace;
     sc_pieces *ranks; /* by parameter id */
     sc_pieces *by_whole;
+    const sc_piece *foreign; /* one whose values are those of a weight with another name and role */
 } sc_layout;
 
 typedef struct {

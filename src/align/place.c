@@ -81,12 +81,19 @@ void sc_place_rank(sc_placer *placer, const sc_pieces *pieces) {
     for (int vectors = 0; vectors < 2; vectors++)
         SC_EACH (sc_piece *, piece, &placer->in_order)
             if (sc_is_vector(&sc_piece_start(*piece)->shape) == vectors) place_by_values(placer, *piece);
+    sc_place_rest(placer, pieces);
+}
+
+void sc_place_rest(sc_placer *placer, const sc_pieces *pieces) {
+    placer->by_id = *pieces;
+    placer->in_order = sc_pieces_in_order(placer->arena, pieces);
     for (int vectors = 0; vectors < 2; vectors++) {
         SC_EACH (sc_piece *, piece, &placer->in_order)
             if (vectors && is_open(*piece) && sc_place_after_matrix(placer, *piece))
                 (*piece)->placement = SC_BY_STRUCTURE;
         SC_EACH (sc_piece *, piece, &placer->in_order)
-            if (is_open(*piece) && sc_is_vector(&sc_piece_start(*piece)->shape) == vectors)
+            if (is_open(*piece) && sc_is_vector(&sc_piece_start(*piece)->shape) == vectors &&
+                (vectors || (*piece)->constant))
                 sc_place_by_neighbours(placer, *piece);
     }
 }

@@ -9,6 +9,7 @@ typedef struct {
     sc_arena *arena;
     const sc_reference *reference;
     struct sc_edges **edges; /* by whole, read when first needed */
+    bool any_values;         /* go by shapes and names alone */
     /* For the rank at hand: */
     sc_pieces by_id, in_order;
     sc_table claims;       /* places that a piece has taken, so that equal wholes are dealt out in turn */
@@ -34,7 +35,7 @@ sc_map sc_map_shard(sc_arena *arena, const sc_whole *whole, const sc_shape *part
 int64_t sc_row_length(const sc_shape *shape);
 bool sc_is_vector(const sc_shape *shape);
 
-/* With every rank's record at hand: places all pieces, and tells equal wholes apart by their gradients. */
-sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trace *test);
+/* Places by structure alone what is still open. */
+void sc_place_rest(sc_placer *placer, const sc_pieces *pieces);
 
 #endif

@@ -139,6 +139,7 @@ static const char *on_tensor(const reader *r) {
     }
     if (problem) return problem;
     if (entry.moment == SC_AT_BACKWARD) r->record->passes.items[entry.pass].has_gradient = true;
+    if (entry.moment == SC_AT_FORWARD) r->record->passes.items[entry.pass].root = entry.module;
     SC_PUSH(r->arena, &r->step->entries, entry);
     return NULL;
 }
@@ -208,6 +209,7 @@ static const char *on_pass(const reader *r) {
     sc_record *record = r->record;
     sc_pass pass = {.id = id_below(field(r, "pass"), record->passes.count + 1),
                     .step = r->step_number,
+                    .root = -1,
                     .training = flag(r, "training"),
                     .tf32 = flag(r, "tf32"),
                     .compiled = flag(r, "compiled")};

@@ -88,6 +88,13 @@ static void drop_unknown_ids(sc_ids *ids, size_t known) {
     ids->count = kept;
 }
 
+static void mark_rehearsals(sc_arena *scratch, sc_record *record) {
+    bool *trained = SC_NEW(scratch, bool, record->modules.count + 1);
+    SC_EACH (const sc_pass, pass, &record->passes) trained[pass->root + 1] |= pass->has_gradient;
+    SC_EACH (sc_pass, pass, &record->passes)
+        pass->rehearsal = pass->root >= 0 && trained[pass->root + 1] && !pass->has_gradient;
+}
+
 static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
     sc_record *record = o->record;
     if (sc_index_hash(sc_json_get(line, "hash")) != o->hash)
@@ -109,6 +116,7 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
             drop_unknown_ids(&group->parameters, record->parameters.count);
     }
     o->trace->steps = SC_MIN(o->trace->steps, (int)steps);
+    mark_rehearsals(&o->rank_scratch, record);
     o->closed = true;
     return inside ? SC_OK : damaged(o, "a tensor lies outside its file", err);
 }

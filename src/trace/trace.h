@@ -66,7 +66,9 @@ typedef struct {
 
 typedef struct {
     int id, step;
+    int root; /* the module that was called, or -1 */
     bool training, tf32, compiled;
+    bool rehearsal;    /* gradients were enabled, but unlike its module's other passes it had no backward */
     bool has_gradient; /* a backward reached it */
     bool cleared;      /* and its gradients were dropped again */
     sc_dtype compute;
@@ -123,6 +125,8 @@ bool sc_trace_rank_closed(const char *folder, int rank);
 
 /* NULL past the last step. */
 const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step);
+/* Whether a tensor belongs to the work of its step: not to an evaluation, a warm-up or a skipped attempt. */
+bool sc_entry_counts(const sc_trace *trace, const sc_entry *entry, bool even_if_cleared);
 /* The coarsest type that its passes computed in. */
 sc_dtype sc_trace_compute(const sc_trace *trace);
 

@@ -1,0 +1,112 @@
+#include "align/rows.h"
+
+#include <math.h>
+
+enum { PRINT = 24, MOST_COMPARISONS = 1 << 26 };
+
+sc_rows sc_rows_of(sc_arena *arena, const sc_tensor *tensors, size_t count, double scale) {
+    sc_rows rows = {
+        .width = SC_MAX(sc_shape_last(&tensors[0].shape), 1), .dtype = tensors[0].dtype, .scale = scale};
+    int64_t most = 0;
+    for (size_t i = 0; i < count; i++) most += sc_tensor_count(&tensors[i]) / rows.width;
+    rows.row = SC_NEW(arena, const char *, most);
+    for (size_t i = 0; i < count; i++) {
+        if (sc_shape_last(&tensors[i].shape) != rows.width || tensors[i].dtype != rows.dtype) continue;
+        for (size_t at = 0; at < sc_tensor_bytes(&tensors[i]);
+             at += (size_t)rows.width * sc_dtypes[rows.dtype].size)
+            rows.row[rows.count++] = (const char *)tensors[i].data + at;
+    }
+    return rows;
+}
+
+sc_diff sc_row_measure(const sc_rows *ref, int64_t ref_row, const sc_rows *test, int64_t row,
+                       const sc_map *columns) {
+    sc_values theirs = {{(void *)ref->row[ref_row], ref->dtype, {1, {ref->width}}}, ref->scale, false};
+    sc_values ours = {{(void *)test->row[row], test->dtype, {1, {test->width}}}, test->scale, false};
+    return sc_map_measure(columns, 0, &theirs, &ours);
+}
+
+/* A few of each row's values, scaled to length 1; all zero for a row that is zero or not finite. */
+static float *prints_of(sc_arena *arena, const sc_rows *rows, const int64_t *columns, int count) {
+    float *prints = SC_NEW(arena, float, rows->count *PRINT);
+    for (int64_t row = 0; row < rows->count; row++) {
+        double values[PRINT], size = 0;
+        for (int j = 0; j < count; j++) size += pow(values[j] = sc_row_value(rows, row, columns[j]), 2);
+        double scale = count > 2 ? 1 / sqrt(size) : 1; /* one or two values have no direction to speak of */
+        for (int j = 0; j < count && size > 0 && isfinite(size); j++)
+            prints[row * PRINT + j] = (float)(values[j] * scale);
+    }
+    return prints;
+}
+
+static float distance2(const float *a, const float *b, float enough) {
+    float sum = 0;
+    for (int j = 0; j < PRINT && sum <= enough; j += 4)
+        for (int k = j; k < j + 4; k++) sum += (a[k] - b[k]) * (a[k] - b[k]);
+    return sum;
+}
+
+static bool is_blank(const float *print) { return distance2(print, (const float[PRINT]){0}, 0) == 0; }
+
+typedef struct {
+    const float *ref, *test;
+    int64_t ref_count, budget;
+    float near2;
+} matching;
+
+/* The expected row wins unless another is clearly nearer: equal tokens give equal rows. */
+static int64_t find_row(matching *m, int64_t row, int64_t expected) {
+    const float *own = m->test + row * PRINT;
+    if (is_blank(own)) return -1;
+    float best = m->near2;
+    int64_t found = -1;
+    if (expected >= 0 && expected < m->ref_count && distance2(own, m->ref + expected * PRINT, best) <= best) {
+        found = expected;
+        best = distance2(own, m->ref + expected * PRINT, best) / 4;
+    }
+    if (m->budget < m->ref_count || best == 0 || (found >= 0 && m->budget < MOST_COMPARISONS / 2))
+        return found;
+    m->budget -= m->ref_count;
+    for (int64_t other = 0; other < m->ref_count; other++) {
+        float distance = distance2(own, m->ref + other * PRINT, best);
+        if (distance >= best) continue;
+        best = distance;
+        found = other;
+    }
+    return found;
+}
+
+static void fill_gaps(int64_t *map, int64_t count, int64_t ref_count) {
+    int64_t first = 0;
+    while (map[first] < 0) first++;
+    for (int64_t row = first; row-- > 0;) map[row] = SC_MAX(map[row + 1] - 1, 0);
+    for (int64_t row = first + 1; row < count; row++)
+        if (map[row] < 0) map[row] = SC_MIN(map[row - 1] + 1, ref_count - 1);
+}
+
+const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows *test, const sc_map *columns,
+                             double tolerance) {
+    int64_t ours[PRINT], theirs[PRINT], mapped = sc_map_count(columns, 0), skipped = 0;
+    int count = 0, wanted = (int)SC_MIN(mapped, PRINT);
+    SC_EACH (const sc_block, block, columns) {
+        for (; count < wanted && count * mapped / wanted < skipped + block->columns; count++) {
+            ours[count] = block->first + count * mapped / wanted - skipped;
+            theirs[count] = block->at + count * mapped / wanted - skipped;
+        }
+        skipped += block->columns;
+    }
+    sc_arena scratch = {0};
+    matching m = {prints_of(&scratch, ref, theirs, count), prints_of(&scratch, test, ours, count), ref->count,
+                  MOST_COMPARISONS, (float)pow(fmin(fmax(4 * tolerance, 1e-3), 0.25), 2)};
+    int64_t *map = SC_NEW(arena, int64_t, test->count), found = 0, missed = 0, last = -1;
+    for (int64_t row = 0; row < test->count && missed <= 2 * found + 256; row++) {
+        map[row] = find_row(&m, row, last + 1);
+        last = map[row] >= 0 ? map[row] : last + 1;
+        found += map[row] >= 0;
+        missed += map[row] < 0 && !is_blank(m.test + row * PRINT);
+    }
+    sc_arena_free(&scratch);
+    if (!found || found < missed) return NULL;
+    fill_gaps(map, test->count, ref->count);
+    return map;
+}

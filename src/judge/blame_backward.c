@@ -1,0 +1,122 @@
+/* From the first wrong weight gradient back to the activation gradient where the fault came in. */
+#include <math.h>
+
+#include "judge/blame.h"
+
+/* Ranks that average their losses have gradients of activations that are all some multiple of the
+ * reference's. */
+static double base_factor(const sc_failure *f, size_t *first) {
+    for (*first = 0; *first < f->sites.count; ++*first)
+        if (f->sites.items[*first].backward && f->sightings[*first].type != SC_UNRELATED &&
+            sc_tensor_count(&f->sites.items[*first].ref.items[0]->tensor) > 1)
+            return f->sightings[*first].type > SC_WRONG ? f->sightings[*first].factor : 1;
+    return 1;
+}
+
+static bool is_scaled(const sc_sighting *seen, double base) {
+    return seen->type > SC_WRONG && fabs(seen->factor / base - 1) > fmax(seen->tolerance, 1e-3);
+}
+
+static bool is_off(const sc_sighting *seen, double base) {
+    return seen->type == SC_WRONG || seen->type == SC_TERMS || is_scaled(seen, base);
+}
+
+/* If the only wrong gradients are terms of the right ones, summing those would mend it: the activations are
+ * innocent. */
+static bool only_terms_fail(const sc_failure *f) {
+    for (int whole = 0; whole < sc_trial_wholes(f->trial); whole++)
+        if (sc_gradient_fails(f->trial, f->step, whole) && sc_copies_add_up(f, whole) == 0) return false;
+    return true;
+}
+
+static bool crosses_ranks(const sc_failure *f, size_t site) {
+    size_t before = site;
+    while (before > 0 &&
+           (--before, f->sightings[before].type == SC_UNRELATED || !f->sites.items[before].backward) &&
+           f->sites.items[before].backward) {
+    }
+    const sc_site *a = &f->sites.items[before], *b = &f->sites.items[site];
+    return a->test.count && b->test.count &&
+           a->test.items[0].entries.items[0]->rank != b->test.items[0].entries.items[0]->rank;
+}
+
+static const char *place_of(const sc_site *site) {
+    return site->output && site->module->parent >= 0 &&
+                   site->record->modules.items[site->module->parent].parent >= 0
+               ? sc_site_maker(site)
+               : sc_module_name(site->module);
+}
+
+static void blame_scaled(sc_failure *f, size_t site, double base) {
+    double factor = f->sightings[site].factor / base;
+    const char *kind = "unexplained";
+    if (factor > 1 && sc_layout_explains(f->trial, factor, 0.05)) kind = "grad_reduced_twice";
+    if (factor < 1 && sc_layout_explains(f->trial, factor, 0.05)) kind = "grad_wrong_divisor";
+    if (crosses_ranks(f, site)) kind = "stage_grad_rescaled";
+    const sc_site *own = &f->sites.items[site];
+    const char *what = sc_format(f->trial->arena, "the gradient of its %s is %.4g times the right one",
+                                 own->output ? "output" : "input", factor);
+    sc_finding *finding = sc_blame_site(f, site, sc_module_name(own->module), kind, what);
+    finding->factor = factor;
+    finding->error = fabs(factor - 1);
+}
+
+static void blame_wrong(sc_failure *f, size_t site, size_t first) {
+    const sc_site *own = &f->sites.items[site];
+    bool split = f->trial->evidence[f->step].sequence_split || f->sightings[site].copies_disagree ||
+                 f->sightings[site].error > 0.3;
+    bool router = false;
+    SC_EACH (const sc_entry, entry, &own->record->steps.items[f->step - 1].entries)
+        router |= entry->moment == SC_AT_ROUTE && sc_equal(entry->slot, "scores") &&
+                  sc_shape_last(&entry->tensor.shape) == sc_shape_last(&own->ref.items[0]->tensor.shape);
+    if (site == first) {
+        sc_blame_site(f, site, sc_module_name(own->module), "unexplained",
+                      "the loss agrees, but its gradient at this output does not")
+            ->next = "check the backward of the loss function";
+    } else if (router) {
+        sc_blame_site(f, site, sc_module_name(own->module), "aux_loss_scale",
+                      "the gradient of the router's scores is wrong");
+    } else {
+        sc_blame_site(f, site, place_of(own),
+                      split && f->trial->test->world > 1 ? "backward_wrong_shard" : "unexplained",
+                      "the gradient that it gets is right, and the one that it passes on is not");
+    }
+}
+
+bool sc_blame_backward(sc_failure *f, int whole) {
+    size_t first = 0;
+    double base = base_factor(f, &first);
+    int end = sc_gradient_site(f, whole);
+    while (end >= (int)first && f->sightings[end].type == SC_UNRELATED) end--;
+    if (end < (int)first || !is_off(&f->sightings[end], base) || only_terms_fail(f)) return false;
+    int terms = -1, scaled = -1, wrong = -1;
+    for (int i = end; i >= (int)first; i--) {
+        const sc_sighting *seen = &f->sightings[i];
+        if (seen->type == SC_COPIES && f->sites.items[i].output && !is_scaled(seen, base)) break;
+        if (seen->type == SC_WRONG)
+            wrong = i;
+        else if (is_scaled(seen, base))
+            scaled = i;
+        else if (seen->type == SC_TERMS)
+            terms = i;
+    }
+    bool never_summed =
+        terms >= 0 && scaled < 0 &&
+        (wrong < 0 ||
+         (wrong > terms && (f->sightings[wrong].copies_disagree || f->sightings[end].type == SC_TERMS)));
+    if (never_summed) {
+        const char *what = "each rank's gradient of its input is one term of the right value, and the terms "
+                           "are never summed";
+        sc_finding *finding = sc_blame_site(f, (size_t)terms, sc_module_name(f->sites.items[terms].module),
+                                            "input_grad_not_reduced", what);
+        const sc_gradient *gradient = &f->trial->evidence[f->step].gradients[whole];
+        finding->error =
+            gradient->error / gradient->size; /* the terms' sum is right: the harm shows in the next weight */
+        finding->limit = gradient->limit / gradient->size;
+    } else if (scaled >= 0 && (wrong < 0 || scaled < wrong)) {
+        blame_scaled(f, (size_t)scaled, base);
+    } else {
+        blame_wrong(f, (size_t)wrong, first);
+    }
+    return true;
+}

@@ -1,0 +1,210 @@
+/* The first activation that is wrong, and what its error looks like. */
+#include <math.h>
+
+#include "align/place.h"
+#include "judge/blame.h"
+
+static bool is_forward(const sc_failure *f, size_t site) {
+    return site < f->sites.count && !f->sites.items[site].backward;
+}
+
+static bool is_clean(const sc_sighting *seen) {
+    return seen->type > SC_WRONG && seen->error <= seen->tolerance / 2;
+}
+
+/* A tensor that a layout only holds differently does not pass its error through weights that both runs share.
+ */
+static bool spreads_through_weights(const sc_failure *f, size_t site) {
+    for (size_t i = site; is_forward(f, i + 1) && f->sightings[i].type <= SC_WRONG; i++) {
+        const sc_site *in = &f->sites.items[i], *out = in + 1;
+        if (!in->output && out->module == in->module && in->whole >= 0 && f->sightings[i].type == SC_WRONG &&
+            f->sightings[i + 1].type == SC_WRONG)
+            return true;
+    }
+    return false;
+}
+
+/* A correct layout may hold any intermediate differently: it is forgiven if what is made of it is right. */
+static bool is_forgiven(const sc_failure *f, size_t site) {
+    if (spreads_through_weights(f, site)) return false;
+    const sc_site *own = &f->sites.items[site];
+    for (size_t i = site; is_forward(f, i + 1); i++) {
+        const sc_site *in = &f->sites.items[i];
+        if (in->output || in->ref.items[0]->hash != own->ref.items[0]->hash) continue;
+        for (size_t j = i + 1; is_forward(f, j); j++)
+            if (f->sites.items[j].module == in->module && is_clean(&f->sightings[j]) &&
+                f->sites.items[j].output)
+                return true;
+    }
+    for (int up = own->enclosing; up >= 0; up = f->sites.items[up].enclosing)
+        if (is_clean(&f->sightings[up]) && sc_tensor_count(&f->sites.items[up].ref.items[0]->tensor) > 1)
+            return true;
+    size_t last = site;
+    for (size_t i = site; is_forward(f, i); i++)
+        if (f->sites.items[i].output && f->sightings[i].type != SC_UNRELATED &&
+            sc_tensor_count(&f->sites.items[i].ref.items[0]->tensor) > 1)
+            last = i;
+    return is_clean(&f->sightings[last]) &&
+           f->trial->limits.unit < 1e-6; /* in a wide type nothing real fades below the limit */
+}
+
+/* The start of the run of unreduced sums that leads up to a site, or -1. */
+static int open_sum_before(const sc_failure *f, size_t site) {
+    int start = -1;
+    for (size_t i = site; i-- > 0 && f->sightings[i].type != SC_COPIES && f->sightings[i].type != SC_SLICES;)
+        if (f->sightings[i].type == SC_TERMS && f->sites.items[i].output) start = (int)i;
+    return start;
+}
+
+typedef struct {
+    bool first_rank_right, others_wrong, sliced, rows_split, each_row_scaled;
+    double wrong_rows, offset_share, gap; /* the gap is an L2 norm */
+} pattern;
+
+static bool rows_are_only_scaled(const sc_relation *relation, const sc_overlay *o, double tolerance) {
+    double left2 = 0, size2 = 0;
+    for (int64_t row = 0; row < o->rows.count; row++) {
+        sc_diff diff = sc_row_measure(&relation->ref, o->row_map[row], &o->rows, row, &o->columns);
+        left2 += diff.ref2 > 0 ? diff.diff2 - diff.diff_ref * diff.diff_ref / diff.ref2 : diff.diff2;
+        size2 += diff.ref2;
+    }
+    return left2 <= fmax(tolerance * tolerance * size2, 1e-4 * o->diff.diff2);
+}
+
+static pattern pattern_of(sc_failure *f, size_t site) {
+    sc_relation relation = sc_relate(&f->relater, &f->sites.items[site], f->sightings[site].tolerance);
+    pattern p = {.first_rank_right = true};
+    int64_t first_rank_rows = 0;
+    bool seen = false;
+    SC_EACH (const sc_overlay, o, &relation.overlays) {
+        bool first = o->rank == relation.overlays.items[0].rank;
+        first_rank_rows += first ? o->rows.count : 0;
+        p.first_rank_right &= !first || o->right;
+        p.others_wrong |= !first && !o->right;
+        p.sliced |= o->rows.width < relation.ref.width;
+        if (o->right || !o->row_map || seen) continue;
+        seen = true;
+        p.wrong_rows = o->wrong_rows;
+        p.offset_share = sc_overlay_offset_share(&relation.ref, o);
+        p.each_row_scaled = rows_are_only_scaled(&relation, o, f->sightings[site].tolerance);
+    }
+    p.rows_split = first_rank_rows < relation.ref.count;
+    p.gap = f->sightings[site].error * f->sightings[site].size;
+    return p;
+}
+
+/* The nearest earlier weight that makes more features than reach this site, if the test cut it into plain
+ * blocks. */
+static const sc_whole *plainly_cut_fused_weight(const sc_failure *f, size_t site) {
+    const sc_trial *trial = f->trial;
+    for (size_t i = site, steps = 0; i-- > 0 && steps++ < 8;) {
+        const sc_site *earlier = &f->sites.items[i];
+        if (!earlier->output || earlier->whole < 0) continue;
+        const sc_whole *whole = sc_trial_whole(trial, earlier->whole);
+        const sc_pieces *pieces = &trial->layout.by_whole[whole->index];
+        if (!pieces->count || sc_is_vector(&whole->start.tensor.shape)) continue;
+        const sc_map *map = &pieces->items[0]->map;
+        int64_t own = sc_map_count(map, whole->index), all = sc_map_count(map, -1);
+        if (all > own) { /* fused in the test alone: every rank must have its share of each part */
+            bool even = true;
+            SC_EACH (const sc_block, block, map)
+                even &= trial->layout.by_whole[block->whole].count == pieces->count;
+            SC_EACH (sc_piece *const, piece, pieces) even &= (*piece)->map.count == map->count;
+            return even && pieces->count > 1 ? NULL : sc_trial_whole(trial, map->items[0].whole);
+        }
+        size_t next = site;
+        while (is_forward(f, next + 1) && (f->sites.items[next].whole < 0 || f->sites.items[next].output))
+            next++;
+        bool narrows = sc_shape_last(&f->sites.items[next].ref.items[0]->tensor.shape) <
+                       sc_shape_last(&earlier->ref.items[0]->tensor.shape);
+        return narrows && map->count == 1 && own < sc_whole_count(whole) && f->sightings[i].type == SC_SLICES
+                   ? whole
+                   : NULL;
+    }
+    return NULL;
+}
+
+static bool blame_open_sum(sc_failure *f, size_t site, const pattern *p) {
+    int sum = open_sum_before(f, site);
+    if (sum < 0) return false;
+    const char *name = sc_module_name(f->sites.items[sum].module);
+    double times = p->gap / f->sightings[sum].size + 1;
+    if (f->sightings[site].copies_disagree)
+        sc_blame_site(f, site, name, "output_not_reduced",
+                      "each rank's output is one term of the right value, and the terms are never summed");
+    else if (p->offset_share > 0.9)
+        sc_blame_site(f, site, name, "bias_added_n_times",
+                      "its output is off by the same vector for every token");
+    else if (sc_layout_explains(f->trial, times, 0.05))
+        sc_blame_site(f, site, name, "output_reduced_twice",
+                      "its output is summed over the ranks more than once")
+            ->factor = round(times);
+    else
+        return false;
+    return true;
+}
+
+static bool blame_weight_layout(sc_failure *f, size_t site, const pattern *p) {
+    const sc_whole *fused = f->sightings[site].error > 0.3 && !(p->first_rank_right && p->others_wrong)
+                                ? plainly_cut_fused_weight(f, site)
+                                : NULL;
+    if (!fused) return false;
+    const char *what = sc_format(
+        f->trial->arena, "`%s` is cut into plain blocks, so each rank reads rows of one part as another",
+        fused->name);
+    sc_blame_site(f, site, sc_site_maker(&f->sites.items[site]), "fused_weight_split_wrong", what);
+    return true;
+}
+
+static bool blame_reordering(sc_failure *f, size_t site) {
+    int first = -1;
+    for (size_t i = site, clean = 0; i-- > 0 && clean < 2;) {
+        if (f->sightings[i].reordered) first = (int)i;
+        clean += f->sightings[i].type > SC_WRONG && !f->sightings[i].reordered && first >= 0;
+        if (first < 0 && site - i > 6) break;
+    }
+    if (first < 0 || f->sightings[site].error < 0.3) return false;
+    sc_blame_site(f, site, sc_module_name(f->sites.items[first].module), "exchange_wrong_axis",
+                  "its rows have the right values in the wrong order");
+    return true;
+}
+
+static void blame_values(sc_failure *f, size_t site, const pattern *p) {
+    const sc_site *own = &f->sites.items[site];
+    const sc_sighting *seen = &f->sightings[site];
+    const char *kind = "unexplained", *what = "its inputs agree, but what it computes does not";
+    bool by_rank = p->first_rank_right && p->others_wrong,
+         scaled = p->each_row_scaled && sc_layout_explains(f->trial, seen->factor, 0.05);
+    if (scaled && seen->factor > 1)
+        kind = "output_reduced_twice", what = "its output is a whole multiple of the right one";
+    else if (own->lookup && own->whole >= 0 && p->rows_split && by_rank && p->wrong_rows > 0.9)
+        kind = "position_offset_missing",
+        what = "the first sequence shard is right, and the later ones are not";
+    else if (own->lookup && own->whole >= 0 && p->wrong_rows < 0.9)
+        kind = "embedding_mask_edge", what = "some tokens get a wrong or empty row, and the others are right";
+    else if (p->offset_share > 0.9 && own->output && p->wrong_rows > 0.9)
+        kind = "bias_added_n_times", what = "its output is off by the same vector for every token";
+    else if (p->each_row_scaled && !scaled && p->wrong_rows < 0.95)
+        kind = "fp8_scale_not_shared", what = "each sequence shard is off by a factor of its own";
+    else if (p->sliced && by_rank)
+        kind = "local_head_index", what = "the first rank's heads are right, and the others' are not";
+    else if (p->rows_split && !p->sliced && p->wrong_rows < 0.5 && f->trial->evidence[f->step].sequence_split)
+        kind = "cp_keys_dropped", what = "only rows near the end of a sequence shard are wrong";
+    else if (p->rows_split && !p->sliced && f->trial->evidence[f->step].sequence_split)
+        kind = "position_offset_missing", what = "the sequence shards are wrong where their positions matter";
+    sc_finding *finding = sc_blame_site(f, site, sc_site_maker(own), kind, what);
+    if (scaled) finding->factor = seen->factor;
+}
+
+bool sc_blame_forward(sc_failure *f) {
+    size_t site = 0;
+    while (is_forward(f, site) &&
+           (f->sightings[site].type != SC_WRONG ||
+            sc_tensor_count(&f->sites.items[site].ref.items[0]->tensor) == 1 || is_forgiven(f, site)))
+        site++;
+    if (!is_forward(f, site)) return false;
+    pattern p = pattern_of(f, site);
+    if (!blame_open_sum(f, site, &p) && !blame_reordering(f, site) && !blame_weight_layout(f, site, &p))
+        blame_values(f, site, &p);
+    return true;
+}

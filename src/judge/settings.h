@@ -1,0 +1,30 @@
+/* Settings of optimizers and modules, as the judge and the pins both need them. */
+#ifndef SC_JUDGE_SETTINGS_H
+#define SC_JUDGE_SETTINGS_H
+
+#include "align/layout.h"
+
+/* The group that updated a piece at this step, or NULL. */
+const sc_optimizer_group *sc_group_of(const sc_piece *piece, int step);
+/* The same for any piece of a whole. */
+const sc_optimizer_group *sc_group_of_whole(const sc_layout *layout, int whole, int step);
+bool sc_is_element_wise(const sc_optimizer_group *group);
+bool sc_same_kernel(const sc_optimizer_group *a, const sc_optimizer_group *b);
+/* Whether an optimizer's key is part of its mathematics, not a choice of kernel or a counter. */
+bool sc_is_optimizer_setting(const sc_json *setting);
+bool sc_settings_equal(const sc_json *a, const sc_json *b);
+
+typedef struct {
+    const sc_module *ref, *test;
+    const sc_json *theirs, *ours;
+    int rank;
+} sc_module_difference;
+typedef SC_VEC(sc_module_difference) sc_module_differences;
+
+/* Settings that differ between matched modules, but for those that follow from the number of ranks. */
+sc_module_differences sc_differing_modules(sc_arena *arena, const sc_reference *reference,
+                                           const sc_layout *test);
+/* The settings of the first known loss function, or NULL. */
+const sc_json *sc_loss_settings(const sc_trace *trace);
+
+#endif

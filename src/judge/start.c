@@ -1,0 +1,222 @@
+/* Do the runs start from the same weights, and was every one of them found? */
+#include <math.h>
+
+#include "align/align.h"
+#include "align/place.h"
+#include "judge/trial.h"
+
+typedef struct {
+    sc_trial *trial;
+    const sc_whole *whole;
+    sc_parts parts;
+    int64_t covered, largest;
+    bool by_value; /* every part was found by its values */
+} holding;
+
+static bool has_gradient(const sc_piece *piece) {
+    SC_EACH (const sc_entry *const, entry, &piece->tensors)
+        if ((*entry)->moment == SC_AT_GRAD) return true;
+    return false;
+}
+
+/* Whether values that only one run has take part: then their gradient is not zero. */
+static bool outside_map_matters(const sc_layout *layout, const sc_piece *piece, const uint8_t *covered) {
+    sc_arena scratch = {0};
+    sc_parts parts = {0};
+    sc_piece_parts(&scratch, layout, piece, SC_AT_GRAD, 1, &parts);
+    bool matters = !parts.count && !piece->parameter->trainable;
+    SC_EACH (const sc_part, part, &parts)
+        for (int64_t i = sc_tensor_count(&part->values.tensor); i-- > 0 && !matters;) {
+            if (sc_tensor_at(&part->values.tensor, i) == 0) continue;
+            sc_place place = sc_map_find(&part->map, i);
+            matters =
+                covered ? place.whole >= 0 && !(covered[place.at / 8] >> place.at % 8 & 1) : place.whole < 0;
+        }
+    sc_arena_free(&scratch);
+    return matters;
+}
+
+static void report_padding(const holding *h, int64_t extra, bool matters) {
+    const sc_shape *shape = &h->whole->start.tensor.shape;
+    int64_t lines = SC_MAX(shape->axes ? shape->size[0] : 1, sc_shape_last(shape)),
+            line = sc_whole_count(h->whole) / lines;
+    if (extra % line) line = 1, lines = sc_whole_count(h->whole);
+    if (!matters && h->trial->steps) {
+        sc_verdict_note(h->trial->verdict,
+                        "`%s` is padded differently; the padding has no gradient, so it changes nothing",
+                        h->whole->name);
+        return;
+    }
+    sc_finding *finding = SC_FIND(
+        h->trial, matters ? SC_DIFFERENCE : SC_SUSPICION, "vocab_padding", h->whole->name, 1, SC_PHASE_INIT,
+        "it has %lld rows in the test and %lld in the reference, and the extra ones enter the softmax",
+        (long long)(lines + extra / line), (long long)lines);
+    sc_finding_add_holders(h->trial, finding, h->whole->index);
+}
+
+/* Elements of the test's pieces that lie past the whole's end. A piece of nothing but padding is paired with
+ * none. */
+static void check_test_padding(const holding *h) {
+    sc_arena scratch = {0};
+    sc_table seen = {0};
+    int64_t extra = 0;
+    bool matters = false;
+    SC_EACH (const sc_part, part, &h->parts) {
+        const sc_piece *piece = part->piece;
+        int64_t left = sc_tensor_count(sc_piece_start(piece)) - sc_map_count(&piece->map, -1);
+        if (!left || piece->map.items[piece->map.count - 1].whole != h->whole->index ||
+            sc_table_get(&seen, part->entry->hash))
+            continue;
+        sc_table_put(&scratch, &seen, part->entry->hash, &seen);
+        extra += left;
+        matters |= outside_map_matters(&h->trial->layout, piece, NULL);
+    }
+    sc_arena_free(&scratch);
+    if (extra) report_padding(h, extra, matters);
+}
+
+static void list_unmatched(sc_trial *trial, const char *name, const char *why) {
+    sc_verdict *verdict = trial->verdict;
+    const char *line = sc_strdup(&verdict->arena, name);
+    SC_EACH (const char *, earlier, &verdict->unmatched)
+        if (sc_equal(*earlier, line)) return;
+    SC_PUSH(&verdict->arena, &verdict->unmatched, line);
+    sc_finding *first = sc_trial_first(trial, SC_UNMATCHED);
+    if (first)
+        first->consequences++;
+    else
+        SC_FIND(trial, SC_UNMATCHED, "unexplained", name, 1, SC_PHASE_INIT, "%s", why)->next =
+            "check that both runs build the same model; docs/support.md lists the layouts that can be "
+            "aligned";
+}
+
+/* A whole that nobody holds, beside one of its role that too many do: a stage or rank loaded the wrong
+ * layers. */
+static bool another_is_held_instead(const holding *h, sc_arena *scratch) {
+    const sc_trial *trial = h->trial;
+    SC_EACH (const sc_whole, other, &trial->reference->wholes) {
+        if (other->constant || other == h->whole ||
+            sc_name_role(other->name) != sc_name_role(h->whole->name) || trial->steps < 1)
+            continue;
+        sc_parts gradients = sc_whole_parts(scratch, &trial->layout, other->index, SC_AT_GRAD, 1);
+        sc_values joined;
+        if (!sc_parts_join(scratch, &gradients, other->index, &other->start.tensor.shape, &joined)) continue;
+        sc_diff itself = sc_values_measure(&joined, &joined);
+        if (sc_copies_gap(scratch, &gradients, other, NULL) > 0.5 * sqrt(itself.ref2)) return true;
+    }
+    return false;
+}
+
+static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *covered) {
+    sc_trial *trial = h->trial;
+    const sc_whole *whole = h->whole;
+    int64_t count = sc_whole_count(whole), missing = count - h->covered;
+    bool repeated =
+        h->parts.count > 1 && h->largest * (int64_t)h->parts.count >= count && missing >= h->largest / 2 + 1;
+    if (repeated && !whole->constant) {
+        sc_finding *finding =
+            SC_FIND(trial, SC_PROOF, h->by_value ? "wrong_slice_loaded" : "shards_same_init", whole->name, 1,
+                    SC_PHASE_INIT,
+                    h->by_value ? "several ranks hold the same slice of it, and %.0f%% of it is on none"
+                                : "its shards are copies of each other, so %.0f%% of it is repeated",
+                    100.0 * (double)missing / (double)count);
+        sc_finding_add_holders(trial, finding, whole->index);
+    } else if (h->covered && missing < h->covered && !sc_is_vector(&whole->start.tensor.shape) &&
+               covered[0] & 1 && !(covered[(count - 1) / 8] >> (count - 1) % 8 & 1)) {
+        bool matters = false;
+        SC_EACH (sc_piece *const, piece, &trial->reference->layout.by_whole[whole->index])
+            matters |= outside_map_matters(&trial->reference->layout, *piece, covered);
+        report_padding(h, -missing, matters);
+    } else if (!h->covered && !whole->constant && !sc_trial_first(trial, SC_PROOF) &&
+               trial->verdict->unmatched.count < 8 && another_is_held_instead(h, scratch)) {
+        SC_FIND(trial, SC_PROOF, "wrong_slice_loaded", whole->name, 1, SC_PHASE_INIT,
+                "no rank holds it, and another layer's values are used twice");
+    } else if (!h->covered || missing >= h->covered) {
+        list_unmatched(trial, whole->name,
+                       h->covered ? "only part of it was found in the test"
+                                  : "nothing in the test matches it");
+    }
+}
+
+static void check_values(const holding *h, sc_arena *scratch) {
+    sc_trial *trial = h->trial;
+    const sc_whole *whole = h->whole;
+    sc_diff diff = sc_parts_measure(&h->parts, whole->index, &whole->start, 1);
+    sc_dtype own = h->parts.items[0].values.tensor.dtype, theirs = whole->start.tensor.dtype;
+    double error = sc_diff_error(&diff),
+           cast = own == theirs ? 0 : sc_dtypes[sc_coarser(own, theirs)].roundoff;
+    if (error <= cast) return;
+    trial->same_start = false;
+    int rank = 0;
+    bool sure = true;
+    SC_EACH (const sc_part, part, &h->parts) sure &= part->piece->placement != SC_BY_GUESS;
+    if (sure && sc_copies_gap(scratch, &h->parts, whole, &rank) > 0 && !sc_trial_first(trial, SC_UNMATCHED)) {
+        sc_finding *finding = SC_FIND(trial, SC_PROOF, "replica_init_differs", whole->name, 1, SC_PHASE_INIT,
+                                      "its copies differ between ranks before the first step");
+        sc_finding_add_rank(trial, finding, h->parts.items[0].piece->record->rank);
+        sc_finding_add_rank(trial, finding, rank);
+        return;
+    }
+    sc_finding *finding = SC_FIND(trial, SC_DIFFERENCE, "init_by_layout", whole->name, 1, SC_PHASE_INIT,
+                                  "the runs start from different weights");
+    finding->error = error;
+    sc_finding_add_holders(trial, finding, whole->index);
+}
+
+static int64_t check_whole(sc_trial *trial, const sc_whole *whole) {
+    sc_arena scratch = {0};
+    const uint8_t *covered = NULL;
+    holding h = {trial, whole, sc_whole_parts(&scratch, &trial->layout, whole->index, SC_AT_START, 0),
+                 .by_value = true};
+    size_t kept = 0;
+    SC_EACH (const sc_part, part, &h.parts) {
+        if (!part->piece->used) continue;
+        h.parts.items[kept++] = *part;
+        h.largest = SC_MAX(h.largest, sc_map_count(&part->map, whole->index));
+        h.by_value &= part->piece->placement == SC_BY_VALUE;
+    }
+    h.parts.count = kept;
+    h.covered = sc_parts_cover(&scratch, &h.parts, whole, &covered);
+    if (h.covered < sc_whole_count(whole))
+        check_missing(&h, &scratch, covered);
+    else
+        check_test_padding(&h);
+    if (h.parts.count) check_values(&h, &scratch);
+    sc_arena_free(&scratch);
+    return h.covered;
+}
+
+static bool is_all_padding(const sc_trial *trial, const sc_piece *piece) {
+    SC_EACH (const int, index, sc_wholes_named(trial->reference, piece->parameter->name))
+        SC_EACH (sc_piece *const, other, &trial->layout.by_whole[*index])
+            if (sc_shape_equal(&sc_piece_start(*other)->shape, &sc_piece_start(piece)->shape) &&
+                sc_map_count(&(*other)->map, -1) < sc_tensor_count(sc_piece_start(piece)))
+                return !has_gradient(piece) || !outside_map_matters(&trial->layout, piece, NULL) ||
+                       sc_trial_first(trial, SC_DIFFERENCE);
+    return false;
+}
+
+void sc_check_start(sc_trial *trial) {
+    double total = 0, covered = 0;
+    trial->same_start = true;
+    SC_EACH (const sc_whole, whole, &trial->reference->wholes) {
+        if (!whole->used) continue;
+        total += (double)sc_whole_count(whole);
+        covered += (double)check_whole(trial, whole);
+    }
+    for (int rank = 0; rank < trial->test->world; rank++)
+        SC_EACH (sc_piece *const, listed, &trial->layout.ranks[rank]) {
+            const sc_piece *piece = *listed;
+            if (!piece->used || piece->map.count || !sc_tensor_count(sc_piece_start(piece)) ||
+                is_all_padding(trial, piece))
+                continue;
+            list_unmatched(trial, piece->parameter->name,
+                           "the test has this weight, and nothing in the reference matches it");
+        }
+    const sc_piece *foreign = trial->layout.foreign;
+    if (foreign)
+        SC_FIND(trial, SC_SUSPICION, "init_by_layout", foreign->parameter->name, 1, SC_PHASE_INIT,
+                "it starts from the values that the reference gives `%s`",
+                sc_trial_whole(trial, foreign->map.items[0].whole)->name);
+    trial->verdict->parameter_coverage = total > 0 ? covered / total : NAN;
+}

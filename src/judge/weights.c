@@ -1,0 +1,237 @@
+/* The weights that each step starts from: steering must have held, updates must agree, and so must copies. */
+#include <math.h>
+
+#include "align/steer.h"
+#include "judge/settings.h"
+#include "judge/trial.h"
+
+/* A copy that its rank never reads may fall behind: a bias that only rank 0 adds, a layer of another stage.
+ */
+static bool is_idle_copy(const sc_piece *piece, int step) {
+    SC_EACH (const sc_entry *const, entry, &piece->tensors)
+        if ((*entry)->moment == SC_AT_GRAD) return false;
+    return !piece->used || (step > 1 && sc_group_of(piece, step - 1) != NULL);
+}
+
+static sc_parts live_weights(sc_arena *scratch, const sc_trial *trial, int whole, int step) {
+    sc_parts all = sc_whole_parts(scratch, &trial->layout, whole, SC_AT_WEIGHT, step), live = {0};
+    SC_EACH (const sc_part, part, &all)
+        if (!is_idle_copy(part->piece, step)) SC_PUSH(scratch, &live, *part);
+    return live.count ? live : all;
+}
+
+static void steering_failed(sc_trial *trial, const char *name, int lock_steps) {
+    trial->lock_steps = SC_MIN(trial->lock_steps, lock_steps);
+    trial->follow_up.unstirred |= trial->test->stir;
+    if (sc_trial_first(trial, SC_GAP)) return;
+    SC_FIND(trial, SC_GAP, "unexplained", name, 1, SC_PHASE_INIT,
+            "while the test ran it could not tell where this weight lies, so the runs were not in lock step")
+        ->next = trial->test->stir ? "record all runs again with `--no-thorough`"
+                                   : "give this weight starting values that are not all equal";
+}
+
+static void check_keys(sc_trial *trial, const sc_whole *whole, const sc_treatment *treatments) {
+    sc_arena scratch = {0};
+    sc_table by_region = {0};
+    SC_EACH (sc_piece *const, listed, &trial->layout.by_whole[whole->index]) {
+        const sc_piece *piece = *listed;
+        if (!piece->used) continue;
+        uint64_t key =
+            sc_steering_key(&(sc_steering){piece->map, treatments}, sc_tensor_count(sc_piece_start(piece)));
+        if (trial->same_start && piece->parameter->trainable && key != piece->parameter->key)
+            steering_failed(trial, whole->name, 1);
+        const sc_piece *copy = sc_table_get(&by_region, sc_map_region(&piece->map, whole->index));
+        if (copy && copy->parameter->key != piece->parameter->key && copy->map.count == piece->map.count)
+            trial->sound_steps = SC_MIN(trial->sound_steps, 1);
+        sc_table_put(&scratch, &by_region, sc_map_region(&piece->map, whole->index), (void *)piece);
+    }
+    sc_parts parts = live_weights(&scratch, trial, whole->index, 1);
+    sc_values ref;
+    if (sc_copies_gap(&scratch, &parts, whole, NULL) > 0) trial->sound_steps = 0;
+    if (trial->same_start && parts.count &&
+        sc_whole_values(&scratch, trial->reference, whole->index, SC_AT_WEIGHT, 1, &ref)) {
+        sc_diff diff = sc_parts_measure(&parts, whole->index, &ref, 1);
+        sc_dtype own = parts.items[0].values.tensor.dtype;
+        if (sc_diff_error(&diff) >
+            (own == ref.tensor.dtype ? 0 : sc_dtypes[sc_coarser(own, ref.tensor.dtype)].roundoff))
+            steering_failed(trial, whole->name, 0);
+    }
+    sc_arena_free(&scratch);
+}
+
+void sc_check_steering(sc_trial *trial) {
+    trial->lock_steps = trial->steered ? trial->steps + 1 : 1;
+    trial->sound_steps = trial->steps + 1;
+    if (!trial->test->steer || !trial->steps) return;
+    if (trial->ref->stir_doubts.count || trial->test->stir_doubts.count) {
+        steering_failed(trial, NULL, 0);
+        trial->sound_steps = 0;
+    }
+    const sc_treatment *treatments = sc_treatments_of(trial->arena, trial->reference);
+    SC_EACH (const sc_whole, whole, &trial->reference->wholes)
+        if (whole->used) check_keys(trial, whole, treatments);
+}
+
+typedef struct {
+    sc_parts parts;
+    sc_diff diff;
+    double update, limit; /* L2 norms */
+} weight_reading;
+
+/* Kernels of one rule differ by a few roundings of the weight. Rules that look at a whole matrix sum in their
+ * own order. */
+static double update_limit(const sc_trial *trial, const sc_whole *whole, const weight_reading *reading,
+                           int step) {
+    const sc_optimizer_group *theirs = sc_group_of(whole->first, step), *ours = NULL;
+    SC_EACH (const sc_part, part, &reading->parts) ours = ours ? ours : sc_group_of(part->piece, step);
+    double unit =
+        sc_dtypes[sc_coarser(reading->parts.items[0].values.tensor.dtype, whole->start.tensor.dtype)]
+            .roundoff;
+    double rounding =
+        step * unit *
+        ((unit < 1e-6 ? 4 : 1) * sqrt(reading->diff.ref2) + (unit < 1e-6 ? 256 : 4) * reading->update);
+    if (!ours || !theirs) return rounding;
+    if (!sc_is_element_wise(ours) || !sc_is_element_wise(theirs))
+        return rounding + reading->update * (strstr(ours->class_name, "uon")
+                                                 ? 0.05
+                                                 : 16 * trial->limits.unit); /* Muon iterates in bf16 */
+    return sc_same_kernel(ours, theirs) && unit > 1e-6 ? fmin(rounding, 0.25 * reading->update) : rounding;
+}
+
+static bool read_weights(sc_arena *scratch, const sc_trial *trial, const sc_whole *whole, int step,
+                         weight_reading *out) {
+    sc_values ref, before;
+    out->parts = live_weights(scratch, trial, whole->index, step);
+    if (!out->parts.count ||
+        !sc_whole_values(scratch, trial->reference, whole->index, SC_AT_WEIGHT, step, &ref))
+        return false;
+    out->diff = sc_parts_measure(&out->parts, whole->index, &ref, 1);
+    if (out->diff.diff2 == 0) return true;
+    if (!sc_whole_values(scratch, trial->reference, whole->index, SC_AT_WEIGHT, step - 1, &before))
+        before = whole->start;
+    out->update = sqrt(sc_values_measure(&before, &ref).diff2);
+    out->limit = update_limit(trial, whole, out, step - 1);
+    return true;
+}
+
+static bool kept_old_values(sc_arena *scratch, const sc_trial *trial, const sc_whole *whole, int step,
+                            int rank) {
+    sc_parts parts = {0};
+    SC_EACH (sc_piece *const, piece, &trial->layout.by_whole[whole->index]) {
+        if ((*piece)->record->rank != rank) continue;
+        sc_piece_parts(scratch, &trial->layout, *piece, SC_AT_WEIGHT, step - 1, &parts);
+        sc_piece_parts(scratch, &trial->layout, *piece, SC_AT_WEIGHT, step, &parts);
+        break;
+    }
+    if (parts.count != 2) return false;
+    const sc_tensor *before = &parts.items[0].values.tensor, *after = &parts.items[1].values.tensor;
+    int64_t count = sc_tensor_count(after), run = 0;
+    for (int64_t i = 0; i < count && run < SC_MIN(count, 256); i++)
+        run = sc_tensor_at(before, i) == sc_tensor_at(after, i) ? run + 1 : 0;
+    return run >= SC_MIN(count, 256);
+}
+
+static void report_update(sc_arena *scratch, sc_trial *trial, const sc_whole *whole, int step,
+                          const weight_reading *reading) {
+    const char *kind = "unexplained", *what = "the same gradient gave another update";
+    const sc_optimizer_group *group = sc_group_of(whole->first, step - 1);
+    if (group && !sc_is_element_wise(group)) kind = "optimizer_sees_shard";
+    SC_EACH (const sc_part, part, &reading->parts)
+        if (kept_old_values(scratch, trial, whole, step, part->piece->record->rank))
+            kind = "stale_params", what = "some of it still has the values from before the step";
+    sc_finding *finding =
+        SC_FIND(trial, SC_FAILURE, kind, whole->name, step - 1, SC_PHASE_UPDATE, "%s", what);
+    double size = reading->update > 0 ? reading->update : sqrt(reading->diff.ref2);
+    finding->error = reading->diff.non_finite_mismatch ? INFINITY : sqrt(reading->diff.diff2) / size;
+    finding->limit = reading->limit / size;
+    if (sc_equal(kind, "unexplained"))
+        finding->next = "compare the optimizers, and any code that changes this weight between steps";
+    sc_finding_add_holders(trial, finding, whole->index);
+}
+
+bool sc_check_weights(sc_trial *trial, int step) {
+    int failures = 0, read = 0;
+    double apart2 = 0, size2 = 0;
+    SC_EACH (const sc_whole, whole, &trial->reference->wholes) {
+        sc_arena scratch = {0};
+        weight_reading reading = {0};
+        if (whole->used && read_weights(&scratch, trial, whole, step, &reading)) {
+            read++;
+            apart2 += reading.diff.diff2;
+            size2 += reading.diff.ref2;
+            bool wrong = reading.diff.non_finite_mismatch || sqrt(reading.diff.diff2) > reading.limit;
+            if (wrong && !failures++) report_update(&scratch, trial, whole, step, &reading);
+        }
+        sc_arena_free(&scratch);
+    }
+    if (failures) sc_trial_first(trial, SC_FAILURE)->consequences += failures - 1;
+    if (!read)
+        SC_FIND(trial, SC_GAP, "unexplained", NULL, step - 1, SC_PHASE_UPDATE,
+                "the weights after this step were not recorded")
+            ->next = "let the program run for one more step";
+    if (size2 > 0) trial->evidence[step].weight_noise = sqrt(apart2 / size2) / trial->limits.unit;
+    return !failures;
+}
+
+/* In a run that was only watched, copies may drift by rounding unless their gradients were the same bits. */
+static bool copies_must_be_equal(const sc_trial *trial, const sc_whole *whole, int step) {
+    for (int earlier = 1; earlier < step && !trial->test->steer; earlier++)
+        if (trial->evidence[earlier].gradients[whole->index].copies_gap > 0) return false;
+    return true;
+}
+
+static bool surely_copies(const sc_trial *trial, const sc_whole *whole) {
+    const sc_pieces *pieces = &trial->layout.by_whole[whole->index];
+    SC_EACH (sc_piece *const, piece, pieces) {
+        bool same_name = sc_equal((*piece)->parameter->name, pieces->items[0]->parameter->name);
+        if ((*piece)->placement == SC_BY_GUESS || ((*piece)->constant && !same_name) ||
+            (!trial->same_start && (*piece)->constant && !sc_equal((*piece)->parameter->name, whole->name)))
+            return false;
+    }
+    return whole->used;
+}
+
+static void check_weight_copies(sc_trial *trial, const sc_whole *whole, int step) {
+    sc_arena scratch = {0};
+    int rank = 0;
+    sc_parts parts = live_weights(&scratch, trial, whole->index, step);
+    double gap = sc_copies_gap(&scratch, &parts, whole, &rank),
+           unit = sc_dtypes[whole->start.tensor.dtype].roundoff;
+    double size = gap > 0 ? sqrt(sc_values_measure(&parts.items[0].values, &parts.items[0].values).ref2) : 0;
+    if (gap > (unit < 1e-6 ? 2 * unit * size : 0) && copies_must_be_equal(trial, whole, step)) {
+        int first = parts.items[0].piece->record->rank;
+        bool stale = kept_old_values(&scratch, trial, whole, step, rank) ||
+                     kept_old_values(&scratch, trial, whole, step, first);
+        sc_finding *finding =
+            SC_FIND(trial, SC_SPLIT, stale ? "stale_params" : "unexplained", whole->name, step - 1,
+                    SC_PHASE_UPDATE, "its copies differ between ranks after the step");
+        finding->error = gap / size;
+        sc_finding_add_rank(trial, finding, first);
+        sc_finding_add_rank(trial, finding, rank);
+    }
+    sc_arena_free(&scratch);
+}
+
+static void check_gradient_copies(sc_trial *trial, const sc_whole *whole, int step) {
+    const sc_gradient *gradient = &trial->evidence[step].gradients[whole->index];
+    /* The test may be another job, so the limit follows its own gradient's size. */
+    double size = sqrt(sc_diff_test2(&gradient->diff)), limit = gradient->limit / gradient->size;
+    if (trial->maybe_unreduced || !gradient->telling || !(gradient->copies_gap > limit * size)) return;
+    const char *kind =
+        trial->evidence[step].data_groups > 1 ? "dp_grad_not_synced" : "replicated_grad_not_reduced";
+    sc_finding *finding = SC_FIND(trial, SC_SPLIT, kind, whole->name, step, SC_PHASE_GRAD,
+                                  "the ranks' copies of its gradient disagree");
+    finding->error = gradient->copies_gap / size;
+    finding->limit = limit;
+    sc_finding_add_holders(trial, finding, whole->index);
+}
+
+void sc_check_copies(sc_trial *trial, int step) {
+    if (step > trial->sound_steps || sc_trial_first(trial, SC_DOUBT)) return;
+    for (int gradients = step == 1; gradients < (step > trial->steps ? 1 : 2); gradients++)
+        for (int index = sc_trial_wholes(trial); index-- > 0 && !sc_trial_first(trial, SC_SPLIT);) {
+            const sc_whole *whole = sc_trial_whole(trial, index);
+            if (surely_copies(trial, whole))
+                (gradients ? check_gradient_copies : check_weight_copies)(trial, whole, step);
+        }
+}
