@@ -1,8 +1,10 @@
 #include "base/threads.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -13,6 +15,22 @@
 /* A kept thread looks SPINS times for more work, some tens of microseconds, before it sleeps. */
 enum { MOST_THREADS = 256, SPINS = 200000 };
 
+/* A container may see every core of its host, and have the time of only a few. */
+static int core_quota(void) {
+    static atomic_int known;
+    if (known) return known;
+    char text[64] = "";
+    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "r");
+    size_t size = file ? fread(text, 1, sizeof text - 1, file) : 0;
+    if (file) (void)fclose(file);
+    double allowed = 0, period = 0;
+    size_t used = sc_scan_double(text, size, &allowed);
+    bool limited =
+        used && used < size && sc_scan_double(text + used + 1, size - used - 1, &period) && period > 0;
+    known = limited ? (int)fmin(ceil(allowed / period), MOST_THREADS) : MOST_THREADS;
+    return known;
+}
+
 int sc_core_count(void) {
     const char *wanted = getenv("SHARDCHECK_THREADS");
     int64_t count = 0;
@@ -22,7 +40,7 @@ int sc_core_count(void) {
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
 #endif
-    return count < 1 ? 1 : (int)SC_MIN(count, MOST_THREADS);
+    return (int)SC_MAX(1, SC_MIN(count, core_quota()));
 }
 
 typedef struct {

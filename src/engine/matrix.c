@@ -3,8 +3,8 @@
 #include "base/threads.h"
 #include "tensor/matmul.h"
 
-/* Below WORTH_SPREADING values, waking a thread costs more than it saves. */
-enum { WORTH_SPREADING = 1 << 16, RANGES_PER_THREAD = 4, SQUARE_PIECES = 16 };
+/* For fewer values than WORTH_A_THREAD, waking a thread costs more than it saves. */
+enum { WORTH_A_THREAD = 1 << 15, RANGES_PER_THREAD = 4, SQUARE_PIECES = 16 };
 
 typedef struct {
     sc_range_work work;
@@ -21,7 +21,8 @@ static sc_status run_range(void *context, size_t index, sc_error *err) {
 }
 
 void sc_spread(int threads, int64_t count, int64_t cost, sc_range_work work, void *context) {
-    if (threads < 2 || count < 2 || count * cost < WORTH_SPREADING) {
+    threads = (int)SC_MIN(threads, count * cost / WORTH_A_THREAD);
+    if (threads < 2 || count < 2) {
         work(context, 0, count);
         return;
     }
