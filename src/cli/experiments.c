@@ -180,7 +180,7 @@ const sc_command sc_experiments_command = {
     .usage = "[-o DIR] [--tp N] [-- FLAGS FOR EVERY RUN...]",
     .summary = "run six experiments on one GPU against tensor parallelism, and explain the differences",
     .examples = "shardcheck experiments\n"
-                "shardcheck experiments --tp 4 --bf16 -- --hidden-dropout 0.1\n"
+                "shardcheck experiments --tp 4 --bf16 -- --lr 1e-3 --attention-dropout 0.1\n"
                 "shardcheck experiments --megatron Megatron-LM\n"
                 "shardcheck experiments --analyze DIR",
     .flags = flags,

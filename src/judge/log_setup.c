@@ -190,6 +190,16 @@ static bool any_differs(const comparison *c, const char *const *names) {
     return false;
 }
 
+static bool does_as_one_rank(const sc_log *log, const char *cause) {
+    const char *without = sc_log_setting_text(log, "without");
+    return without && (strstr(without, cause) || sc_log_setting_number(log, "world_size", 0) == 1);
+}
+
+/* The built-in engine can be told to do as one rank does: `--without CAUSE`. */
+static bool removed(const comparison *c, const char *cause) {
+    return does_as_one_rank(c->ref, cause) && does_as_one_rank(c->test, cause);
+}
+
 /* Equal settings that draw other weights in each layout. */
 static void compare_initialisation(comparison *c) {
     const sc_log_point *first = sc_first_loss(c->series);
@@ -219,7 +229,7 @@ static void compare_initialisation(comparison *c) {
     else if (differs(c, "tensor_model_parallel_size") && shared_number(c, "use_cpu_initialization", 0) == 0)
         what = "the weights are drawn on the GPU, shard by shard, so another tensor-parallel size starts "
                "from other weights";
-    if (!what) return;
+    if (!what || (removed(c, "init_by_layout") && !differs(c, "use_cpu_initialization"))) return;
     if (!any_differs(c, stages) && !differs(c, "expert_model_parallel_size") && is_megatron(c)) next = on_cpu;
     add_cause(c, "init_by_layout", SC_PHASE_INIT, next, "%s", what)->redraw = true;
 }
@@ -249,7 +259,7 @@ static void compare_streams(comparison *c) {
     if (first_losses_match(c->series)) return;
     double rate = fmax(shared_number(c, "hidden_dropout", 0), shared_number(c, "attention_dropout", 0));
     if (rate > 0 && any_differs(c, splits) && !differs(c, "hidden_dropout") &&
-        !differs(c, "attention_dropout")) {
+        !differs(c, "attention_dropout") && !removed(c, "dropout_streams")) {
         const char *next = is_megatron(c) ? "run both with `--hidden-dropout 0 --attention-dropout 0`"
                                           : "set dropout to 0 in both runs";
         add_cause(c, "dropout_streams", SC_PHASE_FORWARD, next,

@@ -83,7 +83,7 @@ static const struct {
     {SC_ACTS_DERIVED, "bf16 fp16 make_vocab_size_divisible_by use_cpu_initialization log_interval "
                       "encoder_num_layers encoder_seq_length "
                       "world_size expert_tensor_parallel_size transformer_pipeline_model_parallel_size "
-                      "consumed_train_samples "},
+                      "consumed_train_samples without "},
     {SC_ACTS_LAYOUT, "context_parallel_size expert_model_parallel_size virtual_pipeline_model_parallel_size "
                      "num_layers_per_virtual_pipeline_stage "
                      "data_parallel_shard_size sequence_parallel use_distributed_optimizer use_torch_fsdp2 "

@@ -36,21 +36,21 @@ static void conclude_on_causes(sc_text *out, const sc_experiment_results *result
         resolution = fmax(resolution, result->resolution);
         setup = fmax(setup, fabs(gap(result) - result->rest));
     }
+    if (unexplained)
+        sc_text_printf(out,
+                       "In %zu of %zu pairs the gap is not explained; `shardcheck check` on the two commands "
+                       "finds the place. %s",
+                       unexplained, unexplained + explained, explained ? "The rest are explained. " : "");
     if (explained && setup > 10 * fmax(rounding, resolution))
         sc_text_printf(out,
-                       "The all-reduce is not the cause. The two runs are set up differently, which moves "
-                       "the loss by up to %.1e. ",
-                       setup);
-    if (explained && rounding == 0 && resolution > 0)
+                       "The all-reduce is not %s cause. The two runs are set up differently, which moves the "
+                       "loss by up to %.1e. ",
+                       unexplained ? "their" : "the", setup);
+    if (explained && rounding == 0)
         sc_text_add(out, "With the set-up made equal, the final losses agree in every printed digit. ");
     else if (explained)
         sc_text_printf(out, "With the set-up made equal, the order of the sums moves it by at most %.1e. ",
                        rounding);
-    if (unexplained)
-        sc_text_printf(out,
-                       "In %zu of %zu pairs the gap is not explained; `shardcheck check` on the two commands "
-                       "finds the place. ",
-                       unexplained, unexplained + explained);
     if (!out->size) sc_text_add(out, "No experiment has two finished runs. ");
 }
 

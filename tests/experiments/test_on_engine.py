@@ -68,13 +68,15 @@ def test_added_experiments_get_their_own_causes(tmp_path):
     lines = """
         # padded to 1024 rows in both
         equal: --vocab-size 1024\r
-        masks: --vocab-size 1024 --hidden-dropout 0.2  # a comment
+        masks: --vocab-size 1024 --attention-dropout 0.2 --lr 1e-2  # a comment
         faulty: --lr 1e-2 --fault input_grad_not_reduced
     """
     done = added(tmp_path, lines, "--only", "equal", "--only", "masks", "--only", "faulty", "--", *SMALL)
     equal, masks, faulty = analysis(tmp_path / "out").values()
     assert (equal["verdict"], masks["verdict"], faulty["verdict"]) == ("rounding", "setup", "bug")
     assert equal["causes"]["vocab_padding"] == equal["causes"]["init_by_layout"] == 0
+    assert masks["causes"]["dropout_streams"] == pytest.approx(gap(masks), abs=2e-6)
+    assert abs(gap(masks)) > 1e-5
     assert abs(faulty["causes"]["unexplained"]) > 1e-4
     assert faulty["causes"]["reduction_order"] == 0
     assert "`faulty` shows a bug" in prose(done)
@@ -82,7 +84,7 @@ def test_added_experiments_get_their_own_causes(tmp_path):
 
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16"])
 def test_other_precisions_and_sizes(tmp_path, precision):
-    experiments("-o", tmp_path, "--tp", 4, precision, "--only", SIX[0], "--", *SMALL)
+    experiments("-o", tmp_path, "--tp", 4, precision, "--only", SIX[0], "--", *SMALL, "--attention-dropout", 0.1)
     result = analysis(tmp_path)[SIX[0]]
     assert result["verdict"] == "setup"
     assert abs(result["causes"]["reduction_order"]) < 1e-3
