@@ -30,18 +30,20 @@ sc_strings sc_six_experiments(sc_arena *arena) {
 }
 
 bool sc_split_words(sc_arena *arena, const char *text, sc_strings *words) {
-    for (text += strspn(text, " \t"); *text && *text != '#'; text += strspn(text, " \t")) {
-        sc_text word = {.arena = arena};
-        while (*text && *text != ' ' && *text != '\t') {
-            bool quoted = *text == '\'' || *text == '"';
-            const char *end = quoted ? strchr(text + 1, *text) : text + 1;
-            if (!end) return false;
-            sc_text_append(&word, text + quoted, (size_t)(end - text) - quoted);
-            text = end + quoted;
+    sc_text word = {.arena = arena};
+    char quote = 0;
+    for (; *text && (word.data || *text != '#'); text++) {
+        if (!quote && (*text == ' ' || *text == '\t')) {
+            if (word.data) SC_PUSH(arena, words, word.data);
+            word = (sc_text){.arena = arena};
+            continue;
         }
-        SC_PUSH(arena, words, sc_text_string(&word));
+        bool is_quote = quote ? *text == quote : *text == '\'' || *text == '"';
+        if (is_quote) quote = (char)(quote ? 0 : *text);
+        sc_text_append(&word, text, !is_quote); /* a bare pair of quotes starts a word too */
     }
-    return true;
+    if (word.data) SC_PUSH(arena, words, word.data);
+    return !quote;
 }
 
 static const sc_experiment *find(const sc_experiments *list, const char *name) {

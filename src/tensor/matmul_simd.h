@@ -36,7 +36,8 @@ INLINE void multiply_tile(const sc_tile *tile, sc_dtype dtype, int64_t rows, int
                 fma_elements(dtype, factor, b_row[j], sums[i][j]);
         }
     }
-    __asm__("" : "+r"(c)); /* or GCC saves each address that it loaded from on the stack */
+    /* Or GCC saves each address that it loaded from on the stack. */
+    __asm__("" : "+r"(c)); /* NOLINT(portability-no-assembler): it is empty */
     UNROLLED for (int64_t i = 0; i < rows; i++) {
         UNROLLED for (int64_t j = 0; j < vectors; j++)
             store_f32(c + i * c_row + j * VECTOR_BYTES, sums[i][j]);
