@@ -49,7 +49,7 @@ static void add_first_values(sc_verdict *verdict, const sc_log_case *logs) {
         sc_text line = {.arena = &verdict->arena};
         sc_text_printf(&line, "%.7g against the reference's %.7g at step %" PRId64, norm->test, norm->ref,
                        point->step);
-        if (norm->ref > 0) sc_text_printf(&line, ": gap %+.2g%%", 100 * (norm->test / norm->ref - 1));
+        if (norm->ref > 0) sc_text_printf(&line, ": gap %+.3f%%", 100 * (norm->test / norm->ref - 1));
         if (norm->ref > 0 && point->age == 1)
             sc_text_printf(&line, ", limit %.2g%%",
                            100 * (sc_norm_limit(&logs->limits, 1) + norm->slack / norm->ref));
@@ -82,7 +82,8 @@ static void add_course(sc_verdict *verdict, const sc_log_series *series) {
         return;
     }
     const char *shape = "";
-    bool grew = fabs(gap) > 10 * (fabs(first->loss.test - first->loss.ref) + first->loss.slack);
+    bool grew = fabs(gap) > 1e-5 * fabs(widest->loss.ref) &&
+                fabs(gap) > 10 * (fabs(first->loss.test - first->loss.ref) + first->loss.slack);
     if (above + below >= FEWEST_FOR_SHAPE && 10 * SC_MIN(above, below) < above + below)
         shape = ": it leans one way";
     else if (above + below >= FEWEST_FOR_SHAPE && grew && verdict->answer == SC_ROUNDING)
@@ -129,10 +130,10 @@ static void add_notes(sc_verdict *verdict, const sc_log_case *logs) {
         sc_verdict_note(verdict, "the reference skipped %" PRId64 " steps and the test %" PRId64,
                         series->ref_skips, series->test_skips);
     if (logs->setup.unknown_differences && verdict->answer != SC_INCONCLUSIVE)
-        sc_verdict_note(verdict,
-                        "%zu of the settings that shardcheck does not know differ; they are not shown, since "
-                        "they can hold secrets",
-                        logs->setup.unknown_differences);
+        sc_verdict_note(
+            verdict,
+            "settings that differ and that shardcheck does not know: %zu (not shown: they can hold secrets)",
+            logs->setup.unknown_differences);
     if (series->count < series->ref->steps.count || series->count < series->test->steps.count)
         sc_verdict_note(verdict,
                         "the reference has %zu steps and the test %zu; only those in both were compared",

@@ -33,6 +33,9 @@ const sc_log_precision *sc_precision_of(const sc_log *log) {
     const char *fp8 = sc_log_setting_text(log, "fp8"), *type = sc_log_setting_text(log, "params_dtype");
     if (fp8 && (is_on(log, "fp8") || sc_equal(fp8, "e4m3") || sc_equal(fp8, "hybrid")))
         return &precisions[FP8];
+    /* A bare `dtype` may be that of the weights alone, under autocast: believe it only if it is narrow. */
+    const char *weights = sc_log_setting_text(log, "dtype");
+    if (!type && weights && strstr(weights, "16")) type = weights;
     if (is_on(log, "bf16") || (type && (strstr(type, "bf16") || strstr(type, "bfloat16"))))
         return &precisions[BF16];
     if (is_on(log, "fp16") || (type && (strstr(type, "16") || strstr(type, "half"))))
@@ -60,7 +63,8 @@ static double first_loss_limit(const sc_log_precision *precision, const sc_log *
         return roundoff * fmax(fmax(spread, 1) / 4, 32 * spread / sqrt(tokens));
     }
     /* A low loss means a trained model, whose logits are large. A very high one is no cross entropy. */
-    return loss < 4 ? 2 * roundoff * fmin(sqrt(loss), 1) : roundoff * fmax(loss / 12, 1);
+    if (loss < 4) return 2 * roundoff * fmin(sqrt(loss), 1);
+    return loss < 13 ? roundoff : roundoff * loss / 4;
 }
 
 sc_log_limits sc_log_limits_for(const sc_log_series *series, const sc_log_precision *given) {

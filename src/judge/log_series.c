@@ -137,11 +137,27 @@ static sc_log_pair pair_of(mean ref, mean test) {
                          test.found};
 }
 
+/* A line that passes for one step's may be the mean of two. Believe that only where it fits far better. */
+static sc_log_pair as_mean_of_two(const walk *at, sc_log_pair direct) {
+    const sc_log_step *a = &at->ref->steps.items[at->in_ref], *b = &at->test->steps.items[at->in_test];
+    sc_log_pair ref_is = pair_of(own_loss(at->ref, a), loss_over(at->test, at->in_test, 2));
+    sc_log_pair test_is = pair_of(loss_over(at->ref, at->in_ref, 2), own_loss(at->test, b));
+    double bar = sc_pair_gap(&direct) / 10;
+    if ((a->flags & SC_STEP_SPAN_UNSURE) && sc_pair_finite(&ref_is) && sc_pair_gap(&ref_is) < bar)
+        return ref_is;
+    if ((b->flags & SC_STEP_SPAN_UNSURE) && sc_pair_finite(&test_is) && sc_pair_gap(&test_is) < bar)
+        return test_is;
+    return direct;
+}
+
 /* A mean and a single step are different quantities: compare them only over the same steps. */
 static sc_log_pair pair_losses(sc_log_series *series, const walk *at) {
     const sc_log_step *a = &at->ref->steps.items[at->in_ref], *b = &at->test->steps.items[at->in_test];
     sc_log_pair direct = pair_of(own_loss(at->ref, a), own_loss(at->test, b));
-    if (a->span == b->span || !direct.in_ref || !direct.in_test) return direct;
+    if (!direct.in_ref || !direct.in_test) return direct;
+    if (a->span == b->span)
+        return a->span == 1 && ((a->flags | b->flags) & SC_STEP_SPAN_UNSURE) ? as_mean_of_two(at, direct)
+                                                                             : direct;
     int64_t span = SC_MAX(a->span, b->span);
     sc_log_pair joined =
         pair_of(loss_over(at->ref, at->in_ref, span), loss_over(at->test, at->in_test, span));

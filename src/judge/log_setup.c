@@ -96,6 +96,8 @@ static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log
                 ->if_parted = true;
         break;
     case SC_ACTS_AT_ONCE:
+        /* Outside a dump of the arguments a name may mean something else, such as one rank's heads. */
+        if (!ref->certain && !is_seed && !is_input && c->same_start) break;
         add_cause(c, known.kind,
                   is_input  ? SC_PHASE_INPUT
                   : is_seed ? SC_PHASE_INIT
@@ -108,7 +110,8 @@ static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log
         break;
     case SC_ACTS_UPDATE:
         c->rate_explained |= sc_equal(ref->name, "lr");
-        add_cause(c, known.kind, SC_PHASE_UPDATE, remedy(c, ref), "%s", describe(c, ref, test));
+        add_cause(c, known.kind, SC_PHASE_UPDATE, remedy(c, ref), "%s", describe(c, ref, test))->if_parted =
+            !ref->certain && sc_equal(ref->name, "optimizer"); /* it may name a wrapper */
         break;
     default: break;
     }

@@ -110,9 +110,19 @@ static void remember(history *past, const sc_log_point *point) {
         past->roughness +=
             (fabs(loss - past->last_loss) - past->roughness) / (double)SC_MIN(past->seen, RECENT);
     past->widest_gap = fmax(past->widest_gap, gap);
-    past->recent_gaps[past->seen++ % RECENT] = gap + point->loss.slack;
+    past->recent_gaps[past->seen++ % RECENT] = copysign(gap + point->loss.slack, point->loss.test - loss);
     past->last_loss = loss;
     past->least_loss = fmin(past->least_loss, loss);
+}
+
+/* Whether the gap has lately been wide on both sides: the runs have parted, and neither is ahead. */
+static bool wanders(const history *past) {
+    bool above = false, below = false;
+    for (size_t i = 0; i < RECENT; i++) {
+        above |= past->recent_gaps[i] > past->widest_gap / CHAOS_STEP;
+        below |= -past->recent_gaps[i] > past->widest_gap / CHAOS_STEP;
+    }
+    return past->seen > RECENT && above && below;
 }
 
 static double loss_limit(const search *s, const history *past, const sc_log_point *point, bool in_line) {
@@ -123,12 +133,14 @@ static double loss_limit(const search *s, const history *past, const sc_log_poin
     /* A log that starts late must still start close: at a wider limit, another seed would pass. */
     if (!past->seen)
         return fmin(sc_loss_limit(limits, SC_MIN(point->age, limits->precision->narrow ? 2 : 100)), chaos);
+    if (wanders(past)) chaos = fmax(chaos, 2 * past->widest_gap);
     if (past->unstable || !in_line) return chaos;
     double limit = sc_loss_limit(limits, point->age);
     bool dense = point->age - (point - 1)->age <= 1 && !s->series->ages_unknown;
-    if (point->age > 2 || !dense)
-        limit = fmax(limit, (dense ? 1 : CHAOS_STEP) * CHAOS_STEP * past->widest_gap);
-    return fmin(limit, chaos);
+    double grown = (dense ? 1 : CHAOS_STEP) * CHAOS_STEP * past->widest_gap;
+    if (dense && point->age <= EARLY / 2)
+        grown = fmin(grown, 2 * limit); /* chaos takes some steps to set in */
+    return fmin(fmax(limit, grown), chaos);
 }
 
 /* A gap that leaps, and stays on one side. */
@@ -137,7 +149,7 @@ static bool is_jump(const search *s, const history *past, size_t at, size_t end)
     if (past->seen < RECENT || at + LASTING > end || points[at].age <= s->limits->baseline_age) return false;
     double before = s->limits->loss * (s->limits->precision->narrow ? 1 : CHAOS_STEP),
            gap = points[at].loss.test - points[at].loss.ref;
-    for (size_t i = 0; i < RECENT; i++) before = fmax(before, past->recent_gaps[i]);
+    for (size_t i = 0; i < RECENT; i++) before = fmax(before, fabs(past->recent_gaps[i]));
     if (fabs(gap) <= CHAOS_STEP * before) return false;
     for (size_t i = at + 1; i < at + LASTING; i++)
         if (!((points[i].loss.test - points[i].loss.ref) / gap > 0.5)) return false;

@@ -76,8 +76,9 @@ static void add_crash(sc_verdict *verdict, const sc_log_case *logs, const sc_log
     if (!log->crash) return;
     const char *side = log == logs->series.ref ? "reference" : "test";
     const sc_log_point *last = &logs->series.points[logs->series.count - 1];
-    bool ended_first = log->steps.items[log->steps.count - 1].step + 1 <
-                       other->steps.items[other->steps.count - 1].step + !logs->series.shift;
+    int shift = log == logs->series.ref ? -logs->series.shift : logs->series.shift;
+    bool ended_first =
+        log->steps.items[log->steps.count - 1].step + shift < other->steps.items[other->steps.count - 1].step;
     if (log->stopped || !ended_first) {
         sc_verdict_note(verdict, "the %s ends with: %s", side, log->crash);
         return;
@@ -149,16 +150,33 @@ static sc_status add_baselines(sc_verdict *verdict, sc_log_case *logs, const sc_
     return SC_OK;
 }
 
+/* Two layouts in a narrow type give gradient norms that differ from the fourth digit on. */
+static bool starts_like_fp32(const sc_log_series *series) {
+    const sc_log_point *first = sc_first_loss(series);
+    if (!first || !sc_pair_finite(&first->norm)) return false;
+    return fabs(first->norm.test - first->norm.ref) + first->norm.slack < 3e-6 * first->norm.ref;
+}
+
 /* Where the precision is a guess, say what the other guess would give. */
-static void note_assumed_precision(sc_verdict *verdict, const sc_log_case *logs) {
-    if (!logs->limits.assumed || verdict->answer != SC_ROUNDING || logs->limits.baselines) return;
+static void weigh_assumed_precision(sc_verdict *verdict, const sc_log_case *logs) {
+    if (!logs->limits.assumed || verdict->findings.count || logs->limits.baselines) return;
     sc_log_limits strict = sc_log_limits_for(&logs->series, sc_precision_named("fp32"));
-    if (sc_find_log_signs(&verdict->arena, &logs->series, &strict).count)
-        sc_verdict_note(verdict, "the logs do not give the precision, and in fp32 these gaps would be too "
-                                 "wide: if the runs were fp32, pass `--precision fp32`");
-    else
+    sc_log_signs signs = sc_find_log_signs(&verdict->arena, &logs->series, &strict);
+    if (!signs.count) {
         sc_verdict_note(verdict,
                         "the logs do not give the precision, but they agree within the limits of fp32 too");
+    } else if (starts_like_fp32(&logs->series)) {
+        sc_finding finding = signs.items[0].finding;
+        finding.answer = SC_INCONCLUSIVE;
+        finding.what = sc_format(
+            &verdict->arena, "%s: too much for fp32 but not for bf16, and the logs do not say which this is",
+            finding.what);
+        finding.next = "pass `--precision fp32` or `--precision bf16`";
+        SC_PUSH(&verdict->arena, &verdict->findings, finding);
+    } else {
+        sc_verdict_note(verdict, "the logs do not give the precision, and in fp32 these gaps would be too "
+                                 "wide: if the runs were fp32, pass `--precision fp32`");
+    }
 }
 
 sc_status sc_judge_logs(const sc_log *ref, const sc_log *test, const sc_log_judging *how, sc_verdict *verdict,
@@ -188,8 +206,8 @@ sc_status sc_judge_logs(const sc_log *ref, const sc_log *test, const sc_log_judg
     add_crash(verdict, &logs, test, ref);
     add_crash(verdict, &logs, ref, test);
     add_too_little(verdict, &logs.series);
+    weigh_assumed_precision(verdict, &logs);
     conclude(verdict, &logs);
-    note_assumed_precision(verdict, &logs);
     sc_add_log_facts(verdict, &logs);
     return SC_OK;
 }

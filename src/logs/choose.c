@@ -106,15 +106,15 @@ static void set_spans(sc_track *track) {
 
 /* Since 2026 Megatron-LM prints a run's first step, and leaves it in the sums of the next line. */
 static void widen_second_line(sc_track *track) {
-    if (track->count < 2 || track->format->averaging != SC_LOSS_IS_MEAN ||
-        !(track->steps[0].flags & SC_STEP_SPAN_UNSURE))
-        return;
-    track->steps[0].flags &= (uint8_t)~SC_STEP_SPAN_UNSURE;
-    bool off_interval = track->count > 2 && track->steps[1].span < track->steps[2].span;
-    if (track->steps[1].span > 1 && !off_interval) return;
-    track->steps[0].span = 1;
-    track->steps[1].span++;
-    if (!off_interval) track->steps[1].flags |= SC_STEP_SPAN_UNSURE;
+    sc_log_step *steps = track->steps;
+    if (track->count < 2 || !sc_equal(track->format->name, "megatron")) return;
+    bool looks_new = steps[0].flags & SC_STEP_SPAN_UNSURE;
+    steps[0].flags &= (uint8_t)~SC_STEP_SPAN_UNSURE;
+    bool off_interval = track->count > 2 && steps[1].span + 1 == steps[2].span;
+    if (steps[1].span > 1 && !off_interval) return;
+    steps[0].span = 1;
+    steps[1].span += off_interval || looks_new;
+    if (!off_interval) steps[1].flags |= SC_STEP_SPAN_UNSURE;
 }
 
 static void note_choices(sc_reader *reader, const sc_track *track) {

@@ -11,7 +11,7 @@ static const sc_log_format plain = TABLE("csv", -1, SC_LOSS_UNKNOWN),
                            wandb = TABLE("wandb-csv", -1, SC_LOSS_UNKNOWN),
                            lightning = TABLE("lightning-csv", -1, SC_LOSS_UNKNOWN);
 
-enum { MOST_COLUMNS = 4096, LONGEST_NUMBER = 64, RIVAL_FIT = 10 };
+enum { MOST_COLUMNS = 4096, LONGEST_NUMBER = 64, RIVAL_FIT = 10, TITLE_LINES = 20 };
 
 struct sc_csv {
     const sc_log_format *format;
@@ -121,7 +121,7 @@ static bool read_header(sc_reader *reader, const sc_line *line, char separator, 
     split_row(line->text, separator, cells);
     if (!cells->count || (cells->count == 1 && separator != ' ')) return false;
     bool exported =
-        strstr(line->text, "__min") || (strstr(line->text, " - ") && sc_starts_with(line->text, "\"step\""));
+        strstr(line->text, "__min") || (strstr(line->text, " - ") && sc_word_in(cells->cells[0], "step "));
     bool tensorboard = strstr(line->text, "wall time") && strstr(line->text, "value");
     *table =
         (struct sc_csv){.format = exported ? &wandb : &plain, .separator = separator, .width = cells->count};
@@ -154,7 +154,10 @@ static bool read_header(sc_reader *reader, const sc_line *line, char separator, 
     bool has_loss = table->columns[SC_ROLE_LOSS].fit > 0, has_step = table->columns[SC_ROLE_STEP].fit > 0;
     if (has_step && separator != ' ')
         SC_EACH (const char *, name, &table->names) sc_saw_name(reader, (sc_bytes){*name, strlen(*name)});
-    return has_loss && (has_step || (!reader->keys.step_key && (separator != ' ' || table->width == 1)));
+    /* With no step column, too much other text would pass for a header: it must open the file. */
+    bool opens_file = reader->line <= TITLE_LINES && table->columns[SC_ROLE_LOSS].fit > SC_FIT_DOUBTFUL;
+    return has_loss &&
+           (has_step || (opens_file && !reader->keys.step_key && (separator != ' ' || table->width == 1)));
 }
 
 static bool try_header(sc_reader *reader, const sc_line *line, row *cells) {
@@ -178,6 +181,12 @@ static bool try_header(sc_reader *reader, const sc_line *line, row *cells) {
 
 static bool is_blank(sc_bytes cell) { return !cell.size || sc_word_in(cell, "none null na n/a #n/a - "); }
 
+static bool mostly_numbers(const sc_bytes *cells, size_t count) {
+    size_t numbers = 0;
+    for (size_t i = 0; i < count; i++) numbers += !cells[i].size || cell_value(cells[i], false).present;
+    return 2 * numbers > count;
+}
+
 static bool read_row(sc_reader *reader, struct sc_csv *table, const sc_line *line, row *cells) {
     split_row(line->text, table->separator, cells);
     sc_bytes *cell = cells->cells;
@@ -194,7 +203,11 @@ static bool read_row(sc_reader *reader, struct sc_csv *table, const sc_line *lin
     for (size_t role = 1; role < SC_ROLES; role++) {
         size_t index = table->columns[role].index;
         if (!table->columns[role].fit || index >= count) continue;
-        fields[role] = (sc_field){table->columns[role].name, cell_value(cell[index], role == SC_ROLE_STEP)};
+        fields[role] =
+            (sc_field){table->columns[role].name,
+                       cell_value(cell[index],
+                                  role == SC_ROLE_STEP && (table->separator == ';' ||
+                                                           memchr(cell[index].data, ',', cell[index].size)))};
         fields[role].value.ends_line =
             fields[role].value.present && cell[index].data + cell[index].size == line->text + line->size;
         if (fields[role].value.present) roles.field[role] = &fields[role];
@@ -209,7 +222,9 @@ static bool read_row(sc_reader *reader, struct sc_csv *table, const sc_line *lin
                                 "split the cells by `;`");
         return table->has_rows;
     }
-    if (!roles.field[SC_ROLE_LOSS] && loss < count && !is_blank(cell[loss]) && table->has_rows)
+    if (!has_step && (count < table->width || (!table->has_rows && !mostly_numbers(cell, count))))
+        return false;
+    if (!roles.field[SC_ROLE_LOSS] && loss < count && !is_blank(cell[loss]) && has_step)
         sc_log_note(reader, "line %ld was dropped: its `%s` is not a number", reader->line,
                     table->columns[SC_ROLE_LOSS].name.data);
     if (table->split_column && table->split_column <= count &&

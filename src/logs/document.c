@@ -3,7 +3,7 @@
 
 #include "logs/reader.h"
 
-enum { LARGEST_DOCUMENT = 64 << 20, HEAD = 1 << 20 };
+enum { LARGEST_DOCUMENT = 64 << 20, HEAD = 1 << 20, TITLE_LINES = 3, LONGEST_FENCE = 8 };
 
 static const char *skip_space(const char *at, const char *end) {
     while (at < end && (*at == ' ' || *at == '\n' || *at == '\r' || *at == '\t')) at++;
@@ -45,6 +45,15 @@ static bool starts_like_json(const char *at, const char *end) {
     return second < end && (*at == '{' ? *second == '"' : *second == '{' || *second == '[');
 }
 
+/* Where the JSON begins, after a title or a code fence; NULL if the file does not start like that. */
+static const char *find_start(const char *at, const char *end) {
+    for (int line = 0; at && line < TITLE_LINES; line++, at = memchr(at, '\n', (size_t)(end - at))) {
+        at = skip_space(at, end);
+        if (starts_like_json(at, end)) return at;
+    }
+    return NULL;
+}
+
 /* A file that is still being written keeps the values that are whole. */
 static sc_bytes close_brackets(sc_arena *arena, const char *start, const outline *found) {
     size_t size = (size_t)(found->last_whole - start);
@@ -62,14 +71,15 @@ static bool offer(sc_reader *reader, const sc_json *root) {
 
 sc_status sc_read_document(sc_reader *reader, sc_source *source, bool *done, sc_error *err) {
     *done = false;
-    const char *start = skip_space(source->data, source->data + source->size), *end = NULL;
-    if (!starts_like_json(start, source->data + source->size)) return SC_OK;
+    const char *start = find_start(source->data, source->data + source->size), *end = NULL;
+    if (!start) return SC_OK;
+    size_t title = (size_t)(start - source->data);
     sc_diag place = {.file = source->path, .hint = "write one JSON object a line instead"};
     outline found = {0};
     for (size_t size = HEAD; !found.closed; size *= 4) {
         SC_TRY(sc_source_want(source, size, err));
         end = source->data + source->size;
-        start = skip_space(source->data, end);
+        start = source->data + title;
         found = follow_brackets(start, end);
         if (found.depth > SC_JSON_MAX_DEPTH)
             return sc_fail(err, SC_ERR_FORMAT, &place,
@@ -79,14 +89,15 @@ sc_status sc_read_document(sc_reader *reader, sc_source *source, bool *done, sc_
             return sc_fail(err, SC_ERR_FORMAT, &place, "the JSON document is larger than the limit of 64 MB");
     }
     /* One record among many lines is no document. */
-    bool more_follows =
-        found.closed && skip_space(found.closed, end) < end && *skip_space(found.closed, end) != '\x1a';
+    bool more_follows = found.closed && end - skip_space(found.closed, end) > LONGEST_FENCE;
     if (more_follows || !found.last_whole) return SC_OK;
     sc_bytes text = found.closed ? (sc_bytes){start, (size_t)(found.closed - start)}
                                  : close_brackets(source->arena, start, &found);
     sc_json *root = NULL;
+    text.data = sc_lower_copy(source->arena, text.data, text.size);
     if (sc_json_parse(source->arena, text.data, text.size, &root, NULL, err) != SC_OK) {
-        if (!found.closed || !err) return SC_OK;
+        if (!found.closed || !err || skip_space(source->data, end) < start || !memchr(start, '\n', text.size))
+            return SC_OK;
         place = (sc_diag){
             .file = source->path, .line = err->line, .column = err->column, .hint = "correct the JSON there"};
         return sc_fail(err, SC_ERR_FORMAT, &place, "%s", sc_strdup(source->arena, err->message));

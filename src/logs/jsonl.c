@@ -21,11 +21,17 @@ bool sc_jsonl_line(sc_reader *reader, const sc_line *line) {
     sc_json *object = NULL;
     size_t used = 0, before = (size_t)(at - line->text);
     sc_error problem;
+    sc_field fields[2 * SC_MOST_FIELDS];
     if (sc_json_parse(&reader->scratch, at, line->size - before, &object, &used, &problem) != SC_OK) {
         if (strstr(problem.message, "limit")) reader->refusal = sc_strdup(reader->arena, problem.message);
-        return reader->line_is_cut || reader->refusal;
+        if (reader->refusal || (reader->line_is_cut && !strchr(at, '}'))) return true;
+        /* A record that is almost JSON, with a stray comma or a `tensor(...)`, still belongs to the series.
+         */
+        if (strchr(at + 1, '{') || !strchr(at, '}')) return false;
+        return add_fields(reader, &jsonl, fields,
+                          sc_split_fields(line->text, line->size, fields, SC_MOST_FIELDS),
+                          sc_rank_in(line->text));
     }
-    sc_field fields[2 * SC_MOST_FIELDS];
     size_t count = sc_json_fields(reader, object, fields);
     /* `step 10 {"loss": 2.3}` */
     count += sc_split_fields(sc_strndup(&reader->scratch, line->text, before), before, fields + count,

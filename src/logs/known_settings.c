@@ -18,8 +18,10 @@ static const sc_known_setting settings[] = {
     {"hidden_size", SC_ACTS_AT_ONCE, NULL, "n_embd d_model "},
     {"num_attention_heads", SC_ACTS_AT_ONCE, NULL, "n_head n_heads num_heads "},
     {"norm_epsilon", SC_ACTS_AT_ONCE, NULL, "layernorm_epsilon norm_eps rms_norm_eps "},
-    {"hidden_dropout", SC_ACTS_AT_ONCE, NULL, "dropout "},
-    {"params_dtype", SC_ACTS_DERIVED, NULL, "precision dtype mixed_precision mixed_precision_param "},
+    {"hidden_dropout", SC_ACTS_AT_ONCE, NULL, "dropout resid_pdrop hidden_dropout_prob "},
+    {"attention_dropout", SC_ACTS_AT_ONCE, NULL, "attn_pdrop attention_probs_dropout_prob "},
+    {"params_dtype", SC_ACTS_DERIVED, NULL, "precision mixed_precision mixed_precision_param "},
+    {"dtype", SC_ACTS_DERIVED, NULL, "torch_dtype "},
     {"fp8", SC_ACTS_DERIVED, NULL, "fp8_format "},
     {"tf32", SC_ACTS_DERIVED, NULL, "allow_tf32 "},
     {"autocast", SC_ACTS_DERIVED, NULL, "amp use_amp "},
@@ -63,7 +65,7 @@ static const struct {
                       "add_bias_linear add_qkv_bias "
                       "add_position_embedding qk_layernorm untie_embeddings_and_output_weights "
                       "multi_latent_attention window_size "
-                      "softmax_type linear_attention attention_dropout init_method_std "
+                      "softmax_type linear_attention init_method_std "
                       "init_method_xavier_uniform embedding_init_method_std "
                       "data_parallel_random_init vocab_size tokenizer_type mock_data dataloader_type "
                       "eod_mask_loss reset_position_ids "

@@ -3,7 +3,7 @@
 
 #include "logs/reader.h"
 
-enum { LONGEST_LINE = 4 << 20, SCRATCH_BYTES = 64 << 10, ESCAPE = 0x1b };
+enum { LONGEST_LINE = 4 << 20, SCRATCH_BYTES = 64 << 10, ESCAPE = 0x1b, PIECE_BITS = 9, ANY_PIECE = 1 };
 
 /* The first that knows a line takes it. With `--loss-key` or `--step-key`, formats with fixed names stand
  * aside. */
@@ -21,6 +21,8 @@ static const struct {
 typedef struct {
     char *raw, *lower;
     size_t capacity, since_scratch;
+    uint32_t pieces[1 << PIECE_BITS];
+    bool has_pieces;
 } line_buffers;
 
 /* The end of the terminal sequence that starts after an escape character. */
@@ -82,9 +84,38 @@ static void offer(sc_reader *reader, const sc_line *line) {
     sc_crash_line(reader, line);
 }
 
+/* Between Megatron-LM's steps lie timers and memory reports. Only a line with one of these four-letter pieces
+ * can be a step, a validation loss, the arguments of a restart or an error. */
+static const char *const pieces_that_matter[] = {"ion ", "loss", "umen", "erro", "exce",
+                                                 "trac", "keyb", "faul", "f me", "dump",
+                                                 "oom-", "oom_", "eout", "canc", "due "};
+
+static size_t slot_of(uint32_t piece) { return piece * 0x9e3779b1U >> (32 - PIECE_BITS); }
+
+static uint32_t shift_in(uint32_t piece, char byte) { return piece << 8 | (unsigned char)byte | 0x20; }
+
+static bool may_matter(line_buffers *buffers, const char *at, const char *end) {
+    uint32_t piece = 0;
+    for (size_t i = 0; !buffers->has_pieces && i < SC_COUNT(pieces_that_matter); i++) {
+        for (const char *letter = pieces_that_matter[i]; *letter; letter++) piece = shift_in(piece, *letter);
+        /* Two pieces in one slot: let everything that lands there through. */
+        buffers->pieces[slot_of(piece)] = buffers->pieces[slot_of(piece)] ? ANY_PIECE : piece;
+    }
+    buffers->has_pieces = true;
+    for (piece = 0; at < end; at++) {
+        piece = shift_in(piece, *at);
+        uint32_t wanted = buffers->pieces[slot_of(piece)];
+        if (wanted == piece || wanted == ANY_PIECE || *at == ESCAPE) return true;
+    }
+    return false;
+}
+
 static void take_line(sc_reader *reader, sc_arena *arena, line_buffers *buffers, const char *at,
                       const char *end) {
     if (at == end || (reader->state.megatron && sc_megatron_repeat(reader, at, end))) return;
+    if (reader->state.megatron && !reader->state.in_arguments && !reader->keys.loss_key &&
+        !may_matter(buffers, at, end))
+        return;
     sc_line line = clean(arena, buffers, at, end);
     if (line.size) offer(reader, &line);
     buffers->since_scratch += line.size;

@@ -175,7 +175,7 @@ static bool read_validation(sc_reader *reader, const sc_line *line) {
     return true;
 }
 
-/* The versions that keep the first step in the second line's mean also put microseconds in the time stamp. */
+/* A hint of the version: logs from 2026 have microseconds in the time stamp. See widen_second_line(). */
 static bool has_microseconds(const sc_line *line, const label *step) {
     const char *at = line->text + step->offset;
     while (at > line->text && at[-1] == ' ') at--;

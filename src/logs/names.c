@@ -68,11 +68,13 @@ static int step_fit(const words *name) {
     size_t last = name->count - 1;
     if (last && sc_word_in(name->items[last], "idx id index num no number count ")) last--;
     sc_bytes word = name->items[last];
-    if (last &&
-        sc_word_in(name->items[last - 1],
-                   "per total max warmup skipped nan accumulation accum of s ms sec loss logging save "))
+    if (last && sc_word_in(name->items[last - 1],
+                           "per total max warmup skipped nan accumulation accum of logging save "))
         return 0;
-    if (has(name, "loss")) return 0;
+    if (last && word.data[-1] == '/' &&
+        sc_word_in(name->items[last - 1], "s ms sec time tokens tok samples "))
+        return 0;
+    if (has(name, "loss ")) return 0;
     int fit = 0;
     if (sc_word_in(word, "step iteration iter globalstep "))
         fit = 80;
@@ -88,7 +90,7 @@ static int step_fit(const words *name) {
 static int loss_word_fit(sc_bytes word) {
     if (word.size >= 4 && memcmp(word.data + word.size - 4, "loss", 4) == 0)
         return word.size == 4 ? SC_FIT_EXACT : 95;
-    return sc_word_in(word, "losses nll xent ce crossentropy cost ") ? 70 : 0;
+    return sc_word_in(word, "losses nll xent ce crossentropy cost mse ") ? 70 : 0;
 }
 
 static int cost_of_word(sc_bytes word) {

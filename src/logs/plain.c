@@ -37,7 +37,7 @@ static sc_value find_count(const char *text, const char *end) {
 
 static bool may_hold_record(const sc_reader *reader, const char *text) {
     if (reader->keys.loss_key || !reader->state.has_steps) return true;
-    static const char *const words[] = {"loss", "norm", "nll", "xent", "cost", "ce"};
+    static const char *const words[] = {"loss", "norm", "nll", "xent", "cost", "ce", "mse"};
     for (size_t i = 0; i < SC_COUNT(words); i++)
         if (strstr(text, words[i])) return true;
     return false;
@@ -65,7 +65,8 @@ bool sc_plain_line(sc_reader *reader, const sc_line *line) {
     if (loss && !step && !reader->keys.step_key) {
         const char *from =
             epoch && epoch->name.data < loss->name.data ? epoch->name.data + epoch->name.size + 2 : text;
-        count_field.value = find_count(SC_MIN(from, loss->name.data), loss->name.data);
+        count_field.value = in_bar ? find_count(strstr(text, "%|"), text + line->size)
+                                   : find_count(SC_MIN(from, loss->name.data), loss->name.data);
         if (sc_value_is_step(count_field.value)) roles.field[SC_ROLE_STEP] = &count_field;
     }
     if (loss &&

@@ -143,7 +143,7 @@ sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys
     if (used->step_key) under = sc_format(arena, "%s beside a step named `%s`", under, keys->step_key);
     log->missing = sc_format(arena, "the %s has no training loss%s", folder ? "folder" : "log", under);
     log->missing_hint = log->notes.count ? log->notes.items[0] : names_hint(&reader);
-    if (log->settings.count > 100 && !log->validation.count && !*under)
+    if (log->all_settings && !log->validation.count && !*under)
         log->missing_hint = "it has the arguments but no step: Megatron-LM prints steps on the last rank, so "
                             "give that node's log or the whole folder";
     return SC_OK;

@@ -60,6 +60,16 @@ void sc_set_known(sc_reader *reader, sc_bytes name, sc_bytes value, bool overrid
     if (known.effect != SC_ACTS_UNKNOWN && value.size) put(reader, name, known, value, overrides);
 }
 
+void sc_set_members(sc_reader *reader, const sc_json *object) {
+    SC_JSON_EACH (member, object) {
+        const char *value =
+            member->type == SC_JSON_BOOL ? (sc_json_true(member) ? "true" : "false") : member->text;
+        if (member->key && value)
+            sc_set_known(reader, (sc_bytes){member->key, strlen(member->key)},
+                         (sc_bytes){value, strlen(value)}, false);
+    }
+}
+
 void sc_set_text(sc_reader *reader, const char *name, sc_bytes value) {
     sc_set_known(reader, (sc_bytes){name, strlen(name)}, value, true);
 }

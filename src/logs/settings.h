@@ -2,6 +2,7 @@
 #ifndef SC_LOGS_SETTINGS_H
 #define SC_LOGS_SETTINGS_H
 
+#include "base/json.h"
 #include "logs/value.h"
 
 typedef enum {
@@ -36,6 +37,8 @@ struct sc_reader;
 sc_log_setting *sc_set_argument(struct sc_reader *reader, sc_bytes name, sc_bytes value);
 /* From any other line: known ones only. Unless it `overrides`, a second value makes the setting doubtful. */
 void sc_set_known(struct sc_reader *reader, sc_bytes name, sc_bytes value, bool overrides);
+/* The known members of an object whose text is in lower case. */
+void sc_set_members(struct sc_reader *reader, const sc_json *object);
 void sc_set_text(struct sc_reader *reader, const char *name, sc_bytes value);
 void sc_set_number(struct sc_reader *reader, const char *name, sc_value value);
 

@@ -8,7 +8,14 @@
 static const sc_log_format tfevents = {"tfevents", .trust = 4, .first_step = -1,
                                        .averaging = SC_LOSS_UNKNOWN};
 
-enum { HEADER = 12, FOOTER = 4, LARGEST_RECORD = 16 << 20, LONGEST_TAG = 200, WHOLE_CONFIGURATION = 100 };
+enum {
+    HEADER = 12,
+    FOOTER = 4,
+    LARGEST_RECORD = 16 << 20,
+    LONGEST_TAG = 200,
+    LONGEST_TEXT = 64 << 10,
+    WHOLE_CONFIGURATION = 100
+};
 enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
 enum {
     EVENT_STEP = 2,
@@ -132,16 +139,25 @@ static void read_value(sc_bytes rest, tagged_value *out) {
     }
 }
 
+/* Megatron-LM writes a text for each argument, and the Hugging Face Trainer one JSON object for all. */
+static void add_text(sc_reader *reader, sc_bytes name, sc_bytes raw) {
+    sc_bytes text = {sc_lower_copy(&reader->scratch, raw.data, raw.size), raw.size};
+    sc_json *object = NULL;
+    if (text.data[0] == '{' &&
+        sc_json_parse(&reader->scratch, text.data, text.size, &object, NULL, NULL) == SC_OK) {
+        sc_set_members(reader, object);
+    } else {
+        sc_set_argument(reader, name, text);
+        reader->log->all_settings |= reader->log->settings.count >= WHOLE_CONFIGURATION &&
+                                     sc_log_setting_text(reader->log, "tensor_model_parallel_size");
+    }
+    sc_arena_free(&reader->scratch);
+}
+
 static void add_value(sc_reader *reader, int64_t step, const tagged_value *value) {
     sc_bytes tag = {value->tag, strlen(value->tag)};
-    if (value->text.data && sc_ends_with(value->tag, "/text_summary") && value->text.size < 1024) {
-        tag.size -= strlen("/text_summary");
-        sc_set_argument(reader, tag,
-                        (sc_bytes){sc_lower_copy(&reader->scratch, value->text.data, value->text.size),
-                                   value->text.size});
-        reader->log->all_settings |= reader->log->settings.count >= WHOLE_CONFIGURATION;
-        sc_arena_free(&reader->scratch);
-    }
+    if (value->text.data && sc_ends_with(value->tag, "/text_summary") && value->text.size < LONGEST_TEXT)
+        add_text(reader, (sc_bytes){tag.data, tag.size - strlen("/text_summary")}, value->text);
     if (!value->number.present) return;
     sc_saw_name(reader, tag);
     sc_meaning meaning = sc_meaning_of(reader, tag);

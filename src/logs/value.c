@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 
-enum { EXACT_DIGITS = 15, EXACT_POWER = 22, NAME_WORDS = 4, LONGEST_NAME = 96 };
+enum { EXACT_DIGITS = 15, EXACT_POWER = 22, NAME_WORDS = 4, LONGEST_NAME = 96, LONGEST_REMARK = 24 };
 
 char *sc_lower_copy(sc_arena *arena, const char *text, size_t size) {
     char *copy = sc_strndup(arena, text, size);
@@ -97,6 +97,11 @@ static sc_bytes name_before(const char *floor, const char *at) {
     if (at - floor > 3 && memcmp(at - 3, " is", 3) == 0) at -= 3;
     while (at > floor && at[-1] == ' ') at--;
     const char *start = at;
+    if (at > floor && at[-1] == ')') { /* `loss (train): 2.3` */
+        while (start > floor && *start != '(' && at - start < LONGEST_REMARK) start--;
+        if (*start != '(') return (sc_bytes){at, 0};
+        while (start > floor && start[-1] == ' ') start--;
+    }
     for (int words = 0; words < NAME_WORDS && at - start < LONGEST_NAME; words++) {
         const char *end = words && start > floor && start[-1] == ' ' ? start - 1 : start, *word = end;
         while (word > floor && is_name_character(word[-1]) && word[-1] != '|') word--;
