@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     const sc_named_tensor *ref, *test;
     int64_t count, columns;
+    double unit; /* both sides are read times this */
 } pair;
 
 /* `rows` runs of `columns` elements, the first at `first` and each `stride` after the last. */
@@ -43,7 +44,7 @@ static sc_diff measure(const pair *both, int64_t first, int64_t stride, int64_t 
                          .dtype = tensor->dtype,
                          .row_stride = stride,
                          .column_stride = 1,
-                         .scale = side ? 1 : ref_scale,
+                         .scale = both->unit * (side ? 1 : ref_scale),
                          .mapped = true};
     }
     return sc_measure(&sides[0], &sides[1], rows, columns);
@@ -99,9 +100,13 @@ static sc_finding *convict(comparison *self, const pair *both, const char *what)
     return finding;
 }
 
-static void judge_floats(comparison *self, const pair *both) {
+static void judge_floats(comparison *self, pair *both) {
     sc_dtype type = sc_coarser(both->ref->tensor.dtype, both->test->tensor.dtype);
     sc_diff whole = measure_whole(both, 1);
+    if (type == SC_F64 && (whole.ref2 < 1e-250 || isinf(whole.ref2))) { /* the squares left fp64's range */
+        both->unit = isinf(whole.ref2) ? 0x1p-600 : 0x1p600;
+        whole = measure_whole(both, 1);
+    }
     sc_reading reading = {.tensor = sc_strdup(&self->verdict->arena, both->ref->name),
                           .step = 1,
                           .phase = SC_PHASE_FORWARD,
@@ -182,7 +187,7 @@ static bool comparable(const sc_named_tensor *ref, const sc_named_tensor *test) 
 
 static void judge_pair(comparison *self, const sc_named_tensor *ref, const sc_named_tensor *test) {
     int64_t last = sc_shape_last(&ref->tensor.shape);
-    const pair both = {ref, test, sc_tensor_count(&ref->tensor), last > LONGEST_ROW ? CUT_ROW : last};
+    pair both = {ref, test, sc_tensor_count(&ref->tensor), last > LONGEST_ROW ? CUT_ROW : last, 1};
     bool known = ref->known && test->known;
     if (!known && !same_bytes(&both)) {
         sc_verdict_note(self->verdict, "tensors of type %s can only be compared byte for byte",

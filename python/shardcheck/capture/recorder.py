@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-from ctypes import POINTER, byref, c_bool, c_char, c_char_p, c_double, c_int, c_int32, c_int64, c_long, c_void_p
+from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..library import Failure
 from .tensors import local, overwrite
 
 Fields = dict[str, Any]
@@ -38,18 +39,6 @@ class RecorderError(Exception):
         self.hint = hint
 
 
-class _Error(ctypes.Structure):
-    _fields_ = (
-        ("status", c_int),
-        ("line", c_long),
-        ("column", c_long),
-        ("file", c_char * 1024),
-        ("message", c_char * 1024),
-        ("hint", c_char * 1024),
-        ("excerpt", c_char * 4096),
-    )
-
-
 class _Shape(ctypes.Structure):
     _fields_ = (("axes", c_int32), ("size", c_int64 * MAX_AXES))
 
@@ -72,7 +61,7 @@ class _Host:
         self._as_parameter_ = ctypes.pointer(_Tensor(self.values.data_ptr(), CODES[dtype], shape))
 
 
-_TENSOR, _ERROR, _FLAG = POINTER(_Tensor), POINTER(_Error), POINTER(c_bool)
+_TENSOR, _ERROR, _FLAG = POINTER(_Tensor), POINTER(Failure), POINTER(c_bool)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "open": (c_int, c_char_p, c_int, c_int, POINTER(c_void_p), _ERROR),
     "event": (c_int, c_void_p, c_char_p, _ERROR),
@@ -105,7 +94,7 @@ class Recorder:
         for name, (result, *arguments) in _SIGNATURES.items():
             self._functions[name].restype, self._functions[name].argtypes = result, arguments
         self._handle = c_void_p()
-        self._error = _Error()
+        self._error = Failure()
         self._check(self._functions["open"](os.fsencode(plan_path), rank, world, byref(self._handle), self._error))
 
     def _check(self, status: int) -> None:

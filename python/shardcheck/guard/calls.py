@@ -1,6 +1,7 @@
 """Python's own file functions, sent through the overlay. `pathlib`, `shutil` and most libraries are built on them."""
 
 import builtins
+import contextlib
 import errno
 import functools
 import io
@@ -194,7 +195,9 @@ class Calls:
             return None
         folder = self._find(path)
         if folder.free or self._overlay.is_users_alone(folder):
-            return None
+            with contextlib.suppress(OSError):  # unless a link of the program's own led there
+                if os.path.samestat(posix.stat(path), posix.stat(folder.actual)):
+                    return None
         if not folder.mode:
             raise refusal(errno.ENOENT, path)
         named = path if isinstance(path, int) else os.fspath(path)

@@ -92,8 +92,9 @@ class Overlay:
                 trail = trail[:-1] or trail
                 continue
             child = os.path.join(parent.path, name)
-            # Our own folder may lie below the user's; its `files` are not free, they are what the program sees.
             if ".." not in names and self._passage.allows(child):
+                if not parent.users:  # the program made the folder that its cache lies in
+                    _make_folders(parent.path)
                 whole = os.path.join(child, *names[::-1])
                 return Place(whole, whole, _mode(whole), free=True)
             place = self._child(parent, name)

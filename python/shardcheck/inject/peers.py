@@ -66,4 +66,4 @@ def agree_on_run(plan: dict[str, Any]) -> None:
         if run and run != plan["run"]:
             _adopt(plan, run)
 
-    c10d._update_default_pg = on_default_group
+    c10d._update_default_pg = on_default_group  # type: ignore[assignment]

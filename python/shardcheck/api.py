@@ -1,0 +1,99 @@
+"""`check`, `compare` and `logs` as functions. Each gives a Verdict, or raises Error where the command exits 2."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int, c_size_t, c_void_p, pointer, sizeof
+
+from . import library
+from .library import Error, Path, encoded
+from .verdict import Finding, Verdict, take
+
+__all__ = ["Error", "Finding", "Verdict", "assert_same_job", "check", "compare", "logs"]
+
+Command = str | Sequence[Path]
+
+
+def _shell_line(command: Command | Path) -> bytes:
+    return encoded(command if isinstance(command, (str, os.PathLike)) else shlex.join(map(os.fspath, command)))
+
+
+def check(
+    ref: Command | Path,
+    test: Command,
+    *,
+    steps: int = 3,
+    output: Path | None = None,
+    twins: int = 1,
+    timeout: float | None = None,
+    thorough: bool = True,
+    pin: bool = True,
+    stored_twins: Sequence[Path] = (),
+    progress: Callable[[str], object] | None = None,
+) -> Verdict:
+    """Run two commands, each a shell line or a list of words. `ref` may be the folder of a stored reference.
+
+    With no `output`, the traces go to a temporary folder and are removed.
+    """
+    interrupt, handle = c_int(0), c_void_p()
+    with tempfile.TemporaryDirectory(prefix="shardcheck-") as temporary, ThreadPoolExecutor(1) as worker:
+        options = library.CheckOptions(
+            size=sizeof(library.CheckOptions),
+            output=encoded(temporary if output is None else output),
+            steps=steps,
+            twins=twins,
+            thorough=thorough,
+            pin=pin,
+            timeout=timeout or 0,
+            stored_twins=library.paths(stored_twins),
+            stored_twin_count=len(stored_twins),
+            progress=library.sink(progress),
+            interrupt=pointer(interrupt),
+        )
+        arguments = (_shell_line(ref), _shell_line(test), byref(options), byref(handle))
+        try:  # on another thread, since Python handles Ctrl-C only between C calls
+            worker.submit(library.call, "sc_check", *arguments).result()
+        finally:
+            interrupt.value = signal.SIGINT
+    return take(handle)
+
+
+def compare(ref: Path, test: Path, *, twins: Sequence[Path] = ()) -> Verdict:
+    """Judge two traces, or two safetensors files of results that must agree."""
+    handle = c_void_p()
+    library.call("sc_compare", encoded(ref), encoded(test), library.paths(twins), c_size_t(len(twins)), byref(handle))
+    return take(handle)
+
+
+def logs(
+    ref: Path,
+    test: Path,
+    *,
+    precision: str | None = None,
+    loss_key: str | None = None,
+    step_key: str | None = None,
+    test_loss_key: str | None = None,
+    test_step_key: str | None = None,
+    baselines: Sequence[Path] = (),
+) -> Verdict:
+    """Judge two training logs. `baselines` are logs of runs that are known to be healthy."""
+    texts = (text and encoded(text) for text in (precision, loss_key, step_key, test_loss_key, test_step_key))
+    options = library.LogOptions(sizeof(library.LogOptions), *texts, library.paths(baselines), len(baselines))
+    handle = c_void_p()
+    library.call("sc_compare_logs", encoded(ref), encoded(test), byref(options), byref(handle))
+    return take(handle)
+
+
+def assert_same_job(verdict: Verdict, *, allow_setup: bool = False) -> None:
+    """Raise AssertionError with the report, unless the verdict is `rounding`.
+
+    With `allow_setup`, a set-up difference passes too, if only rounding was left after alignment.
+    """
+    __tracebackhide__ = True
+    if not (verdict or (allow_setup and verdict.verdict == "setup" and verdict.after_alignment)):
+        raise AssertionError(verdict.report().rstrip())
