@@ -14,7 +14,7 @@ static const char DEFAULT_OUTPUT[] = "shardcheck-experiments", ANALYSIS_FILE[] =
 
 typedef struct {
     sc_experiment_options plan;
-    const char *output, *analyze;
+    const char *output, *analyze, *html;
     bool dry_run;
 } options;
 
@@ -29,6 +29,7 @@ static const sc_flag flags[] = {
      "more experiments, as `name: flags` lines"},
     {"--only", "NAME", SC_FLAG_REPEATED, offsetof(options, plan.only),
      "just this experiment; may be repeated"},
+    {"--html", "FILE", SC_FLAG_STRING, offsetof(options, html), "also write a self-contained page"},
     {"--dry-run", NULL, SC_FLAG_SWITCH, offsetof(options, dry_run), "only write the scripts"},
     {"--analyze", "DIR", SC_FLAG_STRING, offsetof(options, analyze),
      "only read DIR/logs, whatever wrote them"},
@@ -79,8 +80,13 @@ static void close_document(sc_text *out, const char *key, const sc_strings *line
     sc_text_add(out, "]}\n");
 }
 
-static void print_results(sc_call *call, const sc_experiment_results *results) {
-    sc_text out = {.arena = call->arena};
+static sc_status print_results(sc_call *call, const sc_experiment_results *results, sc_error *err) {
+    const options *given = call->options;
+    sc_text out = {.arena = call->arena}, page = {.arena = call->arena};
+    if (given->html) {
+        sc_experiments_report_html(&page, results);
+        SC_TRY(sc_cli_write_file(given->html, &page, err));
+    }
     if (call->json) {
         sc_strings conclusions = sc_experiments_conclude(call->arena, results);
         open_document(&out);
@@ -90,13 +96,15 @@ static void print_results(sc_call *call, const sc_experiment_results *results) {
         sc_experiments_report_text(&out, results);
     }
     sc_emit(&call->out, out.data);
+    return SC_OK;
 }
 
 static sc_status analyze_only(sc_call *call, const options *given, sc_error *err) {
     const sc_experiment_options *plan = &given->plan;
     if (given->dry_run || plan->megatron || plan->added || plan->data_path || plan->bf16 || plan->fp16 ||
         call->rest.count)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "it takes `-o`, `--only` and `--json`"},
+        return sc_fail(err, SC_ERR_USAGE,
+                       &(sc_diag){.hint = "it takes `-o`, `--only`, `--html` and `--json`"},
                        "`--analyze` runs nothing, so it takes no flags for runs");
     sc_experiment_results results;
     SC_TRY(sc_experiments_analyze(call->arena, given->analyze, &plan->only, &results, err));
@@ -106,8 +114,7 @@ static sc_status analyze_only(sc_call *call, const options *given, sc_error *err
     else if (!bare_logs && save(call, &results, given->analyze, err) != SC_OK)
         sc_emitf(&call->progress, "warning: %s was not written (%s); name a folder for it with `-o`\n",
                  ANALYSIS_FILE, err->message);
-    print_results(call, &results);
-    return SC_OK;
+    return print_results(call, &results, err);
 }
 
 static void print_scripts(sc_call *call, const sc_experiment_plan *plan, const char *folder) {
@@ -150,6 +157,7 @@ static sc_status run(sc_call *call, sc_error *err) {
             &(sc_diag){.hint =
                            "a file of experiments goes after `--add`, a folder after `-o` or `--analyze`"},
             "`experiments` does not know what to do with `%s`", call->operands.items[0]);
+    SC_TRY(sc_cli_check_file(call, given->html, err));
     if (given->analyze) return analyze_only(call, given, err);
     given->plan.flags = call->rest;
     given->plan.program = this_program(arena);
@@ -171,8 +179,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     SC_TRY(sc_experiments_analyze(arena, workspace->folder, &names, &results, err));
     SC_TRY(save(call, &results, workspace->shown, err));
     SC_TRY(require_a_result(arena, &results, workspace->shown, err));
-    print_results(call, &results);
-    return SC_OK;
+    return print_results(call, &results, err);
 }
 
 const sc_command sc_experiments_command = {

@@ -37,6 +37,7 @@ sc_status sc_experiments_analyze(sc_arena *arena, const char *folder, const sc_s
                                  sc_experiment_results *out, sc_error *err);
 
 void sc_experiments_report_text(sc_text *out, const sc_experiment_results *results);
+void sc_experiments_report_html(sc_text *out, const sc_experiment_results *results);
 /* An object with a key for each experiment, as in softmax_tp_analysis.json. */
 void sc_experiments_report_json(sc_text *out, const char *key, const sc_experiment_results *results);
 sc_strings sc_experiments_conclude(sc_arena *arena, const sc_experiment_results *results);

@@ -33,7 +33,9 @@ def test_a_product_summed_in_shards_is_rounding_and_a_lost_shard_is_not(dtype):
     assert compare({"y": x @ w}, {"y": sum(parts)})["verdict"] == "rounding"
     (finding,) = compare({"y": x @ w}, {"y": sum(parts[1:])})["findings"]
     true_error = (sum(parts[1:]).double() - (x @ w).double()).norm() / (x @ w).double().norm()
-    assert (finding["class"], finding["tensor"]) == ("bug", "y") and finding["error"] == pytest.approx(float(true_error), 1e-3)
+    assert (finding["class"], finding["tensor"]) == ("bug", "y") and finding["error"] == pytest.approx(
+        float(true_error), 1e-3
+    )
 
 
 @pytest.mark.parametrize("shape", [(4096, 64), (1_000_003,)], ids=str)

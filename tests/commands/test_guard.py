@@ -41,7 +41,9 @@ def test_the_program_sees_what_it_would_without_the_guard(tmp_path):
     expected = json.loads(succeed(*program, *plain, program=sys.executable).stdout)
     done = steered(line(sys.executable, *program, *guarded))
     assert "never imported PyTorch" in done.stderr, done.stderr
-    for case, (outcomes, tree), (true_outcomes, true_tree) in zip(cases, json.loads(done.stdout), expected, strict=True):
+    for case, (outcomes, tree), (true_outcomes, true_tree) in zip(
+        cases, json.loads(done.stdout), expected, strict=True
+    ):
         assert list(zip(case, outcomes, strict=True)) == list(zip(case, true_outcomes, strict=True))
         assert tree == true_tree, case
     assert snapshot(tmp_path / "g") == before

@@ -99,7 +99,9 @@ def test_a_script_may_kill_its_own_process_group():
 def test_an_existing_sitecustomize_still_runs(tmp_path, tiny):
     Path("sitecustomize.py").write_text("marker = 'the site was here'")
     command = tiny("--after", "import sitecustomize; print(sitecustomize.marker)")
-    assert "the site was here" in succeed("record", "-o", "out", "--", command, env={"PYTHONPATH": str(tmp_path)}).stdout
+    assert (
+        "the site was here" in succeed("record", "-o", "out", "--", command, env={"PYTHONPATH": str(tmp_path)}).stdout
+    )
 
 
 def test_launches_are_announced_and_a_short_reference_is_repeated(tiny):

@@ -18,7 +18,7 @@ from .tool import ENGINE, ENGINE_FAULTY, ENGINE_TP2, SHARDCHECK, failure, line, 
 
 HOSTILE = [
     "</title></svg><script>alert(1)</script><img src=x onerror=alert(1)>",
-    "\"' onload=\"x]]>&amp;\uffff",
+    '"\' onload="x]]>&amp;\uffff',
     "`` [link](http://example.invalid) ![i](x) **b** | www.example.invalid `\n# heading\n- item",
     "\x1b[2J\x1b]0;title\x07\r\x9b31m%s%n",
 ]
@@ -82,7 +82,10 @@ def test_junit_has_a_case_for_each_test_and_only_rounding_passes():
     run("check", "--ref", ENGINE, "--test", ENGINE_TP2, "--test", ENGINE_FAULTY, "--junit", "reports/junit.xml")
     suite = ET.parse("reports/junit.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
-    assert [(case.get("name"), case[0].tag) for case in suite] == [(ENGINE_TP2, "system-out"), (ENGINE_FAULTY, "failure")]
+    assert [(case.get("name"), case[0].tag) for case in suite] == [
+        (ENGINE_TP2, "system-out"),
+        (ENGINE_FAULTY, "failure"),
+    ]
 
 
 def test_a_report_that_cannot_be_written_fails_before_any_launch():
@@ -134,3 +137,12 @@ def test_colour_is_for_terminals_that_want_it(variables, coloured):
     os.close(ours)
     os.close(theirs)
     assert b"BUG" in shown and (b"\x1b[" in shown) == coloured
+
+
+def test_the_experiments_page_has_the_reports_figures():
+    flags = ("--only", "minimal_single_layer", "--html", "page.html", "--", "--vocab-size", 1100)
+    document = report("experiments", *flags)
+    text = assert_inert(Path("page.html").read_text()).text
+    result = document["experiments"]["minimal_single_layer"]
+    assert document["conclusions"][0].replace("`", "") in text
+    assert f"{result['tp_final']:.5f}" in text and f"{result['causes']['vocab_padding']:+.2e}" in text
