@@ -124,9 +124,8 @@ static sc_status remove_launches(const sc_workspace *workspace, const sc_strings
         SC_EACH (const char *, trace, kept) keep |= sc_same_file(*trace, folder);
         if (keep) continue;
         SC_TRY(remove_trace(arena, folder, err));
-        rmdir(folder);
         unlink(sc_format(arena, "%s.log", folder));
-        unlink(sc_path_join(arena, list, *name));
+        if (rmdir(folder) == 0 || errno == ENOENT) unlink(sc_path_join(arena, list, *name));
     }
     return SC_OK;
 }

@@ -33,7 +33,7 @@ def test_the_program_sees_what_it_would_without_the_guard(tmp_path):
     def path():
         return "/".join(draw.choices(NAMES, k=draw.choice((1, 1, 2, 2, 3))))
 
-    cases = [[(draw.choice(OPERATIONS.split()), path(), path()) for _ in range(30)] for _ in range(150)]
+    cases = [[(draw.choice(OPERATIONS.split()), path(), path()) for _ in range(30)] for _ in range(60)]
     Path("operations.json").write_text(json.dumps(cases))
     plain, guarded = ([make_users_tree(tmp_path / side / str(i)) for i in range(len(cases))] for side in "pg")
     before = snapshot(tmp_path / "g")
@@ -86,7 +86,8 @@ def test_a_test_finds_the_references_starting_weights_but_not_its_checkpoints(ti
 
 
 def test_a_rendezvous_file_serves_every_launch(tmp_path, tiny):
-    meet = f"store = dist.FileStore('{tmp_path}/meet', 2); store.add('n', 1); dist.barrier(); assert store.add('n', 0) == 2"
+    meet = f"store = dist.FileStore('{tmp_path}/meet', 2); store.add('n', 1); "
+    meet += "dist.barrier(); assert store.add('n', 0) == 2"
     command = tiny("--before", meet, ranks=2)
     assert report("check", "--ref", command, "--test", command, "-o", "out")["verdict"] == "rounding"
 

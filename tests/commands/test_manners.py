@@ -60,11 +60,11 @@ def test_the_manual_names_every_command_and_flag():
 
 
 COMPLETE = {
-    "bash": "source script; COMP_WORDS=(shardcheck {0}); "
+    "bash": "source ./script; COMP_WORDS=(shardcheck {0}); "
     'COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _shardcheck; echo "${{COMPREPLY[@]}}"',
-    "zsh": "compdef() {{ }}; _describe() {{ print ${{(M)${{choices%%:*}}:#$PREFIX*}} }}; "
+    "zsh": "compdef() {{ }}; _describe() {{ print -- ${{(M)${{choices%%:*}}:#$PREFIX*}} }}; "
     "source ./script; words=(shardcheck {0}); CURRENT=$#words; PREFIX=$words[-1]; _shardcheck",
-    "fish": "source script; complete -C 'shardcheck {0}' | cut -f1",
+    "fish": "source ./script; complete -C 'shardcheck {0}' | cut -f1",
 }
 
 

@@ -107,8 +107,10 @@ def test_a_page_of_ten_thousand_tensors_stays_small_and_loses_no_fault():
 MEASURE = """<script>
 const luminance = colour => colour.match(/[0-9]+/g).slice(0, 3).reduce((sum, part) => sum + part / 765, 0);
 const body = getComputedStyle(document.body), heading = document.querySelector("h1").getBoundingClientRect();
-const drawn = selector => [...document.querySelectorAll(selector)].filter(e => e.getBBox().width + e.getBBox().height > 0);
-document.title = [luminance(body.backgroundColor) > 0.5 ? "light" : "dark", luminance(body.color) > 0.5 ? "light" : "dark",
+const drawn = selector =>
+    [...document.querySelectorAll(selector)].filter(e => e.getBBox().width + e.getBBox().height > 0);
+document.title = [luminance(body.backgroundColor) > 0.5 ? "light" : "dark",
+    luminance(body.color) > 0.5 ? "light" : "dark",
     heading.bottom < 300, document.documentElement.scrollWidth <= innerWidth,
     ...[".band", ".over", ".cells"].map(selector => drawn(selector).length > 0)].join(" ");
 </script>"""

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .. import adapters
+from ..inject import peers
 from . import exits, state, weights
 from .backward import Backwards
 from .batches import Batches
@@ -71,6 +72,7 @@ def open_session() -> Session | None:
 class Session:
     def __init__(self, plan: Plan, rank: int, world: int) -> None:
         self.plan, self.rank, self.world = plan, rank, world
+        peers.claim(rank)
         self.recorder = Recorder(plan.path, rank, world)
         self.adapters = adapters.detect()
         self.structure = Structure(self)

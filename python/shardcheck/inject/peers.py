@@ -17,6 +17,12 @@ _asked_at: float | None = None
 _all_closed = False
 
 
+def claim(rank: int) -> None:
+    """Tell our own `record` process that this rank is one that it answers for."""
+    if os.path.exists(signs.path("peers")):
+        signs.leave(f"rank{rank}")
+
+
 def all_closed(world: int) -> bool:
     """Whether every rank has called this, which each does once its record is closed."""
     global _asked_at, _all_closed
@@ -54,7 +60,6 @@ def agree_on_run(plan: dict[str, Any]) -> None:
         set_default_group(group)
         if group is None:
             return
-        signs.leave(f"rank{group.rank()}")
         if os.path.exists(os.path.join(plan["folder"], f"rank{group.rank()}.jsonl")) or group.size() == 1:
             return  # a record that is open keeps its id
         try:

@@ -1,4 +1,4 @@
-"""python file_operations.py OPERATIONS.json FOLDER...: do each list of operations in its folder, and print the results."""
+"""python file_operations.py OPERATIONS.json FOLDER...: do each list in its folder, and print the results."""
 
 import errno
 import glob
