@@ -274,7 +274,7 @@ static int by_text(const void *a, const void *b) {
 }
 
 /* A fault is no setting: a real bug is not listed among a job's arguments either. Nor are the flags that
- * change only the speed or the order of sums, or that undo what the layout changes. */
+ * change only the speed or the order of sums. */
 static bool is_setting(const flag *row) {
     static const char *const others[] = {"--fault", "--fault-layer", "--threads", "--exact", "--collective"};
     return !find_name(row->name, others, SC_COUNT(others));

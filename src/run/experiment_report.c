@@ -76,7 +76,7 @@ static void conclude_on_vocabulary(sc_text *out, const sc_experiment_results *re
     }
     if (alone) sc_text_printf(out, "With no other layer the gap is %+.1e. ", gap(alone));
     if (!padded) {
-        if (!out->size) sc_text_add(out, "The logs show no difference in its padding. ");
+        if (!out->size) sc_text_add(out, "No finished pair of logs shows a difference in its padding. ");
         return;
     }
     if (padded->attributed && (!padded->on_engine || padded->shares[SC_CAUSE_INIT] != 0))

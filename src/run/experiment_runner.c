@@ -7,9 +7,11 @@
 #include "base/threads.h"
 #include "engine/engine.h"
 #include "run/experiments.h"
-#include "run/process.h"
+#include "run/outcome.h"
 
 extern char **environ; /* NOLINT(readability-redundant-declaration): macOS declares it nowhere */
+
+enum { LONGEST_QUOTE = 300 };
 
 typedef struct {
     const sc_experiment_plan *plan;
@@ -118,11 +120,12 @@ static sc_status tend(sc_arena *arena, batch *self, lane *busy, sc_error *err) {
         self->finished += skipped;
         busy->next += skipped;
     }
-    const char *reason = ended ? "it ended with an error"
-                               : sc_format(arena, "it was stopped after %g s; raise `--timeout`", limit);
+    const char *log = sc_path_join(arena, self->folder, run->log);
+    const char *reason =
+        ended ? sc_format(arena, "it ended with: %s", sc_file_tail(arena, log, 1, LONGEST_QUOTE))
+              : sc_format(arena, "it was stopped after %g s; raise `--timeout`", limit);
     if (busy->process.start_error) reason = "`bash` could not be started";
-    return mark_failed(sc_path_join(arena, self->folder, run->log),
-                       sc_format(arena, "\n" SC_FAILED_MARK "%s\n", reason), err);
+    return mark_failed(log, sc_format(arena, "\n" SC_FAILED_MARK "%s\n", reason), err);
 }
 
 static sc_status run_on_megatron(sc_arena *arena, batch *self, sc_error *err) {

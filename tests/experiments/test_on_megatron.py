@@ -56,6 +56,11 @@ def test_a_hang_is_stopped(tmp_path):
     assert "--timeout" in experiments(*words, "--", "--hang", code=2, env=ONE_GPU).stderr
 
 
+def test_a_run_that_cannot_start_says_why(tmp_path):
+    words = ["--megatron", checkout(tmp_path), "-o", tmp_path / "out", "--only", "fixed_weights"]
+    assert "absent-python" in experiments(*words, code=2, env=ONE_GPU | {"PYTHON": tmp_path / "absent-python"}).stderr
+
+
 def test_the_old_version_gets_its_flags_and_the_users_data(tmp_path):
     for name in ("text.bin", "text.idx", "vocab", "merges"):
         (tmp_path / name).touch()
