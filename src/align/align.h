@@ -7,6 +7,9 @@
 /* Where values differ, shapes cannot tell how a fused weight was split. Each bit takes the less usual way. */
 enum { SC_OTHER_QKV_SPLIT = 1, SC_OTHER_GATE_SPLIT = 2, SC_FUSION_CHOICES = 4 };
 
+/* A further bit: pair by names and shapes even where values match. */
+enum { SC_IGNORE_VALUES = 4 };
+
 sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trace *test, unsigned fusions);
 
 /* A hash of a name without its numbers: `layers.3.up` and `layers.0.up` have the same role. */

@@ -13,6 +13,8 @@ typedef enum {
     SC_BY_GUESS      /* as above, and nothing says which shard it is */
 } sc_placement;
 
+enum { SC_AMBIGUOUS_FUSION = 1, SC_AMBIGUOUS_ORDER = 2 };
+
 /* One rank's part of one parameter. */
 typedef struct {
     const sc_record *record;
@@ -20,7 +22,7 @@ typedef struct {
     sc_map map;
     sc_placement placement;
     bool constant;
-    bool ambiguous;     /* placed by shape, where another layout would fit too */
+    unsigned ambiguous; /* placed by shape, where another layout would fit too */
     int module;         /* the first that holds it, or -1 */
     int order;          /* among the rank's pieces: by first call where that is known */
     bool used;          /* by a pass that counts */

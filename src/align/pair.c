@@ -166,7 +166,7 @@ static int fused_parts(const pairing *p, sc_piece *piece, const sc_whole *whole,
         return 1;
     bool gated = made == 2 * taken && taken != width;
     int64_t stride = sc_json_integer(sc_json_get(piece->parameter->split, "stride"), 0);
-    piece->ambiguous = true;
+    piece->ambiguous |= SC_AMBIGUOUS_FUSION;
     if ((stride == 1) != ((p->fusions & (gated ? SC_OTHER_GATE_SPLIT : SC_OTHER_QKV_SPLIT)) != 0)) return 1;
     parts[0] = taken;
     parts[1] = parts[2] = gated ? taken : (made - taken) / 2;
@@ -229,7 +229,7 @@ static void pair_by_order(pairing *p, sc_piece *piece) {
     }
     for (int i = 0; i < count && !piece->map.count; i++)
         if (could_hold(p, piece, open[i])) take_shard(p, piece, open[i]);
-    piece->ambiguous |= piece->map.count != 1 || count > 1;
+    piece->ambiguous |= SC_AMBIGUOUS_ORDER;
 }
 
 static uint64_t name_key(const sc_piece *piece) {
@@ -255,7 +255,7 @@ static void pair_matrix(pairing *p, sc_piece *piece) {
         take_shard(p, piece, whole);
     else if (!copy && !known_role)
         pair_by_order(p, piece);
-    if (whole) piece->ambiguous |= !sc_equal(whole->name, piece->parameter->name);
+    if (whole && !sc_equal(whole->name, piece->parameter->name)) piece->ambiguous |= SC_AMBIGUOUS_ORDER;
     /* Nothing is left for it: a replica of its namesake, with other values. */
     if (!copy && !piece->map.count) copy = sc_table_get(&p->by_name, name_key(piece));
     if (copy) piece->map = copy->map;
@@ -289,7 +289,7 @@ void sc_pair_the_rest(sc_placer *placer, sc_layout *layout, unsigned fusions) {
         SC_PUSH(p.arena, alike, whole->index);
     }
     count_filled(&p);
-    bool telling = values_are_telling(&p), any_open = false;
+    bool telling = !(fusions & SC_IGNORE_VALUES) && values_are_telling(&p), any_open = false;
     EACH_PIECE(piece, layout) {
         if (!telling)
             **piece = (sc_piece){(*piece)->record,

@@ -43,6 +43,7 @@ static void check_twins(sc_trial *trial) {
             sc_dtypes[trial->compute].label);
         return;
     }
+    trial->follow_up.unseeded = true;
     sc_verdict_note(
         trial->verdict,
         "two runs of the reference differ in their weights or data: it sets no seed, or not every one");

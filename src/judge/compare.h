@@ -14,8 +14,10 @@ typedef struct {
 
 /* What another round of launches could still settle. */
 typedef struct {
-    bool unstirred; /* stirring went wrong: run everything again without it */
-    bool pinned;    /* a set-up difference may hide a bug */
+    bool unstirred;   /* stirring went wrong: run everything again without it */
+    bool pinned;      /* a set-up difference may hide a bug */
+    bool dropout_off; /* for that rerun: random numbers were drawn */
+    bool unseeded;    /* and the reference does not repeat itself */
 } sc_follow_up;
 
 sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err);

@@ -105,6 +105,7 @@ void sc_check_randomness(sc_trial *trial) {
     const sc_pass *theirs = first_random_pass(trial->ref, &ref_record),
                   *ours = first_random_pass(trial->test, &test_record);
     if (!theirs && !ours) return;
+    trial->follow_up.dropout_off = !trial->test->dropout_off;
     const sc_module *module = theirs ? &ref_record->modules.items[theirs->random_modules.items[0]]
                                      : &test_record->modules.items[ours->random_modules.items[0]];
     SC_FIND(trial, SC_RANDOM, "dropout_streams", sc_module_name(module), 1, SC_PHASE_FORWARD, "%s",

@@ -16,7 +16,11 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
     sc_arena *arena = launcher->arena;
     const char *name = sc_format(arena, "ref%s", suffix);
     sc_trace *trace = NULL;
-    plan = (sc_plan){.steps = plan.steps, .steer = true, .stir = plan.stir, .dropout_off = plan.dropout_off};
+    plan = (sc_plan){.steps = plan.steps,
+                     .steer = true,
+                     .stir = plan.stir,
+                     .pins = plan.pins,
+                     .dropout_off = plan.dropout_off};
     SC_TRY(sc_launch(launcher, name, "the reference", command, plan, &trace, err));
     if (trace->steps > 0 && trace->steps < plan.steps) {
         sc_emitf(&launcher->progress,
@@ -74,12 +78,13 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
     return SC_OK;
 }
 
-sc_status sc_trial_run(sc_launcher *launcher, const sc_baseline *baseline, sc_trial *trial, sc_error *err) {
+sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
+                         sc_error *err) {
     sc_plan plan = baseline->plan;
-    plan.pins = trial->pins;
-    SC_TRY(sc_launch(launcher, trial->name, trial->role, trial->command, plan, &trial->trace, err));
-    SC_TRY(sc_baseline_judge(baseline, trial->trace, &trial->verdict, &trial->follow_up, err));
-    trial->verdict->test = sc_strdup(&trial->verdict->arena, trial->command);
+    plan.pins = test->pins;
+    SC_TRY(sc_launch(launcher, test->name, test->role, test->command, plan, &test->trace, err));
+    SC_TRY(sc_baseline_judge(baseline, test->trace, &test->verdict, &test->follow_up, err));
+    test->verdict->test = sc_strdup(&test->verdict->arena, test->command);
     return SC_OK;
 }
 

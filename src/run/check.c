@@ -55,7 +55,7 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
 }
 
-static sc_status repeat_unstirred(experiment *self, sc_trial *trial, sc_error *err) {
+static sc_status repeat_unstirred(experiment *self, sc_test_run *test, sc_error *err) {
     sc_launcher *launcher = &self->launcher;
     int twins = (int)self->options->twins;
     launcher->planned += self->unstirred.trace ? 1 : 2 + twins;
@@ -68,30 +68,30 @@ static sc_status repeat_unstirred(experiment *self, sc_trial *trial, sc_error *e
         SC_TRY(sc_baseline_record(launcher, "-unstirred", self->baseline.command, plan, twins,
                                   &self->unstirred, err));
     }
-    sc_verdict_free(trial->verdict);
-    *trial = (sc_trial){.name = sc_format(launcher->arena, "%s-unstirred", trial->name),
-                        .role = trial->role,
-                        .command = trial->command};
-    return sc_trial_run(launcher, &self->unstirred, trial, err);
+    sc_verdict_free(test->verdict);
+    *test = (sc_test_run){.name = sc_format(launcher->arena, "%s-unstirred", test->name),
+                          .role = test->role,
+                          .command = test->command};
+    return sc_test_launch(launcher, &self->unstirred, test, err);
 }
 
-static sc_status run_test(experiment *self, sc_trial *trial, sc_error *err) {
+static sc_status run_test(experiment *self, sc_test_run *test, sc_error *err) {
     const sc_baseline *baseline = &self->baseline;
-    SC_TRY(sc_trial_run(&self->launcher, baseline, trial, err));
-    if (trial->follow_up.unstirred && baseline->plan.stir) {
+    SC_TRY(sc_test_launch(&self->launcher, baseline, test, err));
+    if (test->follow_up.unstirred && baseline->plan.stir) {
         if (baseline->command) {
-            SC_TRY(repeat_unstirred(self, trial, err));
+            SC_TRY(repeat_unstirred(self, test, err));
             baseline = &self->unstirred;
         } else {
-            sc_verdict_note(trial->verdict,
+            sc_verdict_note(test->verdict,
                             "this pair needs a reference that was stored with `--no-thorough`");
         }
     }
     if (!baseline->command)
-        sc_verdict_note(trial->verdict,
+        sc_verdict_note(test->verdict,
                         "the reference is a stored trace: record it again when its code or data change");
-    /* The pinned rerun goes here: if (trial->follow_up.pinned && self->options->pin) ... */
-    return SC_OK;
+    return test->follow_up.pinned && self->options->pin ? sc_realign(&self->launcher, baseline, test, err)
+                                                        : SC_OK;
 }
 
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
@@ -108,11 +108,11 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
     SC_TRY(prepare(&self, ref, tests->count, err));
     for (size_t i = 0; i < tests->count; i++) {
         bool only = tests->count == 1;
-        sc_trial trial = {.name = only ? "test" : sc_format(arena, "test%zu", i + 1),
-                          .role = only ? "the test" : sc_format(arena, "test %zu", i + 1),
-                          .command = tests->items[i]};
-        sc_status status = run_test(&self, &trial, err);
-        verdicts[i] = trial.verdict;
+        sc_test_run test = {.name = only ? "test" : sc_format(arena, "test%zu", i + 1),
+                            .role = only ? "the test" : sc_format(arena, "test %zu", i + 1),
+                            .command = tests->items[i]};
+        sc_status status = run_test(&self, &test, err);
+        verdicts[i] = test.verdict;
         SC_TRY(status);
     }
     return SC_OK;

@@ -21,10 +21,10 @@ typedef struct {
     sc_trace *trace;                   /* this and the rest are filled in */
     sc_verdict *verdict;
     sc_follow_up follow_up;
-} sc_trial;
+} sc_test_run;
 
-/* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir and dropout_off
- * count. */
+/* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins and
+ * dropout_off count. */
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
                              int twins, sc_baseline *out, sc_error *err);
 /* Reads a trace, or the reference and twins in an earlier `check`'s folder, and the twins in `more_twins`. */
@@ -32,7 +32,11 @@ sc_status sc_baseline_load(sc_arena *arena, const char *folder, const sc_strings
                            sc_baseline *out, sc_error *err);
 sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out,
                             sc_follow_up *follow_up, sc_error *err);
-sc_status sc_trial_run(sc_launcher *launcher, const sc_baseline *baseline, sc_trial *trial, sc_error *err);
+sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
+                         sc_error *err);
+
+/* Gives the test's verdict its `after_alignment`. */
+sc_status sc_realign(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test, sc_error *err);
 
 /* `ref` is a command, or a folder for sc_baseline_load(). `verdicts` has room for one for each test. */
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,

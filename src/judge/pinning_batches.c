@@ -1,0 +1,132 @@
+/* Deals the source's rows to the target's ranks and passes, in order. A larger batch gets them over again. */
+#include "align/batch.h"
+#include "judge/pinning.h"
+
+typedef struct {
+    sc_batch source, target;
+} step_batches;
+
+struct sc_batch_pins {
+    const sc_trace *source, *target;
+    int steps;
+    step_batches *by_step; /* from 0 */
+    bool needed, any_varies;
+};
+
+static bool varies(const sc_batch_pins *pins, const sc_slot *slot) {
+    for (int step = 0; step < pins->steps; step++) {
+        const sc_slot *other = sc_batch_slot(&pins->by_step[step].target, slot);
+        if (other && other->hash != slot->hash) return true;
+    }
+    return false;
+}
+
+/* What stays the same while other slots change is no data: positions, masks, a variable that only has as many
+ * rows. */
+static bool is_data(const sc_batch_pins *pins, const sc_slot *slot) {
+    return !pins->any_varies || varies(pins, slot);
+}
+
+static int64_t rows_of(const sc_entry *entry) {
+    return entry->tensor.shape.axes ? entry->tensor.shape.size[0] : 0;
+}
+
+static int64_t total_rows(const sc_slot *slot) {
+    int64_t rows = 0;
+    SC_EACH (const sc_entry *const, entry, &slot->entries) rows += rows_of(*entry);
+    return rows;
+}
+
+static const sc_slot *source_of(const sc_batch_pins *pins, const step_batches *step, const sc_slot *slot) {
+    const sc_slot *source = sc_batch_slot(&step->source, slot);
+    if (!source || !is_data(pins, slot) || !total_rows(source) || !total_rows(slot) ||
+        total_rows(slot) % total_rows(source))
+        return NULL;
+    const sc_entry *theirs = source->entries.items[0], *ours = slot->entries.items[0];
+    bool same_rows =
+        theirs->tensor.dtype == ours->tensor.dtype &&
+        sc_tensor_count(&theirs->tensor) * rows_of(ours) == sc_tensor_count(&ours->tensor) * rows_of(theirs);
+    return same_rows && ours->classes >= theirs->classes ? source : NULL;
+}
+
+sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const sc_trace *target,
+                                 bool even_if_equal) {
+    sc_batch_pins *pins = SC_NEW(arena, sc_batch_pins, 1);
+    *pins = (sc_batch_pins){source, target, SC_MAX(SC_MIN(source->steps, target->steps), 1),
+                            .needed = even_if_equal};
+    pins->by_step = SC_NEW(arena, step_batches, pins->steps);
+    for (int step = 0; step < pins->steps; step++)
+        pins->by_step[step] = (step_batches){sc_batch_of(arena, source, step + 1, false),
+                                             sc_batch_of(arena, target, step + 1, false)};
+    SC_EACH (const sc_slot, slot, &pins->by_step[0].target)
+        pins->any_varies |= !slot->local && varies(pins, slot);
+    for (const step_batches *step = pins->by_step; step < pins->by_step + pins->steps; step++)
+        SC_EACH (const sc_slot, slot, &step->target) {
+            const sc_slot *from = source_of(pins, step, slot);
+            bool telling = !slot->local || (slot->integer && from && from->items.count == slot->items.count);
+            pins->needed |= from && telling && sc_slot_overlap(from, slot) != SC_SAME_ITEMS;
+        }
+    return pins;
+}
+
+/* The rows that come before a rank's: those of the ranks with other data that precede its first equal. */
+static int64_t rows_before(const sc_slot *slot, int rank) {
+    int64_t rows = 0;
+    SC_EACH (const sc_entry *const, entry, &slot->entries) {
+        if (slot->rank_hashes[(*entry)->rank] == slot->rank_hashes[rank]) break;
+        rows += rows_of(*entry);
+    }
+    return rows;
+}
+
+static void put_rows(const sc_batch_pins *pins, const sc_slot *source, int64_t first, int64_t count,
+                     sc_text *out) {
+    sc_json_open(out, "rows", '[');
+    for (size_t i = 0; count > 0; i = (i + 1) % source->entries.count) {
+        const sc_entry *entry = source->entries.items[i];
+        int64_t taken = SC_MIN(rows_of(entry) - first, count);
+        if (taken > 0) {
+            sc_json_open(out, NULL, '[');
+            sc_text_printf(out, "%d, %td, %lld, %lld]", entry->rank,
+                           entry - sc_trace_step(pins->source, entry->rank, entry->step)->entries.items,
+                           (long long)first, (long long)taken);
+            count -= taken;
+        }
+        first = SC_MAX(first - rows_of(entry), 0);
+    }
+    sc_json_close(out, ']');
+}
+
+static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out, sc_pinning *result) {
+    const step_batches *batches = &pins->by_step[step - 1];
+    int64_t *dealt = SC_NEW(out->arena, int64_t, batches->target.count);
+    int number = -1, slots = 0;
+    bool labels = false, inputs = false;
+    SC_EACH (const sc_entry, entry, &sc_trace_step(pins->target, rank, step)->entries) {
+        if (entry->moment != SC_AT_INPUT && entry->moment != SC_AT_LABEL) continue;
+        number++;
+        const sc_slot *slot =
+            sc_batch_slot(&batches->target, &(sc_slot){.key = sc_slot_key(pins->target, entry, false)});
+        const sc_slot *source =
+            slot && sc_entry_counts(pins->target, entry, false) ? source_of(pins, batches, slot) : NULL;
+        if (!source || !rows_of(entry)) continue;
+        int64_t *own = &dealt[slot - batches->target.items];
+        sc_json_open(out, NULL, '{');
+        sc_json_put_integer(out, "step", step);
+        sc_json_put_integer(out, "number", number);
+        put_rows(pins, source, rows_before(slot, rank) + *own, rows_of(entry), out);
+        sc_json_close(out, '}');
+        slots += *own == 0;
+        *own += rows_of(entry);
+        labels |= entry->moment == SC_AT_LABEL;
+        inputs |= entry->moment == SC_AT_INPUT;
+    }
+    result->pinned |= slots ? SC_PIN_BATCHES : 0;
+    result->labels_unseen |= inputs && !labels && slots < 2;
+}
+
+void sc_batch_pins_put(const sc_batch_pins *pins, int rank, sc_text *out, sc_pinning *result) {
+    sc_json_open(out, "batches", '[');
+    for (int step = 1; pins->needed && step <= pins->steps; step++) put_step(pins, rank, step, out, result);
+    sc_json_close(out, ']');
+}
