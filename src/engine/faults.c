@@ -34,7 +34,7 @@ static void shards_same_init(const sc_rank *rank, const sc_weight *weight) {
 static void fused_weight_split_wrong(const sc_rank *rank, const sc_weight *weight) {
     sound->draw_weight(rank, weight);
     for (int64_t third = 0; third < 3 && weight->fused && planted_in(rank, weight->layer); third++) {
-        sc_mat block = sc_row_block(weight->value, third, 3);
+        sc_mat block = sc_column_block(sc_mat_flat(weight->value), third, 3);
         sc_draw_block(rank, weight, block, (third * rank->tp.size + rank->tp.index) * sc_mat_count(block),
                       block.columns);
     }

@@ -66,7 +66,8 @@ static sc_part *add_column_linear(builder *b, const sc_part *parent, const char 
     sc_part *part = add_part(b, parent, name, "ColumnParallelLinear");
     part->weight = add_weight(b, part, "weight", outputs, config->hidden,
                               (sc_weight){.cut = SC_BY_ROWS, .fused = fused, .deviation = config->init_std});
-    sc_weight bias = {.cut = SC_BY_COLUMNS, .vector = true, .deviation = config->init_bias_std};
+    sc_weight bias = {
+        .cut = SC_BY_COLUMNS, .vector = true, .fused = fused, .deviation = config->init_bias_std};
     if (!config->no_bias) part->bias = add_weight(b, part, "bias", 1, outputs, bias);
     return part;
 }
