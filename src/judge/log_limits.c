@@ -8,9 +8,10 @@
 enum { FP64, FP32, TF32, FP16, BF16, FP8 };
 
 /* A gradient is off by a few roundoffs in each element, mostly across its own direction, so its norm moves by
- * less. In fp32 the sum of millions of squares adds more than that. */
+ * less. In fp32 the sum of squares itself is the weak part: on a CPU, PyTorch's norm of a GPT-2 embedding can
+ * move by 1e-3 when the tensor is cut in two. */
 static const sc_log_precision precisions[] = {
-    [FP64] = {"fp64", 0x1p-40, 1e-9, false},       [FP32] = {"fp32", 0x1p-24, 1e-4, false},
+    [FP64] = {"fp64", 0x1p-40, 1e-9, false},       [FP32] = {"fp32", 0x1p-24, 1.5e-3, false},
     [TF32] = {"tf32", 0x1p-11, 6 * 0x1p-11, true}, [FP16] = {"fp16", 0x1p-11, 6 * 0x1p-11, true},
     [BF16] = {"bf16", 0x1p-8, 3 * 0x1p-8, true},   [FP8] = {"fp8", 0x1p-5, 2 * 0x1p-5, true},
 };
@@ -76,7 +77,7 @@ sc_log_limits sc_log_limits_for(const sc_log_series *series, const sc_log_precis
     const sc_log_point *first = sc_first_loss(series);
     limits.first_loss = first ? fabs(first->loss.ref) : 1;
     /* A near tie can send a token to another expert, which changes its loss by far more than a roundoff. */
-    bool experts = sc_log_setting_number(series->ref, "num_experts", 0) > 1 && limits.precision->narrow;
+    bool experts = sc_log_setting_number(series->ref, "num_experts", 0) > 1;
     limits.loss =
         first_loss_limit(limits.precision, series->ref, fmax(limits.first_loss, 1e-30)) * (experts ? 4 : 1);
     limits.norm = limits.precision->norm_limit * (experts ? 2 : 1);

@@ -186,9 +186,8 @@ static sc_log_sign norm_sign(const search *s, const sc_log_point *point, double 
 }
 
 /* Between a limit and a multiple of it, a gap is reported but convicts nobody. */
-static double margin(const sc_log_limits *limits, const sc_log_point *point, bool norm) {
-    if (point->age > 1) return norm ? 8 : 4;
-    return limits->precision->narrow && !limits->baseline_age ? 2 : 4;
+static double margin(const sc_log_limits *limits, const sc_log_point *point) {
+    return point->age == 1 && limits->precision->narrow && !limits->baseline_age ? 2 : 4;
 }
 
 /* The first gap over its limit. It becomes a bug if it, or one soon after, is far over. */
@@ -207,7 +206,7 @@ static bool find_gap(search *s, size_t end, size_t in_line) {
             if (!found && (over > 1 || jump))
                 first = loss_sign(s, &past, point, over > 1 ? limit : NAN, jump);
             found |= over > 1 || jump;
-            convicted = can_convict && over > margin(s->limits, point, false);
+            convicted = can_convict && over > margin(s->limits, point);
         }
         bool is_first = past.seen == 0;
         remember(&past, point);
@@ -219,7 +218,7 @@ static bool find_gap(search *s, size_t end, size_t in_line) {
                over = sc_pair_relative_gap(&point->norm) / limit;
         if (!found && over > 1) first = norm_sign(s, point, limit);
         found |= over > 1;
-        convicted |= can_convict && over > margin(s->limits, point, true);
+        convicted |= can_convict && over > margin(s->limits, point);
     }
     if (!found) return false;
     first.finding.answer = convicted ? SC_BUG : SC_INCONCLUSIVE;
@@ -262,6 +261,7 @@ static void find_drift(search *s, size_t end, bool norms) {
 
 /* A factor too small to pass the limit at one step still shows by being the same at each. */
 static void find_steady_bias(search *s, size_t end) {
+    if (!s->limits->precision->narrow) return; /* there the sum of squares has a steady error of its own */
     double least = INFINITY, most = -INFINITY;
     for (size_t i = 0; i < EARLY / 2; i++) {
         const sc_log_pair *norm = &s->series->points[i].norm;
@@ -292,8 +292,6 @@ static void find_skips(search *s) {
                                       "the runs skip different steps from step %" PRId64 " on (%" PRId64
                                       " in the reference, %" PRId64 " in the test), so they fall out of line",
                                       point->step, series->ref_skips, series->test_skips);
-    sign.finding.next = "give both runs a fixed loss scale that does not overflow (Megatron-LM: "
-                        "`--loss-scale 1024`), or use bf16";
     sign.finding.consequences = explains;
     if (explains)
         s->signs.items[0] = sign;

@@ -40,6 +40,7 @@ static sc_bytes trim(const char *at, const char *end, const char *junk) {
 }
 
 static void split_row(const char *at, char separator, row *out) {
+    out->cells[0] = (sc_bytes){at, 0};
     for (out->count = 0; out->count < MOST_COLUMNS; at++) {
         if (separator == ' ') at += strspn(at, " \t");
         if (separator == ' ' && !*at) return;
@@ -191,8 +192,12 @@ static bool read_row(sc_reader *reader, struct sc_csv *table, const sc_line *lin
     split_row(line->text, table->separator, cells);
     sc_bytes *cell = cells->cells;
     size_t count = cells->count;
-    for (; count > table->width && !without_prefix(cell[0]).size && cell[0].size; count--) cell++;
-    for (; count > table->width && table->separator == '|' && !cell[0].size && cell[count - 1].size; count--)
+    if (!count) return false;
+    for (; count > 1 && count > table->width && !without_prefix(cell[0]).size && cell[0].size; count--)
+        cell++;
+    for (; count > 1 && count > table->width && table->separator == '|' && !cell[0].size &&
+           cell[count - 1].size;
+         count--)
         cell++;
     while (count > table->width && !cell[count - 1].size) count--;
     if (!count || (table->separator == ' ' && count != table->width)) return false;

@@ -104,7 +104,7 @@ static int cost_of_word(sc_bytes word) {
 }
 
 static int loss_fit(const words *name) {
-    int fit = 0, cost = 0;
+    int fit = has(name, "cross ") && has(name, "entropy ") ? 80 : 0, cost = 0;
     for (size_t i = 0; i < name->count; i++) {
         sc_bytes word = name->items[i];
         int own = loss_word_fit(word);

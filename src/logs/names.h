@@ -22,8 +22,8 @@ typedef struct {
     int fit; /* among names of one role, the highest is read */
 } sc_meaning;
 
-/* `name` and the keys are in lower case. */
-sc_meaning sc_name_meaning(sc_bytes name, const sc_log_keys *keys);
+/* The name and the keys are in lower case. */
+sc_meaning sc_name_meaning(sc_bytes text, const sc_log_keys *keys);
 /* Whether `word` is `val`, `eval`, `test` or the like. */
 bool sc_word_is_validation(sc_bytes word);
 /* Whether `word` is in `list`, which has a space after each of its words. */

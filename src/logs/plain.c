@@ -20,6 +20,14 @@ static bool marks_evaluation(const char *text, const char *end) {
     return false;
 }
 
+static const char *name_end(const sc_field *field) { return field->name.data + field->name.size; }
+
+/* The mark may stand before the step, or just before the loss. Between them it belongs to another value. */
+static bool is_evaluation(const char *text, const sc_field *step, const sc_field *loss) {
+    if (!step || step > loss) return marks_evaluation(text, loss->name.data);
+    return marks_evaluation(text, name_end(step)) || marks_evaluation(name_end(loss - 1), loss->name.data);
+}
+
 /* A count with no name: `[10/500]`, or a progress bar's `| 10/500 [`. */
 static sc_value find_count(const char *text, const char *end) {
     for (const char *at = text; at < end; at++) {
@@ -37,7 +45,8 @@ static sc_value find_count(const char *text, const char *end) {
 
 static bool may_hold_record(const sc_reader *reader, const char *text) {
     if (reader->keys.loss_key || !reader->state.has_steps) return true;
-    static const char *const words[] = {"loss", "norm", "nll", "xent", "cost", "ce", "mse"};
+    static const char *const words[] = {"loss", "norm", "nll",     "xent", "cost",
+                                        "ce",   "mse",  "entropy", "epoch"};
     for (size_t i = 0; i < SC_COUNT(words); i++)
         if (strstr(text, words[i])) return true;
     return false;
@@ -53,6 +62,9 @@ bool sc_plain_line(sc_reader *reader, const sc_line *line) {
                    *epoch = roles.field[SC_ROLE_EPOCH];
     for (size_t i = 0; i < count && step && roles.fit[SC_ROLE_STEP] > 70; i++)
         sc_saw_name(reader, fields[i].name);
+    if (epoch && !loss && !step) reader->state.epoch = epoch->value;
+    sc_field heading = {.value = reader->state.epoch};
+    if (!epoch && heading.value.present) roles.field[SC_ROLE_EPOCH] = &heading;
     if (!loss && !roles.field[SC_ROLE_VALIDATION] && !(step && roles.field[SC_ROLE_NORM])) return false;
     /* With no step beside it, a whole number is a count or a flag, not a loss. */
     if (!step && loss && loss->value.decimals <= 0 && isfinite(loss->value.number)) return false;
@@ -69,11 +81,7 @@ bool sc_plain_line(sc_reader *reader, const sc_line *line) {
                                    : find_count(SC_MIN(from, loss->name.data), loss->name.data);
         if (sc_value_is_step(count_field.value)) roles.field[SC_ROLE_STEP] = &count_field;
     }
-    if (loss &&
-        marks_evaluation(text, step && step < loss ? step->name.data + step->name.size : loss->name.data))
-        roles.fit[SC_ROLE_LOSS] = SC_MAX(roles.fit[SC_ROLE_LOSS] - EVALUATION_COST, 1);
-    else if (loss && step && step < loss &&
-             marks_evaluation((loss - 1)->name.data + (loss - 1)->name.size, loss->name.data))
+    if (loss && is_evaluation(text, step, loss))
         roles.fit[SC_ROLE_LOSS] = SC_MAX(roles.fit[SC_ROLE_LOSS] - EVALUATION_COST, 1);
     sc_track *track = sc_add_roles(reader, &plain, &roles, sc_rank_in(text));
     if (track && in_bar) {

@@ -115,7 +115,8 @@ static sc_status read_folder(sc_reader *reader, const char *folder, int depth, s
 }
 
 static const char *names_hint(const sc_reader *reader) {
-    if (!reader->names_seen.count) return key_hint;
+    if (!reader->names_seen.count)
+        return sc_format(reader->arena, "%s; bare numbers need a header row, such as `step,loss`", key_hint);
     sc_text hint = {.arena = reader->arena};
     sc_text_printf(&hint, "%s; the log has", key_hint);
     SC_EACH (const char *, name, &reader->names_seen)
@@ -137,10 +138,11 @@ sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys
     SC_TRY(folder ? read_folder(&reader, log->path, 1, err) : read_file(&reader, log->path, false, err));
     if (!reader.crash_weight) log->crash = NULL;
     SC_TRY(sc_choose_track(&reader, err));
-    const sc_log_keys *used = &reader.keys;
+
     const char *under = "";
-    if (used->loss_key) under = sc_format(arena, " named `%s`", keys->loss_key);
-    if (used->step_key) under = sc_format(arena, "%s beside a step named `%s`", under, keys->step_key);
+    if (keys && keys->loss_key) under = sc_format(arena, " named `%s`", keys->loss_key);
+    if (keys && keys->step_key)
+        under = sc_format(arena, "%s beside a step named `%s`", under, keys->step_key);
     log->missing = sc_format(arena, "the %s has no training loss%s", folder ? "folder" : "log", under);
     log->missing_hint = log->notes.count ? log->notes.items[0] : names_hint(&reader);
     if (log->all_settings && !log->validation.count && !*under)

@@ -80,6 +80,7 @@ struct sc_reader {
         struct sc_olmo *olmo;
         bool has_steps, in_arguments, argument_was_split, in_traceback;
         sc_log_setting *last_argument;
+        sc_value epoch; /* from a line of its own, above the steps */
     } state;
 };
 

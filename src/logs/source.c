@@ -104,14 +104,10 @@ static bool has_zeros_at(const sc_source *source, size_t side) {
 
 static void detect_encoding(sc_source *source) {
     struct sc_wide wide = {0};
-    if (starts_with(source, "\xff\xfe\0\0", 4) || starts_with(source, "\0\0\xfe\xff", 4))
-        wide.width = 4;
-    else if (starts_with(source, "\xff\xfe", 2) || has_zeros_at(source, 1))
-        wide.width = 2;
-    else if (starts_with(source, "\xfe\xff", 2) || has_zeros_at(source, 0))
-        wide.width = 2;
-    else
-        return;
+    bool four = starts_with(source, "\xff\xfe\0\0", 4) || starts_with(source, "\0\0\xfe\xff", 4);
+    bool marked = four || starts_with(source, "\xff\xfe", 2) || starts_with(source, "\xfe\xff", 2);
+    if (!marked && !has_zeros_at(source, 0) && !has_zeros_at(source, 1)) return;
+    wide.width = four ? 4 : 2;
     wide.big_endian = source->data[0] == 0 || source->data[0] == '\xfe';
     wide.size = source->size;
     wide.bytes = sc_alloc(source->arena, wide.size + WIDE_PIECE, 1);

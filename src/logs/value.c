@@ -109,6 +109,8 @@ static sc_bytes name_before(const char *floor, const char *at) {
         if (word == end || sc_is_digit(*word)) break;
         start = word;
     }
+    if (start == at) /* a name in another script */
+        while (start > floor && (start[-1] & 0x80) && at - start < LONGEST_NAME) start--;
     return (sc_bytes){start, (size_t)(at - start)};
 }
 

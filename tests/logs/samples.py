@@ -213,5 +213,6 @@ SAMPLES = {
     "print-remark": printed("took 0.5 s step {s} loss (val): 3.5 loss (train): {l} 12 ms/step"),
     "print-bar-title": printed("\rloss {l}:  10%|#   | {s}/30 [00:01<00:09, 3.00it/s]"),
     "print-almost-json": ("jsonl", lines("{{'step': {s}, 'loss': tensor({l}), }}"), 1, False),
+    "print-cross-entropy": printed("batch {s} cross-entropy {l}"),
     "print-bar": printed("\r 10%|#   | {s}/30 [00:01<00:09, 3.00it/s, loss={l}]"),
 }

@@ -148,6 +148,15 @@ def test_steps_that_restart_in_each_epoch_count_on(save):
     )
 
 
+def test_an_epoch_may_have_a_line_of_its_own(save):
+    text = "".join(f"Epoch {k}/3\n100/100 [====] - 1s 5ms/step - loss: {k}.25 - val_loss: 9.5\n" for k in (1, 2, 3))
+    assert steps(save(text)) == [(100, 1.25, None), (200, 2.25, None), (300, 3.25, None)]
+
+
+def test_a_key_may_be_in_any_script(save):
+    assert steps(save("step 1 \u635f\u5931 2.5\n"), "--loss-key", "\u635f\u5931") == [(1, 2.5, None)]
+
+
 def test_a_folder_of_ranks_is_one_log(tmp_path):
     arguments, _, lines = megatron([(1, 9.12, 1.25), (2, 8.75, 2.5)]).partition(" [2025")
     (tmp_path / "rank0.log").write_text(arguments)

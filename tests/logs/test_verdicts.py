@@ -153,6 +153,12 @@ def test_the_limit_follows_the_precision_and_the_printed_digits(save):
         assert judge(ref, coarse, "--precision", "fp32")["verdict"] == "rounding"
 
 
+def test_a_norm_summed_in_fp32_may_be_off_by_a_thousandth(save):
+    ref = save(table(REF))
+    for factor, verdict in (1.001, "rounding"), (1.004, "inconclusive"), (1.01, "bug"):
+        assert judge(ref, save(table(scaled(norm=factor, rows=REF))), "--precision", "fp32")["verdict"] == verdict
+
+
 def test_losses_rounded_to_bf16_may_differ_by_one_jump(save):
     def on_grid(rows, offset):
         spacings = [2.0 ** (math.frexp(loss)[1] - 8) for _, loss, _ in rows]
