@@ -54,6 +54,7 @@ static const struct {
     {"precision_flags", "run both in the same precision, with the same TF32 setting"},
     {"weight_decay_groups", "give each weight the same decay in both runs"},
     {"hidden_default", "give this setting the same value in both runs"},
+    {"loss_scale_skip", "give both runs a fixed loss scale that does not overflow, or use bf16"},
     {"logged_value_differs", "log the value after it has been reduced over the ranks"},
 };
 
