@@ -14,6 +14,8 @@ ADAPTERS = (
     ("torch.distributed.fsdp", "fsdp1", "FlatSharding"),
     ("torch.distributed.fsdp", "fsdp2", "FullyShard"),
     ("deepspeed", "zero", "DeepSpeed"),
+    ("megatron.core", "megatron", "Megatron"),
+    ("transformer_engine.pytorch", "transformer_engine", "TransformerEngine"),
 )
 
 

@@ -27,6 +27,10 @@ class Adapter:
     def meet(self, module: nn.Module) -> None:
         """Called for each module of a model, wrappers included and parents first, before it is asked for `parts`."""
 
+    def name(self, module: nn.Module, name: str) -> str:
+        """The last part of a module's name, or a model's prefix: a pipeline stage may number its layers from 0."""
+        return name
+
     def parts(self, module: nn.Module, held: dict[str, Part]) -> dict[str, Part]:
         """The parameters that `module` holds itself, given those that the capture sees there."""
         return held
@@ -57,3 +61,7 @@ class Adapter:
     def skipped_step(self) -> bool:
         """True once for each step that was skipped for an overflow."""
         return False
+
+    def doubts(self) -> Iterable[str]:
+        """Why a difference may prove no bug. Asked after each backward."""
+        return ()

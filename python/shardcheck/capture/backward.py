@@ -84,6 +84,11 @@ def _backward(roots_name: str, seeds_name: str, position: int, original: Functio
     return result
 
 
+def watch(run: Function, roots: list[Tensor], seeds: list[Tensor | None]) -> Any:
+    """For a framework's own `backward`, as `run(roots, seeds)`."""
+    return _backward("roots", "seeds", 1, run, roots, seeds)
+
+
 def _is_compilers() -> bool:
     """The compiler differentiates fake tensors while it traces."""
     return state.is_compiling() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
@@ -94,7 +99,7 @@ def _is_loss(root: Any, seed: Tensor | None) -> bool:
     if not isinstance(root, Tensor) or not root.is_floating_point() or not has_values(root):
         return False
     if root.numel() == 1:
-        return True
+        return seed is None or seed.numel() == 1  # else it is an output whose memory was freed
     if seed is None or seed.numel() == 0:
         return False
     values = local(seed).reshape(-1)
@@ -140,6 +145,8 @@ def _end(session: Session) -> None:
             backwards.norms[parameter] = _norm(gradient)
     session.masters.lookalikes.keep_gradients()
     clipping.read_adapters(session)
+    for doubt in (doubt for adapter in session.adapters for doubt in adapter.doubts()):
+        session.unsure(doubt)
     session.by_hand.keep_gradients(final=False)
     session.batches.expect_entry()
     session.rounds = 0

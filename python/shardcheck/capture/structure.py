@@ -88,7 +88,12 @@ class Structure:
             return ""
         name = naming.class_name(top)
         taken = sum(other.name.partition("#")[0] == name for other in self.tops)
-        return f"{name}#{taken + 1}" if taken else name
+        return self._name(top, f"{name}#{taken + 1}" if taken else name)
+
+    def _name(self, module: nn.Module, name: str) -> str:
+        for adapter in self.session.adapters:
+            name = adapter.name(module, name)
+        return name
 
     def _grow(self, module: nn.Module, name: str, parent: Node | None) -> Node:
         for adapter in self.session.adapters:
@@ -106,7 +111,7 @@ class Structure:
             for child_name, child in naming.children(module):
                 known = self.node(child)
                 if known is None or known.parent is node:
-                    self._grow(child, node.join(child_name), node)
+                    self._grow(child, node.join(self._name(child, child_name)), node)
             node.has_parameters = bool(self.parts(module)) or any(child.has_parameters for child in node.children)
         self._nodes[id(module)] = module, node
         return node
