@@ -1,19 +1,27 @@
 #include "run/check.h"
 #include "cli/cli.h"
+#include "run/megatron_layout.h"
 
 typedef struct {
     const char *ref;
     sc_strings tests, stored_twins;
     sc_check_options check;
+    sc_megatron_layout layout;
     bool no_thorough, no_pin;
 } options;
 
-static const options defaults = {.check = SC_CHECK_DEFAULTS};
+static const options defaults = {.check = SC_CHECK_DEFAULTS,
+                                 .layout = {SC_NOT_GIVEN, SC_NOT_GIVEN, SC_NOT_GIVEN, false}};
 
 static const sc_flag flags[] = {
     {"--ref", "COMMAND", SC_FLAG_STRING, offsetof(options, ref),
      "the run that you trust, or the folder of a stored one"},
     {"--test", "COMMAND", SC_FLAG_REPEATED, offsetof(options, tests), "the run to check; may be repeated"},
+    {"--tp", "N", SC_FLAG_INTEGER, offsetof(options, layout.tp),
+     "test the Megatron-LM program after `--` at this tensor-parallel size"},
+    {"--pp", "N", SC_FLAG_INTEGER, offsetof(options, layout.pp), "and this pipeline-parallel size"},
+    {"--dp", "N", SC_FLAG_INTEGER, offsetof(options, layout.dp), "and this data-parallel size"},
+    {"--sp", NULL, SC_FLAG_SWITCH, offsetof(options, layout.sp), "and with sequence parallelism"},
     {"--steps", "N", SC_FLAG_INTEGER, offsetof(options, check.steps),
      "optimizer steps to compare (default 3)"},
     {"-o", "DIR", SC_FLAG_STRING, offsetof(options, check.output),
@@ -32,8 +40,29 @@ static const sc_flag flags[] = {
      "do not rerun the test to look behind a set-up difference"},
     {0}};
 
+/* Fills in `--test`, and `--ref` unless that is given, from the words after `--`. */
+static sc_status build_commands(sc_call *call, options *given, sc_error *err) {
+    const sc_megatron_layout *layout = &given->layout;
+    bool has_layout = layout->sp || SC_MAX(layout->tp, SC_MAX(layout->pp, layout->dp)) != SC_NOT_GIVEN;
+    if (!has_layout && (!call->rest.count || given->tests.count)) return SC_OK;
+    if (given->tests.count || !call->rest.count || call->operands.count)
+        return sc_fail(
+            err, SC_ERR_USAGE,
+            &(sc_diag){.hint = "write `shardcheck check --tp 2 -- pretrain_gpt.py FLAGS...`"},
+            "`--tp`, `--pp`, `--dp` and `--sp` go with a Megatron-LM program after `--`, and no `--test`");
+    sc_megatron_commands commands;
+    SC_TRY(sc_megatron_commands_of(call->arena, *layout, &call->rest, &commands, err));
+    if (commands.warning) sc_emitf(&call->progress, "warning: %s\n", commands.warning);
+    if (!given->ref) given->ref = commands.ref;
+    SC_PUSH(call->arena, &given->tests, commands.test);
+    call->rest.count = 0;
+    return SC_OK;
+}
+
 static sc_status run(sc_call *call, sc_error *err) {
     options *given = call->options;
+    bool is_megatron = call->rest.count > 0;
+    SC_TRY(build_commands(call, given, err));
     const sc_diag usage = {.hint = "quote each command: `shardcheck check --ref \"python train.py\" --test "
                                    "\"torchrun ... train.py\"`"};
     const sc_strings *stray = call->operands.count ? &call->operands : &call->rest;
@@ -51,7 +80,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     sc_status status = sc_check_all(call->arena, given->ref, &given->tests, &check, verdicts, err);
     if (status == SC_OK) return sc_cli_report_all(call, verdicts, given->tests.count, err);
     for (size_t i = 0; i < given->tests.count; i++) sc_verdict_free(verdicts[i]);
-    return status;
+    return is_megatron ? sc_megatron_explain(call->arena, err) : status;
 }
 
 const sc_command sc_check_command = {
@@ -60,6 +89,7 @@ const sc_command sc_check_command = {
     .summary = "run two unchanged training commands for a few steps, and judge them",
     .examples =
         "shardcheck check --ref \"python train.py\" --test \"torchrun --nproc-per-node 2 train.py --tp 2\"\n"
+        "shardcheck check --tp 2 -- Megatron-LM/pretrain_gpt.py --num-layers 8 --hidden-size 512 --bf16 ...\n"
         "shardcheck check --ref shardcheck-out --test \"torchrun --nproc-per-node 4 train.py --tp 4\" --html "
         "report.html",
     .flags = flags,

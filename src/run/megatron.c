@@ -100,10 +100,15 @@ static const struct {
     {"Found no NVIDIA driver", "run it on a machine with an NVIDIA GPU"},
     {"Failed to compile the C++ dataset helper",
      "Megatron-LM builds that in its checkout, with make, g++, python3-config and pybind11"},
+    {"sequence parallel not supported by torch LayerNorm",
+     "install Transformer Engine or Apex, or leave out sequence parallelism"},
+    {"No module named 'megatron",
+     "name the program inside a whole Megatron-LM checkout, or put one on PYTHONPATH"},
     {"ModuleNotFoundError: ", "install that module, or set PYTHON to an interpreter that runs Megatron-LM"},
     {"SyntaxError: ", "set PYTHON to an interpreter that is new enough for this Megatron-LM"},
     {"command not found", "set PYTHON to an interpreter that runs Megatron-LM"},
     {"ZeroDivisionError: float division", "Megatron-LM divides by `--num-layers`, so that must be 1 or more"},
+    {"AssertionError: ", "Megatron-LM refuses these flags together; change the one that it names"},
 };
 
 bool sc_megatron_diagnose(sc_arena *arena, sc_bytes output, const char **cause, const char **remedy) {

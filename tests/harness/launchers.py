@@ -19,12 +19,12 @@ def torchrun(processes):
 
 
 @contextlib.contextmanager
-def fork_server():
-    """Start a fork server, and give its launcher."""
+def fork_server(*preloads):
+    """Start a fork server, and give its launcher. `preloads` are scripts that it runs first."""
     with tempfile.TemporaryDirectory() as folder:
         socket = os.path.join(folder, "socket")
         with subprocess.Popen(
-            [sys.executable, HARNESS / "server.py", socket],
+            [sys.executable, HARNESS / "server.py", socket, *preloads],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},

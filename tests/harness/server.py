@@ -150,6 +150,8 @@ def main():
     for name in PRELOADED:
         with contextlib.suppress(ImportError):  # they only save time, and differ between versions
             importlib.import_module(name)
+    for script in sys.argv[2:]:
+        runpy.run_path(script, run_name="preload")
     atexit._clear()
     gc.freeze()  # or each child's collector copies every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

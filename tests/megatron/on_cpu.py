@@ -1,6 +1,6 @@
 """Lets unchanged Megatron code run with no GPU: whatever it puts on `cuda` lands on the CPU, and gloo stands for NCCL.
 
-    python on_cpu.py PROGRAM FLAGS...
+python on_cpu.py PROGRAM FLAGS...
 """
 
 import contextlib
@@ -66,7 +66,7 @@ def replace_cuda():
 
     def cuda_type(tensor, *args, **kwargs):  # its optimizers go by this name
         found = plain_type(tensor, *args, **kwargs)
-        return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+        return "torch.cuda." + found.rpartition(".")[2] if isinstance(found, str) else found
 
     torch.Tensor.type = cuda_type
     start = torch.distributed.init_process_group
@@ -103,7 +103,9 @@ def adapt_training_loop():
     training.initialize_megatron = lambda *args, **kwargs: start(*args, **kwargs | {"allow_no_cuda": True})
 
 
-if __name__ == "__main__":
+if __name__ == "preload":
+    import_megatron()
+elif __name__ == "__main__":
     sys.argv.pop(0)
     sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
     import_megatron()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -21,7 +22,26 @@ def install(plan: Plan) -> None:
     global _eager, _usual_call
     _usual_call = nn.Module.__call__
     _eager = plan.twin > 0  # a twin must reach the first activation
-    wrap(torch, "compile", _compile_nothing if _eager else _compile)
+    wrap(torch, "compile", _compile_for_twin if _eager else _compile)
+
+
+def _compile_for_twin(original: Function, model: Any = None, **options: Any) -> Any:
+    """A function that hides no first activation stays compiled: run eagerly, it would draw other random numbers."""
+    if model is None:
+        return functools.partial(_compile_for_twin, original, **options)
+    if not inspect.isfunction(model) or state.is_compiling():
+        return _compile_nothing(original, model, **options)
+    result = _compile(original, model, **options)
+
+    @functools.wraps(model)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if state.is_compiling() or state.compiled:
+            return result(*args, **kwargs)
+        from .hidden_passes import may_hide_first_activation
+
+        return (model if may_hide_first_activation(model, args, kwargs) else result)(*args, **kwargs)
+
+    return function
 
 
 def _compile_nothing(original: Function, *args: Any, **kwargs: Any) -> Any:

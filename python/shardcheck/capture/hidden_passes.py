@@ -35,12 +35,22 @@ def _models(thing: Any, depth: int = MAX_DEPTH) -> Iterator[nn.Module]:
             yield from _models(item, depth - 1)
 
 
+def _reached(source: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[nn.Module]:
+    reached = [model for thing in (*args, *kwargs.values()) for model in _models(thing, 0)] + list(_models(source))
+    return [model for model in reached if naming.holds_parameters(model)]
+
+
+def may_hide_first_activation(source: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if frames := calls.stack.frames:
+        return frames[-1].owner is not None and frames[-1].owner.to_nudge
+    return bool(_reached(source, args, kwargs))
+
+
 def call(source: Function, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     frames = calls.stack.frames
     frame = None
     if not frames and not state.finished and not state.in_backward():
-        reached = [model for thing in (*args, *kwargs.values()) for model in _models(thing, 0)] + list(_models(source))
-        models = [model for model in reached if naming.holds_parameters(model)]
+        models = _reached(source, args, kwargs)
         if models and open_session():
             frame = _begin(models, tuple(thing for thing in args if not isinstance(thing, nn.Module)), kwargs)
     result = compiled.run(function, *args, **kwargs)
