@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_void_p, pointer, sizeof
 
 from . import library
+from .arrays import Pair, aligned
 from .library import Error, Path, encoded
 from .verdict import Finding, Verdict, take
 
-__all__ = ["Error", "Finding", "Verdict", "assert_same_job", "check", "compare", "logs"]
+__all__ = ["Error", "Finding", "Pair", "Verdict", "aligned", "assert_same_job", "check", "compare", "logs"]
 
 Command = str | Sequence[Path]
 

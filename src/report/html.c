@@ -49,12 +49,16 @@ static void add_findings(sc_text *out, const sc_verdict *verdict, bool set_up, c
 
 static void add_limits(sc_text *out, const sc_verdict *verdict) {
     sc_arena *arena = out->arena;
-    sc_text_printf(out, "<h2>What was not compared</h2>\n<ul><li>The evidence is %s",
-                   sc_markup(arena, verdict->evidence));
-    if (!isnan(verdict->parameter_coverage))
-        sc_text_printf(out, ", and covers %g%% of the parameters",
-                       floor(verdict->parameter_coverage * 1000) / 10);
-    sc_text_add(out, ".\n");
+    sc_text_add(out, "<h2>What was not compared</h2>\n<ul>");
+    if (sc_equal(verdict->evidence, "logs"))
+        sc_text_add(out, "<li>Anything but the logged values.\n");
+    else if (sc_equal(verdict->evidence, "sketches"))
+        sc_text_add(out, "<li>Single elements: the tensors were compared as sketches.\n");
+    if (verdict->parameter_coverage < 1)
+        sc_text_printf(out, "<li>%g%% of the parameters.\n",
+                       ceil((1 - verdict->parameter_coverage) * 1000) / 10);
+    if (verdict->curve.count && !sc_equal(verdict->evidence, "logs"))
+        sc_text_add(out, "<li>Later steps, and code that these did not reach.\n");
     if (verdict->unmatched.count)
         sc_text_printf(out, "<li>Unmatched: %s\n",
                        code(arena, sc_name_list(arena, &verdict->unmatched, MOST_ITEMS)));

@@ -4,7 +4,7 @@
 #include "report/markup.h"
 #include "report/svg.h"
 
-enum { BOTTOM = 160, LEVELS = 4, MOST_DOTS = 40 };
+enum { BOTTOM = 160, LEVELS = 5, MOST_DOTS = 40 };
 
 typedef double (*series)(const sc_curve_point *point);
 
@@ -67,6 +67,22 @@ static void add_line(sc_text *out, const frame *view, series value_at, const cha
     sc_text_printf(out, "\"/>%s\n", sc_text_string(&dots));
 }
 
+/* Widens the view to round numbers, and rules them. */
+static void add_levels(sc_text *out, frame *view) {
+    double rough = view->high / LEVELS - view->low / LEVELS, power = pow(10, floor(log10(rough)));
+    if (!(rough > 1e-300 && rough < 1e300) || rough < fabs(view->low) * 1e-9) {
+        sc_chart_level(out, y_of(view, view->low), sc_format(out->arena, "%g", view->low));
+        return;
+    }
+    double gap = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : 2), first = floor(view->low / gap);
+    int count = (int)(ceil(view->high / gap) - first);
+    view->low = first * gap;
+    view->high = (first + count) * gap;
+    for (int level = 0; level <= count; level++)
+        sc_chart_level(out, y_of(view, (first + level) * gap),
+                       sc_format(out->arena, "%.9g", (first + level) * gap));
+}
+
 static void add_chart(sc_text *out, const sc_curve_point *points, size_t count, const char *caption,
                       series ref, series test) {
     frame view = {points, count, INFINITY, -INFINITY, INFINITY, -INFINITY};
@@ -74,10 +90,7 @@ static void add_chart(sc_text *out, const sc_curve_point *points, size_t count, 
     widen(&view, test);
     if (view.low > view.high) return;
     sc_chart_begin(out, caption, BOTTOM);
-    for (int level = 0; level <= (view.high > view.low ? LEVELS : 0); level++) {
-        double value = view.low / LEVELS * (LEVELS - level) + view.high / LEVELS * level;
-        sc_chart_level(out, y_of(&view, value), sc_format(out->arena, ref ? "%.5g" : "%.1e", value));
-    }
+    add_levels(out, &view);
     if (ref) add_line(out, &view, ref, "");
     add_line(out, &view, test, ref ? "test dashed" : "test");
     sc_chart_label(out, SC_CHART_LEFT, BOTTOM + 20, "start", sc_format(out->arena, "step %.0f", view.first));

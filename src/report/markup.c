@@ -32,6 +32,7 @@ static const char STYLE[] =
     "a{color:var(--mark)}figure{margin:12px 0}figcaption{font-weight:600}summary{cursor:pointer}p{margin:6px "
     "0}\n"
     "footer{margin-top:36px;font-size:13px}svg{width:100%;height:auto;display:block}\n"
+    "td svg{width:110px;margin-left:auto}\n"
     "svg text{fill:var(--soft);font-size:12px}.grid{stroke:var(--rule)}.band{fill:var(--band)}\n"
     ".line{fill:none;stroke:var(--ink);stroke-width:1.4}.dashed{stroke-dasharray:6 "
     "4}.line.test{stroke:var(--mark);stroke-width:2}\n"

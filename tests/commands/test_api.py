@@ -8,11 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import shardcheck
 
-from .tool import ENGINE, ENGINE_FAULTY, ENGINE_TP2, ROOT, is_running, report, succeed, wait_until
+from .tool import ENGINE, ENGINE_FAULTY, ENGINE_TP2, PROGRAMS, ROOT, is_running, report, succeed, wait_until
 
 
 def test_check_and_compare_give_the_commands_verdict():
@@ -68,9 +70,30 @@ def test_ctrl_c_reaches_the_caller_and_stops_the_command():
     assert not is_running(Path("pid").read_text().strip())
 
 
-def test_tap_records_a_tensor_only_in_a_recorded_run(tiny):
+def test_tap_does_nothing_outside_a_recorded_run():
     assert shardcheck.tap("anything", marker := object()) is marker
-    tapped = "import shardcheck; model[1].forward = lambda x: shardcheck.tap('squashed', x.tanh()) * 2"
-    succeed("record", "-o", "out", "--steps", 1, "--", tiny("--before", tapped))
-    tensors = report("show", "out", "--tensors")["ranks"][0]["tensors"]
-    assert {tensor["phase"] for tensor in tensors if tensor["name"].endswith("squashed")} == {"forward", "backward"}
+
+
+def test_aligned_arrays_are_the_whole_tensors(launcher):
+    draw = np.random.default_rng(0)
+    up, down, x = (draw.normal(size=shape).astype(np.float32) for shape in ((16, 8), (8, 16), (5, 8)))
+    torch.save({"up": torch.tensor(up), "down": torch.tensor(down), "x": torch.tensor(x)}, "start.pt")
+    for name, ranks in (("ref", 1), ("test", 2)):
+        succeed("record", "-o", name, "--", *launcher(ranks), PROGRAMS / "two_layers.py")
+    squashed = np.tanh(x @ up.T)
+    y = squashed @ down.T
+    up_gradient = (2 * y @ down * (1 - squashed**2)).T @ x
+    expected = {
+        "init": {"up.weight": up, "down.weight": down},
+        "forward": {"up": x @ up.T, "squashed": squashed, "down": y},
+        "backward": {"squashed": 2 * y @ down},
+        "grad": {"up.weight": up_gradient, "down.weight": 2 * y.T @ squashed},
+        "update": {"up.weight": up - 0.1 * up_gradient},
+    }
+    for phase, tensors in expected.items():
+        found = shardcheck.aligned("ref", "test", phase)
+        for name, values in tensors.items():
+            for side in found[name]:
+                np.testing.assert_allclose(side, values, rtol=1e-4, atol=1e-3, err_msg=f"{phase} of {name}")
+    with pytest.raises(shardcheck.Error, match="no step 2"):
+        shardcheck.aligned("ref", "test", step=2)

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from .tool import (
     ENGINE_FAULTY,
     ENGINE_TP2,
     PROGRAMS,
+    SHARDCHECK,
     failure,
     is_running,
     line,
@@ -174,3 +176,26 @@ def test_killing_record_at_any_moment_leaves_no_partial_trace_that_passes():
         cut += "failure" in left
         assert "failure" in left or left["ranks"] == whole["ranks"]
     assert cut >= 4
+
+
+def test_a_script_may_run_other_programs_around_its_training(launcher, tiny):
+    Path("other.py").write_text("import torch; torch.nn.Linear(2, 2)(torch.ones(2)); print('the other ran')")
+    other = line(*launcher(1), "other.py")
+    done = succeed("record", "-o", "out", "--steer", "--", f"{other} && {tiny()} && {other}")
+    assert done.stdout.count("the other ran") == 1 and report("show", "out")["steps"] == 3
+
+
+def test_a_small_disk_brings_a_warning_and_then_an_error():
+    """On a file system of our own, where the system lets us mount one."""
+    succeed(*check(ENGINE), "-o", "measured")
+    runtime, trace = (
+        sum(path.stat().st_size for path in Path("measured", part).rglob("*")) for part in (".shardcheck", "ref")
+    )
+    Path("out").mkdir()
+    mount = f"mount -t tmpfs -o size={runtime + 2**19 + 3 * trace // 2} none out"
+    if not shutil.which("unshare") or run("-rm", "sh", "-c", mount, program="unshare").returncode:
+        pytest.skip("this system gives no private mounts")
+    done = run("-rm", "sh", "-c", f"{mount} && {line(SHARDCHECK, *check(ENGINE))}", program="unshare")
+    assert done.returncode == 2 and done.stderr.index("warning: the traces may need") < done.stderr.index(
+        "disk is full"
+    )

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..inject import peers
+from ..inject import peers, signs
 from . import state
 from .patching import Function, wrap
 from .recorder import RecorderError
@@ -136,6 +136,7 @@ def hold() -> None:
 
 
 def _stop() -> NoReturn:
+    signs.leave("stopped")
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, RuntimeError, AttributeError):
             stream.flush()

@@ -58,6 +58,9 @@ def _start_capture(plan: dict[str, Any]) -> None:
 
 
 def _start() -> None:
+    if os.path.exists(signs.path("stopped")):  # as in `python train.py && python evaluate.py`
+        os.write(2, b"shardcheck: the steps are recorded, so this later Python program is skipped\n")
+        os._exit(0)
     signs.leave("python")
     with open(signs.PLAN, encoding="utf-8") as file:
         plan = json.load(file)
