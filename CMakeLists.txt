@@ -39,6 +39,9 @@ file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS python/shardcheck/*.py)
 add_custom_command(OUTPUT python_files.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/python -DOUTPUT=python_files.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
   DEPENDS ${python_sources} cmake/embed.cmake)
+add_custom_command(OUTPUT cuda_source.c
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src/tensor -DOUTPUT=cuda_source.c -P ${PROJECT_SOURCE_DIR}/cmake/embed_cuda.cmake
+  DEPENDS src/tensor/keys.h src/tensor/sketch.cu cmake/embed_cuda.cmake)
 set_source_files_properties(src/run/runtime.c PROPERTIES COMPILE_DEFINITIONS
   "SC_PREFIX=\"${CMAKE_INSTALL_PREFIX}\";SC_LIBRARY_FOLDER=\"${CMAKE_INSTALL_LIBDIR}\"")
 
@@ -46,7 +49,7 @@ set_source_files_properties(src/run/runtime.c PROPERTIES COMPILE_DEFINITIONS
 file(GLOB engine_kernels src/engine/kernels/*.c)
 set_source_files_properties(${engine_kernels} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
-add_library(objects OBJECT ${library_sources} python_files.c)
+add_library(objects OBJECT ${library_sources} python_files.c cuda_source.c)
 add_library(shardcheck_static STATIC $<TARGET_OBJECTS:objects>)
 add_library(shardcheck_shared SHARED $<TARGET_OBJECTS:objects>)
 set_target_properties(shardcheck_static shardcheck_shared PROPERTIES OUTPUT_NAME shardcheck)

@@ -1,0 +1,75 @@
+"""The GPU sketch kernel beside a device copy and the same sketch in PyTorch: python -m bench.sketch_kernel [--tune]"""
+
+import itertools
+import statistics
+import sys
+
+import torch
+
+from tests.sketch import kernels
+
+WIDTH = 4096
+TUNINGS = [(512, 1, 128), (512, 1, 64), (512, 2, 64), (512, 2, 32), (256, 2, 128), (256, 3, 64), (256, 4, 64)]
+
+
+def seconds(work, inputs, calls=24):
+    """The median of five rounds. Inputs rotate, so that none is still in the cache."""
+    rounds = []
+    for _ in range(6):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(3_000_000)  # the calls queue up behind it, so Python's share is not timed
+        start.record()
+        for values in itertools.islice(itertools.cycle(inputs), calls):
+            work(values)
+        end.record()
+        end.synchronize()
+        rounds.append(start.elapsed_time(end) / 1e3 / calls)
+    return statistics.median(rounds[1:])
+
+
+def inputs_of(dtype, megabytes):
+    rows = (megabytes << 20) // dtype.itemsize // WIDTH
+    return [torch.randn(rows, WIDTH, device="cuda", dtype=dtype) for _ in range(max(2, 512 // megabytes))]
+
+
+def copy_rate(inputs):
+    """In TB/s, counting the bytes read and the bytes written."""
+    targets = {id(values): torch.empty_like(values) for values in inputs}
+    return 2 * inputs[0].nbytes / seconds(lambda values: targets[id(values)].copy_(values), inputs) / 1e12
+
+
+def rate(work, inputs, calls=24):
+    return inputs[0].nbytes / seconds(work, inputs, calls) / 1e12
+
+
+def tune():
+    gpus = {tuning: kernels.Gpu(tuning) for tuning in TUNINGS}
+    for dtype, megabytes in itertools.product((torch.bfloat16, torch.float32), (64, 1024)):
+        inputs = inputs_of(dtype, megabytes)
+        rates = ", ".join(f"{tuning} {rate(gpu.sketch, inputs):.2f}" for tuning, gpu in gpus.items())
+        print(f"{dtype} {megabytes} MB: copy {copy_rate(inputs):.2f}, {rates}", flush=True)
+
+
+def main():
+    print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
+    if "--tune" in sys.argv:
+        return tune()
+    gpu, eager = kernels.Gpu(), kernels.whole_bands_in_pytorch
+    compiled = torch.compile(eager, dynamic=False)
+    print("| Type | MB | Copy, TB/s | Sketch, TB/s | Of copy | Column shard | Unaligned | Eager | Compiled |")
+    for dtype, megabytes in itertools.product(kernels.CODES, (64, 256, 1024)):
+        inputs = inputs_of(dtype, megabytes)
+        copy, whole = copy_rate(inputs), rate(gpu.sketch, inputs)
+        shard = rate(lambda values: gpu.sketch(values, WIDTH, (2 * WIDTH, 1)), inputs)
+        unaligned = rate(lambda values: gpu.sketch(values, 3), inputs)
+        cells = [str(dtype), megabytes, f"{copy:.2f}", f"{whole:.2f}", f"{whole / copy:.0%}"]
+        cells += [f"{shard:.2f}", f"{unaligned:.2f}"]
+        if megabytes == 256 and dtype != torch.float16:
+            gpu.sketch(inputs[0])
+            assert gpu.collect()[1] == int(compiled(inputs[0])[1]) % 2**64
+            cells += [f"{rate(work, inputs, calls=4):.3f}" for work in (eager, compiled)]
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

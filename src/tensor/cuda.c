@@ -1,0 +1,249 @@
+#include "tensor/cuda.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/arena.h"
+
+extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
+
+enum { PACKED, STRIDED, FILL, KERNEL_KINDS, TYPES = 3, SLICES = 4, WARP = 32, MOST_STREAMS = 8 };
+enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }; /* CUdevice_attribute */
+
+static const sc_cuda_tuning best_tuning = {512, 1, 128}; /* from bench/sketch_kernel.py --tune */
+
+typedef struct {
+    int (*init)(unsigned), (*error_text)(int, const char **), (*device)(int *, int),
+        (*attribute)(int *, int, int);
+    int (*retain)(void **, int), (*release)(int), (*push)(void *), (*pop)(void **), (*synchronize)(void);
+    int (*load)(void **, const void *), (*unload)(void *), (*function)(void **, void *, const char *);
+    int (*allocate)(char **, size_t), (*free)(char *), (*clear)(char *, unsigned char, size_t, void *);
+    int (*copy)(char *, const void *, size_t, void *), (*read)(void *, const char *, size_t);
+    int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,
+                  void **, void **);
+} driver;
+
+typedef struct {
+    int (*create)(void **, const char *, const char *, int, const char *const *, const char *const *);
+    int (*compile)(void *, int, const char *const *), (*destroy)(void **);
+    int (*log_size)(void *, size_t *), (*log)(void *, char *), (*code_size)(void *, size_t *),
+        (*code)(void *, char *);
+} compiler;
+
+/* In the order of the members above. */
+static const char *const driver_symbols[] = {"cuInit",
+                                             "cuGetErrorString",
+                                             "cuDeviceGet",
+                                             "cuDeviceGetAttribute",
+                                             "cuDevicePrimaryCtxRetain",
+                                             "cuDevicePrimaryCtxRelease_v2",
+                                             "cuCtxPushCurrent_v2",
+                                             "cuCtxPopCurrent_v2",
+                                             "cuCtxSynchronize",
+                                             "cuModuleLoadData",
+                                             "cuModuleUnload",
+                                             "cuModuleGetFunction",
+                                             "cuMemAlloc_v2",
+                                             "cuMemFree_v2",
+                                             "cuMemsetD8Async",
+                                             "cuMemcpyDtoDAsync_v2",
+                                             "cuMemcpyDtoH_v2",
+                                             "cuLaunchKernel"};
+static const char *const compiler_symbols[] = {
+    "nvrtcCreateProgram", "nvrtcCompileProgram", "nvrtcDestroyProgram", "nvrtcGetProgramLogSize",
+    "nvrtcGetProgramLog", "nvrtcGetCUBINSize",   "nvrtcGetCUBIN"};
+_Static_assert(sizeof driver_symbols == sizeof(driver) && sizeof compiler_symbols == sizeof(compiler),
+               "each function has a name");
+
+struct sc_cuda {
+    driver cu;
+    sc_cuda_tuning tuning;
+    int device, shares; /* a launch has at most SLICES blocks for each share */
+    void *context, *module, *kernels[KERNEL_KINDS][TYPES];
+    char *results, *workspaces;
+    void
+        *streams[MOST_STREAMS]; /* launches on different streams may overlap, so each has its own workspace */
+    int stream_count;
+};
+
+static sc_status load(const char *const *names, size_t name_count, const char *const *symbols, size_t count,
+                      void *table, sc_error *err) {
+    void *library = NULL;
+    for (size_t i = 0; i < name_count && !library; i++)
+        library = names[i] ? dlopen(names[i], RTLD_NOW) : NULL;
+    if (!library) return sc_fail(err, SC_ERR_IO, NULL, "`%s` was not found", names[name_count - 1]);
+    for (size_t i = 0; i < count; i++) {
+        void *symbol = dlsym(library, symbols[i]);
+        if (!symbol) return sc_fail(err, SC_ERR_IO, NULL, "CUDA is too old: it lacks `%s`", symbols[i]);
+        memcpy((char *)table + i * sizeof symbol, (const void *)&symbol, sizeof symbol);
+    }
+    return SC_OK;
+}
+
+static sc_status checked(const sc_cuda *cuda, int result, sc_error *err) {
+    const char *text = NULL;
+    if (!result) return SC_OK;
+    cuda->cu.error_text(result, &text);
+    return sc_fail(err, SC_ERR_IO, &(sc_diag){.hint = "`--trace full` runs no kernel of shardcheck's"},
+                   "CUDA failed with error %d: %s", result, text ? text : "unknown");
+}
+
+static sc_status leave(const sc_cuda *cuda, int result, sc_error *err) {
+    void *context = NULL;
+    cuda->cu.pop(&context);
+    return checked(cuda, result, err);
+}
+
+static sc_status compile(const sc_cuda *cuda, const char *preferred, char **code, sc_error *err) {
+    const char *names[] = {preferred, "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2", "libnvrtc.so"};
+    compiler nvrtc;
+    SC_TRY(load(names, SC_COUNT(names), compiler_symbols, SC_COUNT(compiler_symbols), &nvrtc, err));
+    int major = 0, minor = 0;
+    cuda->cu.attribute(&major, CAPABILITY_MAJOR, cuda->device);
+    cuda->cu.attribute(&minor, CAPABILITY_MINOR, cuda->device);
+    char words[4][48];
+    snprintf(words[0], sizeof words[0], "--gpu-architecture=sm_%d%d", major, minor);
+    snprintf(words[1], sizeof words[1], "-DTHREADS=%d", cuda->tuning.threads);
+    snprintf(words[2], sizeof words[2], "-DBLOCKS=%d", cuda->tuning.blocks);
+    snprintf(words[3], sizeof words[3], "-DIN_FLIGHT=%d", cuda->tuning.in_flight);
+    const char *options[] = {words[0], words[1], words[2], words[3]};
+    void *program = NULL;
+    size_t size = 0;
+    if (nvrtc.create(&program, (const char *)sc_cuda_source, "sketch.cu", 0, NULL, NULL))
+        return sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not start");
+    bool failed = nvrtc.compile(program, (int)SC_COUNT(options), options);
+    (failed ? nvrtc.log_size : nvrtc.code_size)(program, &size);
+    *code = calloc(size + 1, 1);
+    if (*code) (failed ? nvrtc.log : nvrtc.code)(program, *code);
+    nvrtc.destroy(&program);
+    if (*code && !failed) return SC_OK;
+    return sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not compile the kernels: %.400s", *code ? *code : "");
+}
+
+static size_t workspace_bytes(const sc_cuda *cuda) {
+    return SLICES * sizeof(unsigned) + (size_t)cuda->shares * sizeof(sc_cuda_sketch);
+}
+
+static int install(sc_cuda *cuda, const char *code) {
+    static const char *const kinds[KERNEL_KINDS] = {"packed", "strided", "fill"};
+    int result = cuda->cu.load(&cuda->module, code);
+    for (int i = 0; i < KERNEL_KINDS * TYPES && !result; i++) {
+        char name[32];
+        snprintf(name, sizeof name, "%s_%s", kinds[i / TYPES], sc_dtypes[SC_F32 + i % TYPES].label);
+        result = cuda->cu.function(&cuda->kernels[i / TYPES][i % TYPES], cuda->module, name);
+    }
+    size_t bytes = SC_CUDA_RESULT_BYTES + MOST_STREAMS * workspace_bytes(cuda);
+    if (!result) result = cuda->cu.allocate(&cuda->results, bytes);
+    if (!result) result = cuda->cu.clear(cuda->results, 0, bytes, NULL);
+    if (!result) cuda->workspaces = cuda->results + SC_CUDA_RESULT_BYTES;
+    return result ? result : cuda->cu.synchronize();
+}
+
+static sc_status start(sc_cuda *cuda, int ordinal, const char *nvrtc, char **code, sc_error *err) {
+    const driver *cu = &cuda->cu;
+    int multiprocessors = 0;
+    SC_TRY(
+        load((const char *[]){"libcuda.so.1"}, 1, driver_symbols, SC_COUNT(driver_symbols), &cuda->cu, err));
+    SC_TRY(checked(cuda, cu->init(0), err));
+    SC_TRY(checked(cuda, cu->device(&cuda->device, ordinal), err));
+    SC_TRY(checked(cuda, cu->attribute(&multiprocessors, MULTIPROCESSOR_COUNT, cuda->device), err));
+    cuda->shares = SC_MAX(multiprocessors * cuda->tuning.blocks / SLICES, 1);
+    SC_TRY(compile(cuda, nvrtc, code, err));
+    SC_TRY(checked(cuda, cu->retain(&cuda->context, cuda->device), err));
+    SC_TRY(checked(cuda, cu->push(cuda->context), err));
+    return leave(cuda, install(cuda, *code), err);
+}
+
+sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuning, sc_cuda **out,
+                       sc_error *err) {
+    sc_cuda *cuda = calloc(1, sizeof *cuda);
+    char *code = NULL;
+    *out = NULL;
+    if (!cuda) return sc_fail(err, SC_ERR_MEMORY, NULL, "out of memory");
+    cuda->tuning = tuning ? *tuning : best_tuning;
+    sc_status status = start(cuda, device, nvrtc, &code, err);
+    free(code);
+    if (status == SC_OK)
+        *out = cuda;
+    else
+        sc_cuda_free(cuda);
+    return status;
+}
+
+void sc_cuda_free(sc_cuda *cuda) {
+    if (cuda && cuda->context && !cuda->cu.push(cuda->context)) {
+        if (cuda->results) cuda->cu.free(cuda->results);
+        if (cuda->module) cuda->cu.unload(cuda->module);
+        (void)leave(cuda, 0, NULL);
+        cuda->cu.release(cuda->device);
+    }
+    free(cuda);
+}
+
+static int find_workspace(sc_cuda *cuda, void *stream, char **out) {
+    int index = 0, result = 0;
+    while (index < cuda->stream_count && cuda->streams[index] != stream) index++;
+    if (index == MOST_STREAMS) {
+        result = cuda->cu.synchronize();
+        index = cuda->stream_count = 0;
+    }
+    if (index == cuda->stream_count) cuda->streams[cuda->stream_count++] = stream;
+    *out = cuda->workspaces + (size_t)index * workspace_bytes(cuda);
+    return result;
+}
+
+/* Whether every group of places is 16 aligned bytes or 32, and lies wholly inside a row or outside. */
+static bool is_packed(const sc_patch *p) {
+    return p->column_stride == 1 && p->at_column_stride == 1 && (uintptr_t)p->data % 16 == 0 &&
+           (p->columns | p->row_stride | p->at | p->at_row_stride) % SC_GROUP == 0;
+}
+
+static uint32_t bands_of_a_row(const sc_patch *p) {
+    int64_t lead = p->at_row_stride % SC_BUCKETS ? SC_BUCKETS - 1 : p->at % SC_BUCKETS;
+    return (uint32_t)((lead + (p->columns - 1) * p->at_column_stride) / SC_BUCKETS + 1);
+}
+
+sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype,
+                               size_t result, bool add, sc_error *err) {
+    sc_patch p = sc_patch_upright(patch);
+    uint32_t bands = bands_of_a_row(&p);
+    int64_t a_round = (int64_t)cuda->tuning.threads / WARP * 4;
+    unsigned shares = (unsigned)SC_MIN(p.rows * bands / a_round + 1, cuda->shares);
+    char *workspace = NULL, *out = cuda->results + result;
+    int adds = add;
+    void *arguments[] = {&p, &bands, (void *)&workspace, (void *)&out, &adds};
+    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    int status = find_workspace(cuda, stream, &workspace);
+    if (!status)
+        status =
+            cuda->cu.launch(cuda->kernels[is_packed(&p) ? PACKED : STRIDED][dtype - SC_F32], shares * SLICES,
+                            1, 1, (unsigned)cuda->tuning.threads, 1, 1, 0, stream, arguments, NULL);
+    return leave(cuda, status, err);
+}
+
+sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype, uint32_t seed,
+                       float size, sc_error *err) {
+    enum { MOST_BLOCKS = 2048, EACH = 8 };
+    sc_patch p = *patch;
+    int64_t across = SC_MIN(p.columns / cuda->tuning.threads / EACH + 1, MOST_BLOCKS),
+            down = SC_MIN(p.rows, MOST_BLOCKS / across);
+    void *arguments[] = {&p, &seed, &size};
+    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    return leave(cuda,
+                 cuda->cu.launch(cuda->kernels[FILL][dtype - SC_F32], (unsigned)across, (unsigned)down, 1,
+                                 (unsigned)cuda->tuning.threads, 1, 1, 0, stream, arguments, NULL),
+                 err);
+}
+
+sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t bytes, size_t result,
+                       sc_error *err) {
+    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    return leave(cuda, cuda->cu.copy(cuda->results + result, data, bytes, stream), err);
+}
+
+sc_status sc_cuda_collect(sc_cuda *cuda, void *into, size_t bytes, sc_error *err) {
+    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    int result = cuda->cu.synchronize();
+    return leave(cuda, result ? result : cuda->cu.read(into, cuda->results, bytes), err);
+}

@@ -1,0 +1,42 @@
+/* Sketches and stand-in gradients on an NVIDIA GPU. The driver and NVRTC are loaded at run time.
+ * Work is queued on the caller's stream, and results wait on the device until sc_cuda_collect().
+ * The calls are exported for the benchmark and the tests, and are no public API. */
+#ifndef SC_TENSOR_CUDA_H
+#define SC_TENSOR_CUDA_H
+
+#include "tensor/sketch.h"
+
+typedef struct sc_cuda sc_cuda;
+
+/* The shape of a launch: threads in a block, blocks on a multiprocessor, and bytes that a thread asks for
+ * before it uses any. */
+typedef struct {
+    int threads, blocks, in_flight;
+} sc_cuda_tuning;
+
+typedef struct {
+    double buckets[SC_BUCKETS];
+    uint64_t digests[4]; /* they add up to the digest */
+} sc_cuda_sketch;
+
+enum { SC_CUDA_RESULT_BYTES = 16 << 20 };
+
+/* Compiles the kernels for a device. `nvrtc` is a library to try before the usual names; it and `tuning` may
+ * be NULL. Like all calls here, it leaves the thread's current context as it was. */
+SC_API sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuning, sc_cuda **out,
+                              sc_error *err);
+SC_API void sc_cuda_free(sc_cuda *cuda); /* accepts NULL */
+
+/* Sketches a patch of device memory into the sc_cuda_sketch at offset `result` of the results, or adds it. */
+SC_API sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype,
+                                      size_t result, bool add, sc_error *err);
+/* Copies device memory to offset `result` of the results. */
+sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t bytes, size_t result,
+                       sc_error *err);
+/* Waits for the device, and reads the first `bytes` of the results. */
+SC_API sc_status sc_cuda_collect(sc_cuda *cuda, void *into, size_t bytes, sc_error *err);
+/* Sets each element to `size * sc_pattern(seed, place)`. `size` is a power of two, or zero. */
+SC_API sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype,
+                              uint32_t seed, float size, sc_error *err);
+
+#endif
