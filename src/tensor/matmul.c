@@ -49,6 +49,9 @@ typedef struct {
 typedef struct {
     int64_t column, columns, step, steps;
     int64_t first_packed; /* columns before this one are read from B itself */
+    /* With few rows of A, reading B is the slow part, so each tile fetches a share of the next block. */
+    const char *upcoming;
+    int64_t upcoming_share;
 } block;
 
 static void copy_element(char *to, const char *from, int64_t size) {
@@ -105,7 +108,11 @@ static void multiply_ragged(const work *w, sc_tile tile, int64_t bytes) {
     for (int i = 0; i < tile.rows; i++) memcpy(c + i * w->c_row, copy[i], (size_t)bytes);
 }
 
-static void multiply_across(const work *w, const block *part, sc_tile *tile) {
+static void prefetch_lines(const char *from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(from + at, 0, 2);
+}
+
+static void multiply_across(const work *w, block *part, sc_tile *tile) {
     const char *b = (const char *)w->p->b + part->column * w->b_column + part->step * w->b_step;
     int64_t row_bytes = part->columns * w->size;
     char *c = tile->c;
@@ -116,6 +123,8 @@ static void multiply_across(const work *w, const block *part, sc_tile *tile) {
         tile->b = packed ? w->panels + at * part->steps : b + at;
         tile->b_step = packed ? w->panel_bytes : w->b_step;
         tile->c = c + at;
+        prefetch_lines(part->upcoming, part->upcoming_share);
+        part->upcoming += part->upcoming_share;
         if (bytes < w->panel_bytes) tile->vectors = (int)(bytes / w->vector_bytes);
         if (bytes < w->panel_bytes && bytes % w->vector_bytes)
             multiply_ragged(w, *tile, bytes);
@@ -124,7 +133,7 @@ static void multiply_across(const work *w, const block *part, sc_tile *tile) {
     }
 }
 
-static void multiply_strip(const work *w, const block *part, int64_t first_row, int64_t rows) {
+static void multiply_strip(const work *w, block *part, int64_t first_row, int64_t rows) {
     const char *a = (const char *)w->p->a + first_row * w->a_row + part->step * w->a_step;
     sc_tile tile = {.a_row = w->a_row,
                     .a_step = w->a_step,
@@ -133,8 +142,10 @@ static void multiply_strip(const work *w, const block *part, int64_t first_row, 
                     .accumulate = w->p->accumulate || part->step > 0};
     if (w->p->transpose_a) {
         tile.a_step = STRIP_ROWS * w->size;
-        for (int64_t s = 0; s < part->steps; s++)
+        for (int64_t s = 0; s < part->steps; s++) {
             copy_lines(w->strip + s * tile.a_step, a + s * w->a_step, rows * w->size);
+            prefetch_lines(a + s * w->a_step + tile.a_step, tile.a_step); /* the next strip */
+        }
         a = w->strip;
     }
     /* Tiles of equal height: a last one of one or two rows would wait on each FMA. */
@@ -154,6 +165,10 @@ static void multiply_blocks(const work *w) {
         for (int64_t step = 0; step < p->k; step += DEPTH) {
             block part = {column, SC_MIN(block_columns, p->n - column), step, SC_MIN(DEPTH, p->k - step)};
             if (read_in_place) part.first_packed = part.columns / width * width;
+            part.upcoming = (const char *)p->b + (column + part.columns) * w->b_column;
+            if (p->transpose_b && p->ldb == part.steps && p->m <= STRIP_ROWS && column + part.columns < p->n)
+                part.upcoming_share =
+                    w->panel_bytes * part.steps / ((p->m + SC_TILE_ROWS - 1) / SC_TILE_ROWS);
             pack_block(w, &part);
             for (int64_t row = 0; row < p->m; row += STRIP_ROWS)
                 multiply_strip(w, &part, row, SC_MIN(STRIP_ROWS, p->m - row));
