@@ -5,6 +5,7 @@ import collections
 import contextlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,11 +20,19 @@ from .cases import CASES
 SHARDCHECK = Path(__file__).resolve().parents[2] / "build" / "shardcheck"
 
 
-def check(case, shape, launcher, folder, *flags, shardcheck=SHARDCHECK):
-    """The JSON report of `check`, which keeps its traces in `folder`."""
+def check(case, shape, launcher, folder, *flags, shardcheck=SHARDCHECK, stored=None):
+    """The JSON report of `check`, which keeps its traces in `folder`.
+
+    `stored` remembers the folders of earlier checks, so that a reference is run only once.
+    """
     ref, test = case.commands(launcher, shape)
+    key = (ref, case.steps, flags)
+    if stored is not None and case.verdict != "setup" and not case.behind:
+        ref = stored.get(key, ref)
     command = [shardcheck, "check", "--ref", ref, "--test", test, "--steps", str(case.steps), "-o", folder, "--json"]
     done = subprocess.run([*command, *flags], capture_output=True, text=True, errors="replace", check=False)
+    if stored is not None and (Path(folder) / "twin1").is_dir() and done.returncode != 2:
+        stored.setdefault(key, str(folder))
     try:
         return json.loads(done.stdout)
     except ValueError:
@@ -83,15 +92,17 @@ def run_all(args, jobs, launcher):
     def run_one(job):
         case, shape = job
         started = time.monotonic()
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(args.keep or scratch) / f"{case.id}-{shape.precision}"
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            report = check(case, shape, launcher, folder, shardcheck=args.shardcheck)
+        folder = Path(args.keep or scratch) / f"{case.id}-{shape.precision}"
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        report = check(case, shape, launcher, folder, shardcheck=args.shardcheck, stored=stored)
+        if not args.keep and str(folder) not in stored.values():
+            shutil.rmtree(folder, ignore_errors=True)
         outcome, seconds = grade(case, shape, report), time.monotonic() - started
         print(f"{outcome:15} {case.id:56} {shape.precision:8} {seconds:4.1f}s {describe(report)}", flush=True)
         return outcome
 
-    with ThreadPoolExecutor(args.j) as pool:
+    stored = {}
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.j) as pool:
         return collections.Counter(pool.map(run_one, jobs))
 
 

@@ -1,5 +1,6 @@
 """python server.py SOCKET: import PyTorch once, then fork real ranks for each client until standard input closes."""
 
+import _imp
 import atexit
 import contextlib
 import gc
@@ -13,8 +14,9 @@ import socket
 import sys
 import threading
 import traceback
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import module_from_spec
+from pathlib import Path
 
 import numpy
 import torch
@@ -146,7 +148,23 @@ def launch(listener, client):
     os._exit(0)  # without waiting for the store's thread
 
 
+def compile_ahead():
+    """Each `check` unpacks the capture code afresh, and every rank would compile it again."""
+    sources = [path.read_bytes() for path in (Path(__file__).resolve().parents[2] / "python").rglob("*.py")]
+    compiled = {source: compile(source, "", "exec", dont_inherit=True) for source in sources if source}
+    source_to_code = SourceFileLoader.source_to_code
+
+    def look_up(loader, source, path, **options):
+        if source not in compiled:
+            return source_to_code(loader, source, path, **options)
+        _imp._fix_co_filename(compiled[source], path)
+        return compiled[source]
+
+    SourceFileLoader.source_to_code = look_up
+
+
 def main():
+    compile_ahead()
     for name in PRELOADED:
         with contextlib.suppress(ImportError):  # they only save time, and differ between versions
             importlib.import_module(name)
