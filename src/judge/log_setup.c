@@ -81,6 +81,12 @@ static void list_difference(sc_text *list, const sc_log_setting *ref, const sc_l
     if (before && after) sc_text_printf(list, " %s -> %s", before, after);
 }
 
+/* Megatron-LM's output says when it has loaded a checkpoint. Often `--load` names a folder that is still
+ * empty. */
+static bool started_afresh(const sc_log *log) {
+    return sc_equal(log->format, "megatron") && log->all_settings && !log->loaded_checkpoint;
+}
+
 static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log_setting *test) {
     sc_known_setting known = sc_setting_known((sc_bytes){ref->name, strlen(ref->name)});
     bool is_seed = sc_ends_with(ref->name, "seed"), is_input = known.kind != NULL;
@@ -90,6 +96,7 @@ static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log
         break;
     case SC_ACTS_SCHEDULE: list_difference(&c->schedule, ref, test); break;
     case SC_ACTS_SOURCE:
+        if (sc_equal(ref->name, "load") && started_afresh(c->ref) && started_afresh(c->test)) break;
         if (!c->same_start)
             add_cause(c, known.kind, is_input ? SC_PHASE_INPUT : SC_PHASE_INIT, remedy(c, ref), "%s",
                       describe(c, ref, test))

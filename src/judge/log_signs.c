@@ -6,6 +6,8 @@
 
 /* Only the first steps can convict: later, healthy runs drift as far as most bugs move them. */
 enum { EARLY = 10, EARLY_NORMS = 3, RECENT = 10, LASTING = 4, FEWEST_FOR_DRIFT = 20 };
+/* A loss scale that starts at 2^32 has halved to 1 well within this many steps. */
+enum { MOST_OVERFLOWS = 64 };
 /* Chaos has been seen to multiply a gap by this much in one step of a steady run. */
 static const double CHAOS_STEP = 10;
 
@@ -47,8 +49,8 @@ static bool is_broken(double value, bool present) { return present && !isfinite(
 static bool is_overflow(const search *s, size_t at, bool in_test) {
     const sc_log_precision *precision = s->limits->precision;
     if (!s->limits->assumed && precision != sc_precision_named("fp16")) return false;
-    for (const sc_log_point *point = &s->series->points[at]; point < s->series->points + s->series->count;
-         point++)
+    const sc_log_point *end = s->series->points + SC_MIN(s->series->count, at + MOST_OVERFLOWS);
+    for (const sc_log_point *point = &s->series->points[at]; point < end; point++)
         if (in_test ? point->norm.in_test && isfinite(point->norm.test)
                     : point->norm.in_ref && isfinite(point->norm.ref))
             return true;

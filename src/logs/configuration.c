@@ -5,7 +5,7 @@
 #include "logs/reader.h"
 #include "logs/settings.h"
 
-enum { LONGEST_NAME = 64 };
+enum { LONGEST_NAME = 64, LONGEST_SETTINGS_LINE = 32 << 10 };
 
 static sc_bytes name_ending_at(const char *text, const char *end) {
     const char *start = end;
@@ -92,6 +92,7 @@ void sc_settings_line(sc_reader *reader, const sc_line *line) {
         reader->log->loaded_checkpoint = true;
     if (strstr(text, "padded vocab (size"))
         sc_set_number(reader, "padded_vocab_size", sc_value_after(text, "(new size"));
-    else if (!reader->log->all_settings && !reader->state.has_steps && !reader->line_is_cut)
+    else if (!reader->log->all_settings && !reader->state.has_steps && !reader->line_is_cut &&
+             line->size <= LONGEST_SETTINGS_LINE)
         read_pairs(reader, text);
 }

@@ -59,7 +59,8 @@ static const char *find_exception(const sc_line *line) {
         for (const char *at = strstr(line->text, endings[i]); at; at = strstr(at + 1, endings[i])) {
             char next = at[strlen(endings[i])];
             if (next != ':' && next) continue;
-            const char *start = word_start(line, at);
+            const char *start = word_start(line, at), *message = at + strlen(endings[i]);
+            if (start == at && sc_is_digit(message[strspn(message, ": ")])) continue; /* `test error: 0.05` */
             if (start < at || i > 0 || next) return start;
         }
     return NULL;

@@ -31,6 +31,7 @@ BAD = {
     "bomb": (lambda: gzip.compress(b"\n" * (1 << 20)) * 4000, "limit of 32 MB and 200 times"),
     "corrupt-gzip": (lambda: gzip.compress(b"step 1 loss 2.5\n")[:10] + b"\xff" * 30, "corrupt"),
     "long-line": (lambda: b"step 1 loss 2.5\n" + b"x" * (5 << 20), "limit of 4 MB"),
+    "many-settings": (lambda: b"lr=[" * 1_000_000 + b"\n", "no training loss"),
     "nesting": (lambda: b"[" * 100_000, "limit of 64 levels"),
     "nested-line": (lambda: b'{"step": 1, "loss": 2.5}\n' + b'{"a":' * 1000 + b"\n", "limit of 64 levels"),
     "broken-json": (lambda: b'{\n"log_history": [oops]}', "invalid JSON"),
@@ -83,6 +84,10 @@ def test_a_crash_after_some_steps_is_quoted_and_is_not_rounding(save):
 def test_each_kind_of_last_line_is_found(line, save):
     for text in megatron(curve(3)), table(curve(3)):
         assert read(save(f"{text}timers (ms): 1.0\n{line}\n"))["crash"] in line
+
+
+def test_an_error_rate_is_no_crash(save):
+    assert read(save("step 1 loss 2.5\nstep 2 loss 2.25\ntest error: 0.05\n"))["crash"] is None
 
 
 def test_secrets_and_control_characters_are_never_echoed(save):

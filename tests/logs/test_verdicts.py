@@ -114,6 +114,7 @@ CAUSES = {
     ),
     "other data": ({}, {"data_path": "['/b']"}, REDRAWN, ("setup", "data_order"), "data_path"),
     "a copy of the data": ({}, {"data_path": "['/b']"}, HEALTHY, ("rounding", None), None),
+    "an empty checkpoint folder": ({"load": "a"}, {"load": "b"}, REDRAWN, ("bug", "unexplained"), "check"),
     "unknown": ({"flavour": 1}, {"flavour": 2}, REDRAWN, ("inconclusive", "unexplained"), "check"),
     "harmless": ({"wandb_dir": "a"}, {"wandb_dir": "b"}, REDRAWN, ("bug", "unexplained"), "check"),
     "rate": (
