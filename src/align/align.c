@@ -58,7 +58,7 @@ static void choose_by_gradient(choice *c, int whole) {
     bool alone = sc_map_count(&c->piece->map, whole) == sc_map_count(&c->piece->map, -1);
     bool shard = alone && !sc_piece_declared(c->piece) &&
                  sc_split_axis(&sc_piece_start(c->piece)->shape, &wholes[whole].start.tensor.shape) >= 0 &&
-                 (wholes[whole].constant ||
+                 (c->piece->placement == SC_BY_GUESS ||
                   wholes[whole].start.tensor.shape.axes > 2); /* stacked experts may be equal */
     if ((alike->count < 2 && !shard) || alike->count > MOST_RIVALS) return;
     double present = cosine_under(c, &c->piece->map, whole);

@@ -234,8 +234,9 @@ bool sc_place_by_neighbours(sc_placer *placer, sc_piece *piece) {
         if (before && try_beside(placer, piece, before, 1, same_size)) return true;
         if (after && try_beside(placer, piece, after, -1, same_size)) return true;
     }
-    SC_EACH (const sc_whole, whole, &placer->reference->wholes) /* a stage that holds nothing else */
-        if (!before && !after && sc_whole_count(whole) == sc_shape_count(&piece->parameter->whole) &&
+    SC_EACH (const sc_whole, whole,
+             &placer->reference->wholes) /* any will do for steering; the gradient tells later */
+        if (sc_whole_count(whole) == sc_shape_count(&piece->parameter->whole) &&
             !is_taken(placer, whole->index) && try_whole(placer, piece, whole))
             return true;
     return false;

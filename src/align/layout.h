@@ -25,6 +25,7 @@ typedef struct {
     unsigned ambiguous; /* placed by shape, where another layout would fit too */
     int module;         /* the first that holds it, or -1 */
     int order;          /* among the rank's pieces: by first call where that is known */
+    int padding_of;     /* 1 + the table past whose end all of it lies, or 0 */
     bool used;          /* by a pass that counts */
     sc_entries tensors; /* its weights and gradients */
 } sc_piece;
@@ -43,6 +44,7 @@ typedef struct {
     sc_values start;
     uint64_t hash; /* of the starting values and their shape */
     bool constant, stirred, used;
+    bool table;            /* it may be a vocabulary, and so be padded: the first, last or largest matrix */
     const sc_piece *first; /* on the lowest rank */
 } sc_whole;
 

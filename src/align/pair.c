@@ -240,6 +240,34 @@ static uint64_t name_key(const sc_piece *piece) {
     return key;
 }
 
+/* A shard of a table that is already full lies past its end. */
+static bool take_as_padding(const pairing *p, sc_piece *piece) {
+    const sc_piece *shard = sc_table_get(&p->by_name, name_key(piece));
+    if (!shard || sc_piece_declared(piece)) return false;
+    const sc_whole *whole = whole_at(p, shard->map.items[0].whole);
+    bool is_shard = sc_tensor_count(sc_piece_start(piece)) < sc_whole_count(whole) ||
+                    sc_json_integer(sc_json_get(piece->parameter->split, "index"), 0) > 0;
+    if (!whole->table || !is_shard || p->fillings[whole->index].filled < sc_whole_count(whole)) return false;
+    piece->placement = SC_BY_SHAPE;
+    piece->padding_of = 1 + whole->index;
+    return true;
+}
+
+/* A reference that is itself split has several wholes of one name, which a larger piece spans. */
+static void take_further_shards(pairing *p, sc_piece *piece, const sc_whole *first) {
+    int axis = sc_split_axis(shape_of(first), &piece->parameter->whole);
+    int64_t own = axis < 0 ? 0 : shape_of(first)->size[axis];
+    SC_EACH (const int, index, sc_wholes_named(p->reference, first->name)) {
+        const sc_whole *whole = whole_at(p, *index);
+        if (axis < 0 || sc_piece_declared(piece) || own >= piece->parameter->whole.size[axis] ||
+            !is_open(p, piece, whole) || !sc_shape_equal(shape_of(whole), shape_of(first)))
+            continue;
+        add_lines(p, piece, whole, axis, own, 0, piece->parameter->whole.size[axis] - own);
+        own += shape_of(whole)->size[axis];
+        if (axis == 0 && !whole->table) piece->ambiguous |= SC_AMBIGUOUS_ORDER;
+    }
+}
+
 static void pair_matrix(pairing *p, sc_piece *piece) {
     uint64_t values = sc_start_hash(&piece->parameter->start);
     const sc_piece *copy = sc_table_get(&p->by_values, values);
@@ -256,6 +284,8 @@ static void pair_matrix(pairing *p, sc_piece *piece) {
     else if (!copy && !known_role)
         pair_by_order(p, piece);
     if (whole && !sc_equal(whole->name, piece->parameter->name)) piece->ambiguous |= SC_AMBIGUOUS_ORDER;
+    if (whole && piece->map.count) take_further_shards(p, piece, whole);
+    if (!copy && !piece->map.count && take_as_padding(p, piece)) return;
     /* Nothing is left for it: a replica of its namesake, with other values. */
     if (!copy && !piece->map.count) copy = sc_table_get(&p->by_name, name_key(piece));
     if (copy) piece->map = copy->map;
@@ -309,9 +339,13 @@ void sc_pair_the_rest(sc_placer *placer, sc_layout *layout, unsigned fusions) {
     p.shards = usual_shards(&p);
     for (int rank = 0; rank < layout->trace->world; rank++) {
         sc_pieces in_order = sc_pieces_in_order(p.arena, &layout->ranks[rank]);
-        SC_EACH (sc_piece *, piece, &in_order)
-            if ((*piece)->used && (*piece)->placement == SC_UNPLACED && is_matrix(*piece))
+        SC_EACH (sc_piece *, piece, &in_order) {
+            if (!(*piece)->used || (*piece)->placement != SC_UNPLACED) continue;
+            if (is_matrix(*piece))
                 pair_matrix(&p, *piece);
+            else if ((*piece)->parameter->whole.axes == 2)
+                take_as_padding(&p, *piece);
+        }
         sc_place_rest(placer, &layout->ranks[rank]);
         placer->any_values = true;
         sc_place_rest(placer, &layout->ranks[rank]);

@@ -74,6 +74,19 @@ static void finish_whole(sc_arena *arena, sc_reference *reference, sc_whole *who
     SC_PUSH(arena, alike, whole->index);
 }
 
+static void mark_tables(sc_reference *reference) {
+    const sc_whole *tables[3] = {NULL, NULL, NULL};
+    SC_EACH (const sc_whole, whole, &reference->wholes) {
+        if (whole->start.tensor.shape.axes != 2 || !whole->used) continue;
+        if (!tables[0]) tables[0] = whole;
+        if (!tables[1] || sc_whole_count(whole) > sc_whole_count(tables[1])) tables[1] = whole;
+        tables[2] = whole;
+    }
+    for (size_t i = 0; tables[0] && i < SC_COUNT(tables); i++)
+        SC_EACH (const int, index, sc_wholes_named(reference, tables[i]->name))
+            reference->wholes.items[*index].table = true;
+}
+
 sc_reference *sc_reference_build(sc_arena *arena, const sc_trace *trace) {
     builder b = {.arena = arena, .reference = SC_NEW(arena, sc_reference, 1)};
     sc_reference *reference = b.reference;
@@ -90,6 +103,7 @@ sc_reference *sc_reference_build(sc_arena *arena, const sc_trace *trace) {
     }
     sc_layout_index(arena, &reference->layout, reference->wholes.count);
     SC_EACH (sc_whole, whole, &reference->wholes) finish_whole(arena, reference, whole);
+    mark_tables(reference);
     return reference;
 }
 

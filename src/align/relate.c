@@ -150,7 +150,11 @@ static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, con
     for (size_t i = 0; i < SC_MIN(candidates.count, (size_t)2 * REMEMBERED) && !best.right; i++)
         keep_better(a, &best, &candidates.items[i],
                     sc_rows_match(relater->arena, &a->ref, &best.rows, &candidates.items[i], a->tolerance));
-    best.reordered = best.right && known->count > 0;
+    bool in_place = best.right && best.row_map[best.rows.count / 2] == best.rows.count / 2 &&
+                    best.row_map[SC_MIN(1, best.rows.count - 1)] <= 1;
+    best.reordered =
+        best.right && (known->count > 0 || (relater->row_maps.count > (size_t)relater->test->trace->world &&
+                                            best.rows.count == a->ref.count && !in_place));
     if (best.right) SC_PUSH(relater->arena, known, best.row_map);
     return best;
 }

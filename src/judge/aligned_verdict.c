@@ -14,6 +14,7 @@ bool sc_layout_may_be_wrong(const sc_verdict *rerun) {
 }
 
 bool sc_came_nearer(const sc_verdict *rerun, const sc_verdict *other) {
+    if (rerun->answer != SC_BUG) return rerun->answer == SC_ROUNDING;
     return !sc_layout_may_be_wrong(rerun) || rerun->findings.items[0].error < other->findings.items[0].error;
 }
 

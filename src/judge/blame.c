@@ -133,7 +133,7 @@ static bool weighted_by_batch(const sc_failure *failure) {
     return false;
 }
 
-static bool vocabulary_is_split(const sc_failure *failure) {
+bool sc_vocabulary_is_split(const sc_failure *failure) {
     for (size_t i = failure->sites.count; i-- > 0;)
         if (!failure->sites.items[i].backward && failure->sites.items[i].output &&
             failure->sites.items[i].whole >= 0 && failure->sightings[i].type == SC_SLICES)
@@ -154,7 +154,7 @@ static void blame_loss(sc_failure *failure, bool weighted) {
         kind = "mean_of_means", what = "each micro-batch or rank weighs its tokens by its own count";
     else if (has_routes(trial->ref) && failure->gradients)
         kind = "aux_loss_scale";
-    else if (sc_trial_wholes(trial) && (loss->test.ranks_disagree || vocabulary_is_split(failure)))
+    else if (sc_trial_wholes(trial) && (loss->test.ranks_disagree || sc_vocabulary_is_split(failure)))
         kind = "vocab_loss_local";
     if (!weighted && loss->test.ranks_disagree)
         what = "the model's outputs agree, but ranks with the same batch get different losses";
@@ -201,6 +201,9 @@ static void walk_back(sc_failure *failure) {
             sc_tensor_count(&failure->sites.items[i].ref.items[0]->tensor) > 1)
             trial->forward_right = failure->sightings[i].type > SC_WRONG;
     int whole = first_failing(failure);
+    /* Losses from local statistics can average to the right one. */
+    loss_wrong |= whole >= 0 && failure->loss.test.ranks_disagree && failure->loss.factor == 1 &&
+                  sc_vocabulary_is_split(failure);
     if (loss_wrong || weighted)
         blame_loss(failure, weighted);
     else if (whole < 0)

@@ -41,6 +41,7 @@ sc_finding *sc_blame_site(sc_failure *failure, size_t site, const char *tensor, 
 const char *sc_site_maker(const sc_site *site);
 /* Where a whole's gradient is complete in the order of backward, as a site; -1 if none was recorded. */
 int sc_gradient_site(const sc_failure *failure, int whole);
+bool sc_vocabulary_is_split(const sc_failure *failure);
 /* Whether the copies of a whole's gradient add up to a multiple of the reference's; that multiple, or 0. */
 double sc_copies_add_up(const sc_failure *failure, int whole);
 

@@ -61,6 +61,13 @@ static void blame_scaled(sc_failure *f, size_t site, double base) {
     finding->error = fabs(factor - 1);
 }
 
+static bool draws_random_numbers(const sc_site *site) {
+    SC_EACH (const sc_pass, pass, &site->record->passes)
+        SC_EACH (const int, id, &pass->random_modules)
+            if (*id == site->module->id) return true;
+    return false;
+}
+
 static void blame_wrong(sc_failure *f, size_t site, size_t first) {
     const sc_site *own = &f->sites.items[site];
     bool split = f->trial->evidence[f->step].sequence_split || f->sightings[site].copies_disagree ||
@@ -69,10 +76,22 @@ static void blame_wrong(sc_failure *f, size_t site, size_t first) {
     SC_EACH (const sc_entry, entry, &own->record->steps.items[f->step - 1].entries)
         router |= entry->moment == SC_AT_ROUTE && sc_equal(entry->slot, "scores") &&
                   sc_shape_last(&entry->tensor.shape) == sc_shape_last(&own->ref.items[0]->tensor.shape);
+    const sc_sighting *seen = &f->sightings[site];
+    /* Under sequence parallelism a rank that skips the sum keeps its own term of its own rows: a part of the
+     * right value. */
+    bool one_term = !own->output && site > 0 && own[-1].module == own->module && seen[-1].type == SC_SLICES &&
+                    own->whole >= 0 && seen->factor > 0.5 / f->trial->test->world && seen->factor < 0.9;
     if (site == first) {
-        sc_blame_site(f, site, sc_module_name(own->module), "unexplained",
-                      "the loss agrees, but its gradient at this output does not")
-            ->next = "check the backward of the loss function";
+        sc_finding *finding =
+            sc_blame_site(f, site, "loss", sc_vocabulary_is_split(f) ? "vocab_loss_local" : "unexplained",
+                          "the model's outputs agree, but the loss's gradient does not");
+        finding->phase = SC_PHASE_LOSS;
+    } else if (draws_random_numbers(own)) {
+        sc_blame_site(f, site, place_of(own), "recompute_mismatch",
+                      "its backward uses another random mask than its forward did");
+    } else if (one_term) {
+        sc_blame_site(f, site, place_of(own), "input_grad_not_reduced",
+                      "each rank's gradient of its input is only a part of the right value");
     } else if (router) {
         sc_blame_site(f, site, sc_module_name(own->module), "aux_loss_scale",
                       "the gradient of the router's scores is wrong");
@@ -88,6 +107,12 @@ bool sc_blame_backward(sc_failure *f, int whole) {
     double base = base_factor(f, &first);
     int end = sc_gradient_site(f, whole);
     while (end >= (int)first && f->sightings[end].type == SC_UNRELATED) end--;
+    if (end >= (int)first && (size_t)end + 1 < f->sites.count &&
+        !is_off(&f->sightings[end], base)) { /* the module's backward may spoil both of its results */
+        const sc_sighting *passed_on = &f->sightings[end + 1];
+        end += f->sites.items[end + 1].module == f->sites.items[end].module && passed_on->type != SC_TERMS &&
+               is_off(passed_on, base);
+    }
     if (end < (int)first || !is_off(&f->sightings[end], base) || only_terms_fail(f)) return false;
     int terms = -1, scaled = -1, wrong = -1;
     for (int i = end; i >= (int)first; i--) {

@@ -17,8 +17,10 @@ static bool is_clean(const sc_sighting *seen) {
 static bool spreads_through_weights(const sc_failure *f, size_t site) {
     for (size_t i = site; is_forward(f, i + 1) && f->sightings[i].type <= SC_WRONG; i++) {
         const sc_site *in = &f->sites.items[i], *out = in + 1;
-        if (!in->output && out->module == in->module && in->whole >= 0 && f->sightings[i].type == SC_WRONG &&
-            f->sightings[i + 1].type == SC_WRONG)
+        if (in->output || out->module != in->module || in->whole < 0 || f->sightings[i].type != SC_WRONG)
+            continue;
+        if (f->sightings[i + 1].type == SC_WRONG ||
+            (f->gradients && sc_gradient_fails(f->trial, f->step, in->whole)))
             return true;
     }
     return false;
@@ -145,9 +147,11 @@ static bool blame_open_sum(sc_failure *f, size_t site, const pattern *p) {
 }
 
 static bool blame_weight_layout(sc_failure *f, size_t site, const pattern *p) {
-    const sc_whole *fused = f->sightings[site].error > 0.3 && !(p->first_rank_right && p->others_wrong)
-                                ? plainly_cut_fused_weight(f, site)
-                                : NULL;
+    bool made_by_weights = f->sites.items[site].output && f->sites.items[site].whole >= 0;
+    const sc_whole *fused =
+        !made_by_weights && f->sightings[site].error > 0.3 && !(p->first_rank_right && p->others_wrong)
+            ? plainly_cut_fused_weight(f, site)
+            : NULL;
     if (!fused) return false;
     const char *what = sc_format(
         f->trial->arena, "`%s` is cut into plain blocks, so each rank reads rows of one part as another",
@@ -182,6 +186,8 @@ static void blame_values(sc_failure *f, size_t site, const pattern *p) {
         what = "the first sequence shard is right, and the later ones are not";
     else if (own->lookup && own->whole >= 0 && p->wrong_rows < 0.9)
         kind = "embedding_mask_edge", what = "some tokens get a wrong or empty row, and the others are right";
+    else if (p->offset_share > 0.9 && own->output && p->sliced && own->whole >= 0)
+        kind = "fused_weight_split_wrong", what = "its weight and its bias are split in different ways";
     else if (p->offset_share > 0.9 && own->output && p->wrong_rows > 0.9)
         kind = "bias_added_n_times", what = "its output is off by the same vector for every token";
     else if (p->each_row_scaled && !scaled && p->wrong_rows < 0.95)

@@ -111,6 +111,18 @@ static void describe_curve(sc_trial *trial) {
     }
 }
 
+static bool weights_moved(const sc_trial *trial) {
+    int moved = 0, trained = 0;
+    SC_EACH (const sc_whole, whole, &trial->reference->wholes) {
+        const sc_entry *first = NULL, *last = NULL;
+        SC_EACH (const sc_entry *const, entry, &whole->first->tensors)
+            if ((*entry)->moment == SC_AT_WEIGHT) *(first ? &last : &first) = *entry;
+        trained += whole->first->parameter->trainable;
+        moved += last && first->hash != last->hash;
+    }
+    return 2 * moved > trained;
+}
+
 static void describe_evidence(sc_trial *trial) {
     sc_verdict *verdict = trial->verdict;
     const sc_reading *worst = NULL;
@@ -128,9 +140,12 @@ static void describe_evidence(sc_trial *trial) {
     if (!trial->steps) return;
     sc_verdict_fact(verdict, "compared", "%zu gradients%s over %d step%s, in %s, on %d rank%s against %d",
                     verdict->readings.count / (size_t)trial->compared_steps,
-                    trial->steered ? " and their updates" : "", trial->compared_steps,
+                    trial->steered && weights_moved(trial) ? " and their updates" : "", trial->compared_steps,
                     trial->compared_steps > 1 ? "s" : "", sc_dtypes[trial->compute].label, trial->test->world,
                     trial->test->world > 1 ? "s" : "", trial->ref->world);
+    if (trial->steered && !weights_moved(trial))
+        sc_verdict_note(
+            verdict, "the learning rate is too small to move most weights, so the updates were not tested");
     if (!trial->steered)
         sc_verdict_note(verdict, "the runs were only watched, so only step 1 was compared, and no update; a "
                                  "clip can hide a factor on all gradients. `shardcheck check` tests these");

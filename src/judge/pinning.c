@@ -40,7 +40,7 @@ static const uint8_t *covered_by(sc_arena *scratch, const pinner *p, const sc_la
     const uint8_t *covered = NULL;
     sc_parts parts = sc_whole_parts(scratch, test, whole->index, SC_AT_START, 0);
     int64_t count = sc_parts_cover(scratch, &parts, whole, &covered);
-    return count && count < sc_whole_count(whole) ? covered : NULL;
+    return (count || whole->table) && count < sc_whole_count(whole) ? covered : NULL;
 }
 
 /* Padding is the last lines of a matrix, on one of its two axes. */

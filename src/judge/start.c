@@ -13,12 +13,6 @@ typedef struct {
     bool by_value; /* every part was found by its values */
 } holding;
 
-static bool has_gradient(const sc_piece *piece) {
-    SC_EACH (const sc_entry *const, entry, &piece->tensors)
-        if ((*entry)->moment == SC_AT_GRAD) return true;
-    return false;
-}
-
 /* Whether values that only one run has take part: then their gradient is not zero. */
 static bool outside_map_matters(const sc_layout *layout, const sc_piece *piece, const uint8_t *covered) {
     sc_arena scratch = {0};
@@ -36,45 +30,6 @@ static bool outside_map_matters(const sc_layout *layout, const sc_piece *piece, 
     return matters;
 }
 
-static void report_padding(const holding *h, int64_t extra, bool matters) {
-    const sc_shape *shape = &h->whole->start.tensor.shape;
-    int64_t lines = SC_MAX(shape->axes ? shape->size[0] : 1, sc_shape_last(shape)),
-            line = sc_whole_count(h->whole) / lines;
-    if (extra % line) line = 1, lines = sc_whole_count(h->whole);
-    if (!matters && h->trial->steps) {
-        sc_verdict_note(h->trial->verdict,
-                        "`%s` is padded differently; the padding has no gradient, so it changes nothing",
-                        h->whole->name);
-        return;
-    }
-    sc_finding *finding = SC_FIND(
-        h->trial, matters ? SC_DIFFERENCE : SC_SUSPICION, "vocab_padding", h->whole->name, 1, SC_PHASE_INIT,
-        "it has %lld rows in the test and %lld in the reference, and the extra ones enter the softmax",
-        (long long)(lines + extra / line), (long long)lines);
-    sc_finding_add_holders(h->trial, finding, h->whole->index);
-}
-
-/* Elements of the test's pieces that lie past the whole's end. A piece of nothing but padding is paired with
- * none. */
-static void check_test_padding(const holding *h) {
-    sc_arena scratch = {0};
-    sc_table seen = {0};
-    int64_t extra = 0;
-    bool matters = false;
-    SC_EACH (const sc_part, part, &h->parts) {
-        const sc_piece *piece = part->piece;
-        int64_t left = sc_tensor_count(sc_piece_start(piece)) - sc_map_count(&piece->map, -1);
-        if (!left || piece->map.items[piece->map.count - 1].whole != h->whole->index ||
-            sc_table_get(&seen, part->entry->hash))
-            continue;
-        sc_table_put(&scratch, &seen, part->entry->hash, &seen);
-        extra += left;
-        matters |= outside_map_matters(&h->trial->layout, piece, NULL);
-    }
-    sc_arena_free(&scratch);
-    if (extra) report_padding(h, extra, matters);
-}
-
 static void list_unmatched(sc_trial *trial, const char *name, const char *why) {
     sc_verdict *verdict = trial->verdict;
     const char *line = sc_strdup(&verdict->arena, name);
@@ -88,6 +43,58 @@ static void list_unmatched(sc_trial *trial, const char *name, const char *why) {
         SC_FIND(trial, SC_UNMATCHED, "unexplained", name, 1, SC_PHASE_INIT, "%s", why)->next =
             "check that both runs build the same model; docs/support.md lists the layouts that can be "
             "aligned";
+}
+
+static void report_padding(const holding *h, int64_t extra, bool matters) {
+    const sc_shape *shape = &h->whole->start.tensor.shape;
+    int64_t lines = SC_MAX(shape->axes ? shape->size[0] : 1, sc_shape_last(shape)),
+            line = sc_whole_count(h->whole) / lines;
+    if (extra % line) line = 1, lines = sc_whole_count(h->whole);
+    if (!h->whole->table && !sc_is_vector(shape)) {
+        list_unmatched(h->trial, h->whole->name,
+                       extra > 0 ? "it is larger in the test" : "it is smaller in the test");
+        return;
+    }
+    if (!matters && h->trial->steps) {
+        sc_verdict_note(h->trial->verdict,
+                        "`%s` is padded differently; the padding has no gradient, so it changes nothing",
+                        h->whole->name);
+        return;
+    }
+    sc_finding *finding = SC_FIND(
+        h->trial, matters ? SC_DIFFERENCE : SC_SUSPICION, "vocab_padding", h->whole->name, 1, SC_PHASE_INIT,
+        "it has %lld rows in the test and %lld in the reference, and the extra ones enter the softmax",
+        (long long)(lines + extra / line), (long long)lines);
+    sc_finding_add_holders(h->trial, finding, h->whole->index);
+}
+
+static bool ends_in(const sc_piece *piece, int whole) {
+    return piece->map.count ? piece->map.items[piece->map.count - 1].whole == whole
+                            : piece->padding_of == 1 + whole;
+}
+
+/* Elements of the test's pieces that lie past the whole's end. */
+static void check_test_padding(const holding *h) {
+    sc_arena scratch = {0};
+    sc_table seen = {0};
+    sc_pieces pieces = {0};
+    int64_t extra = 0;
+    bool matters = false;
+    SC_EACH (const sc_part, part, &h->parts) SC_PUSH(&scratch, &pieces, (sc_piece *)part->piece);
+    for (int rank = 0; h->whole->table && rank < h->trial->test->world; rank++)
+        SC_EACH (sc_piece *const, piece, &h->trial->layout.ranks[rank])
+            if ((*piece)->padding_of) SC_PUSH(&scratch, &pieces, *piece);
+    SC_EACH (sc_piece *const, listed, &pieces) {
+        const sc_piece *piece = *listed;
+        int64_t left = sc_tensor_count(sc_piece_start(piece)) - sc_map_count(&piece->map, -1);
+        if (!left || !ends_in(piece, h->whole->index) || sc_table_get(&seen, piece->parameter->start.hash))
+            continue;
+        sc_table_put(&scratch, &seen, piece->parameter->start.hash, &seen);
+        extra += left;
+        matters |= outside_map_matters(&h->trial->layout, piece, NULL);
+    }
+    sc_arena_free(&scratch);
+    if (extra) report_padding(h, extra, matters);
 }
 
 /* A whole that nobody holds, beside one of its role that too many do: a stage or rank loaded the wrong
@@ -107,6 +114,16 @@ static bool another_is_held_instead(const holding *h, sc_arena *scratch) {
     return false;
 }
 
+/* As where the reference is padded further. The last shard of a split reference may be nothing but padding.
+ */
+static bool lacks_only_the_end(const holding *h, const uint8_t *covered) {
+    int64_t last = sc_whole_count(h->whole) - 1;
+    int first = sc_wholes_named(h->trial->reference, h->whole->name)->items[0];
+    bool later_shard = h->whole->table && first != h->whole->index && h->trial->layout.by_whole[first].count;
+    return !(covered[last / 8] >> last % 8 & 1) &&
+           (later_shard || (covered[0] & 1 && 2 * h->covered > last + 1));
+}
+
 static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *covered) {
     sc_trial *trial = h->trial;
     const sc_whole *whole = h->whole;
@@ -121,8 +138,7 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
                                 : "its shards are copies of each other, so %.0f%% of it is repeated",
                     100.0 * (double)missing / (double)count);
         sc_finding_add_holders(trial, finding, whole->index);
-    } else if (h->covered && missing < h->covered && !sc_is_vector(&whole->start.tensor.shape) &&
-               covered[0] & 1 && !(covered[(count - 1) / 8] >> (count - 1) % 8 & 1)) {
+    } else if (lacks_only_the_end(h, covered)) {
         bool matters = false;
         SC_EACH (sc_piece *const, piece, &trial->reference->layout.by_whole[whole->index])
             matters |= outside_map_matters(&trial->reference->layout, *piece, covered);
@@ -131,7 +147,7 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
                trial->verdict->unmatched.count < 8 && another_is_held_instead(h, scratch)) {
         SC_FIND(trial, SC_PROOF, "wrong_slice_loaded", whole->name, 1, SC_PHASE_INIT,
                 "no rank holds it, and another layer's values are used twice");
-    } else if (!h->covered || missing >= h->covered) {
+    } else {
         list_unmatched(trial, whole->name,
                        h->covered ? "only part of it was found in the test"
                                   : "nothing in the test matches it");
@@ -186,16 +202,6 @@ static int64_t check_whole(sc_trial *trial, const sc_whole *whole) {
     return h.covered;
 }
 
-static bool is_all_padding(const sc_trial *trial, const sc_piece *piece) {
-    SC_EACH (const int, index, sc_wholes_named(trial->reference, piece->parameter->name))
-        SC_EACH (sc_piece *const, other, &trial->layout.by_whole[*index])
-            if (sc_shape_equal(&sc_piece_start(*other)->shape, &sc_piece_start(piece)->shape) &&
-                sc_map_count(&(*other)->map, -1) < sc_tensor_count(sc_piece_start(piece)))
-                return !has_gradient(piece) || !outside_map_matters(&trial->layout, piece, NULL) ||
-                       sc_trial_first(trial, SC_DIFFERENCE);
-    return false;
-}
-
 void sc_check_start(sc_trial *trial) {
     double total = 0, covered = 0;
     trial->same_start = true;
@@ -208,7 +214,7 @@ void sc_check_start(sc_trial *trial) {
         SC_EACH (sc_piece *const, listed, &trial->layout.ranks[rank]) {
             const sc_piece *piece = *listed;
             if (!piece->used || piece->map.count || !sc_tensor_count(sc_piece_start(piece)) ||
-                is_all_padding(trial, piece))
+                piece->padding_of)
                 continue;
             list_unmatched(trial, piece->parameter->name,
                            "the test has this weight, and nothing in the reference matches it");

@@ -98,18 +98,23 @@ static double update_limit(const sc_trial *trial, const sc_whole *whole, const w
     return sc_same_kernel(ours, theirs) && unit > 1e-6 ? fmin(rounding, 0.25 * reading->update) : rounding;
 }
 
+static double update_of(sc_arena *scratch, const sc_trial *trial, const sc_whole *whole, int step) {
+    sc_values before, after;
+    bool known = sc_whole_values(scratch, trial->reference, whole->index, SC_AT_WEIGHT, step - 1, &before) &&
+                 sc_whole_values(scratch, trial->reference, whole->index, SC_AT_WEIGHT, step, &after);
+    return known ? sqrt(sc_values_measure(&before, &after).diff2) : 0;
+}
+
 static bool read_weights(sc_arena *scratch, const sc_trial *trial, const sc_whole *whole, int step,
                          weight_reading *out) {
-    sc_values ref, before;
+    sc_values ref;
     out->parts = live_weights(scratch, trial, whole->index, step);
     if (!out->parts.count ||
         !sc_whole_values(scratch, trial->reference, whole->index, SC_AT_WEIGHT, step, &ref))
         return false;
     out->diff = sc_parts_measure(&out->parts, whole->index, &ref, 1);
     if (out->diff.diff2 == 0) return true;
-    if (!sc_whole_values(scratch, trial->reference, whole->index, SC_AT_WEIGHT, step - 1, &before))
-        before = whole->start;
-    out->update = sqrt(sc_values_measure(&before, &ref).diff2);
+    out->update = update_of(scratch, trial, whole, step);
     out->limit = update_limit(trial, whole, out, step - 1);
     return true;
 }
@@ -191,6 +196,7 @@ static bool surely_copies(const sc_trial *trial, const sc_whole *whole) {
     return whole->used;
 }
 
+/* Copies in flat buffers may meet different paths of one kernel, and round differently here and there. */
 static void check_weight_copies(sc_trial *trial, const sc_whole *whole, int step) {
     sc_arena scratch = {0};
     int rank = 0;
@@ -198,7 +204,9 @@ static void check_weight_copies(sc_trial *trial, const sc_whole *whole, int step
     double gap = sc_copies_gap(&scratch, &parts, whole, &rank),
            unit = sc_dtypes[whole->start.tensor.dtype].roundoff;
     double size = gap > 0 ? sqrt(sc_values_measure(&parts.items[0].values, &parts.items[0].values).ref2) : 0;
-    if (gap > (unit < 1e-6 ? 2 * unit * size : 0) && copies_must_be_equal(trial, whole, step)) {
+    if (gap > 0 &&
+        gap > fmin(unit < 1e-6 ? 2 * unit * size : 0, 0.01 * update_of(&scratch, trial, whole, step)) &&
+        copies_must_be_equal(trial, whole, step)) {
         int first = parts.items[0].piece->record->rank;
         bool stale = kept_old_values(&scratch, trial, whole, step, rank) ||
                      kept_old_values(&scratch, trial, whole, step, first);

@@ -57,7 +57,7 @@ static sc_status rerun(realignment *r, const sc_pinning *pins, unsigned fusions,
         r->best = again.verdict;
     }
     /* A layout that differs only further on fails in the same way, and is no rival. */
-    if (worse && sc_layout_may_be_wrong(r->best) &&
+    if (worse && worse->answer == SC_BUG && sc_layout_may_be_wrong(r->best) &&
         worse->findings.items[0].error != r->best->findings.items[0].error)
         r->runner_up = fmin(r->runner_up, worse->findings.items[0].error);
     sc_verdict_free(worse);
