@@ -22,7 +22,8 @@ def wrap(owner: Any, name: str, around: Function) -> None:
         return around(original, *args, **kwargs)
 
     # TorchScript must go on seeing the function that it knows.
-    wrapper.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    vars(wrapper).update(__prepare_scriptable__=lambda: original)
+    vars(wrapper).update(__script_if_tracing_wrapper=True, __original_fn=original)  # for PyTorch 2.2
     if operator := torch.jit._builtins._find_builtin(original):
         torch.jit._builtins._register_builtin(wrapper, operator)
     if dispatch := torch._jit_internal.boolean_dispatched.get(original) if hasattr(original, "__code__") else None:
