@@ -21,6 +21,21 @@ def test_the_first_activation_moves_by_one_unit_of_the_type_that_is_computed_in(
     assert torch.equal((after - before).abs(), unit * 2 ** before.abs().log2().floor())
 
 
+def test_autocast_inside_the_model_counts(bench):
+    source = """
+        class Mixed(nn.Sequential):
+            def forward(self, x):
+                x = self[0](x)
+                with torch.autocast("cpu"):
+                    return self[3](self[2](self[1](x))).float()
+        train(Mixed(*network()), steps=1)
+    """
+    reference, twin = twin_of(bench, source)
+    assert reference.find(event="pass")[-1]["compute"] == "bf16"
+    before, after = (record.tensor(phase="forward", module="1.norm", role="out") for record in (reference, twin))
+    assert (after - before).norm() > 2**-9 * before.norm()
+
+
 def test_recomputation_sees_the_same_nudge(bench):
     source = """
         from torch.utils.checkpoint import checkpoint

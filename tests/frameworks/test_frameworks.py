@@ -20,7 +20,7 @@ EVERYTHING = bool(os.environ.get("SHARDCHECK_ALL_FRAMEWORKS"))
 class Pair:
     test: str
     ref: str
-    bf16_ref: str  # what the reference needs to be the same job in bf16
+    bf16_ref: str  # if the same job needs another reference in bf16
     phases: tuple[str, ...]  # where the fault may be placed
     tensor: str | None = None
     finest: str = "--precision fp64"  # the flags that prove its labels
@@ -29,11 +29,17 @@ class Pair:
 
 # DeepSpeed's master weights, FSDP1's norm and the Trainer's loss are fp32. Clipping would hide DeepSpeed's fault.
 ZERO = {"phases": ("loss", "grad"), "finest": "--clip 100", "tolerance": 1e-6}
-FSDP1 = {"ref": "plain.py --one-group", "bf16_ref": "--masters", "phases": ("norm",), "finest": "", "tolerance": 1e-6}
+FSDP1 = {
+    "ref": "plain.py --one-group",
+    "bf16_ref": "with_fsdp1.py",
+    "phases": ("norm",),
+    "finest": "",
+    "tolerance": 1e-6,
+}
 PAIRS = {
     "trainer": Pair("with_trainer.py", "with_trainer.py", "", ("loss", "backward", "grad"), tolerance=1e-6),
-    "accelerate": Pair("with_accelerate.py", "plain.py", "--autocast", ("grad",)),
-    **{f"zero{n}": Pair(f"with_deepspeed.py --stage {n}", "plain.py", "--masters", **ZERO) for n in (1, 2, 3)},
+    "accelerate": Pair("with_accelerate.py", "plain.py", "plain.py --autocast", ("grad",)),
+    **{f"zero{n}": Pair(f"with_deepspeed.py --stage {n}", "plain.py", "plain.py --masters", **ZERO) for n in (1, 2, 3)},
     "fsdp1": Pair("with_fsdp1.py", **FSDP1),
     "fsdp1-original": Pair("with_fsdp1.py --original-parameters", **FSDP1),
     **{
@@ -59,7 +65,7 @@ def command(launcher, ranks, words):
 @pytest.mark.parametrize(("name", "precision", "fault"), [case for case in CASES if EVERYTHING or case in QUICK])
 def test_verdict(launcher, tmp_path, name, precision, fault):
     pair = PAIRS[name]
-    ref = command(launcher, 1, f"{pair.ref} --precision {precision} {pair.bf16_ref if precision == 'bf16' else ''}")
+    ref = command(launcher, 1, f"{(precision == 'bf16' and pair.bf16_ref) or pair.ref} --precision {precision}")
     test = command(launcher, 2, f"{pair.test} --precision {precision} {'--fault' if fault else ''}")
     words = [
         SHARDCHECK,

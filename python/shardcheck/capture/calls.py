@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
-from . import compiled, exits, graph, naming, padding, passes, state, weights
+from . import compiled, exits, graph, naming, padding, passes, precision, state, weights
 from .plan import Plan
 from .session import Pass, Session, open_session
 from .structure import Node
@@ -160,8 +160,10 @@ def _leave(session: Session, frame: Frame, result: Any) -> Any:
     """Returns a result to use instead, or None."""
     session.randomness.poll(frame)
     node, owner, call, replaced = frame.node, frame.owner, frame.call, None
-    output = first_floating(result) if node and (call or (owner and owner.to_nudge)) else None
+    output = first_floating(result) if node and (call or (owner and owner.nudges)) else None
     if node and output is not None:
+        if owner and not frame.again:
+            precision.observe(session, owner, output)
         padding.mask_output(node, output)
         if (nudged := _nudge(session, frame, node, output)) is not None:
             replaced = _replace(result, output, nudged)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,7 +34,11 @@ class Pass:
     training: bool
     compute: torch.dtype
     detailed: bool  # its inner modules are recorded
-    to_nudge: bool
+    nudges: bool  # a twin's pass that starts from a batch
+    event: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.to_nudge = self.nudges
 
 
 def rank_and_world() -> tuple[int, int]:

@@ -125,7 +125,9 @@ class Structure:
         """The parameters that `module` holds itself."""
         if module is None:
             return {}
-        held = {name: plain_part(tensor) for name, tensor in vars(module)["_parameters"].items() if tensor is not None}
+        # `functional_call` puts computed tensors here for the length of a call.
+        own = vars(module)["_parameters"].items()
+        held = {name: plain_part(tensor) for name, tensor in own if isinstance(tensor, nn.Parameter)}
         for adapter in self.session.adapters:
             held = adapter.parts(module, held)
         return held

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 args = job.parse(original_parameters=False)
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", store=None if job.WORLD > 1 else dist.HashStore(), rank=job.RANK, world_size=job.WORLD)
 model = FullyShardedDataParallel(
     job.Model().to(torch.promote_types(args.dtype, torch.float32)),
     auto_wrap_policy=ModuleWrapPolicy([job.Block]),

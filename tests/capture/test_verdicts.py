@@ -1,0 +1,67 @@
+"""Programs of unusual shape, from end to end."""
+
+import pytest
+
+PLAIN = "train(network())"
+HEALTHY = {
+    "no root": """
+        model = network()
+        train(model, forward=lambda x: model[3](model[2](model[1](model[0](x)))))
+    """,
+    "a loss module": """
+        criterion = nn.CrossEntropyLoss()
+        loss_of = lambda logits, labels: criterion(logits.flatten(0, 1), labels.flatten())
+        train(network())
+    """,
+    "functional_call": """
+        model = network()
+        cast = lambda: {name: weight.clone() for name, weight in model.named_parameters()}
+        train(model, forward=lambda x: torch.func.functional_call(model, cast(), x))
+    """,
+    "evaluation on one rank": """
+        model = network()
+        def forward(x):
+            with torch.no_grad():
+                RANK or model(x.flip(1))
+            return model(x)
+        train(model, forward=forward)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_the_same_job_in_another_shape_is_rounding(bench, name):
+    verdict = bench.check(PLAIN, HEALTHY[name])
+    assert verdict["verdict"] == "rounding", verdict["summary"]
+
+
+def test_weights_that_arrive_during_the_next_forward_are_no_bug_when_the_program_ends(bench):
+    late = """
+        model = network()
+        optimizer = torch.optim.AdamW(model.parameters() if RANK == 0 else model[:3].parameters(), 1e-2)
+        model[3].register_forward_pre_hook(lambda head, _: [dist.broadcast(p.data, 0) for p in head.parameters()][0])
+        for x, y in batches(3):
+            model.zero_grad()
+            loss_of(model(x), y).backward()
+            average(p.grad for p in model.parameters())
+            optimizer.step()
+    """
+    verdict = bench.check(PLAIN, late)
+    assert verdict["verdict"] in ("rounding", "inconclusive"), verdict["summary"]
+
+
+def test_settings_are_pinned_behind_a_difference(bench):
+    source = """
+        model = network()
+        model[1].norm.eps = {eps}
+        optimizer = torch.optim.AdamW(model.parameters(), {rate})
+        optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(model.parameters(), {clip}) and None)
+        loss_of = lambda scores, labels: F.cross_entropy(scores.flatten(0, 1), labels.flatten(), label_smoothing={soft})
+        train(model, optimizer)
+    """
+    ref, test = (
+        source.format(eps=1e-5, rate=0.01, clip=0.1, soft=0.0),
+        source.format(eps=0.1, rate=1, clip=0.2, soft=0.1),
+    )
+    verdict = bench.check(ref, test)
+    assert (verdict["verdict"], verdict["after_alignment"]["verdict"]) == ("setup", "rounding"), verdict
