@@ -116,6 +116,7 @@ def _begin(session: Session, roots: list[Any], seeds: list[Tensor | None]) -> fl
         return None
     backwards.check_cleared()
     weights.read(session, (p for p in session.structure.parameters if p.started))
+    weights.check_unread(session, roots)
     backwards.scale = backwards.loss_scale()
     factor = 1.0
     if session.masters.optimizers():

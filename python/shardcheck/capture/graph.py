@@ -35,6 +35,17 @@ def record(session: Session, phase: str, fields: Fields, tensor: Tensor) -> None
         session.recorder.tensor(phase, fields | {"partial": ranks}, values)
 
 
+def nodes_behind(roots: list[Any]) -> set[Any]:
+    found: set[Any] = set()
+    waiting = [getattr(root, "grad_fn", None) for root in roots]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            waiting.extend(earlier for earlier, _ in node.next_functions)
+    return found
+
+
 def edge_of(tensor: Tensor) -> Edge | None:
     if not tensor.requires_grad or not torch.is_grad_enabled():
         return None

@@ -26,6 +26,7 @@ class Parameter:
     before_forward: tuple[Any, ...] = ()  # the fingerprint when the second step's first pass began
     started: bool = False
     stirred: bool = False  # starting changed its values
+    stirred_at: int = 0  # autograd's counter then
     read_at: int = 0  # the last step that recorded its weight
 
     @property

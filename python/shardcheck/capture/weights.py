@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import padding
+from . import graph, padding
 from .tensors import fingerprint, has_values
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def start(session: Session, parameters: Iterable[Parameter]) -> None:
     for parameter in waiting:
         values = parameter.values
         if values.is_floating_point() and session.recorder.start(parameter.id, 0, values):
-            parameter.stirred = True
+            parameter.stirred, parameter.stirred_at = True, graph.sequence_number()
             parameter.fingerprint = fingerprint(values)
         padding.watch(session, parameter)
     session.masters.start()
@@ -80,3 +80,15 @@ def check_lasted(session: Session, parameter: Parameter) -> None:
         text = "the program overwrote the starting weights that shardcheck gave it"
         session.unsure(text, stir=not session.plan.pins)
     parameter.fingerprint = now
+
+
+def check_unread(session: Session, roots: list[Any]) -> None:
+    """A program may compute with a parameter before its first pass, and so with the values that it had before."""
+    if session.step > 1 or not any(parameter.stirred for parameter in session.structure.parameters):
+        return
+    for node in graph.nodes_behind(roots):
+        for earlier, _ in node.next_functions:
+            parameter = session.structure.parameter(earlier.variable) if hasattr(earlier, "variable") else None
+            if parameter and parameter.stirred and node._sequence_nr() < parameter.stirred_at:
+                text = "the program read its starting weights before shardcheck had changed them"
+                session.unsure(text, stir=not session.plan.pins)
