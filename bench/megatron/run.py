@@ -24,7 +24,7 @@ COMMON = """--transformer-impl local --no-gradient-accumulation-fusion --no-mask
     --split 949,50,1 --train-iters 10 --eval-interval 100 --eval-iters 1 --log-interval 1"""
 NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 MODEL = """--num-layers 8 --hidden-size 512 --num-attention-heads 8 --seq-length 128 --max-position-embeddings 128
-    --vocab-size 4000 --micro-batch-size 2 --global-batch-size 4 --lr 1e-4 --clip-grad 1"""
+    --vocab-size 4000 --micro-batch-size 2 --global-batch-size 4 --lr 1e-4 --clip-grad 0.1"""
 SAME_START = f"{MODEL} {NO_DROPOUT} --use-cpu-initialization"
 LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 4"
 # Each reference's flags, and the changes of tests/megatron/planted.py that both sides get.

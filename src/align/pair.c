@@ -308,6 +308,18 @@ static int64_t usual_shards(const pairing *p) {
     return SC_MAX(p->layout->trace->world / p->reference->layout.trace->world, 1);
 }
 
+static void unplace(sc_piece *piece) {
+    *piece = (sc_piece){
+        piece->record,         piece->parameter,    .constant = piece->constant, .module = piece->module,
+        .order = piece->order, .used = piece->used, .tensors = piece->tensors};
+}
+
+/* Constants were placed beside the few matrices that values found, such as a later stage's tied table. */
+static void unplace_constants(const sc_pieces *pieces) {
+    SC_EACH (sc_piece *const, piece, pieces)
+        if ((*piece)->constant && sc_is_vector(&(*piece)->parameter->whole)) unplace(*piece);
+}
+
 void sc_pair_the_rest(sc_placer *placer, sc_layout *layout, unsigned fusions) {
     pairing p = {.arena = placer->arena,
                  .reference = placer->reference,
@@ -321,14 +333,7 @@ void sc_pair_the_rest(sc_placer *placer, sc_layout *layout, unsigned fusions) {
     count_filled(&p);
     bool telling = !(fusions & SC_IGNORE_VALUES) && values_are_telling(&p), any_open = false;
     EACH_PIECE(piece, layout) {
-        if (!telling)
-            **piece = (sc_piece){(*piece)->record,
-                                 (*piece)->parameter,
-                                 .constant = (*piece)->constant,
-                                 .module = (*piece)->module,
-                                 .order = (*piece)->order,
-                                 .used = (*piece)->used,
-                                 .tensors = (*piece)->tensors};
+        if (!telling) unplace(*piece);
         any_open |= (*piece)->used && (*piece)->placement == SC_UNPLACED && !is_complete(*piece);
     }
     if (!any_open) return;
@@ -339,13 +344,16 @@ void sc_pair_the_rest(sc_placer *placer, sc_layout *layout, unsigned fusions) {
     p.shards = usual_shards(&p);
     for (int rank = 0; rank < layout->trace->world; rank++) {
         sc_pieces in_order = sc_pieces_in_order(p.arena, &layout->ranks[rank]);
+        bool paired = false;
         SC_EACH (sc_piece *, piece, &in_order) {
             if (!(*piece)->used || (*piece)->placement != SC_UNPLACED) continue;
             if (is_matrix(*piece))
                 pair_matrix(&p, *piece);
             else if ((*piece)->parameter->whole.axes == 2)
                 take_as_padding(&p, *piece);
+            paired |= (*piece)->placement == SC_BY_SHAPE;
         }
+        if (paired) unplace_constants(&in_order);
         sc_place_rest(placer, &layout->ranks[rank]);
         placer->any_values = true;
         sc_place_rest(placer, &layout->ranks[rank]);

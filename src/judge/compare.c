@@ -87,6 +87,7 @@ static sc_status check_training(sc_trial *trial, sc_error *err) {
             SC_TRY(sc_check_step(trial, step, &well, err));
             trial->compared_steps = step;
         }
+        if (step <= trial->comparable_steps) sc_check_token_losses(trial, step);
         if (step <= trial->comparable_steps + 1) sc_check_copies(trial, step);
     }
     if (well && trial->compared_steps) check_enough_was_tested(trial);
