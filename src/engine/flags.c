@@ -257,10 +257,6 @@ static const char *setting_text(sc_arena *arena, const flag *row, const sc_engin
     return text.size ? sc_text_string(&text) : "None";
 }
 
-const char *sc_engine_removed_causes(sc_arena *arena, const sc_engine_config *config) {
-    return setting_text(arena, find_flag("--without"), config);
-}
-
 static const char *setting_line(sc_arena *arena, const char *name, const char *value) {
     static const char dots[] = "................................................";
     char *line = sc_format(arena, "  %s %s %s\n", name, dots + strlen(name), value);

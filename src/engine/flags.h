@@ -9,6 +9,5 @@ sc_status sc_engine_read_flags(sc_arena *arena, const char *const *words, size_t
                                sc_engine_config *config, sc_error *err);
 /* The settings as Megatron-LM lists them between `arguments` and `end of arguments`. */
 void sc_engine_list_settings(sc_text *out, const sc_engine_config *config);
-const char *sc_engine_removed_causes(sc_arena *arena, const sc_engine_config *config);
 
 #endif

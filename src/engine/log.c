@@ -16,9 +16,6 @@ static void add_notes(sc_text *out, const sc_engine_config *config) {
         sc_text_add(out, "> `--split` leaves no sample for the validation set\n");
     if (config->eval_iterations && !config->corpus->usable[SC_TEST_SET])
         sc_text_add(out, "> `--split` leaves no sample for the test set\n");
-    if (config->without)
-        sc_text_printf(out, "> as one rank would, without %s\n",
-                       sc_engine_removed_causes(out->arena, config));
     if (config->exact) sc_text_add(out, "> summing in an order that does not depend on the layout\n");
     if (config->fault) sc_text_printf(out, "> planted fault: %s\n", config->fault);
 }

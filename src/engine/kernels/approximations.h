@@ -41,10 +41,10 @@ SC_INLINE float nearest_f16(float value) {
 SC_INLINE float exp_f32(float x) {
     const float to_integer = 0x1.8p23F;
     float bounded = x > 88.0F ? 88.0F : x;
-    float shifted = fmaf(bounded, (float)M_LOG2E, to_integer), twos = shifted - to_integer;
-    float r = fmaf(twos, (float)((float)M_LN2 - M_LN2), fmaf(twos, (float)-M_LN2, bounded));
-    float tail = fmaf(fmaf(fmaf(1.0F / 5040, r, 1.0F / 720), r, 1.0F / 120), r, 1.0F / 24);
-    float value = fmaf(fmaf(fmaf(fmaf(tail, r, 1.0F / 6), r, 0.5F), r, 1.0F), r, 1.0F);
+    float shifted = bounded * (float)M_LOG2E + to_integer, twos = shifted - to_integer;
+    float r = bounded - twos * 0x1.62ep-1F - twos * (float)(M_LN2 - 0x1.62ep-1);
+    float tail = 1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720 + r * (1.0F / 5040)));
+    float value = 1.0F + r * (1.0F + r * (0.5F + r * (1.0F / 6 + r * tail)));
     value *= float_of((bits_of(shifted) + 127) << 23);
     return x < -80.0F ? 0.0F : value;
 }
