@@ -159,18 +159,46 @@ static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, con
     return best;
 }
 
-double sc_overlay_offset_share(const sc_rows *ref, const sc_overlay *o) {
-    if (!o->row_map || o->rows.count < 4 || !(o->diff.diff2 > 0)) return 0;
-    double explained = 0;
+sc_diff sc_overlay_offset(const sc_rows *ref, const sc_overlay *o) {
+    sc_diff offset = {0};
+    if (!o->row_map || o->rows.count < 4) return offset;
     SC_EACH (const sc_block, block, &o->columns)
         for (int64_t j = 0; j < block->columns; j++) {
-            double sum = 0;
-            for (int64_t row = 0; row < o->rows.count; row++)
-                sum += sc_row_value(&o->rows, row, block->first + j) -
-                       sc_row_value(ref, o->row_map[row], block->at + j);
-            explained += sum * sum / (double)o->rows.count;
+            double ours = 0, theirs = 0, rows = (double)o->rows.count;
+            for (int64_t row = 0; row < o->rows.count; row++) {
+                ours += sc_row_value(&o->rows, row, block->first + j);
+                theirs += sc_row_value(ref, o->row_map[row], block->at + j);
+            }
+            offset.diff2 += (ours - theirs) * (ours - theirs) / rows;
+            offset.diff_ref += (ours - theirs) * theirs / rows;
+            offset.ref2 += theirs * theirs / rows;
         }
-    return explained / o->diff.diff2;
+    return offset;
+}
+
+/* The sums are good to 1e-5, so what is left can be known only to a share of what was taken out. */
+static bool is_only_offset(const attempt *a, const sc_overlay *o) {
+    if (o->right || a->site->backward || !isfinite(o->error)) return false;
+    double left2 = o->diff.diff2 - sc_overlay_offset(&a->ref, o).diff2;
+    return left2 <= fmax(a->tolerance * a->tolerance * o->diff.ref2, 1e-4 * o->diff.diff2);
+}
+
+/* A row counts as found where an equal one was: nothing tells them apart. */
+static int64_t covered_values(sc_arena *scratch, const sc_rows *ref, const int64_t *covered) {
+    int64_t total = 0;
+    for (int64_t row = 0; row < ref->count; row++) total += SC_MIN(covered[row], ref->width);
+    if (total == ref->count * ref->width) return total;
+    sc_table by_values = {0};
+    int64_t **most = SC_NEW(scratch, int64_t *, ref->count);
+    for (int64_t row = 0; row < ref->count; row++) {
+        most[row] = SC_TABLE_ITEM(
+            scratch, &by_values,
+            sc_hash_bytes(ref->row[row], (size_t)ref->width * sc_dtypes[ref->dtype].size), int64_t);
+        *most[row] = SC_MAX(*most[row], SC_MIN(covered[row], ref->width));
+    }
+    total = 0;
+    for (int64_t row = 0; row < ref->count; row++) total += *most[row];
+    return total;
 }
 
 static void summarise(const attempt *a, sc_relation *relation) {
@@ -198,7 +226,7 @@ static void summarise(const attempt *a, sc_relation *relation) {
             *taken = true;
         }
     }
-    for (int64_t row = 0; row < a->ref.count; row++) total += SC_MIN(covered[row], a->ref.width);
+    total = covered_values(&scratch, &a->ref, covered);
     sc_arena_free(&scratch);
     relation->coverage = (double)total / (double)(a->ref.count * a->ref.width);
     relation->factor = sc_diff_scale(&pooled);
@@ -242,10 +270,7 @@ static size_t relate_sums(const attempt *a, const sc_counterpart *c, size_t most
         if (!terms.count) continue;
         sc_tensor sum = sum_of(a->relater->scratch, &terms);
         sc_overlay summed = overlay(a, c->entries.items[i], c->turns.items[i], &sum);
-        bool offset = !summed.right && !a->site->backward &&
-                      summed.error * sqrt(fmax(1 - sc_overlay_offset_share(&a->ref, &summed), 0)) <=
-                          fmax(a->tolerance, 0.01 * summed.error) &&
-                      isfinite(summed.error);
+        bool offset = is_only_offset(a, &summed);
         summed.right |= offset;
         relation->offset |= offset;
         SC_PUSH(arena, &relation->overlays, summed);

@@ -41,8 +41,8 @@ typedef struct {
 
 /* `tolerance` is the relative error up to which a tensor is right. */
 sc_relation sc_relate(sc_relater *relater, const sc_site *site, double tolerance);
-/* The share of an overlay's squared error that one vector, added to every row, explains. */
-double sc_overlay_offset_share(const sc_rows *ref, const sc_overlay *overlay);
+/* The part of an overlay's sums that comes from one vector, added to every row. */
+sc_diff sc_overlay_offset(const sc_rows *ref, const sc_overlay *overlay);
 /* What to multiply a recorded activation or gradient by. */
 double sc_activation_scale(const sc_trace *trace, const sc_entry *entry);
 

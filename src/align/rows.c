@@ -105,6 +105,14 @@ const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows 
         found += map[row] >= 0;
         missed += map[row] < 0 && !is_blank(m.test + row * PRINT);
     }
+    for (int64_t row = test->count - 1;
+         found >= missed && row-- > 0;) { /* a row that begins a run may have met an equal one first */
+        const float *own = m.test + row * PRINT;
+        if (map[row] < 0 || map[row + 1] < 1 || (row && map[row] == map[row - 1] + 1)) continue;
+        if (distance2(own, m.ref + (map[row + 1] - 1) * PRINT, INFINITY) <=
+            4 * distance2(own, m.ref + map[row] * PRINT, INFINITY))
+            map[row] = map[row + 1] - 1;
+    }
     sc_arena_free(&scratch);
     if (!found || found < missed) return NULL;
     fill_gaps(map, test->count, ref->count);

@@ -214,6 +214,23 @@ static void link_enclosing(sc_sites *sites) {
     }
 }
 
+static int64_t size_of(const sc_site *site) { return sc_tensor_count(&site->ref.items[0]->tensor); }
+
+static void mark_losses(sc_sites *sites) {
+    const sc_site *last = NULL;
+    SC_EACH (const sc_site, site, sites)
+        if (!site->backward && site->output && site->whole >= 0) last = site;
+    SC_EACH (sc_site, site, sites) {
+        site->is_loss = size_of(site) == 1;
+        for (const sc_site *later = last; later && later < sites->items + sites->count && !later->backward;
+             later++)
+            site->is_loss |=
+                later->module == site->module && later->output && site->output &&
+                8 * size_of(later) <= size_of(last) &&
+                size_of(later) <= size_of(last) / sc_shape_last(&last->ref.items[0]->tensor.shape);
+    }
+}
+
 sc_sites sc_sites_of(sc_arena *arena, const sc_reference *reference, const sc_layout *twin,
                      const sc_layout *test, int step) {
     mentions refs = mentions_of(arena, &reference->layout, step), tests = mentions_of(arena, test, step),
@@ -243,5 +260,6 @@ sc_sites sc_sites_of(sc_arena *arena, const sc_reference *reference, const sc_la
             SC_PUSH(arena, &sites, site);
         }
     link_enclosing(&sites);
+    mark_losses(&sites);
     return sites;
 }

@@ -16,6 +16,7 @@ typedef struct {
     const sc_module *module;
     bool backward, output;
     bool lookup;   /* its module takes no floating input, as an embedding */
+    bool is_loss;  /* a scalar, or a value for each token that is made of the last weights' output */
     int whole;     /* the module's own first matrix or vector, or -1 */
     int enclosing; /* the site of the nearest enclosing module's output, or -1 */
     sc_entries ref, twin;

@@ -1,5 +1,7 @@
 #include "judge/aligned_verdict.h"
 
+#include <math.h>
+
 #include "judge/trial.h"
 
 bool sc_layout_may_be_wrong(const sc_verdict *rerun) {
@@ -34,6 +36,12 @@ static void make_inconclusive(sc_verdict *rerun, const char *why) {
         if (finding->answer == SC_BUG) finding->answer = SC_INCONCLUSIVE, finding->next = rerun->next;
 }
 
+static bool rests_on_counts(const sc_finding *cause) {
+    double large = fmax(cause->factor, 1 / cause->factor);
+    if (cause->phase == SC_PHASE_GRAD && isfinite(large)) return large < 1.5;
+    return cause->phase == SC_PHASE_LOSS && !sc_equal(cause->kind, "vocab_loss_local");
+}
+
 static void apply_doubts(sc_verdict *rerun, const sc_pinning *pins, double runner_up) {
     if (rerun->answer == SC_SETUP) make_inconclusive(rerun, "a difference could not be pinned");
     if (rerun->answer != SC_BUG) return;
@@ -47,6 +55,9 @@ static void apply_doubts(sc_verdict *rerun, const sc_pinning *pins, double runne
     else if (pins->labels_unseen && (cause->phase == SC_PHASE_LOSS || (cause->phase == SC_PHASE_BACKWARD &&
                                                                        sc_equal(cause->kind, "unexplained"))))
         make_inconclusive(rerun, "the inputs were pinned, but no labels were seen to pin with them");
+    else if (pins->pinned & SC_PIN_BATCHES && rests_on_counts(cause))
+        make_inconclusive(
+            rerun, "the program may have derived a count or a mask from its batch before that was pinned");
 }
 
 static void list_switched_off(sc_verdict *rerun, const sc_pinning *pins, bool dropout_off) {

@@ -60,9 +60,18 @@ void sc_sight_all(sc_failure *failure, sc_arena *scratch) {
     }
 }
 
+static bool was_called(const sc_record *record, int module) {
+    SC_EACH (const sc_entry, entry, &record->steps.items[0].entries)
+        if (entry->module == module) return true;
+    return false;
+}
+
 const char *sc_site_maker(const sc_site *site) {
-    bool by_parent = site->output == site->backward && site->module->parent >= 0;
-    return sc_module_name(by_parent ? &site->record->modules.items[site->module->parent] : site->module);
+    int up = site->output == site->backward ? site->module->parent : -1;
+    while (up >= 0 && !was_called(site->record, up))
+        up = site->record->modules.items[up].parent;                      /* a list of layers */
+    bool is_root = up >= 0 && site->record->modules.items[up].parent < 0; /* which would say nothing */
+    return sc_module_name(up >= 0 && !is_root ? &site->record->modules.items[up] : site->module);
 }
 
 sc_finding *sc_blame_site(sc_failure *failure, size_t site, const char *tensor, const char *kind,
@@ -127,7 +136,7 @@ static bool weighted_by_batch(const sc_failure *failure) {
     for (size_t i = 0; i < failure->sites.count; i++) {
         const sc_sighting *seen = &failure->sightings[i];
         if (failure->sites.items[i].backward && seen->type != SC_UNRELATED &&
-            sc_tensor_count(&failure->sites.items[i].ref.items[0]->tensor) > 1)
+            !failure->sites.items[i].is_loss)
             return seen->type > SC_WRONG && seen->factor_spread > seen->tolerance;
     }
     return false;
@@ -139,7 +148,7 @@ bool sc_vocabulary_is_split(const sc_failure *failure) {
             failure->sites.items[i].whole >= 0 && failure->sightings[i].type == SC_SLICES)
             return true;
         else if (!failure->sites.items[i].backward && failure->sightings[i].type == SC_COPIES &&
-                 sc_tensor_count(&failure->sites.items[i].ref.items[0]->tensor) > 1)
+                 !failure->sites.items[i].is_loss)
             break;
     const sc_pieces *table = &failure->trial->layout.by_whole[0];
     return table->count > 1 && !table->items[0]->parameter->gathered &&
@@ -197,8 +206,7 @@ static void walk_back(sc_failure *failure) {
     trial->forward_right = failure->loss.known && !loss_wrong && trial->limits.unit < 1e-6;
     for (size_t i = 0; i < failure->sites.count; i++) /* the last output that could be compared */
         if (!failure->sites.items[i].backward && failure->sites.items[i].output &&
-            failure->sightings[i].type != SC_UNRELATED &&
-            sc_tensor_count(&failure->sites.items[i].ref.items[0]->tensor) > 1)
+            failure->sightings[i].type != SC_UNRELATED && !failure->sites.items[i].is_loss)
             trial->forward_right = failure->sightings[i].type > SC_WRONG;
     int whole = first_failing(failure);
     /* Losses from local statistics can average to the right one. */

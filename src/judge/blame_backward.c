@@ -8,7 +8,7 @@
 static double base_factor(const sc_failure *f, size_t *first) {
     for (*first = 0; *first < f->sites.count; ++*first)
         if (f->sites.items[*first].backward && f->sightings[*first].type != SC_UNRELATED &&
-            sc_tensor_count(&f->sites.items[*first].ref.items[0]->tensor) > 1)
+            !f->sites.items[*first].is_loss)
             return f->sightings[*first].type > SC_WRONG ? f->sightings[*first].factor : 1;
     return 1;
 }
@@ -38,13 +38,6 @@ static bool crosses_ranks(const sc_failure *f, size_t site) {
     const sc_site *a = &f->sites.items[before], *b = &f->sites.items[site];
     return a->test.count && b->test.count &&
            a->test.items[0].entries.items[0]->rank != b->test.items[0].entries.items[0]->rank;
-}
-
-static const char *place_of(const sc_site *site) {
-    return site->output && site->module->parent >= 0 &&
-                   site->record->modules.items[site->module->parent].parent >= 0
-               ? sc_site_maker(site)
-               : sc_module_name(site->module);
 }
 
 static void blame_scaled(sc_failure *f, size_t site, double base) {
@@ -87,19 +80,27 @@ static void blame_wrong(sc_failure *f, size_t site, size_t first) {
                           "the model's outputs agree, but the loss's gradient does not");
         finding->phase = SC_PHASE_LOSS;
     } else if (draws_random_numbers(own)) {
-        sc_blame_site(f, site, place_of(own), "recompute_mismatch",
+        sc_blame_site(f, site, sc_site_maker(own), "recompute_mismatch",
                       "its backward uses another random mask than its forward did");
     } else if (one_term) {
-        sc_blame_site(f, site, place_of(own), "input_grad_not_reduced",
+        sc_blame_site(f, site, sc_site_maker(own), "input_grad_not_reduced",
                       "each rank's gradient of its input is only a part of the right value");
     } else if (router) {
         sc_blame_site(f, site, sc_module_name(own->module), "aux_loss_scale",
                       "the gradient of the router's scores is wrong");
     } else {
-        sc_blame_site(f, site, place_of(own),
+        sc_blame_site(f, site, sc_site_maker(own),
                       split && f->trial->test->world > 1 ? "backward_wrong_shard" : "unexplained",
                       "the gradient that it gets is right, and the one that it passes on is not");
     }
+}
+
+/* A module's backward can spoil both of its results. Then the one that it passes on says more. */
+static int spoiled_input_gradient(const sc_failure *f, int output, double base) {
+    for (size_t i = (size_t)output + 1; i < f->sites.count; i++)
+        if (f->sites.items[i].module == f->sites.items[output].module)
+            return f->sightings[i].type != SC_TERMS && is_off(&f->sightings[i], base) ? (int)i : output;
+    return output;
 }
 
 bool sc_blame_backward(sc_failure *f, int whole) {
@@ -107,12 +108,7 @@ bool sc_blame_backward(sc_failure *f, int whole) {
     double base = base_factor(f, &first);
     int end = sc_gradient_site(f, whole);
     while (end >= (int)first && f->sightings[end].type == SC_UNRELATED) end--;
-    if (end >= (int)first && (size_t)end + 1 < f->sites.count &&
-        !is_off(&f->sightings[end], base)) { /* the module's backward may spoil both of its results */
-        const sc_sighting *passed_on = &f->sightings[end + 1];
-        end += f->sites.items[end + 1].module == f->sites.items[end].module && passed_on->type != SC_TERMS &&
-               is_off(passed_on, base);
-    }
+    if (end >= (int)first && !is_off(&f->sightings[end], base)) end = spoiled_input_gradient(f, end, base);
     if (end < (int)first || !is_off(&f->sightings[end], base) || only_terms_fail(f)) return false;
     int terms = -1, scaled = -1, wrong = -1;
     for (int i = end; i >= (int)first; i--) {

@@ -39,12 +39,10 @@ static bool is_forgiven(const sc_failure *f, size_t site) {
                 return true;
     }
     for (int up = own->enclosing; up >= 0; up = f->sites.items[up].enclosing)
-        if (is_clean(&f->sightings[up]) && sc_tensor_count(&f->sites.items[up].ref.items[0]->tensor) > 1)
-            return true;
+        if (is_clean(&f->sightings[up]) && !f->sites.items[up].is_loss) return true;
     size_t last = site;
     for (size_t i = site; is_forward(f, i); i++)
-        if (f->sites.items[i].output && f->sightings[i].type != SC_UNRELATED &&
-            sc_tensor_count(&f->sites.items[i].ref.items[0]->tensor) > 1)
+        if (f->sites.items[i].output && f->sightings[i].type != SC_UNRELATED && !f->sites.items[i].is_loss)
             last = i;
     return is_clean(&f->sightings[last]) &&
            f->trial->limits.unit < 1e-6; /* in a wide type nothing real fades below the limit */
@@ -60,6 +58,7 @@ static int open_sum_before(const sc_failure *f, size_t site) {
 
 typedef struct {
     bool first_rank_right, others_wrong, sliced, rows_split, each_row_scaled;
+    double multiple;                      /* of the reference, but for a bias; 0 if it is none */
     double wrong_rows, offset_share, gap; /* the gap is an L2 norm */
 } pattern;
 
@@ -87,7 +86,11 @@ static pattern pattern_of(sc_failure *f, size_t site) {
         if (o->right || !o->row_map || seen) continue;
         seen = true;
         p.wrong_rows = o->wrong_rows;
-        p.offset_share = sc_overlay_offset_share(&relation.ref, o);
+        sc_diff offset = sc_overlay_offset(&relation.ref, o);
+        sc_diff rest = {o->diff.diff2 - offset.diff2, o->diff.ref2 - offset.ref2,
+                        o->diff.diff_ref - offset.diff_ref};
+        p.offset_share = offset.diff2 / o->diff.diff2;
+        if (rest.diff_ref * rest.diff_ref > 0.99 * rest.diff2 * rest.ref2) p.multiple = sc_diff_scale(&rest);
         p.each_row_scaled = rows_are_only_scaled(&relation, o, f->sightings[site].tolerance);
     }
     p.rows_split = first_rank_rows < relation.ref.count;
@@ -173,13 +176,37 @@ static bool blame_reordering(sc_failure *f, size_t site) {
     return true;
 }
 
-static void blame_values(sc_failure *f, size_t site, const pattern *p) {
+/* A wrong input may be the output of a module that the test does not call as one. */
+static const sc_site *producer_of(const sc_failure *f, size_t site) {
     const sc_site *own = &f->sites.items[site];
-    const sc_sighting *seen = &f->sightings[site];
-    const char *kind = "unexplained", *what = "its inputs agree, but what it computes does not";
+    for (const sc_site *earlier = f->sites.items; earlier < own && !own->output; earlier++)
+        if (earlier->output && earlier->ref.items[0]->hash == own->ref.items[0]->hash &&
+            f->sightings[earlier - f->sites.items].type == SC_UNRELATED)
+            return earlier;
+    return own;
+}
+
+static bool mixes_batches(const sc_failure *f, size_t site) {
+    const sc_entries *entries = &f->sites.items[site].test.items[0].entries;
+    const uint64_t *keys = f->trial->evidence[f->step].data_keys;
+    SC_EACH (const sc_entry *const, entry, entries)
+        if ((*entry)->hash == entries->items[0]->hash &&
+            keys[(*entry)->rank] != keys[entries->items[0]->rank])
+            return !f->trial->evidence[f->step].sequence_split;
+    return false;
+}
+
+static void blame_values(sc_failure *f, size_t site, const pattern *p) {
+    const sc_site *own = producer_of(f, site);
+    const char *kind = "unexplained",
+               *what = own->output || !sc_equal(sc_site_maker(own), sc_module_name(own->module))
+                           ? "its inputs agree, but what it computes does not"
+                           : "its input is wrong, though all before it is right";
     bool by_rank = p->first_rank_right && p->others_wrong,
-         scaled = p->each_row_scaled && sc_layout_explains(f->trial, seen->factor, 0.05);
-    if (scaled && seen->factor > 1)
+         scaled = sc_layout_explains(f->trial, p->multiple, 0.05);
+    if (own->lookup && mixes_batches(f, site))
+        kind = "batch_wrong_rank", what = "ranks with different batches sum their lookups into one output";
+    else if (scaled && p->multiple > 1)
         kind = "output_reduced_twice", what = "its output is a whole multiple of the right one";
     else if (own->lookup && own->whole >= 0 && p->rows_split && by_rank && p->wrong_rows > 0.9)
         kind = "position_offset_missing",
@@ -190,7 +217,7 @@ static void blame_values(sc_failure *f, size_t site, const pattern *p) {
         kind = "fused_weight_split_wrong", what = "its weight and its bias are split in different ways";
     else if (p->offset_share > 0.9 && own->output && p->wrong_rows > 0.9)
         kind = "bias_added_n_times", what = "its output is off by the same vector for every token";
-    else if (p->each_row_scaled && !scaled && p->wrong_rows < 0.95)
+    else if (p->each_row_scaled && p->multiple == 0)
         kind = "fp8_scale_not_shared", what = "each sequence shard is off by a factor of its own";
     else if (p->sliced && by_rank)
         kind = "local_head_index", what = "the first rank's heads are right, and the others' are not";
@@ -199,14 +226,13 @@ static void blame_values(sc_failure *f, size_t site, const pattern *p) {
     else if (p->rows_split && !p->sliced && f->trial->evidence[f->step].sequence_split)
         kind = "position_offset_missing", what = "the sequence shards are wrong where their positions matter";
     sc_finding *finding = sc_blame_site(f, site, sc_site_maker(own), kind, what);
-    if (scaled) finding->factor = seen->factor;
+    if (scaled) finding->factor = p->multiple;
 }
 
 bool sc_blame_forward(sc_failure *f) {
     size_t site = 0;
     while (is_forward(f, site) &&
-           (f->sightings[site].type != SC_WRONG ||
-            sc_tensor_count(&f->sites.items[site].ref.items[0]->tensor) == 1 || is_forgiven(f, site)))
+           (f->sightings[site].type != SC_WRONG || f->sites.items[site].is_loss || is_forgiven(f, site)))
         site++;
     if (!is_forward(f, site)) return false;
     pattern p = pattern_of(f, site);

@@ -41,16 +41,6 @@ double sc_copies_add_up(const sc_failure *f, int whole) {
     return factor;
 }
 
-static bool is_tied_across_stages(const sc_failure *f, int whole) {
-    const sc_pieces *pieces = &f->trial->layout.by_whole[whole];
-    SC_EACH (sc_piece *const, piece, pieces)
-        if (!(*piece)->constant &&
-            (!sc_equal((*piece)->parameter->name, pieces->items[0]->parameter->name) ||
-             (*piece)->record->parameters.count != pieces->items[0]->record->parameters.count))
-            return true;
-    return false;
-}
-
 static bool held_by_fewer_ranks_than_others(const sc_failure *f, int whole) {
     for (int other = 0; other < sc_trial_wholes(f->trial); other++)
         if (!sc_gradient_fails(f->trial, f->step, other) && gradient_of(f, other)->telling &&
@@ -80,7 +70,7 @@ typedef struct {
 static signature of_disagreeing_copies(const sc_failure *f, int whole, bool most_fail) {
     double sum = sc_copies_add_up(f, whole);
     const char *adds_up = "the ranks' copies of its gradient disagree, and add up to the right one";
-    if (is_tied_across_stages(f, whole) && f->gradients < 3)
+    if (sc_is_tied_across_stages(f->trial, whole) && f->gradients < 3)
         return (signature){"tied_grad_not_synced",
                            sum > 0 ? adds_up : "the gradients of its tied copies disagree", NAN};
     if (f->trial->evidence[f->step].data_groups > 1 && most_fail)

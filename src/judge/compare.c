@@ -215,6 +215,7 @@ sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *f
                  {.arena = &arena,
                   .ref = runs->ref,
                   .test = runs->test,
+                  .unpinned = runs->unpinned,
                   .steps = SC_MIN(runs->ref->steps, runs->test->steps),
                   .steered = runs->ref->steer}};
     sc_status status = sc_guard(hear, &h, err);

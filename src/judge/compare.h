@@ -10,6 +10,9 @@ typedef struct {
     const sc_trace *ref, *test;
     const sc_trace *const *twins;
     size_t twin_count;
+    /* For a rerun with pinned batches, the test's first run. The program may have counted its own labels
+     * before they were replaced. */
+    const sc_trace *unpinned;
 } sc_runs;
 
 /* What another round of launches could still settle. */

@@ -97,7 +97,6 @@ static const sc_whole *split_over_batches(dealing *d) {
         int64_t held = sc_parts_cover(&d->scratch, &group, whole, NULL);
         if (held < sc_whole_count(whole) && held < sc_parts_cover(&d->scratch, &all, whole, NULL))
             return whole;
-        if (held > sc_map_count(&all.items[0].map, whole->index)) return NULL;
     }
     return NULL;
 }
@@ -140,8 +139,9 @@ static bool check_labels(dealing *d, const sc_slot *input, bool sequence_split) 
         if (ref->moment == SC_AT_LABEL && !ref->integer &&
             sc_shape_last(&ref->entries.items[0]->tensor.shape) > 64)
             continue; /* a teacher's output, which rounding moves */
-        if (sequence_split && ref->integer && !ref->local)
-            SC_FIND(d->trial, SC_PROOF, "label_shift_after_split", "loss", d->step, SC_PHASE_LOSS,
+        if (sequence_split && ref->integer)
+            SC_FIND(d->trial, ref->local ? SC_OMEN : SC_PROOF, "label_shift_after_split", "loss", d->step,
+                    SC_PHASE_LOSS,
                     "the tokens are the same, but the sequence shards' labels are not the reference's");
         else
             SC_FIND(d->trial, SC_SUSPICION, "data_order", ref->moment == SC_AT_LABEL ? "labels" : "input",
@@ -235,4 +235,26 @@ void sc_check_batches(sc_trial *trial) {
         same_so_far = check_dealing(&d);
         sc_arena_free(&d.scratch);
     }
+}
+
+static double unmasked_labels(const sc_trace *trace, int step) {
+    sc_arena scratch = {0};
+    sc_batch batch = sc_batch_of(&scratch, trace, step, false);
+    double count = 0;
+    SC_EACH (const sc_slot, slot, &batch) {
+        double masked = 0;
+        SC_EACH (const sc_entry *const, entry, &slot->entries)
+            for (int64_t i = 0; slot->integer && i < sc_tensor_count(&(*entry)->tensor); i++)
+                masked += sc_tensor_at(&(*entry)->tensor, i) < 0;
+        if (masked > 0 && (count == 0 || slot->moment == SC_AT_LABEL))
+            count = (double)slot->items.count - masked;
+    }
+    sc_arena_free(&scratch);
+    return count;
+}
+
+double sc_stale_count_factor(const sc_trial *trial, int step) {
+    double before = trial->unpinned ? unmasked_labels(trial->unpinned, step) : 0,
+           after = before > 0 ? unmasked_labels(trial->test, step) : 0;
+    return after > 0 ? after / before : 1;
 }

@@ -110,6 +110,9 @@ sc_loss_reading sc_read_loss(const sc_trial *trial, int step) {
     if (r.right) return r;
     double ratio = r.test.mean / r.ref.mean;
     if (ratio > 0 && isfinite(ratio)) r.factor = allowed_factor(trial, step, ratio);
+    double stale = sc_stale_count_factor(trial, step),
+           with_stale = stale * allowed_factor(trial, step, fabs(ratio) / stale);
+    if (fabs(ratio / with_stale - 1) < fabs(ratio / r.factor - 1)) r.factor = with_stale;
     r.error = isfinite(ratio) ? fabs(ratio / r.factor - 1) : INFINITY;
     r.limit = trial->limits.loss_ratio * relative_noise(trial, step, &r);
     r.right = r.error <= r.limit;

@@ -52,7 +52,7 @@ static void judge_output(sc_failure *f, int output) {
                 seen->coverage < 1
                     ? "only %.0f%% of the reference's outputs were found in the test"
                     : "%.0f%% of the outputs were found, but in another order than their inputs",
-                100 * seen->coverage)
+                floor(100 * seen->coverage))
             ->next = "let both runs infer on the same inputs, in at most 256 calls";
     } else {
         trial->compared_steps = 1;

@@ -66,6 +66,12 @@ sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const 
             bool telling = !slot->local || (slot->integer && from && from->items.count == slot->items.count);
             pins->needed |= from && telling && sc_slot_overlap(from, slot) != SC_SAME_ITEMS;
         }
+    SC_EACH (const sc_slot, slot,
+             &pins->by_step[0].target) { /* labels without their inputs would be another job */
+        bool input = slot->moment == SC_AT_INPUT && !slot->local && is_data(pins, slot) &&
+                     sc_batch_slot(&pins->by_step[0].source, slot);
+        pins->needed &= !input || source_of(pins, &pins->by_step[0], slot);
+    }
     return pins;
 }
 

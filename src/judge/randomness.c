@@ -34,6 +34,15 @@ static double mask_agreement(const sc_entry *const in[2], const sc_entry *const 
     return either < 16 ? -1 : (double)both / (double)either;
 }
 
+/* Whether a rank has less of a module's output than its share of the batch accounts for. */
+static bool is_split(const sc_trial *trial, const sc_entry *own, const sc_module *module) {
+    const sc_entry *theirs =
+        trial->ref->world == 1 ? find_forward(&trial->ref->ranks[0], module->name, true) : NULL;
+    return theirs && 1.5 * (double)sc_tensor_count(&own->tensor) * sc_micro_batches(trial->test, 1) *
+                             trial->evidence[1].data_groups <
+                         (double)sc_tensor_count(&theirs->tensor) * sc_micro_batches(trial->ref, 1);
+}
+
 static bool check_stream(sc_trial *trial, const sc_record *const pair[2], const sc_module *module) {
     const sc_entry *in[2], *out[2];
     for (int i = 0; i < 2; i++) {
@@ -46,9 +55,9 @@ static bool check_stream(sc_trial *trial, const sc_record *const pair[2], const 
     double agreement = mask_agreement(in, out);
     bool replicated = in[0]->hash == in[1]->hash;
     if (agreement < 0 || replicated == (agreement == 1)) return true;
-    /* A repeated mask weakens dropout but trains on. Copies that part show in the gradients, which convict.
-     */
-    sc_finding *finding = SC_FIND(trial, replicated ? SC_OMEN : SC_SUSPICION, "dropout_seed_wrong_group",
+    /* The terms of a sum rightly share a mask. Copies that part show in the gradients, which convict. */
+    if (!replicated && !is_split(trial, out[0], module)) return true;
+    sc_finding *finding = SC_FIND(trial, replicated ? SC_OMEN : SC_PROOF, "dropout_seed_wrong_group",
                                   sc_module_name(module), 1, SC_PHASE_FORWARD,
                                   replicated ? "ranks drop different elements of one replicated activation"
                                              : "every shard of this activation gets the same dropout mask");

@@ -87,7 +87,8 @@ sc_status sc_check_step(sc_trial *trial, int step, bool *well, sc_error *err) {
                           .loss = sc_read_loss(trial, step),
                           .factor = common_factor(trial, step, false),
                           .factor_limit = factor_limit(trial, step)};
-    bool off = !(fabs(failure.factor - 1) <= failure.factor_limit);
+    bool off = !(fabs(failure.factor - 1) <= failure.factor_limit) &&
+               !(fabs(failure.factor / sc_stale_count_factor(trial, step) - 1) <= failure.factor_limit);
     failure.gradients = count_failures(trial, step);
     if ((off || failure.gradients) && failure.factor > 0 && isfinite(failure.factor)) {
         SC_TRY(sc_measure_gradients(trial, step, failure.factor, err));

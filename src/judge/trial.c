@@ -103,3 +103,13 @@ bool sc_is_round(double value, double tolerance) {
         if (fabs(scaled / digits[i] - 1) <= tolerance) return true;
     return false;
 }
+
+bool sc_is_tied_across_stages(const sc_trial *trial, int whole) {
+    const sc_pieces *pieces = &trial->layout.by_whole[whole];
+    SC_EACH (sc_piece *const, piece, pieces)
+        if (!(*piece)->constant &&
+            (!sc_equal((*piece)->parameter->name, pieces->items[0]->parameter->name) ||
+             (*piece)->record->parameters.count != pieces->items[0]->record->parameters.count))
+            return true;
+    return false;
+}

@@ -45,7 +45,7 @@ typedef struct {
 
 typedef struct {
     sc_arena *arena;
-    const sc_trace *ref, *test;
+    const sc_trace *ref, *test, *unpinned; /* see sc_runs */
     const sc_reference *reference;
     sc_layout layout; /* the test's */
     SC_VEC(sc_layout) twins;
@@ -78,6 +78,10 @@ static inline const sc_whole *sc_trial_whole(const sc_trial *trial, int index) {
 static inline int sc_trial_wholes(const sc_trial *trial) { return (int)trial->reference->wholes.count; }
 /* Whether `factor` is n or 1/n for an n that the number of ranks or micro-batches explains. */
 bool sc_layout_explains(const sc_trial *trial, double factor, double tolerance);
+/* The factor on the loss of a pinned test that still divides by the count of its own unmasked labels; else 1.
+ */
+double sc_stale_count_factor(const sc_trial *trial, int step);
+bool sc_is_tied_across_stages(const sc_trial *trial, int whole);
 int sc_micro_batches(const sc_trace *trace, int step);
 
 bool sc_twin_holds(const sc_trial *trial, const sc_layout *twin,

@@ -227,6 +227,7 @@ static void check_gradient_copies(sc_trial *trial, const sc_whole *whole, int st
     if (trial->maybe_unreduced || !gradient->telling || !(gradient->copies_gap > limit * size)) return;
     const char *kind =
         trial->evidence[step].data_groups > 1 ? "dp_grad_not_synced" : "replicated_grad_not_reduced";
+    if (sc_is_tied_across_stages(trial, whole->index)) kind = "tied_grad_not_synced";
     sc_finding *finding = SC_FIND(trial, SC_SPLIT, kind, whole->name, step, SC_PHASE_GRAD,
                                   "the ranks' copies of its gradient disagree");
     finding->error = gradient->copies_gap / size;

@@ -71,7 +71,8 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
     const sc_runs runs = {.ref = baseline->trace,
                           .test = test,
                           .twins = baseline->twins.items,
-                          .twin_count = baseline->twins.count};
+                          .twin_count = baseline->twins.count,
+                          .unpinned = baseline->unpinned};
     SC_TRY(sc_judge_traces(&runs, out, follow_up, err));
     (*out)->ref = sc_strdup(&(*out)->arena, baseline->command ? baseline->command : baseline->trace->folder);
     (*out)->test = sc_strdup(&(*out)->arena, test->folder);

@@ -66,6 +66,7 @@ static sc_status rerun(realignment *r, const sc_pinning *pins, unsigned fusions,
 
 static sc_status try_layouts(realignment *r, sc_error *err) {
     if (needs_new_baseline(r)) SC_TRY(record_baseline(r, err));
+    if (r->pins.pinned & SC_PIN_BATCHES) r->baseline.unpinned = r->test->trace;
     SC_TRY(rerun(r, &r->pins, 0, err));
     const char *tried[SC_FUSION_CHOICES] = {r->pins.text};
     for (unsigned fusions = 1; fusions < SC_FUSION_CHOICES && r->pins.ambiguous & SC_AMBIGUOUS_FUSION &&

@@ -33,14 +33,16 @@ def look_alike(kind, programs, flags, **fields):
 
 
 def bug(name, programs, flags, fault, *places, **fields):
-    fields.setdefault("kind", fault.partition(":")[0])
+    kind = fault.partition(":")[0]
+    fields.setdefault("kind", "unexplained" if kind == "attention_scale" else kind)  # it has no signature of its own
     return pair(f"{name}-{fault.replace(':', '-')}", programs, f"{flags} --fault {fault}", "bug", *places, **fields)
 
 
 def setup(name, programs, flags, kind, *places, hides=None, after_alignment="rounding", **fields):
     """A set-up difference; and the same with the fault `hides` behind it, which only alignment may reveal."""
+    named = "hidden_default" if kind.endswith(("_setting", "_threshold")) else kind
     yield pair(
-        f"{name}-{kind}", programs, flags, "setup", *places, kind=kind, after_alignment=after_alignment, **fields
+        f"{name}-{kind}", programs, flags, "setup", *places, kind=named, after_alignment=after_alignment, **fields
     )
     if hides:
         yield bug(f"{name}-{kind}-hides", programs, flags, *hides, behind=kind, **fields)

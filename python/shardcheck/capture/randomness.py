@@ -35,6 +35,7 @@ def install(plan: Plan) -> None:
     for owner in (torch, torch.cuda):
         for name in ("set_rng_state", "manual_seed"):
             wrap(owner, name, _set_generator)
+    wrap(torch, "randint", _draw_integers)
 
 
 def switch_off(module: nn.Module) -> None:
@@ -84,6 +85,13 @@ def _set_generator(original: Function, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     _poll(None)
     return result
+
+
+def _draw_integers(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """One large integer is a seed for a stream of its own, and only what that stream draws counts."""
+    size = kwargs.get("size", args[-1] if args else None)
+    is_seed = size in ((), (1,), [], [1]) and any(isinstance(bound, int) and bound >= 1 << 16 for bound in args)
+    return _set_generator(original, *args, **kwargs) if is_seed else original(*args, **kwargs)
 
 
 @state.guarded
