@@ -32,7 +32,8 @@ static census count_record(const sc_record *record) {
     SC_EACH (const sc_parameter, parameter, &record->parameters)
         counts.weights += sc_tensor_count(&parameter->start.tensor);
     SC_EACH (const sc_step, step, &record->steps)
-        SC_EACH (const sc_entry, entry, &step->entries) counts.tensors[entry->moment]++;
+        SC_EACH (const sc_entry, entry, &step->entries)
+            if (entry->moment < SC_AT_COUNT) counts.tensors[entry->moment]++;
     return counts;
 }
 
@@ -95,7 +96,8 @@ typedef void (*entry_writer)(sc_text *out, const sc_record *record, const sc_ent
 
 static void each_entry(sc_text *out, const sc_record *record, entry_writer write) {
     SC_EACH (const sc_step, step, &record->steps)
-        SC_EACH (const sc_entry, entry, &step->entries) write(out, record, entry);
+        SC_EACH (const sc_entry, entry, &step->entries)
+            if (entry->moment < SC_AT_COUNT) write(out, record, entry); /* else it was superseded */
 }
 
 void sc_overview_text(sc_text *out, const sc_trace *trace, bool tensors) {

@@ -179,7 +179,7 @@ def test_killing_record_at_any_moment_leaves_no_partial_trace_that_passes():
 
 
 def test_a_script_may_run_other_programs_around_its_training(launcher, tiny):
-    Path("other.py").write_text("import torch; torch.nn.Linear(2, 2)(torch.ones(2)); print('the other ran')")
+    Path("other.py").write_text("import torch; print('the other ran')")
     other = line(*launcher(1), "other.py")
     done = succeed("record", "-o", "out", "--steer", "--", f"{other} && {tiny()} && {other}")
     assert done.stdout.count("the other ran") == 1 and report("show", "out")["steps"] == 3

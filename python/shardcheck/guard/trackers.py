@@ -48,7 +48,8 @@ def silence(scratch: str) -> None:
         MLFLOW_DISABLE_TELEMETRY="true",
         COMET_START_ONLINE="0",
         COMET_DISABLE_AUTO_LOGGING="1",
-        COMET_OFFLINE_DIRECTORY=os.path.join(folder, "comet"),
+        COMET_ERROR_TRACKING_ENABLE="false",
+        COMET_OFFLINE_DIRECTORY=scratch,
         NEPTUNE_MODE="debug",
         CLEARML_OFFLINE_MODE="1",
     )
