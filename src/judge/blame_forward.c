@@ -181,7 +181,7 @@ static const sc_site *producer_of(const sc_failure *f, size_t site) {
     const sc_site *own = &f->sites.items[site];
     for (const sc_site *earlier = f->sites.items; earlier < own && !own->output; earlier++)
         if (earlier->output && earlier->ref.items[0]->hash == own->ref.items[0]->hash &&
-            f->sightings[earlier - f->sites.items].type == SC_UNRELATED)
+            (earlier->lookup || f->sightings[earlier - f->sites.items].type == SC_UNRELATED))
             return earlier;
     return own;
 }
@@ -204,7 +204,7 @@ static void blame_values(sc_failure *f, size_t site, const pattern *p) {
                            : "its input is wrong, though all before it is right";
     bool by_rank = p->first_rank_right && p->others_wrong,
          scaled = sc_layout_explains(f->trial, p->multiple, 0.05);
-    if (own->lookup && mixes_batches(f, site))
+    if (own == &f->sites.items[site] && own->lookup && mixes_batches(f, site))
         kind = "batch_wrong_rank", what = "ranks with different batches sum their lookups into one output";
     else if (scaled && p->multiple > 1)
         kind = "output_reduced_twice", what = "its output is a whole multiple of the right one";
@@ -217,7 +217,9 @@ static void blame_values(sc_failure *f, size_t site, const pattern *p) {
         kind = "fused_weight_split_wrong", what = "its weight and its bias are split in different ways";
     else if (p->offset_share > 0.9 && own->output && p->wrong_rows > 0.9)
         kind = "bias_added_n_times", what = "its output is off by the same vector for every token";
-    else if (p->each_row_scaled && p->multiple == 0)
+    else if (p->multiple == 0 && own->output && own->whole >= 0 &&
+             (p->each_row_scaled ||
+              (p->wrong_rows < 0.95 && f->sightings[site].factor_spread > f->sightings[site].error / 2)))
         kind = "fp8_scale_not_shared", what = "each sequence shard is off by a factor of its own";
     else if (p->sliced && by_rank)
         kind = "local_head_index", what = "the first rank's heads are right, and the others' are not";

@@ -60,9 +60,16 @@ def _is_nested() -> bool:
     return state.in_backward() or bool(stack.frames) or not torch._C._is_fwd_grad_enabled()
 
 
+def _are_activations(inputs: Any) -> bool:
+    inputs = inputs if isinstance(inputs, (tuple, list)) else [inputs]
+    return all(isinstance(item, Tensor) and not isinstance(item, torch.nn.Parameter) for item in inputs)
+
+
 def _grad(original: Function, *args: Any, **kwargs: Any) -> Any:
     if argument(args, kwargs, 4, "create_graph") or argument(args, kwargs, 7, "is_grads_batched"):
         return original(*args, **kwargs)  # part of a loss, such as a gradient penalty
+    if not argument(args, kwargs, 3, "retain_graph") and _are_activations(argument(args, kwargs, 1, "inputs")):
+        return original(*args, **kwargs)  # a probe, such as a pipeline's shape inference: it can train nothing
     return _backward("outputs", "grad_outputs", 2, original, *args, **kwargs)
 
 
