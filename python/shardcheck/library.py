@@ -58,6 +58,7 @@ class CheckOptions(ctypes.Structure):
         ("stored_twin_count", c_size_t),
         ("progress", Sink),
         ("interrupt", POINTER(c_int)),
+        ("trace", c_char_p),
     )
 
 

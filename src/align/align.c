@@ -3,6 +3,7 @@
 
 #include "align/align.h"
 #include "align/pair.h"
+#include "align/sketch.h"
 
 /* Unrelated gradients are at right angles. A choice changes only for one that is clearly the same. */
 #define CLEARLY_SAME 0.95
@@ -56,7 +57,7 @@ static void choose_by_gradient(choice *c, int whole) {
     const sc_whole *wholes = c->reference->wholes.items;
     const sc_ids *alike = sc_wholes_like(c->reference, wholes[whole].hash);
     bool alone = sc_map_count(&c->piece->map, whole) == sc_map_count(&c->piece->map, -1);
-    bool shard = alone && !sc_piece_declared(c->piece) &&
+    bool shard = alone && !c->piece->parameter->sketched && !sc_piece_declared(c->piece) &&
                  sc_split_axis(&sc_piece_start(c->piece)->shape, &wholes[whole].start.tensor.shape) >= 0 &&
                  (c->piece->placement == SC_BY_GUESS ||
                   wholes[whole].start.tensor.shape.axes > 2); /* stacked experts may be equal */
@@ -92,7 +93,7 @@ static void place_by_gradient(choice *c) {
 /* The first step with a gradient that is not zero. */
 static int telling_step(const sc_piece *piece) {
     SC_EACH (const sc_entry *const, entry, &piece->tensors)
-        if ((*entry)->moment == SC_AT_GRAD && !sc_is_constant(&(*entry)->tensor)) return (*entry)->step;
+        if ((*entry)->moment == SC_AT_GRAD && ((*entry)->sketch || !sc_is_constant(&(*entry)->tensor))) return (*entry)->step;
     return 0;
 }
 
@@ -114,11 +115,12 @@ sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trac
     sc_layout layout = sc_layout_new(arena, test);
     sc_placer placer = sc_placer_new(arena, reference);
     for (int rank = 0; rank < test->world; rank++) {
+        SC_EACH (sc_piece *, piece, &layout.ranks[rank]) sc_place_as_recorded(arena, reference, *piece);
         sc_place_rank(&placer, &layout.ranks[rank]);
         SC_EACH (sc_piece *, piece, &layout.ranks[rank])
             refine(&(choice){.arena = arena, .reference = reference, .layout = &layout, .piece = *piece});
     }
     sc_pair_the_rest(&placer, &layout, fusions);
-    sc_layout_index(arena, &layout, reference->wholes.count);
+    sc_layout_index(arena, &layout, reference);
     return layout;
 }

@@ -48,8 +48,8 @@ sc_pieces sc_pieces_of(sc_arena *arena, const sc_trace *trace, const sc_record *
         sc_piece *piece = SC_NEW(arena, sc_piece, 1);
         const sc_tensor *start = &parameter->start.tensor;
         *piece = (sc_piece){
-            .record = record, .parameter = parameter, .constant = sc_is_constant(start), .module = -1};
-        sc_file_release(start->data, sc_tensor_bytes(start));
+            .record = record, .parameter = parameter, .constant = !parameter->start.absent && sc_is_constant(start), .module = -1};
+        if (!parameter->start.absent) sc_file_release(start->data, sc_tensor_bytes(start));
         SC_PUSH(arena, &pieces, piece);
     }
     order_by_calls(arena, trace, record, &pieces);
@@ -83,8 +83,9 @@ sc_layout sc_layout_new(sc_arena *arena, const sc_trace *trace) {
     return layout;
 }
 
-void sc_layout_index(sc_arena *arena, sc_layout *layout, size_t wholes) {
-    layout->by_whole = SC_NEW(arena, sc_pieces, wholes);
+void sc_layout_index(sc_arena *arena, sc_layout *layout, const sc_reference *reference) {
+    layout->wholes = reference->wholes.items;
+    layout->by_whole = SC_NEW(arena, sc_pieces, reference->wholes.count);
     for (int rank = 0; rank < layout->trace->world; rank++)
         SC_EACH (sc_piece *, piece, &layout->ranks[rank])
             SC_EACH (const sc_block, block, &(*piece)->map) {
@@ -107,6 +108,6 @@ bool sc_layout_copy(sc_arena *arena, const sc_reference *reference, const sc_tra
             piece->placement = theirs->items[id]->placement;
         }
     }
-    sc_layout_index(arena, out, reference->wholes.count);
+    sc_layout_index(arena, out, reference);
     return true;
 }

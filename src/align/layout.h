@@ -35,15 +35,16 @@ typedef struct {
     const sc_trace *trace;
     sc_pieces *ranks; /* by parameter id */
     sc_pieces *by_whole;
+    const struct sc_whole *wholes;
     const sc_piece *foreign; /* one whose values are those of a weight with another name and role */
 } sc_layout;
 
-typedef struct {
+typedef struct sc_whole {
     int index;
     const char *name;
     sc_values start;
     uint64_t hash; /* of the starting values and their shape */
-    bool constant, stirred, used;
+    bool constant, stirred, used, sketched;
     bool table;            /* it may be a vocabulary, and so be padded: the first, last or largest matrix */
     const sc_piece *first; /* on the lowest rank */
 } sc_whole;
@@ -59,6 +60,8 @@ typedef struct {
 sc_reference *sc_reference_build(sc_arena *arena, const sc_trace *trace);
 const sc_ids *sc_wholes_named(const sc_reference *reference, const char *name); /* never NULL */
 const sc_ids *sc_wholes_like(const sc_reference *reference, uint64_t hash);
+/* Whether a block that was read from a file lies within its whole, and within a part of `count` elements. */
+bool sc_block_is_inside(const sc_reference *reference, const sc_block *block, int64_t count);
 uint64_t sc_start_hash(const sc_entry *start);
 
 /* A record's pieces, not yet placed. */
@@ -66,7 +69,7 @@ sc_pieces sc_pieces_of(sc_arena *arena, const sc_trace *trace, const sc_record *
 sc_pieces sc_pieces_in_order(sc_arena *arena, const sc_pieces *pieces);
 sc_layout sc_layout_new(sc_arena *arena, const sc_trace *trace);
 /* Fills in by_whole from the maps. */
-void sc_layout_index(sc_arena *arena, sc_layout *layout, size_t wholes);
+void sc_layout_index(sc_arena *arena, sc_layout *layout, const sc_reference *reference);
 /* The layout of another run of the reference's own command. False if its parameters are not the same. */
 bool sc_layout_copy(sc_arena *arena, const sc_reference *reference, const sc_trace *trace, sc_layout *out);
 

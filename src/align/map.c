@@ -1,5 +1,6 @@
 #include "align/map.h"
 
+#include "align/sketch.h"
 #include "base/hash.h"
 
 void sc_map_extend(sc_arena *arena, sc_map *map, int64_t index, sc_place place) {
@@ -150,7 +151,10 @@ static sc_operand operand(const sc_values *values, int64_t at, int64_t row_strid
                         release};
 }
 
+static bool is_sketch(const sc_values *values) { return values->sketch || values->stored; }
+
 sc_diff sc_map_measure(const sc_map *map, int whole, const sc_values *ref, const sc_values *part) {
+    if (is_sketch(ref) || is_sketch(part)) return sc_sketch_measure(map, whole, ref, part);
     sc_diff total = {0};
     SC_EACH (const sc_block, block, map) {
         if (block->whole != whole) continue;
@@ -163,6 +167,7 @@ sc_diff sc_map_measure(const sc_map *map, int whole, const sc_values *ref, const
 }
 
 sc_diff sc_values_measure(const sc_values *ref, const sc_values *test) {
+    if (is_sketch(ref) || is_sketch(test)) return sc_sketch_measure(NULL, 0, ref, test);
     int64_t count = sc_tensor_count(&ref->tensor);
     sc_operand a = operand(ref, 0, count, 1), b = operand(test, 0, count, 1);
     return sc_measure(&a, &b, 1, count);

@@ -3,6 +3,7 @@
 #define SC_ALIGN_MAP_H
 
 #include "tensor/diff.h"
+#include "tensor/sketch.h"
 #include "trace/trace.h"
 
 /* Element (i, j) is `first + i * row_stride + j` of the part,
@@ -46,6 +47,9 @@ typedef struct {
     sc_tensor tensor;
     double scale;
     bool mapped;
+    /* With either, the tensor reads as zeros, and measuring goes by the sketch: see align/sketch.h. */
+    const sc_sketch *sketch;
+    const sc_entry *stored;
 } sc_values;
 
 /* Compares a part with the whole that it lies in. */
@@ -56,6 +60,6 @@ void sc_map_gather(const sc_map *map, int whole, const sc_tensor *from, sc_tenso
 sc_tensor sc_tensor_new(sc_arena *arena, sc_dtype dtype, const sc_shape *shape); /* zeros */
 /* Compares two tensors of one size. */
 sc_diff sc_values_measure(const sc_values *ref, const sc_values *test);
-static inline sc_values sc_entry_values(const sc_entry *entry) { return (sc_values){entry->tensor, 1, true}; }
+static inline sc_values sc_entry_values(const sc_entry *entry) { return (sc_values){entry->tensor, 1, true, .stored = entry->sketch ? entry : NULL}; }
 
 #endif

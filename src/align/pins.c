@@ -35,16 +35,6 @@ sc_status sc_pins_open(sc_arena *arena, const char *path, int rank, sc_pins **ou
     return SC_OK;
 }
 
-static bool block_fits(const sc_pins *pins, const sc_block *b, int64_t count) {
-    if (b->whole < 0 || (size_t)b->whole >= pins->source->wholes.count) return false;
-    if (b->rows < 1 || b->columns < 1 || b->first < 0 || b->row_stride < 1 || b->at < 0 ||
-        b->at_row_stride < 0 || b->at_column_stride < 0)
-        return false;
-    return b->first + (b->rows - 1) * b->row_stride + b->columns <= count &&
-           b->at + (b->rows - 1) * b->at_row_stride + (b->columns - 1) * b->at_column_stride <
-               sc_whole_count(&pins->source->wholes.items[b->whole]);
-}
-
 sc_map sc_pins_map(sc_pins *pins, const sc_parameter *parameter) {
     sc_map map = {0};
     const sc_json *pin = pins ? item_with_id(pins, "parameters", parameter->id) : NULL;
@@ -52,7 +42,7 @@ sc_map sc_pins_map(sc_pins *pins, const sc_parameter *parameter) {
     SC_JSON_EACH (n, sc_json_get(pin, "map")) {
         sc_block block = {(int)integer_at(n, 0), integer_at(n, 1), integer_at(n, 2), integer_at(n, 3),
                           integer_at(n, 4),      integer_at(n, 5), integer_at(n, 6), integer_at(n, 7)};
-        if (!block_fits(pins, &block, sc_tensor_count(&parameter->start.tensor))) return (sc_map){0};
+        if (!sc_block_is_inside(pins->source, &block, sc_tensor_count(&parameter->start.tensor))) return (sc_map){0};
         SC_PUSH(pins->arena, &map, block);
     }
     return map;

@@ -58,7 +58,8 @@ static sc_status open_record(void *context, sc_error *err) {
     sc_json_put_integer(line, "twin", plan->twin);
     sc_json_put_bool(line, "pinned", plan->pins != NULL);
     sc_json_put_bool(line, "dropout_off", plan->dropout_off);
-    return sc_writer_end(recorder->writer, err);
+    SC_TRY(sc_writer_end(recorder->writer, err));
+    return sc_sketching_follow(recorder, err);
 }
 
 static sc_status new_recorder(void *context, sc_error *err) {
@@ -85,7 +86,10 @@ sc_status sc_recorder_open(const char *plan_path, int rank, int world, sc_record
 }
 
 void sc_recorder_free(sc_recorder *recorder) {
-    if (recorder) sc_arena_free(&recorder->arena);
+    if (!recorder) return;
+    SC_EACH (sc_steered_parameter, steered, &recorder->parameters) sc_sketching_let_go(steered);
+    sc_sketcher_free(&recorder->sketcher);
+    sc_arena_free(&recorder->arena);
 }
 
 static sc_status parse_fields(sc_recorder *recorder, const char *fields, sc_json **out, sc_error *err) {
@@ -108,6 +112,7 @@ static sc_status write_event(void *context, sc_error *err) {
     sc_json *fields = NULL;
     SC_TRY(parse_fields(call->recorder, call->text, &fields, err));
     const char *event = sc_json_string(sc_json_get(fields, "event"), "");
+    if (sc_equal(event, "cleared")) SC_TRY(sc_sketcher_flush(&call->recorder->sketcher, err));
     const sc_text *line = sc_writer_begin(call->recorder->writer, event, fields);
     return sc_equal(event, "module") ? end_and_keep(call->recorder, line, err)
                                      : sc_writer_end(call->recorder->writer, err);
@@ -117,8 +122,7 @@ sc_status sc_recorder_event(sc_recorder *recorder, const char *fields, sc_error 
     return sc_recorder_run(write_event, &(sc_recorder_call){recorder, fields}, err);
 }
 
-/* The name under which other tools show a tensor. */
-static const char *label_of(sc_recorder *recorder, const sc_json *fields) {
+const char *sc_recorder_label(sc_recorder *recorder, const sc_json *fields) {
     const sc_record *record = &recorder->record;
     uint64_t parameter = (uint64_t)sc_json_integer(sc_json_get(fields, "parameter"), -1),
              module = (uint64_t)sc_json_integer(sc_json_get(fields, "module"), -1);
@@ -136,13 +140,14 @@ sc_status sc_recorder_write(sc_recorder *recorder, const char *fields, const cha
     sc_text *line = sc_writer_begin(recorder->writer, "tensor", json);
     if (role) sc_json_put_string(line, "role", role);
     if (role && !sc_json_get(json, "phase")) sc_json_put_string(line, "phase", "route");
-    SC_TRY(sc_writer_put_tensor(recorder->writer, label_of(recorder, json), tensor, err));
+    SC_TRY(sc_writer_put_tensor(recorder->writer, sc_recorder_label(recorder, json), tensor, err));
     return sc_writer_end(recorder->writer, err);
 }
 
 static sc_status write_tensor(void *context, sc_error *err) {
     sc_recorder_call *call = context;
-    return sc_recorder_write(call->recorder, call->text, NULL, call->tensor, err);
+    if (call->recorder->sketching) SC_TRY(sc_sketching_write(call, err));
+    return call->changed ? SC_OK : sc_recorder_write(call->recorder, call->text, NULL, call->tensor, err);
 }
 
 sc_status sc_recorder_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
@@ -166,11 +171,14 @@ static sc_status write_parameter(void *context, sc_error *err) {
         memcpy(value.data, call->tensor->data, sc_tensor_bytes(&value));
         sc_pins_weights(recorder->pins, &steered.pinned, 0, &value);
     }
-    const sc_text *line = sc_writer_begin(recorder->writer, "parameter", fields);
+    SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
+    sc_text *line = sc_writer_begin(recorder->writer, "parameter", fields);
+    if (!sc_sketching_hold(recorder, line, &value, &steered))
     SC_TRY(
         sc_writer_put_tensor(recorder->writer, sc_format(&recorder->scratch, "start:%s", name), &value, err));
     SC_TRY(end_and_keep(recorder, line, err));
     if (id == recorder->parameters.count) SC_PUSH(&recorder->arena, &recorder->parameters, steered);
+    else sc_sketching_let_go(&recorder->parameters.items[id]);
     recorder->parameters.items[id] = steered;
     return SC_OK;
 }
@@ -182,6 +190,7 @@ sc_status sc_recorder_parameter(sc_recorder *recorder, const char *fields, const
 
 static sc_status write_step(void *context, sc_error *err) {
     sc_recorder *recorder = ((sc_recorder_call *)context)->recorder;
+    SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
     sc_json_put_number(sc_writer_begin(recorder->writer, "step", NULL), "loss_factor", recorder->loss_factor);
     SC_TRY(sc_writer_end(recorder->writer, err));
     recorder->loss_factor = 1;
@@ -197,6 +206,7 @@ static sc_status write_close(void *context, sc_error *err) {
     sc_recorder *recorder = ((sc_recorder_call *)context)->recorder;
     if (recorder->failed)
         return sc_fail(err, SC_ERR_IO, NULL, "the record cannot be closed: part of it was not written");
+    SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
     return sc_writer_close(recorder->writer, recorder->plan.run, recorder->world, err);
 }
 

@@ -63,6 +63,24 @@ SC_API sc_status sc_recorder_route(sc_recorder *recorder, const char *fields, co
  * -inf), as JSON. NULL where nothing is pinned. The text lasts until the recorder is freed. */
 SC_API const char *sc_recorder_pinned(sc_recorder *recorder, const char *what, int id);
 
+/* A tensor on an NVIDIA GPU, as rows of its last axis. Strides count elements. */
+typedef struct {
+    int device;
+    void *stream;
+    const char *nvrtc; /* see sc_cuda_open() */
+    int64_t row_stride, column_stride;
+} sc_location;
+/* In a run that keeps sketches, these two queue their work on the tensor's stream. Where they leave `done` false,
+ * use the calls above on a copy in main memory. */
+SC_API sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
+                                           const sc_location *location, bool *done, sc_error *err);
+SC_API sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *gradient,
+                                             const sc_location *location, bool *done, sc_error *err);
+/* Whether this module's outputs are only sketched at this step, and its inputs dropped. -1 asks of the run. */
+SC_API bool sc_recorder_sketches(const sc_recorder *recorder, int module);
+/* Whether sc_recorder_start() is sure to leave this parameter as it is. */
+SC_API bool sc_recorder_keeps_start(const sc_recorder *recorder, int parameter);
+
 SC_API sc_status sc_recorder_end_step(sc_recorder *recorder, sc_error *err);
 /* Writes the closing mark. What was recorded since the last end_step counts only as `weight`, or as
  * inference. */

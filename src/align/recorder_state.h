@@ -1,10 +1,11 @@
-/* What recorder.c, which records, shares with recorder_steering.c. */
+/* What recorder.c, which records, shares with recorder_steering.c and recorder_sketching.c. */
 #ifndef SC_ALIGN_RECORDER_STATE_H
 #define SC_ALIGN_RECORDER_STATE_H
 
 #include "align/pins.h"
 #include "align/place.h"
 #include "align/recorder.h"
+#include "align/sketcher.h"
 #include "align/steer.h"
 #include "trace/plan.h"
 #include "trace/writer.h"
@@ -13,6 +14,8 @@ typedef struct {
     bool placed;
     sc_steering steering;
     sc_map pinned;
+    sc_map keys;   /* the places that its sketches follow; empty if it is kept in full */
+    sc_bytes held; /* its starting values, until it is known whether the reference has them */
 } sc_steered_parameter;
 
 struct sc_recorder {
@@ -31,6 +34,9 @@ struct sc_recorder {
     double loss_factor;
     int batches; /* in this step */
     uint64_t nudges;
+    bool sketching, chose_trace;
+    sc_sketcher sketcher;
+    sc_table focus, backward_seen; /* by module name, and by pass */
 };
 
 /* The arguments of any one call. */
@@ -39,6 +45,7 @@ typedef struct {
     const char *text;
     const sc_tensor *tensor, *features;
     sc_tensor *values;
+    const sc_location *location;
     int parameter;
     int64_t first;
     sc_dtype compute;
@@ -51,5 +58,22 @@ sc_status sc_recorder_run(sc_status (*work)(void *call, sc_error *err), sc_recor
 /* `role` is added to the fields unless it is NULL. */
 sc_status sc_recorder_write(sc_recorder *recorder, const char *fields, const char *role,
                             const sc_tensor *tensor, sc_error *err);
+
+sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call, bool *changed, sc_error *err);
+/* The call's parameter, placed. */
+sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err);
+/* The name under which other tools show a tensor. */
+const char *sc_recorder_label(sc_recorder *recorder, const sc_json *fields);
+
+/* A test or a twin keeps sketches if its reference did. A reference chooses once its parameters are known. */
+sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err);
+sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err);
+/* True if it keeps the starting values in memory for now, and has said so on the open `parameter` line. */
+bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start, sc_steered_parameter *steered);
+void sc_sketching_let_go(sc_steered_parameter *steered);
+/* Adds to the open `placed` line. */
+sc_status sc_sketching_place(sc_recorder *recorder, const sc_piece *piece, sc_text *line, sc_error *err);
+/* Sets the call's `changed` unless the tensor is still to be written in full. */
+sc_status sc_sketching_write(sc_recorder_call *call, sc_error *err);
 
 #endif

@@ -5,6 +5,7 @@
 #include "align/recorder_state.h"
 #include "align/route.h"
 #include "trace/index.h"
+#include "trace/sketches.h"
 
 /* A reference or a twin is its own measure: its pieces lie where they say. */
 static sc_steering steer_alone(sc_recorder *recorder, const sc_piece *piece) {
@@ -27,6 +28,7 @@ static sc_status write_placed(sc_recorder *recorder, const sc_piece *piece, cons
     sc_json_put_string(line, "key",
                        sc_format(&recorder->scratch, "%016" PRIx64,
                                  sc_steering_key(steering, sc_tensor_count(sc_piece_start(piece)))));
+    SC_TRY(sc_sketching_place(recorder, piece, line, err));
     return sc_writer_end(recorder->writer, err);
 }
 
@@ -38,6 +40,12 @@ static sc_status place(void *context, sc_error *err) {
     SC_EACH (sc_parameter, parameter, &recorder->record.parameters)
         if (!sc_index_resolve(&parameter->start, &files))
             return sc_fail(err, SC_ERR_IO, NULL, "the record of `%s` is gone", parameter->name);
+    SC_TRY(sc_sketching_choose(recorder, err));
+    sc_record_blank(&recorder->scratch, &recorder->record);
+    SC_EACH (sc_parameter, parameter, &recorder->record.parameters) {
+        const char *held = recorder->parameters.items[parameter->id].held.data;
+        if (held) parameter->start.tensor.data = (void *)held;
+    }
     sc_pieces pieces = sc_pieces_of(&recorder->scratch, &recorder->own, &recorder->record);
     SC_EACH (sc_piece *, piece, &pieces) {
         const sc_steered_parameter *steered = &recorder->parameters.items[(*piece)->parameter->id];
@@ -53,6 +61,7 @@ static sc_status place(void *context, sc_error *err) {
         steered->steering = recorder->treatments ? (sc_steering){(*piece)->map, recorder->treatments}
                                                  : steer_alone(recorder, *piece);
         SC_TRY(write_placed(recorder, *piece, &steered->steering, err));
+        if (steered->steering.map.count) sc_sketching_let_go(steered);
     }
     return SC_OK;
 }
@@ -61,7 +70,7 @@ sc_status sc_recorder_place(sc_recorder *recorder, sc_error *err) {
     return sc_recorder_run(place, &(sc_recorder_call){recorder}, err);
 }
 
-static sc_status steered_parameter(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err) {
+sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err) {
     const sc_recorder *recorder = call->recorder;
     size_t id = (size_t)call->parameter;
     if (id >= recorder->parameters.count || call->first < 0 ||
@@ -76,14 +85,14 @@ static sc_status steered_parameter(sc_recorder_call *call, const sc_steered_para
 static sc_status start(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     const sc_steered_parameter *steered = NULL;
-    SC_TRY(steered_parameter(call, &steered, err));
+    SC_TRY(sc_recorder_steered(call, &steered, err));
     call->changed = sc_pins_weights(call->recorder->pins, &steered->pinned, call->first, call->values);
     if (sc_is_float(call->values->dtype))
         call->changed |= sc_stir(&steered->steering, call->first, call->values);
     return SC_OK;
 }
 
-static sc_status run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call, bool *changed,
+sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call, bool *changed,
                               sc_error *err) {
     sc_status status = sc_recorder_run(work, call, err);
     if (changed) *changed = call->changed;
@@ -92,7 +101,7 @@ static sc_status run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder
 
 sc_status sc_recorder_start(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *values,
                             bool *changed, sc_error *err) {
-    return run_and_tell(
+    return sc_recorder_run_and_tell(
         start, &(sc_recorder_call){recorder, .values = values, .parameter = parameter, .first = first},
         changed, err);
 }
@@ -100,7 +109,7 @@ sc_status sc_recorder_start(sc_recorder *recorder, int parameter, int64_t first,
 static sc_status stand_in(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     const sc_steered_parameter *steered = NULL;
-    SC_TRY(steered_parameter(call, &steered, err));
+    SC_TRY(sc_recorder_steered(call, &steered, err));
     if (call->recorder->plan.steer)
         sc_stand_in(&steered->steering, sc_writer_step(call->recorder->writer), call->first, call->values);
     return SC_OK;
@@ -157,7 +166,7 @@ static sc_status batch(void *context, sc_error *err) {
 
 sc_status sc_recorder_batch(sc_recorder *recorder, const char *fields, sc_tensor *values, bool *changed,
                             sc_error *err) {
-    return run_and_tell(batch, &(sc_recorder_call){recorder, fields, .values = values}, changed, err);
+    return sc_recorder_run_and_tell(batch, &(sc_recorder_call){recorder, fields, .values = values}, changed, err);
 }
 
 static sc_status route(void *context, sc_error *err) {
@@ -174,7 +183,7 @@ static sc_status route(void *context, sc_error *err) {
 sc_status sc_recorder_route(sc_recorder *recorder, const char *fields, const sc_tensor *scores,
                             const sc_tensor *features, sc_tensor *choices, sc_dtype compute, bool *changed,
                             sc_error *err) {
-    return run_and_tell(route,
+    return sc_recorder_run_and_tell(route,
                         &(sc_recorder_call){recorder, fields, scores, features, choices, .compute = compute},
                         changed, err);
 }

@@ -67,6 +67,7 @@ static void finish_whole(sc_arena *arena, sc_reference *reference, sc_whole *who
     SC_EACH (const sc_part, part, &parts) {
         whole->stirred |= part->piece->parameter->stirred;
         whole->used |= part->piece->used;
+        whole->sketched |= part->piece->parameter->sketched;
     }
     sc_ids *named = SC_TABLE_ITEM(arena, &reference->by_name, sc_hash_string(whole->name), sc_ids);
     sc_ids *alike = SC_TABLE_ITEM(arena, &reference->by_hash, whole->hash, sc_ids);
@@ -101,7 +102,7 @@ sc_reference *sc_reference_build(sc_arena *arena, const sc_trace *trace) {
             SC_EACH (sc_block, block, &piece->map) block->whole = whole;
         }
     }
-    sc_layout_index(arena, &reference->layout, reference->wholes.count);
+    sc_layout_index(arena, &reference->layout, reference);
     SC_EACH (sc_whole, whole, &reference->wholes) finish_whole(arena, reference, whole);
     mark_tables(reference);
     return reference;
@@ -119,4 +120,15 @@ const sc_ids *sc_wholes_named(const sc_reference *reference, const char *name) {
 
 const sc_ids *sc_wholes_like(const sc_reference *reference, uint64_t hash) {
     return ids_at(&reference->by_hash, hash);
+}
+
+bool sc_block_is_inside(const sc_reference *reference, const sc_block *b, int64_t count) {
+    if (b->whole < 0 || (size_t)b->whole >= reference->wholes.count) return false;
+    if (b->rows < 1 || b->columns < 1 || b->first < 0 || b->row_stride < 1 || b->at < 0 ||
+        b->at_row_stride < 0 || b->at_column_stride < 0)
+        return false;
+    double rows = (double)b->rows - 1, columns = (double)b->columns - 1; /* so that nothing overflows */
+    return (double)b->first + rows * (double)b->row_stride + columns < (double)count &&
+           (double)b->at + rows * (double)b->at_row_stride + columns * (double)b->at_column_stride <
+               (double)sc_whole_count(&reference->wholes.items[b->whole]);
 }

@@ -18,22 +18,14 @@ sc_treatment *sc_treatments_of(sc_arena *arena, const sc_reference *reference) {
     return treatments;
 }
 
-/* One of +-8/16 to +-15/16: exact in every floating type, and far from zero. */
-static float pattern(uint32_t seed, int64_t at) {
-    uint32_t x = ((uint32_t)at ^ seed) * 0x9e3779b1U;
-    x = (x ^ x >> 15) * 0x85ebca6bU;
-    x = (x ^ x >> 13) * 0xc2b2ae35U;
-    return (float)(8 + (x >> 28 & 7)) * (x >> 31 ? -0.0625F : 0.0625F);
-}
-
 #define STAND_IN_SIZE 0x1p-7F
 #define STIRRED_ZERO_SIZE 0x1p-4
 #define STIRRED_FRACTION 0x1p-3
 
 static double stirred(const sc_treatment *treatment, int64_t at, double value) {
     /* A norm weight has no salt: it is then right even where a rank mistakes one norm for another. */
-    if (value != 0) return value * (1 + STIRRED_FRACTION * pattern(0x5717, at));
-    return STIRRED_ZERO_SIZE * pattern((uint32_t)treatment->salt, at);
+    if (value != 0) return value * (1 + STIRRED_FRACTION * sc_pattern(0x5717, at));
+    return STIRRED_ZERO_SIZE * sc_pattern((uint32_t)treatment->salt, at);
 }
 
 bool sc_stir(const sc_steering *steering, int64_t first, sc_tensor *values) {
@@ -54,34 +46,38 @@ bool sc_stir(const sc_steering *steering, int64_t first, sc_tensor *values) {
     return changed;
 }
 
-static void fill_run(sc_tensor *gradient, int64_t index, int64_t count, uint32_t seed, int64_t at,
-                     int64_t stride) {
+static void fill_run(sc_tensor *gradient, int64_t index, const sc_fill *fill, int64_t at) {
+    int64_t count = fill->block.columns, stride = fill->block.at_column_stride;
     if (gradient->dtype != SC_F32) {
         for (int64_t i = 0; i < count; i++)
-            sc_store(gradient->data, gradient->dtype, index + i,
-                     STAND_IN_SIZE * pattern(seed, at + i * stride));
+            sc_store(gradient->data, gradient->dtype, index + i, fill->size * sc_pattern(fill->seed, at + i * stride));
         return;
     }
-    float *out = (float *)gradient->data + index;
-    for (int64_t i = 0; i < count; i++) out[i] = STAND_IN_SIZE * pattern(seed, at + i * stride);
+    float *out = (float *)gradient->data + index, size = fill->size;
+    for (int64_t i = 0; i < count; i++) out[i] = size * sc_pattern(fill->seed, at + i * stride);
+}
+
+sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int step, int64_t first, int64_t count) {
+    sc_map map = sc_map_clip(arena, &steering->map, first, count);
+    uint32_t seed = (uint32_t)sc_mix((uint64_t)step);
+    sc_fills fills = {0};
+    /* Padding stays as it is. A constant that found no place is most likely uniform in the reference too. */
+    if (sc_map_count(&map, -1) < count)
+        SC_PUSH(arena, &fills, (sc_fill){{0, 1, count, 0, count}, seed, steering->map.count ? 0 : STAND_IN_SIZE});
+    SC_EACH (sc_block, b, &map) {
+        if (steering->treatments[b->whole].uniform) b->at = b->at_row_stride = b->at_column_stride = 0;
+        SC_PUSH(arena, &fills, (sc_fill){*b, seed, STAND_IN_SIZE});
+    }
+    return fills;
 }
 
 void sc_stand_in(const sc_steering *steering, int step, int64_t first, sc_tensor *gradient) {
     sc_arena scratch = {0};
-    int64_t count = sc_tensor_count(gradient);
-    sc_map map = sc_map_clip(&scratch, &steering->map, first, count);
-    uint32_t seed = (uint32_t)sc_mix((uint64_t)step);
-    /* Padding stays as it is. A constant that found no place is most likely uniform in the reference too. */
-    if (!steering->map.count)
-        fill_run(gradient, 0, count, seed, 0, 0);
-    else if (sc_map_count(&map, -1) < count)
-        memset(gradient->data, 0, sc_tensor_bytes(gradient));
-    SC_EACH (const sc_block, b, &map) {
-        int64_t keyed = !steering->treatments[b->whole].uniform;
-        for (int64_t row = 0; row < b->rows; row++)
-            fill_run(gradient, b->first + row * b->row_stride, b->columns, seed,
-                     keyed * (b->at + row * b->at_row_stride), keyed * b->at_column_stride);
-    }
+    sc_fills fills = sc_stand_in_fills(&scratch, steering, step, first, sc_tensor_count(gradient));
+    SC_EACH (const sc_fill, fill, &fills)
+        for (int64_t row = 0; row < fill->block.rows; row++)
+            fill_run(gradient, fill->block.first + row * fill->block.row_stride, fill,
+                     fill->block.at + row * fill->block.at_row_stride);
     sc_arena_free(&scratch);
 }
 

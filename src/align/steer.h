@@ -25,6 +25,14 @@ sc_treatment *sc_treatments_of(sc_arena *arena, const sc_reference *reference);
 /* Both work on the piece's elements from `first` on. sc_stir() returns whether it changed any. */
 bool sc_stir(const sc_steering *steering, int64_t first, sc_tensor *values);
 void sc_stand_in(const sc_steering *steering, int step, int64_t first, sc_tensor *gradient);
+/* The stand-in as blocks to fill in turn, each with `size * sc_pattern(seed, place)`. */
+typedef struct {
+    sc_block block;
+    uint32_t seed;
+    float size;
+} sc_fill;
+typedef SC_VEC(sc_fill) sc_fills;
+sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int step, int64_t first, int64_t count);
 /* Equal for two steerings that give a piece of `count` elements the same values. */
 uint64_t sc_steering_key(const sc_steering *steering, int64_t count);
 

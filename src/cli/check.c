@@ -28,6 +28,8 @@ static const sc_flag flags[] = {
      "where traces and output go (default shardcheck-out)"},
     {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, check.timeout),
      "stop a launch that takes longer (default: no limit)"},
+    {"--trace", "KIND", SC_FLAG_STRING, offsetof(options, check.trace),
+ "full, sketch, or auto: full while the traces are small (default)"},
     {"--twins", "N", SC_FLAG_INTEGER, offsetof(options, check.twins),
      "reruns of the reference that measure its noise (default 1)"},
     {"--twin", "DIR", SC_FLAG_REPEATED, offsetof(options, stored_twins),

@@ -20,7 +20,9 @@ static const sc_flag flags[] = {{"-o", "DIR", SC_FLAG_STRING, offsetof(options, 
                                  "with --steer: the reference that this test or twin follows"},
                                 {"--twin", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.twin),
                                  "with --steer: this is twin N of the reference, from 1"},
-                                {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough),
+                                {"--trace", "KIND", SC_FLAG_STRING, offsetof(options, recording.plan.trace),
+ "for a steered reference: full, sketch, or auto: full while it is small (default)"},
+    {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough),
                                  "with --steer: leave the starting weights as they are"},
                                 {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout),
                                  "stop the command if it takes longer (default: no limit)"},
@@ -59,6 +61,9 @@ static sc_status run(sc_call *call, sc_error *err) {
     if (!recording.plan.steer && (recording.plan.reference || recording.plan.twin))
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
                        "`--ref` and `--twin` are for steered runs");
+    if (!recording.plan.steer && sc_equal(recording.plan.trace, "sketch"))
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
+                       "`--trace sketch` is for steered runs: only they know where each shard lies");
     const char *first = call->rest.items[0];
     bool is_quoted = call->rest.count == 1 && strchr(first, ' ') && !sc_path_exists(first);
     recording.words = is_quoted ? sc_shell_words(call->arena, first) : call->rest;

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "judge/sketches.h"
+
 static double site_noise(const sc_failure *failure, const sc_site *site, double *size) {
     const sc_trial *trial = failure->trial;
     const sc_step_evidence *evidence = &trial->evidence[failure->step];
@@ -48,6 +50,7 @@ void sc_sight_all(sc_failure *failure, sc_arena *scratch) {
                                     &trial->layout, failure->step, evidence->data_keys};
     for (size_t i = 0; i < failure->sites.count; i++) {
         const sc_site *site = &failure->sites.items[i];
+        if (sc_site_sketched(site)) continue;
         double size = 0, tolerance = site->test.count ? trial->limits.ratio * site_noise(failure, site, &size)
                                                       : INFINITY;
         if (!(tolerance < 1) || !(size > 0)) continue;
@@ -232,6 +235,7 @@ void sc_blame(sc_failure *failure) {
         trial->forward_right = true;
         return;
     }
+    if (sc_blame_by_sketches(failure)) return;
     sc_arena scratch = {0};
     sc_sight_all(failure, &scratch);
     walk_back(failure);

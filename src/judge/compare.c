@@ -4,6 +4,7 @@
 #include "align/align.h"
 #include "judge/loss.h"
 #include "judge/settings.h"
+#include "judge/sketches.h"
 
 typedef struct {
     const sc_runs *runs;
@@ -177,6 +178,7 @@ static sc_status hear(void *context, sc_error *err) {
     trial->verdict->ref = sc_strdup(&trial->verdict->arena, runs->ref->folder);
     trial->verdict->test = sc_strdup(&trial->verdict->arena, runs->test->folder);
     trial->reference = sc_reference_build(trial->arena, runs->ref);
+    SC_TRY(sc_refuse_foreign_sketches(trial, err));
     trial->layout = sc_align(trial->arena, trial->reference, runs->test, 0);
     trial->evidence = SC_NEW(trial->arena, sc_step_evidence, trial->steps + 2);
     for (size_t i = 0; i < runs->twin_count; i++) {
@@ -193,6 +195,7 @@ static sc_status hear(void *context, sc_error *err) {
     sc_check_start(trial);
     sc_check_settings(trial);
     sc_check_steering(trial);
+    sc_check_sketches(trial);
     sc_check_batches(trial);
     sc_check_randomness(trial);
     check_step_counts(trial);
@@ -204,6 +207,7 @@ static sc_status hear(void *context, sc_error *err) {
     describe_curve(trial);
     sc_decide(trial);
     describe_evidence(trial);
+    sc_finish_sketches(trial);
     return SC_OK;
 }
 

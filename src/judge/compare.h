@@ -21,6 +21,9 @@ typedef struct {
     bool pinned;      /* a set-up difference may hide a bug */
     bool dropout_off; /* for that rerun: random numbers were drawn */
     bool unseeded;    /* and the reference does not repeat itself */
+    /* With sketches: what to record in full, as in sc_plan. The verdict owns the texts; NULL if nothing. */
+    const char *ref_focus, *test_focus;
+    int focus_step;
 } sc_follow_up;
 
 sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err);

@@ -3,6 +3,7 @@
 
 #include "align/align.h"
 #include "align/place.h"
+#include "align/sketch.h"
 #include "judge/trial.h"
 
 typedef struct {
@@ -197,7 +198,7 @@ static int64_t check_whole(sc_trial *trial, const sc_whole *whole) {
         check_missing(&h, &scratch, covered);
     else
         check_test_padding(&h);
-    if (h.parts.count) check_values(&h, &scratch);
+    if (sc_parts_borrow_start(&scratch, trial->reference, &h.parts)) check_values(&h, &scratch);
     sc_arena_free(&scratch);
     return h.covered;
 }

@@ -62,6 +62,7 @@ typedef struct {
     sc_verdict *verdict;
     SC_VEC(sc_standing) standings; /* of the verdict's findings */
     sc_follow_up follow_up;
+    sc_ids suspects; /* with sketches: the wholes near the fault */
     bool forward_right; /* at the failing step: so unmatched weights and random masks did not cause it */
     int compared_steps;
 } sc_trial;

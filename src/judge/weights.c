@@ -3,7 +3,7 @@
 
 #include "align/steer.h"
 #include "judge/settings.h"
-#include "judge/trial.h"
+#include "judge/sketches.h"
 
 /* A copy that its rank never reads may fall behind: a bias that only rank 0 adds, a layer of another stage.
  */
@@ -44,6 +44,10 @@ static void check_keys(sc_trial *trial, const sc_whole *whole, const sc_treatmen
         if (copy && copy->parameter->key != piece->parameter->key && copy->map.count == piece->map.count)
             trial->sound_steps = SC_MIN(trial->sound_steps, 1);
         sc_table_put(&scratch, &by_region, sc_map_region(&piece->map, whole->index), (void *)piece);
+    }
+    if (!sc_sketches_add_up(trial, whole)) {
+        sc_arena_free(&scratch);
+        return;
     }
     sc_parts parts = live_weights(&scratch, trial, whole->index, 1);
     sc_values ref;
@@ -129,6 +133,7 @@ static bool kept_old_values(sc_arena *scratch, const sc_trial *trial, const sc_w
         break;
     }
     if (parts.count != 2) return false;
+    if (parts.items[0].entry->absent) return parts.items[0].entry->hash == parts.items[1].entry->hash;
     const sc_tensor *before = &parts.items[0].values.tensor, *after = &parts.items[1].values.tensor;
     int64_t count = sc_tensor_count(after), run = 0;
     for (int64_t i = 0; i < count && run < SC_MIN(count, 256); i++)

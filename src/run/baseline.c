@@ -20,7 +20,7 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .steer = true,
                      .stir = plan.stir,
                      .pins = plan.pins,
-                     .dropout_off = plan.dropout_off};
+                     .dropout_off = plan.dropout_off, .trace = plan.trace, .focus = plan.focus, .focus_step = plan.focus_step};
     SC_TRY(sc_launch(launcher, name, "the reference", command, plan, &trace, err));
     if (trace->steps > 0 && trace->steps < plan.steps) {
         sc_emitf(&launcher->progress,

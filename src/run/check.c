@@ -17,6 +17,11 @@ sc_status sc_check_steps(int64_t steps, sc_error *err) {
                    "`--steps` must be from 1 to %d, not %" PRId64, SC_MAX_STEPS, steps);
 }
 
+sc_status sc_check_trace_kind(const char *kind, sc_error *err) {
+    if (!kind || sc_equal(kind, "full") || sc_equal(kind, "sketch") || sc_equal(kind, "auto")) return SC_OK;
+    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `full`, `sketch` or `auto`"}, "`--trace` cannot be `%s`", kind);
+}
+
 static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
 
 static void announce(experiment *self, size_t tests) {
@@ -51,7 +56,7 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     SC_TRY(sc_runtime_install(launcher->workspace, &launcher->runtime, err));
     announce(self, tests);
     if (self->baseline.trace) return SC_OK;
-    const sc_plan plan = {.steps = options->steps, .stir = options->thorough};
+    const sc_plan plan = {.steps = options->steps, .stir = options->thorough, .trace = options->trace ? options->trace : "full"};
     return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
 }
 
@@ -90,13 +95,16 @@ static sc_status run_test(experiment *self, sc_test_run *test, sc_error *err) {
     if (!baseline->command)
         sc_verdict_note(test->verdict,
                         "the reference is a stored trace: record it again when its code or data change");
-    return test->follow_up.pinned && self->options->pin ? sc_realign(&self->launcher, baseline, test, err)
+    sc_baseline fullest = *baseline;
+    SC_TRY(sc_look_closer(&self->launcher, &fullest, test, err));
+    return test->follow_up.pinned && self->options->pin ? sc_realign(&self->launcher, &fullest, test, err)
                                                         : SC_OK;
 }
 
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
                        const sc_check_options *options, sc_verdict **verdicts, sc_error *err) {
     SC_TRY(sc_check_steps(options->steps, err));
+    SC_TRY(sc_check_trace_kind(options->trace, err));
     if (options->twins < 0 || options->twins > MOST_TWINS)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "1 twin is usually enough"},
                        "`--twins` must be from 0 to %d", MOST_TWINS);

@@ -24,8 +24,8 @@ typedef struct {
     sc_follow_up follow_up;
 } sc_test_run;
 
-/* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins and
- * dropout_off count. */
+/* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins,
+ * dropout_off, trace and the focus count. */
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
                              int twins, sc_baseline *out, sc_error *err);
 /* Reads a trace, or the reference and twins in an earlier `check`'s folder, and the twins in `more_twins`. */
@@ -36,6 +36,8 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
 sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
                          sc_error *err);
 
+/* After a verdict from sketches other than `rounding`: may replace the baseline and the test with fuller ones. */
+sc_status sc_look_closer(sc_launcher *launcher, sc_baseline *baseline, sc_test_run *test, sc_error *err);
 /* Gives the test's verdict its `after_alignment`. */
 sc_status sc_realign(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test, sc_error *err);
 
@@ -47,5 +49,6 @@ sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, c
                            sc_verdict **out, sc_error *err);
 
 sc_status sc_check_steps(int64_t steps, sc_error *err);
+sc_status sc_check_trace_kind(const char *kind, sc_error *err); /* accepts NULL */
 
 #endif

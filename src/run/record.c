@@ -78,6 +78,7 @@ sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_re
                   .has_peers = true};
     sc_strings kept = {0};
     SC_TRY(sc_check_steps(job.plan.steps, err));
+    SC_TRY(sc_check_trace_kind(job.plan.trace, err));
     if (job.plan.reference) {
         SC_TRY(follow_reference(arena, &job.plan, err));
         SC_PUSH(arena, &kept, job.plan.reference);

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "trace/sketches.h"
+
 const char *const sc_moment_names[SC_AT_COUNT] = {"start",     "weight",   "input", "label", "forward",
                                                   "recompute", "backward", "loss",  "grad",  "route"};
 
@@ -102,7 +104,7 @@ static const char *read_entry(const reader *r, sc_entry *entry) {
     if (!sc_dtype_parse(sc_json_string(field(r, "dtype"), NULL), &entry->tensor.dtype))
         return "unknown `dtype`";
     if (!sc_index_shape(field(r, "shape"), &entry->tensor.shape)) return "invalid `shape`";
-    return entry->scale > 0 && isfinite(entry->scale) ? NULL : "`scale` is not positive";
+    return entry->scale > 0 && isfinite(entry->scale) ? sc_entry_read_sketch(entry, r->line) : "`scale` is not positive";
 }
 
 static const char *check_parameter_tensor(const reader *r, const sc_entry *entry) {
@@ -187,6 +189,19 @@ static const char *on_placed(const reader *r) {
     parameter->stirred = flag(r, "stirred");
     parameter->sure = flag(r, "sure");
     parameter->key = sc_index_hash(field(r, "key"));
+    parameter->sketched = flag(r, "sketched");
+    SC_JSON_EACH (number, field(r, "map")) SC_PUSH(r->arena, &parameter->map, sc_json_integer(number, -1));
+    if (!field(r, "file")) return NULL;
+    parameter->start.absent = false; /* the reference does not have its starting values after all */
+    parameter->start.file = sc_json_integer(field(r, "file"), -1);
+    parameter->start.offset = sc_json_integer(field(r, "offset"), -1);
+    return NULL;
+}
+
+static const char *on_sketching(const reader *r) {
+    r->trace->sketched = r->record->sketched = true;
+    r->trace->focus_step = sc_json_integer(field(r, "focus_step"), 0);
+    r->trace->against = sc_index_hash(field(r, "against"));
     return NULL;
 }
 
@@ -292,7 +307,7 @@ static const struct {
               {"module", on_module},   {"pass", on_pass},           {"random", on_random},
               {"cleared", on_cleared}, {"optimizer", on_optimizer}, {"clip", on_clip},
               {"step", on_step},       {"program", on_program},     {"note", on_note},
-              {"unsure", on_unsure}};
+              {"unsure", on_unsure}, {"sketching", on_sketching}};
 
 bool sc_index_keeps(const sc_json *line) {
     SC_JSON_EACH (value, line)
@@ -315,9 +330,12 @@ const char *sc_index_apply(sc_arena *arena, sc_trace *trace, sc_record *record, 
 }
 
 bool sc_index_resolve(sc_entry *entry, const sc_step_files *files) {
+    sc_tensor stored = sc_entry_stored(entry);
+    if (entry->absent && !entry->sketch_rows) return entry->moment == SC_AT_START;
     if (entry->file < 1 || (uint64_t)entry->file > files->count || entry->offset < 0) return false;
     const sc_bytes *file = &files->items[entry->file - 1];
-    if ((uint64_t)entry->offset + sc_tensor_bytes(&entry->tensor) > file->size) return false;
-    entry->tensor.data = (void *)(file->data + entry->offset);
+    if ((uint64_t)entry->offset + sc_tensor_bytes(&stored) > file->size) return false;
+    if (entry->absent) entry->sketch = file->data + entry->offset;
+    else entry->tensor.data = (void *)(file->data + entry->offset);
     return true;
 }

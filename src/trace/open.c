@@ -3,6 +3,7 @@
 
 #include "base/hash.h"
 #include "trace/index.h"
+#include "trace/sketches.h"
 
 typedef struct {
     sc_arena *arena;
@@ -116,6 +117,7 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
             drop_unknown_ids(&group->parameters, record->parameters.count);
     }
     o->trace->steps = SC_MIN(o->trace->steps, (int)steps);
+    sc_record_blank(o->arena, record);
     mark_rehearsals(&o->rank_scratch, record);
     o->closed = true;
     return inside ? SC_OK : damaged(o, "a tensor lies outside its file", err);

@@ -20,6 +20,9 @@ typedef struct {
     const char *pins;      /* a file of pins, for a pinned rerun */
     bool dropout_off;
     const char *scratch;   /* where a steered program's own writes go instead */
+    const char *trace; /* for a reference: "full", "sketch" or "auto"; NULL is "full". Others follow it. */
+    const char *focus; /* with sketches: the modules whose weights are kept in full, a line each */
+    int64_t focus_step; /* and the step at which their activations are */
 } sc_plan;
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err);

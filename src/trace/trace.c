@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "base/threads.h"
+#include "trace/sketches.h"
 
 char *sc_trace_index_path(sc_arena *arena, const char *folder, int rank) {
     return sc_path_join(arena, folder, sc_format(arena, "rank%d.jsonl", rank));
@@ -73,9 +74,9 @@ typedef struct {
 } verification;
 
 static void queue_entry(verification *v, const sc_entry *entry) {
-    uint64_t key = sc_hash_pair(sc_hash_pair((uintptr_t)entry->tensor.data, sc_tensor_bytes(&entry->tensor)),
-                                entry->hash);
-    if (sc_table_get(&v->seen, key)) return;
+    sc_tensor stored = sc_entry_stored(entry);
+    uint64_t key = sc_hash_pair(sc_hash_pair((uintptr_t)stored.data, sc_tensor_bytes(&stored)), entry->hash);
+    if ((entry->absent && !entry->sketch) || sc_table_get(&v->seen, key)) return;
     sc_table_put(&v->arena, &v->seen, key, (void *)entry);
     SC_PUSH(&v->arena, &v->entries, entry);
 }
@@ -83,7 +84,8 @@ static void queue_entry(verification *v, const sc_entry *entry) {
 static sc_status verify_entry(void *context, size_t index, sc_error *err) {
     const verification *v = context;
     const sc_entry *entry = v->entries.items[index];
-    if (sc_trace_hash(&entry->tensor, true) == entry->hash) return SC_OK;
+    sc_tensor stored = sc_entry_stored(entry);
+    if (sc_trace_hash(&stored, true) == entry->hash) return SC_OK;
     sc_arena scratch = {0};
     sc_describe(
         err, SC_ERR_FORMAT,

@@ -38,6 +38,9 @@ typedef struct {
     int parameter, module, pass, call; /* -1 where they do not apply */
     bool output;                       /* role `out` */
     bool early;
+    bool absent;                  /* its values were not kept: see trace/sketches.h */
+    int32_t sketch_rows, buckets; /* a row for each whole that it lies in */
+    const char *sketch;           /* or NULL */
     const char *slot; /* or a route's role */
     int64_t first;    /* -1 unless the tensor is a run of its parameter */
     int64_t classes;
@@ -62,6 +65,8 @@ typedef struct {
     const sc_json *split;
     bool stirred, sure; /* see the `placed` event */
     uint64_t key;
+    bool sketched;
+    SC_VEC(int64_t) map; /* where its run found it in the reference: the numbers of its blocks */
 } sc_parameter;
 
 typedef struct {
@@ -93,6 +98,7 @@ typedef struct {
 
 typedef struct {
     int rank;
+    bool sketched;
     const char *index_path;
     SC_VEC(sc_module) modules;
     SC_VEC(sc_parameter) parameters;
@@ -106,6 +112,9 @@ typedef struct {
     int steps; /* optimizer steps that every rank finished; 0 for a program that only infers */
     bool steer, stir, pinned, dropout_off;
     int64_t twin;
+    bool sketched;      /* on any rank */
+    int64_t focus_step; /* at which some modules' activations were kept in full, or 0 */
+    uint64_t against;   /* the reference that a test's sketches are keyed to, or 0 */
     uint64_t bytes;
     sc_record *ranks;
     sc_strings notes, doubts, stir_doubts;

@@ -101,7 +101,7 @@ sc_status sc_writer_end(sc_writer *writer, sc_error *err) {
     return SC_OK;
 }
 
-static void put_type_and_shape(sc_text *out, const sc_tensor *tensor) {
+void sc_writer_put_type_and_shape(sc_text *out, const sc_tensor *tensor) {
     sc_json_put_string(out, "dtype", sc_dtypes[tensor->dtype].name);
     sc_json_open(out, "shape", '[');
     for (int axis = 0; axis < tensor->shape.axes; axis++)
@@ -122,11 +122,11 @@ sc_status sc_writer_put_tensor(sc_writer *writer, const char *label, const sc_te
         sc_table_put(writer->arena, &writer->stored, hash, place);
         writer->data_bytes += bytes;
         sc_json_open(&writer->header, place->key, '{');
-        put_type_and_shape(&writer->header, tensor);
+        sc_writer_put_type_and_shape(&writer->header, tensor);
         sc_text_printf(&writer->header, ", \"data_offsets\": [%" PRIu64 ", %" PRIu64 "]}", place->offset,
                        writer->data_bytes);
     }
-    put_type_and_shape(&writer->line, tensor);
+    sc_writer_put_type_and_shape(&writer->line, tensor);
     put_hash(&writer->line, "hash", hash);
     sc_json_put_integer(&writer->line, "file", place->file);
     sc_json_put_string(&writer->line, "key", place->key);

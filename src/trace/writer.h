@@ -14,6 +14,7 @@ int sc_writer_step(const sc_writer *writer);
 sc_text *sc_writer_begin(sc_writer *writer, const char *event, const sc_json *fields);
 /* Stores a tensor unless its bytes are there already, and adds its keys to the open line. */
 sc_status sc_writer_put_tensor(sc_writer *writer, const char *label, const sc_tensor *tensor, sc_error *err);
+void sc_writer_put_type_and_shape(sc_text *out, const sc_tensor *tensor);
 sc_status sc_writer_end(sc_writer *writer, sc_error *err);
 
 sc_status sc_writer_next_step(sc_writer *writer, sc_error *err);

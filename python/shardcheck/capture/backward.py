@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import clipping, compiled, graph, padding, state, weights
+from . import clipping, compiled, graph, padding, sketching, state, weights
 from .patching import Function, argument, with_argument, wrap
 from .plan import Plan
 from .tensors import has_values, local
@@ -127,7 +127,7 @@ def _begin(session: Session, roots: list[Any], seeds: list[Tensor | None]) -> fl
     backwards.scale = backwards.loss_scale()
     factor = 1.0
     if session.masters.optimizers():
-        factor = session.recorder.loss_factor(session.compute, backwards.scale is not None)
+        factor = backwards.latest_factor = session.recorder.loss_factor(session.compute, backwards.scale is not None)
     else:
         backwards.unscaled = True
     for index, (root, seed) in enumerate(zip(roots, seeds, strict=False)):
@@ -147,10 +147,12 @@ def _end(session: Session) -> None:
     backwards = session.backwards
     for share in list(backwards.shares):
         graph.flush(session, share)
-    for parameter in session.structure.parameters:
-        gradient = backwards.gradient(parameter)
-        if gradient is not None and has_values(gradient):
-            backwards.norms[parameter] = _norm(gradient)
+    held = ((parameter, backwards.gradient(parameter)) for parameter in session.structure.parameters)
+    gradients = {parameter: gradient for parameter, gradient in held if gradient is not None and has_values(gradient)}
+    if session.recorder.sketches():
+        backwards.norms |= sketching.norms(gradients)
+    else:
+        backwards.norms |= {parameter: _norm(gradient) for parameter, gradient in gradients.items()}
     session.masters.lookalikes.keep_gradients()
     clipping.read_adapters(session)
     for doubt in (doubt for adapter in session.adapters for doubt in adapter.doubts()):
@@ -174,6 +176,7 @@ class Backwards:
         self.session = session
         self.is_running = False
         self.factor = 1.0  # on the loss of the backward that is running
+        self.latest_factor = 1.0
         self.passes_before = 0  # the last backward
         self.shares: dict[graph.Share, None] = {}  # those that have arrived in part
         self.scale: float | None = None  # the program's own loss scale

@@ -130,9 +130,10 @@ def _enter(session: Session, module: nn.Module, args: tuple[Any, ...], kwargs: d
     elif frame.owner and frame.owner.id >= 0 and (frame.owner.detailed or node is frame.owner.root):
         frame.call = _new_call(session, node, frame.owner)
         if frame.input is not None and frame.owner.detailed:
-            graph.record(session, "forward", frame.call.fields("in"), frame.input)
+            if not session.recorder.sketches(node.id):
+                graph.record(session, "forward", frame.call.fields("in"), frame.input)
             frame.call.input_sample = sample(frame.input) if frame.owner.training else None
-    if frame.call and frame.input is not None:
+    if frame.call and frame.input is not None and not session.recorder.sketches(node.id):
         frame.edge = graph.edge_of(frame.input)
     return frame
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import compiled, masters, placements, settings, state, weights
+from . import compiled, masters, placements, settings, sketching, state, weights
 from .patching import Function, argument, with_argument, wrap
 from .plan import Plan
 from .recorder import LABELS, Fields
@@ -182,7 +182,7 @@ def _steer(session: Session, step: Step, tensor: Tensor, own: Tensor, runs: list
         _steer_sparse(session, tensor, own, runs)
         return
     given = torch.zeros_like(tensor, dtype=own.dtype) if misplaced else own
-    kept = None if misplaced else local(own).to("cpu", copy=True)
+    kept = None if misplaced or session.recorder.sketches() else local(own).to("cpu", copy=True)
     values = local(given).contiguous()
     for run in runs:
         whole = run.count == values.numel()
@@ -193,8 +193,10 @@ def _steer(session: Session, step: Step, tensor: Tensor, own: Tensor, runs: list
     def give_back() -> None:
         if tensor.grad is not given or not has_values(given):
             return
-        if kept is None:
+        if misplaced:
             tensor.grad = own
+        elif kept is None:
+            sketching.leave_something(given, session.backwards.latest_factor)
         elif bool(local(given).any()):  # some optimizers clear the gradient themselves
             overwrite(own, kept)
 

@@ -1,4 +1,4 @@
-"""The C recorder (src/align/recorder.h). Every tensor enters and leaves it through `_Host`."""
+"""The C recorder (src/align/recorder.h). Tensors enter and leave it through `_Host`, or stay on their GPU."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..library import Failure
+from .device import Location, locate
 from .tensors import local, overwrite
 
 Fields = dict[str, Any]
@@ -47,6 +48,11 @@ class _Tensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("dtype", c_int), ("shape", _Shape))
 
 
+def _describe(values: Tensor) -> _Tensor:
+    sizes = values.shape if values.dim() <= MAX_AXES else values.flatten(MAX_AXES - 1).shape
+    return _Tensor(values.data_ptr(), CODES[values.dtype], _Shape(len(sizes), (c_int64 * MAX_AXES)(*sizes)))
+
+
 class _Host:
     """A tensor's local values, contiguous and in main memory, as an `sc_tensor *`. Copied only if need be."""
 
@@ -56,9 +62,7 @@ class _Host:
         if dtype not in CODES:
             dtype = torch.float32 if values.is_floating_point() else torch.int64
         self.values = values.to("cpu", dtype, copy=private, memory_format=torch.contiguous_format).contiguous()
-        sizes = self.values.shape if self.values.dim() <= MAX_AXES else self.values.flatten(MAX_AXES - 1).shape
-        shape = _Shape(len(sizes), (c_int64 * MAX_AXES)(*sizes))
-        self._as_parameter_ = ctypes.pointer(_Tensor(self.values.data_ptr(), CODES[dtype], shape))
+        self._as_parameter_ = ctypes.pointer(_describe(self.values))
 
 
 _TENSOR, _ERROR, _FLAG = POINTER(_Tensor), POINTER(Failure), POINTER(c_bool)
@@ -70,6 +74,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "place": (c_int, c_void_p, _ERROR),
     "start": (c_int, c_void_p, c_int, c_int64, _TENSOR, _FLAG, _ERROR),
     "stand_in": (c_int, c_void_p, c_int, c_int64, _TENSOR, _ERROR),
+    "device_tensor": (c_int, c_void_p, c_char_p, _TENSOR, POINTER(Location), _FLAG, _ERROR),
+    "device_stand_in": (c_int, c_void_p, c_int, c_int64, _TENSOR, POINTER(Location), _FLAG, _ERROR),
+    "sketches": (c_bool, c_void_p, c_int),
+    "keeps_start": (c_bool, c_void_p, c_int),
     "loss_factor": (c_double, c_void_p, c_int, c_bool),
     "nudge": (None, c_void_p, _TENSOR, c_int),
     "batch": (c_int, c_void_p, c_char_p, _TENSOR, _FLAG, _ERROR),
@@ -110,7 +118,28 @@ class Recorder:
         self._call("event", _encode({"event": event, **fields}))
 
     def tensor(self, phase: str, fields: Fields, tensor: Tensor) -> None:
-        self._call("tensor", _encode({"phase": phase, **fields}), _Host(tensor))
+        text = _encode({"phase": phase, **fields})
+        if not self._on_device("device_tensor", (text,), tensor, may_copy=True):
+            self._call("tensor", text, _Host(tensor))
+
+    def sketches(self, module: int = -1) -> bool:
+        """Whether the run keeps sketches; or, given a module, whether it keeps no more of that one at this step."""
+        return bool(self._functions["sketches"](self._handle, module))
+
+    def _on_device(self, name: str, arguments: tuple[Any, ...], tensor: Tensor, may_copy: bool) -> bool:
+        """Make a call that works on the tensor where it lies, if it can."""
+        if not self.sketches():
+            return False
+        values, done = local(tensor), c_bool()
+        if values.dtype not in CODES or values.dim() > MAX_AXES:
+            return False
+        location = locate(values)
+        if location is None and may_copy and values.is_cuda:
+            values = values.contiguous()
+            location = locate(values)
+        if location is not None:
+            self._call(name, *arguments, _describe(values), location, done)
+        return done.value
 
     def parameter(self, fields: Fields, value: Tensor) -> None:
         self._call("parameter", _encode(fields), _Host(value))
@@ -120,6 +149,8 @@ class Recorder:
 
     def start(self, parameter: int, first: int, values: Tensor) -> bool:
         """Pin and stir `values` in place; True if they changed."""
+        if self._functions["keeps_start"](self._handle, parameter):
+            return False
         host, changed = _Host(values), c_bool()
         self._call("start", parameter, first, host, changed)
         if changed:
@@ -127,6 +158,8 @@ class Recorder:
         return changed.value
 
     def stand_in(self, parameter: int, first: int, gradient: Tensor) -> None:
+        if self._on_device("device_stand_in", (parameter, first), gradient, may_copy=False):
+            return
         host = _Host(gradient)
         self._call("stand_in", parameter, first, host)
         overwrite(gradient, host.values)

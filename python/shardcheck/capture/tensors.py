@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 SAMPLE_SIZE = 128
+SUMMED_AT_ONCE = 1 << 23
 MAX_NESTING = 3
 MAX_ITEMS = 64
 
@@ -100,7 +101,8 @@ def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     if values.numel() == 0:
         return (values.dtype,)
     bits = values.contiguous().view(torch.int16 if values.element_size() > 1 else torch.int8)
-    return values.dtype, len(values), int(bits.sum()), sample(bits).tolist()
+    total = sum(chunk.sum() for chunk in bits.split(SUMMED_AT_ONCE))  # a sum widens all its input first
+    return values.dtype, len(values), int(total), sample(bits).tolist()
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:

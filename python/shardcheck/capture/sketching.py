@@ -1,0 +1,34 @@
+"""What the capture does differently where the trace holds sketches: no large copy, and no wait for each tensor."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .tensors import local
+
+K = TypeVar("K")
+
+# Of the stand-in's size, which leaves about that of a real gradient.
+LEFTOVER = 2.0**-3
+
+
+def norms(gradients: dict[K, Tensor]) -> dict[K, Tensor]:
+    """Their norms, on the CPU."""
+    alike: dict[tuple[torch.device, torch.dtype], list[K]] = defaultdict(list)
+    for key, gradient in gradients.items():
+        alike[gradient.device, gradient.dtype].append(key)
+    found: dict[K, Tensor] = {}
+    for (_, dtype), keys in alike.items():
+        wide = torch.promote_types(dtype, torch.float32)
+        sizes = [torch.linalg.vector_norm(local(gradients[key]), dtype=wide) for key in keys]
+        found.update(zip(keys, torch.stack(sizes).cpu().unbind(), strict=True))
+    return found
+
+
+def leave_something(stand_in: Tensor, loss_factor: float) -> None:
+    """The program's own gradient is gone. A small one takes its place, so that one never cleared still shows."""
+    local(stand_in).mul_(LEFTOVER * loss_factor)

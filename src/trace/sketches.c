@@ -1,0 +1,91 @@
+#include "trace/sketches.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "trace/index.h"
+
+void sc_sketch_store(const sc_sketch *sketch, int buckets, float *row) {
+    for (int i = 0; i < buckets; i++) {
+        double sum = 0;
+        for (int from = i; from < SC_BUCKETS; from += buckets) sum += sketch->buckets[from];
+        row[i] = (float)sum;
+    }
+    memcpy(row + buckets, &sketch->digest, sizeof sketch->digest);
+}
+
+void sc_sketch_add_stored(sc_sketch *sum, const sc_entry *entry, int row, double scale) {
+    float values[SC_BUCKETS + SC_DIGEST_FLOATS];
+    size_t bytes = (size_t)(entry->buckets + SC_DIGEST_FLOATS) * sizeof *values;
+    uint64_t digest = 0;
+    memcpy(values, entry->sketch + (size_t)row * bytes, bytes);
+    memcpy(&digest, values + entry->buckets, sizeof digest);
+    for (int i = 0; i < entry->buckets; i++) sum->buckets[i] += scale * values[i];
+    sum->digest += digest;
+}
+
+sc_tensor sc_entry_stored(const sc_entry *entry) {
+    if (!entry->absent) return entry->tensor;
+    return (sc_tensor){(void *)entry->sketch, SC_F32, {2, {entry->sketch_rows, entry->buckets + SC_DIGEST_FLOATS}}};
+}
+
+const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line) {
+    const sc_json *of = sc_json_get(line, "sketch_of");
+    const sc_shape *stored = &entry->tensor.shape;
+    entry->absent = of || sc_json_true(sc_json_get(line, "absent"));
+    if (!of) return NULL;
+    int64_t buckets = sc_shape_last(stored) - SC_DIGEST_FLOATS;
+    if (entry->tensor.dtype != SC_F32 || stored->axes != 2 || stored->size[0] < 1 || stored->size[0] > INT32_MAX ||
+        (buckets != SC_BUCKETS && buckets != SC_ACTIVATION_BUCKETS))
+        return "a sketch has an unknown form";
+    entry->sketch_rows = (int32_t)stored->size[0];
+    entry->buckets = (int32_t)buckets;
+    bool known = sc_dtype_parse(sc_json_string(sc_json_get(of, "dtype"), NULL), &entry->tensor.dtype) &&
+                 sc_index_shape(sc_json_get(of, "shape"), &entry->tensor.shape);
+    return known ? NULL : "invalid `sketch_of`";
+}
+
+static void unmap(void *context) {
+    const sc_bytes *zeros = context;
+    munmap((void *)zeros->data, zeros->size);
+}
+
+void *sc_zeros(sc_arena *arena, size_t bytes) {
+    sc_bytes *zeros = SC_NEW(arena, sc_bytes, 1);
+    /* Mapped, and never from the heap: readers may release their pages. */
+    *zeros = (sc_bytes){mmap(NULL, bytes + 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), bytes + 1};
+    if (zeros->data == MAP_FAILED) return sc_alloc(arena, SIZE_MAX, 2); /* which reports that memory ran out */
+    sc_arena_defer(arena, unmap, zeros);
+    return (void *)zeros->data;
+}
+
+static void blank(sc_arena *arena, sc_entry *entry, sc_bytes *zeros) {
+    size_t bytes = sc_tensor_bytes(&entry->tensor);
+    if (!entry->absent) return;
+    if (!zeros->data || bytes > zeros->size) *zeros = (sc_bytes){sc_zeros(arena, 2 * bytes), 2 * bytes};
+    entry->tensor.data = (void *)zeros->data;
+}
+
+void sc_record_blank(sc_arena *arena, sc_record *record) {
+    sc_bytes zeros = {0};
+    SC_EACH (sc_parameter, parameter, &record->parameters) blank(arena, &parameter->start, &zeros);
+    SC_EACH (sc_step, step, &record->steps)
+        SC_EACH (sc_entry, entry, &step->entries) blank(arena, entry, &zeros);
+}
+
+double sc_trace_full_bytes(const sc_trace *trace) {
+    double bytes = (double)trace->bytes;
+    for (int rank = 0; rank < trace->world; rank++)
+        SC_EACH (const sc_step, step, &trace->ranks[rank].steps)
+            SC_EACH (const sc_entry, entry, &step->entries) {
+                int copies = entry->moment == SC_AT_FORWARD ? 3 : 1; /* with inputs and gradients */
+                bytes += entry->absent ? copies * (double)sc_tensor_bytes(&entry->tensor) : 0;
+            }
+    return bytes;
+}
+
+double sc_full_trace_limit(void) {
+    const char *text = getenv("SHARDCHECK_FULL_MB");
+    int64_t megabytes = 0;
+    return (text && sc_parse_integer(text, &megabytes) ? (double)megabytes : 4096) * 0x1p20;
+}

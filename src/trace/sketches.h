@@ -1,0 +1,32 @@
+/* How a trace holds sketches in place of tensors. docs/scale.md explains them.
+ *
+ * An entry whose values were not kept still has its type and shape, and reads as zeros. */
+#ifndef SC_TRACE_SKETCHES_H
+#define SC_TRACE_SKETCHES_H
+
+#include "tensor/sketch.h"
+#include "trace/trace.h"
+
+/* A stored sketch is a row of fp32: its buckets, then the digest in the room of two more. */
+enum { SC_DIGEST_FLOATS = 2, SC_ACTIVATION_BUCKETS = 128 };
+
+/* Stores a sketch as one row, folded down to `buckets`. */
+void sc_sketch_store(const sc_sketch *sketch, int buckets, float *row);
+/* Adds a row of an entry's sketch, times `scale`. The digest is added as it is. */
+void sc_sketch_add_stored(sc_sketch *sum, const sc_entry *entry, int row, double scale);
+
+/* What the file holds for an entry: its tensor, its sketch, or an empty tensor. */
+sc_tensor sc_entry_stored(const sc_entry *entry);
+/* Reads the keys `sketch_of` and `absent`. Returns what is wrong with them, or NULL. */
+const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line);
+/* Points the entries whose values were not kept at zeros. */
+void sc_record_blank(sc_arena *arena, sc_record *record);
+/* Read-only zeros that take no memory. */
+void *sc_zeros(sc_arena *arena, size_t bytes);
+
+/* About how large a full trace of the same run would be. */
+double sc_trace_full_bytes(const sc_trace *trace);
+/* The size up to which `--trace auto` keeps whole tensors. SHARDCHECK_FULL_MB overrides it. */
+double sc_full_trace_limit(void);
+
+#endif
