@@ -34,6 +34,7 @@ def check(
     timeout: float | None = None,
     thorough: bool = True,
     pin: bool = True,
+    trace: str = "auto",
     stored_twins: Sequence[Path] = (),
     progress: Callable[[str], object] | None = None,
 ) -> Verdict:
@@ -55,6 +56,7 @@ def check(
             stored_twin_count=len(stored_twins),
             progress=library.sink(progress),
             interrupt=pointer(interrupt),
+            trace=encoded(trace),
         )
         arguments = (_shell_line(ref), _shell_line(test), byref(options), byref(handle))
         try:  # on another thread, since Python handles Ctrl-C only between C calls

@@ -95,6 +95,11 @@ static sc_status align(void *context, sc_error *err) {
     sc_trace *ref = NULL, *test = NULL;
     SC_TRY(sc_trace_open(&self->arena, self->ref_path, &ref, err));
     SC_TRY(sc_trace_open(&self->arena, self->test_path, &test, err));
+    if (ref->sketched || test->sketched)
+        return sc_fail(err, SC_ERR_USAGE,
+                       (&(sc_diag){.file = ref->sketched ? ref->folder : test->folder,
+                                   .hint = "record with `--trace full`"}),
+                       "this trace holds sketches, not tensors");
     SC_TRY(choose_moment(self, SC_MIN(ref->steps, test->steps), err));
     SC_TRY(sc_trace_verify(ref, err));
     SC_TRY(sc_trace_verify(test, err));

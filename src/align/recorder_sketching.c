@@ -1,5 +1,6 @@
 /* What a recorder keeps of each tensor, in a run that is too large to record in full. */
 #include <inttypes.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "align/recorder_state.h"
@@ -19,15 +20,17 @@ static sc_status begin(sc_recorder *recorder, sc_error *err) {
     sc_text *line = sc_writer_begin(recorder->writer, "sketching", NULL);
     sc_json_put_integer(line, "focus_step", recorder->plan.focus_step);
     if (recorder->placer.reference)
-        sc_json_put_string(line, "against",
-                           sc_format(&recorder->scratch, "%016" PRIx64, sc_reference_key(recorder->placer.reference)));
+        sc_json_put_string(
+            line, "against",
+            sc_format(&recorder->scratch, "%016" PRIx64, sc_reference_key(recorder->placer.reference)));
     return sc_writer_end(recorder->writer, err);
 }
 
 sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err) {
     const sc_trace *reference = recorder->reference;
     if (!reference || !reference->sketched) return SC_OK;
-    bool twin_of_full = recorder->plan.twin && recorder->rank < reference->world && !reference->ranks[recorder->rank].sketched;
+    bool twin_of_full = recorder->plan.twin && recorder->rank < reference->world &&
+                        !reference->ranks[recorder->rank].sketched;
     return twin_of_full ? SC_OK : begin(recorder, err);
 }
 
@@ -45,12 +48,16 @@ sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err) {
         if (could_be_sketched(&parameter->start.tensor, &parameter->whole))
             bytes += (double)sc_tensor_bytes(&parameter->start.tensor);
     bool large = bytes * recorder->world * (double)(2 * plan->steps + 1) > sc_full_trace_limit();
-    return sc_equal(plan->trace, "sketch") || (large && sc_equal(plan->trace, "auto")) ? begin(recorder, err) : SC_OK;
+    return sc_equal(plan->trace, "sketch") ||
+                   (large && sc_equal(plan->trace, "auto") && getenv("SHARDCHECK_FULL_MB"))
+               ? begin(recorder, err)
+               : SC_OK;
 }
 
 static bool is_in_focus(const sc_recorder *recorder, int64_t module) {
     if (module < 0 || (size_t)module >= recorder->record.modules.count) return false;
-    return sc_table_get(&recorder->focus, sc_hash_string(recorder->record.modules.items[module].name)) != NULL;
+    return sc_table_get(&recorder->focus, sc_hash_string(recorder->record.modules.items[module].name)) !=
+           NULL;
 }
 
 static bool is_detailed(const sc_recorder *recorder, int64_t module) {
@@ -66,17 +73,19 @@ void sc_sketching_let_go(sc_steered_parameter *steered) {
     steered->held = (sc_bytes){0};
 }
 
-bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start, sc_steered_parameter *steered) {
+bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start,
+                       sc_steered_parameter *steered) {
     size_t bytes = sc_tensor_bytes(start);
-    if (!recorder->sketching || !recorder->reference || !sc_can_sketch(start->dtype) || bytes <= SKETCH_BYTES ||
-        sc_is_constant(start))
+    if (!recorder->sketching || !recorder->reference || !sc_can_sketch(start->dtype) ||
+        bytes <= SKETCH_BYTES || sc_is_constant(start))
         return false;
     /* Shared, because alignment releases the pages that it has read, and private ones would be lost. */
     void *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (copy == MAP_FAILED) return false;
     steered->held = (sc_bytes){memcpy(copy, start->data, bytes), bytes};
     sc_writer_put_type_and_shape(line, start);
-    sc_json_put_string(line, "hash", sc_format(&recorder->scratch, "%016" PRIx64, sc_trace_hash(start, false)));
+    sc_json_put_string(line, "hash",
+                       sc_format(&recorder->scratch, "%016" PRIx64, sc_trace_hash(start, false)));
     sc_json_put_bool(line, "absent", true);
     return true;
 }
@@ -84,8 +93,8 @@ bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *st
 static void put_map(sc_text *line, const sc_map *map) {
     sc_json_open(line, "map", '[');
     SC_EACH (const sc_block, b, map) {
-        const int64_t numbers[] = {b->whole, b->rows, b->columns, b->first, b->row_stride, b->at, b->at_row_stride,
-                                   b->at_column_stride};
+        const int64_t numbers[] = {b->whole,      b->rows, b->columns,       b->first,
+                                   b->row_stride, b->at,   b->at_row_stride, b->at_column_stride};
         for (size_t i = 0; i < SC_COUNT(numbers); i++) sc_json_put_integer(line, NULL, numbers[i]);
     }
     sc_json_close(line, ']');
@@ -105,7 +114,8 @@ sc_status sc_sketching_place(sc_recorder *recorder, const sc_piece *piece, sc_te
     const sc_tensor *start = sc_piece_start(piece);
     if (!recorder->sketching) return SC_OK;
     bool found = reference && steered->held.data && piece->placement == SC_BY_VALUE &&
-                 sc_map_count(&piece->map, -1) == sc_tensor_count(start) && sc_map_fits(reference, piece, &piece->map);
+                 sc_map_count(&piece->map, -1) == sc_tensor_count(start) &&
+                 sc_map_fits(reference, piece, &piece->map);
     if (found) {
         put_map(line, &piece->map);
         steered->keys = piece->map;
@@ -113,31 +123,35 @@ sc_status sc_sketching_place(sc_recorder *recorder, const sc_piece *piece, sc_te
             const sc_whole *whole = &reference->wholes.items[block->whole];
             if (!whole->sketched) steered->keys = (sc_map){0};
         }
-    } else if (!(reference && piece->map.count) && !piece->constant && could_be_sketched(start, &parameter->whole) &&
-               !is_held_in_focus(recorder, piece)) {
-        /* A reference or twin is its own measure. A test's weight that is nowhere in it only has to stay small. */
+    } else if (!(reference && piece->map.count) && !piece->constant &&
+               could_be_sketched(start, &parameter->whole) && !is_held_in_focus(recorder, piece)) {
+        /* A reference or twin is its own measure. A test's weight that is nowhere in it only has to stay
+         * small. */
         steered->keys = sc_map_declared(&recorder->arena, 0, &parameter->whole, &parameter->start);
     }
     sc_json_put_bool(line, "sketched", steered->keys.count > 0);
     if (steered->held.data && reference && !found)
-        SC_TRY(sc_writer_put_tensor(recorder->writer, sc_format(&recorder->scratch, "start:%s", parameter->name), start, err));
+        SC_TRY(sc_writer_put_tensor(recorder->writer,
+                                    sc_format(&recorder->scratch, "start:%s", parameter->name), start, err));
     return SC_OK;
 }
 
 static bool wants_backward(sc_recorder *recorder, int64_t pass, const sc_tensor *tensor) {
     enum { NONE, SCALAR, TENSOR };
-    int *seen = SC_TABLE_ITEM(&recorder->arena, &recorder->backward_seen, (uint64_t)pass, int), before = *seen;
+    int *seen = SC_TABLE_ITEM(&recorder->arena, &recorder->backward_seen, (uint64_t)pass, int),
+        before = *seen;
     *seen = SC_MAX(before, sc_tensor_count(tensor) > 1 ? TENSOR : SCALAR);
     return *seen > before;
 }
 
 /* Of each output, the sums down its columns: those add up however rows are dealt to ranks and passes. Of the
  * gradients only a pass's first, whose size the loss's noise needs. False if nothing is kept. */
-static bool order_activation(sc_recorder *recorder, const sc_json *fields, bool backward, const sc_tensor *tensor,
-                             sc_sketch_order *order) {
+static bool order_activation(sc_recorder *recorder, const sc_json *fields, bool backward,
+                             const sc_tensor *tensor, sc_sketch_order *order) {
     int64_t count = sc_tensor_count(tensor), width = backward ? count : sc_shape_last(&tensor->shape);
     if (!count || !sc_equal(sc_json_string(sc_json_get(fields, "role"), ""), "out")) return false;
-    if (backward && !wants_backward(recorder, sc_json_integer(sc_json_get(fields, "pass"), -1), tensor)) return false;
+    if (backward && !wants_backward(recorder, sc_json_integer(sc_json_get(fields, "pass"), -1), tensor))
+        return false;
     SC_PUSH(&recorder->scratch, &order->keys, (sc_block){0, count / width, width, 0, width, 0, 0, 1});
     order->buckets = SC_ACTIVATION_BUCKETS;
     return true;
@@ -167,7 +181,8 @@ sc_status sc_sketching_write(sc_recorder_call *call, sc_error *err) {
         return SC_OK;
     bool small = call->location && sc_tensor_bytes(tensor) <= LARGEST_QUEUED &&
                  sc_location_is_contiguous(tensor, call->location);
-    if (order.keys.count || small) return sc_sketcher_write(&recorder->sketcher, &order, tensor, call->location, err);
+    if (order.keys.count || small)
+        return sc_sketcher_write(&recorder->sketcher, &order, tensor, call->location, err);
     call->changed = false;
     return sc_sketcher_flush(&recorder->sketcher, err);
 }
@@ -182,8 +197,8 @@ static sc_status write_from_device(void *context, sc_error *err) {
 
 sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
                                     const sc_location *location, bool *done, sc_error *err) {
-    return sc_recorder_run_and_tell(write_from_device,
-                                    &(sc_recorder_call){recorder, fields, tensor, .location = location}, done, err);
+    return sc_recorder_run_and_tell(
+        write_from_device, &(sc_recorder_call){recorder, fields, tensor, .location = location}, done, err);
 }
 
 static sc_status fill_on_device(void *context, sc_error *err) {
@@ -194,29 +209,32 @@ static sc_status fill_on_device(void *context, sc_error *err) {
     SC_TRY(sc_sketcher_reaches(&recorder->sketcher, call->location, &call->changed, err));
     if (!call->changed) return SC_OK;
     SC_TRY(sc_recorder_steered(call, &steered, err));
-    sc_fills fills = sc_stand_in_fills(&recorder->scratch, &steered->steering, sc_writer_step(recorder->writer),
-                                       call->first, sc_tensor_count(call->values));
+    sc_fills fills =
+        sc_stand_in_fills(&recorder->scratch, &steered->steering, sc_writer_step(recorder->writer),
+                          call->first, sc_tensor_count(call->values));
     SC_EACH (const sc_fill, fill, &fills) {
         sc_patches patches = sc_block_patches(&recorder->scratch, &fill->block, call->values, call->location);
         SC_EACH (const sc_patch, patch, &patches)
-            SC_TRY(sc_cuda_fill(recorder->sketcher.cuda, call->location->stream, patch, call->values->dtype, fill->seed,
-                                fill->size, err));
+            SC_TRY(sc_cuda_fill(recorder->sketcher.cuda, call->location->stream, patch, call->values->dtype,
+                                fill->seed, fill->size, err));
     }
     return SC_OK;
 }
 
-sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *gradient,
-                                      const sc_location *location, bool *done, sc_error *err) {
-    return sc_recorder_run_and_tell(
-        fill_on_device,
-        &(sc_recorder_call){recorder, .values = gradient, .location = location, .parameter = parameter, .first = first},
-        done, err);
+sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int64_t first,
+                                      sc_tensor *gradient, const sc_location *location, bool *done,
+                                      sc_error *err) {
+    return sc_recorder_run_and_tell(fill_on_device,
+                                    &(sc_recorder_call){recorder, .values = gradient, .location = location,
+                                                        .parameter = parameter, .first = first},
+                                    done, err);
 }
 
 bool sc_recorder_keeps_start(const sc_recorder *recorder, int parameter) {
     if ((size_t)parameter >= recorder->parameters.count) return false;
     const sc_steered_parameter *steered = &recorder->parameters.items[parameter];
     bool keeps = steered->placed && !steered->pinned.count;
-    SC_EACH (const sc_block, block, &steered->steering.map) keeps &= !steered->steering.treatments[block->whole].stirred;
+    SC_EACH (const sc_block, block, &steered->steering.map)
+        keeps &= !steered->steering.treatments[block->whole].stirred;
     return keeps;
 }

@@ -7,26 +7,26 @@ typedef struct {
     bool no_thorough;
 } options;
 
-static const options defaults = {.recording.plan.steps = 3};
+static const options defaults = {.recording.plan = {.steps = 3, .trace = "auto"}};
 
-static const sc_flag flags[] = {{"-o", "DIR", SC_FLAG_STRING, offsetof(options, recording.output),
-                                 "the trace's folder; all nodes of a job may share it"},
-                                {"--steps", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.steps),
-                                 "optimizer steps to record (default 3; with --ref, as many as it has)"},
-                                {"--steer", NULL, SC_FLAG_SWITCH, offsetof(options, recording.plan.steer),
-                                 "steer the run as `check` does, and stop it after those steps"},
-                                {"--ref", "TRACE", SC_FLAG_STRING,
-                                 offsetof(options, recording.plan.reference),
-                                 "with --steer: the reference that this test or twin follows"},
-                                {"--twin", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.twin),
-                                 "with --steer: this is twin N of the reference, from 1"},
-                                {"--trace", "KIND", SC_FLAG_STRING, offsetof(options, recording.plan.trace),
- "for a steered reference: full, sketch, or auto: full while it is small (default)"},
+static const sc_flag flags[] = {
+    {"-o", "DIR", SC_FLAG_STRING, offsetof(options, recording.output),
+     "the trace's folder; all nodes of a job may share it"},
+    {"--steps", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.steps),
+     "optimizer steps to record (default 3; with --ref, as many as it has)"},
+    {"--steer", NULL, SC_FLAG_SWITCH, offsetof(options, recording.plan.steer),
+     "steer the run as `check` does, and stop it after those steps"},
+    {"--ref", "TRACE", SC_FLAG_STRING, offsetof(options, recording.plan.reference),
+     "with --steer: the reference that this test or twin follows"},
+    {"--twin", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.twin),
+     "with --steer: this is twin N of the reference, from 1"},
+    {"--trace", "KIND", SC_FLAG_STRING, offsetof(options, recording.plan.trace),
+     "for a steered reference: full, sketch, or auto: full while it is small (default)"},
     {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough),
-                                 "with --steer: leave the starting weights as they are"},
-                                {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout),
-                                 "stop the command if it takes longer (default: no limit)"},
-                                {0}};
+     "with --steer: leave the starting weights as they are"},
+    {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout),
+     "stop the command if it takes longer (default: no limit)"},
+    {0}};
 
 static void report(sc_call *call, const char *folder, const sc_recorded *recorded) {
     sc_arena *arena = call->arena;

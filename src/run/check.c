@@ -19,7 +19,8 @@ sc_status sc_check_steps(int64_t steps, sc_error *err) {
 
 sc_status sc_check_trace_kind(const char *kind, sc_error *err) {
     if (!kind || sc_equal(kind, "full") || sc_equal(kind, "sketch") || sc_equal(kind, "auto")) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `full`, `sketch` or `auto`"}, "`--trace` cannot be `%s`", kind);
+    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `full`, `sketch` or `auto`"},
+                   "`--trace` cannot be `%s`", kind);
 }
 
 static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
@@ -56,7 +57,9 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     SC_TRY(sc_runtime_install(launcher->workspace, &launcher->runtime, err));
     announce(self, tests);
     if (self->baseline.trace) return SC_OK;
-    const sc_plan plan = {.steps = options->steps, .stir = options->thorough, .trace = options->trace ? options->trace : "full"};
+    const sc_plan plan = {.steps = options->steps,
+                          .stir = options->thorough,
+                          .trace = options->trace ? options->trace : "auto"};
     return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
 }
 

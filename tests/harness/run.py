@@ -81,6 +81,7 @@ def parse_arguments():
     flags.add_argument("--seed", type=int, default=Shape.seed)
     flags.add_argument("--depth", type=int, default=Shape.depth)
     flags.add_argument("--width", type=int, default=Shape.width)
+    flags.add_argument("--trace", default="full", choices=("full", "sketch"), help="what `check` records first")
     flags.add_argument("--keep", metavar="DIR", help="keep each case's output in DIR/ID-PRECISION")
     flags.add_argument("--torchrun", action="store_true", help="use the real launcher, not the fork server")
     flags.add_argument("--shardcheck", default=SHARDCHECK, help="the executable to try")
@@ -94,10 +95,19 @@ def run_all(args, jobs, launcher):
         started = time.monotonic()
         folder = Path(args.keep or scratch) / f"{case.id}-{shape.precision}"
         folder.parent.mkdir(parents=True, exist_ok=True)
-        report = check(case, shape, launcher, folder, shardcheck=args.shardcheck, stored=stored)
+        # A stored reference cannot be recorded again, which is how sketches get to place a fault.
+        reused = stored if args.trace != "sketch" or case.verdict == "rounding" else None
+        report = check(case, shape, launcher, folder, "--trace", args.trace, shardcheck=args.shardcheck, stored=reused)
         if not args.keep and str(folder) not in stored.values():
             shutil.rmtree(folder, ignore_errors=True)
         outcome, seconds = grade(case, shape, report), time.monotonic() - started
+        if (
+            outcome == "ok"
+            and case.verdict == "rounding"
+            and args.trace == "sketch"
+            and report["evidence"] != "sketches"
+        ):
+            outcome = "FALSE ALARM"
         print(f"{outcome:15} {case.id:56} {shape.precision:8} {seconds:4.1f}s {describe(report)}", flush=True)
         return outcome
 
