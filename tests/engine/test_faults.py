@@ -76,7 +76,7 @@ def test_every_fault_is_tried():
 
 
 # The judge does not yet answer these as they should be answered.
-MISJUDGED = r"local_head.*bf16|dropout_seed.*-sp-|vocab_loss.*smoothing|grad_reduced_twice|backward_wrong|stale.*1e-10"
+MISJUDGED = r"dropout_seed.*-sp-|backward_wrong"
 
 
 def fault_cases():
@@ -123,7 +123,6 @@ SETUPS = {
 }
 
 
-@pytest.mark.xfail(reason="misjudged")
 @pytest.mark.parametrize("kind", SETUPS)
 def test_a_set_up_difference_is_named_and_hides_no_bug(kind, tmp_path):
     job = SETUPS[kind]
@@ -131,3 +130,11 @@ def test_a_set_up_difference_is_named_and_hides_no_bug(kind, tmp_path):
     assert (verdict["verdict"], verdict["findings"][0]["kind"]) == ("setup", kind), verdict["summary"]
     assert verdict["after_alignment"]["verdict"] == "rounding", verdict["after_alignment"]["summary"]
     assert check(tmp_path / "faulty", job, f"{job} tp 2 --fault grad_reduced_twice")["verdict"] == "bug"
+
+
+@pytest.mark.parametrize(("reference", "test"), [("", "tp 4"), ("tp 2", "")])
+def test_a_shard_of_nothing_but_padding_and_a_reference_that_is_padded_further(reference, test, tmp_path):
+    job = f"{SETUPS['init_by_layout']} --vocab-size 300"
+    verdict = check(tmp_path, f"{job} {reference}", f"{job} {test}")
+    assert (verdict["verdict"], verdict["findings"][0]["kind"]) == ("setup", "vocab_padding"), verdict["summary"]
+    assert verdict["after_alignment"]["verdict"] == "rounding", verdict["after_alignment"]["summary"]
