@@ -1,4 +1,4 @@
-# The front door. `make` needs a C compiler and CMake; the other targets also need Python 3.10 or later.
+# The front door. `make` and `make demo` need a C compiler and CMake; the other targets also need Python 3.10 or later.
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -9,7 +9,7 @@ TOOLS = $(abspath $(VENV))/bin
 IN_VENV = PATH="$(CURDIR)/build:$(TOOLS):$$PATH"
 C_FILES = $(shell find include src tests bench examples -name '*.[ch]' | sort)
 
-.PHONY: all configure install test test-c test-python demo lint format sanitize clean
+.PHONY: all configure install test test-c test-python demo example lint format sanitize clean
 
 all: configure
 	cmake --build build -j $(JOBS) --target shardcheck
@@ -34,8 +34,11 @@ test-c: configure
 test-python: all $(VENV)/.installed
 	$(IN_VENV) OMP_NUM_THREADS=1 python -m pytest -n $(JOBS) --dist worksteal --durations 10
 
-demo: all $(VENV)/.installed
-	$(IN_VENV) sh examples/demo.sh
+demo: all
+	PATH="$(CURDIR)/build:$$PATH" sh examples/demo.sh
+
+example: all $(VENV)/.installed
+	$(IN_VENV) sh examples/finetune.sh
 
 lint: configure $(VENV)/.installed
 	$(TOOLS)/ruff check .

@@ -1,13 +1,10 @@
 #!/bin/sh
-# Checks the fine-tuning example: healthy, then with its planted bug. It downloads DistilGPT2 (350 MB) once,
-# and keeps about 4 GB of traces in shardcheck-out.
+# Runs the six experiments, then checks a tensor-parallel run with a planted fault. All on the built-in engine.
 set -u
-program="$(dirname "$0")/finetune.py"
-parallel="torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 $program"
+shardcheck experiments -o shardcheck-out/experiments || exit
 
-echo "Tensor parallelism on two ranks, against one process:"
-shardcheck check -o shardcheck-out/healthy --ref "python $program" --test "$parallel" || exit
-
-printf '\nThe same with one sum forgotten in the backward pass of layer 3:\n'
-shardcheck check -o shardcheck-out/bug --ref shardcheck-out/healthy --test "$parallel --bug"
+job="shardcheck train --num-layers 4 --vocab-size 1024 --use-cpu-initialization --hidden-dropout 0 --attention-dropout 0"
+printf '\nOne rank against two, where one layer forgets an all-reduce in its backward pass:\n'
+shardcheck check -o shardcheck-out/fault --ref "$job" \
+    --test "$job --tensor-model-parallel-size 2 --fault input_grad_not_reduced --fault-layer 2"
 [ $? -eq 1 ]

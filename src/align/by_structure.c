@@ -120,11 +120,15 @@ static const sc_ids *namesakes(const sc_placer *placer, const sc_piece *piece) {
     return sc_wholes_named(placer->reference, name);
 }
 
+/* A module may hold several vectors that would fit. A namesake that is large enough has the first claim. */
 static bool lands_on_rival(const sc_placer *placer, const sc_piece *piece, const sc_map *map) {
     bool has_namesake = false;
     SC_EACH (const int, index, namesakes(placer, piece)) {
+        const sc_whole *whole = whole_at(placer, *index), *landed = whole_at(placer, map->items[0].whole);
         if (sc_map_count(map, *index)) return false;
-        has_namesake |= sc_whole_count(whole_at(placer, *index)) == sc_shape_count(&piece->parameter->whole);
+        has_namesake |=
+            sc_whole_count(whole) == sc_shape_count(&piece->parameter->whole) ||
+            (whole->first->record == landed->first->record && whole->first->module == landed->first->module);
     }
     return has_namesake;
 }

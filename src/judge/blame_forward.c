@@ -237,6 +237,14 @@ bool sc_blame_forward(sc_failure *f) {
            (f->sightings[site].type != SC_WRONG || f->sites.items[site].is_loss || is_forgiven(f, site)))
         site++;
     if (!is_forward(f, site)) return false;
+    const sc_module *module = f->sites.items[site].module;
+    if (strstr(module->class_name, "BatchNorm") && f->sites.items[site].output &&
+        (f->trial->evidence[f->step].data_groups > 1 ||
+         sc_micro_batches(f->trial->test, f->step) != sc_micro_batches(f->trial->ref, f->step)))
+        SC_FIND(f->trial, SC_DIFFERENCE, "global_batch", sc_module_name(module), f->step, SC_PHASE_FORWARD,
+                "it normalises each rank's or micro-batch's rows by their own statistics")
+            ->next =
+            "use `SyncBatchNorm` and one micro-batch, or put the batch norms in evaluation mode in both runs";
     pattern p = pattern_of(f, site);
     if (!blame_open_sum(f, site, &p) && !blame_reordering(f, site) && !blame_weight_layout(f, site, &p))
         blame_values(f, site, &p);

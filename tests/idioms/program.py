@@ -1,0 +1,132 @@
+"""Small programs in idioms that tests/programs does not use: program.py IDIOM PRECISION [VARIANT...]."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+IDIOM, DTYPE, VARIANTS = sys.argv[1], {"fp32": torch.float32, "bf16": torch.bfloat16}[sys.argv[2]], sys.argv[3:]
+WIDTH, VOCABULARY, ROWS, LENGTH = 32, 50, 4, 12
+
+
+class Exchange(torch.autograd.Function):
+    """Sums over the ranks in one direction."""
+
+    @staticmethod
+    def forward(ctx, x, forward):
+        ctx.forward = forward
+        return summed(x) if forward else x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (gradient if ctx.forward else summed(gradient)), None
+
+
+def summed(x):
+    x = x.clone(memory_format=torch.contiguous_format)
+    if WORLD > 1:
+        dist.all_reduce(x)
+    return x
+
+
+def own(tensor, axis=0):
+    return nn.Parameter(tensor.detach().chunk(WORLD, axis)[RANK].clone())
+
+
+def tokens(step):
+    seed = step + 100 * ("other-data" in VARIANTS)
+    data = torch.randint(VOCABULARY, (ROWS, LENGTH + 1), generator=torch.Generator().manual_seed(seed))
+    return data[:, :-1].contiguous(), data[:, 1:].contiguous()
+
+
+def entropy(logits, labels):
+    return -logits.float().log_softmax(-1).gather(-1, labels[..., None]).mean()
+
+
+class Bare(nn.Module):
+    """One module, whose weights are plain attributes. A split run keeps them transposed."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(VOCABULARY, WIDTH))
+        self.gain = nn.Parameter(torch.ones(WIDTH))
+        up, down = torch.randn(2 * WIDTH, WIDTH) * 0.2, torch.randn(WIDTH, 2 * WIDTH) * 0.2
+        self.w1 = own(up.T.contiguous(), 1) if WORLD > 1 else nn.Parameter(up)
+        self.b1 = own(torch.zeros(2 * WIDTH))
+        self.w2, self.b2 = own(down, 1), nn.Parameter(torch.zeros(WIDTH))
+
+    def forward(self, x):
+        x = self.table[x]
+        h = Exchange.apply(F.layer_norm(x, (WIDTH,), self.gain), False)
+        h = F.relu(h @ (self.w1 if WORLD > 1 else self.w1.T) + self.b1)
+        bias = self.b2 * (WORLD if "fault" in VARIANTS else 1)
+        return (x + Exchange.apply(h @ self.w2.T, True) + bias) @ self.table.T * 0.1
+
+
+class Stacked(nn.Module):
+    """Experts in one tensor of three axes, with zero biases and a learned scale for each."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH, padding_idx=0), nn.Linear(WIDTH, VOCABULARY)
+        self.weights = own(torch.randn(4, WIDTH, WIDTH) * 0.2)
+        self.biases, self.scales = own(torch.zeros(4, WIDTH)), own(torch.ones(4))
+
+    def forward(self, x):
+        x = self.embed(x)
+        h = x if "fault" in VARIANTS else Exchange.apply(x, False)
+        h = torch.tanh(torch.einsum("btd,edf->btef", h, self.weights) + self.biases) * self.scales[:, None]
+        return self.head(x + Exchange.apply(h.sum(2), True))
+
+
+class Copied(nn.Module):
+    """PyTorch's encoder, whose layers all start as copies of one."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        layer = nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, 0.1 * ("dropout" in VARIANTS), batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, x):
+        return self.head(self.encoder(self.embed(x)))
+
+
+def convolutions():
+    norm = nn.BatchNorm2d(8) if "batch-norm" in VARIANTS else nn.GroupNorm(2, 8)
+    layers = nn.Conv2d(3, 8, 3, padding=1), norm, nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 3))
+
+
+def images(step):
+    generator = torch.Generator().manual_seed(step)
+    return torch.randn(ROWS, 3, 8, 8, generator=generator).to(DTYPE), torch.randint(3, (ROWS,), generator=generator)
+
+
+def main():
+    if WORLD > 1:
+        dist.init_process_group("gloo")
+    if "no-seed" not in VARIANTS:
+        torch.manual_seed(1 if "other-seed" in VARIANTS else 0)
+    model = {"bare": Bare, "stacked": Stacked, "copied": Copied, "convolutions": convolutions}[IDIOM]().to(DTYPE)
+    if "extra-weight" in VARIANTS:
+        model.head = nn.Sequential(nn.Linear(WIDTH, WIDTH), model.head).to(DTYPE)
+    splits_batch = IDIOM in ("copied", "convolutions") and WORLD > 1
+    called = nn.parallel.DistributedDataParallel(model) if splits_batch else model
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    for step in range(4):
+        x, y = images(step) if IDIOM == "convolutions" else tokens(step)
+        if splits_batch:
+            x, y = x.chunk(WORLD)[RANK], y.chunk(WORLD)[RANK]
+        loss = entropy(called(x), y) * (0 if "zero-loss" in VARIANTS else 1)
+        optimizer.zero_grad()
+        (loss * (1.03 if splits_batch and "fault" in VARIANTS else 1)).backward()
+        optimizer.step()
+
+
+main()

@@ -1,0 +1,61 @@
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.harness.run import SHARDCHECK, describe
+
+PROGRAM = str(Path(__file__).with_name("program.py"))
+
+
+@pytest.fixture
+def check(launcher, tmp_path):
+    def run(idiom, precision, both="", test=""):
+        ref, test = (
+            shlex.join([*launcher(n), PROGRAM, idiom, precision, *more.split()])
+            for n, more in ((1, both), (2, f"{both} {test}"))
+        )
+        command = [SHARDCHECK, "check", "--json", "-o", tmp_path / "out", "--ref", ref, "--test", test]
+        return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+
+    return run
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("idiom", ["bare", "stacked", "copied", "convolutions"])
+def test_a_healthy_pair_and_a_fault(check, idiom, precision):
+    for variant, verdict in (("", "rounding"), ("fault", "bug")):
+        report = check(idiom, precision, test=variant)
+        assert report.get("verdict") == verdict, describe(report)
+
+
+@pytest.mark.parametrize(
+    ("idiom", "both", "test", "kind", "aligned"),
+    [
+        ("copied", "", "other-seed", "init_by_layout", "rounding"),
+        ("stacked", "", "other-seed", "init_by_layout", "rounding"),
+        ("copied", "no-seed", "", "init_by_layout", "rounding"),
+        ("copied", "dropout", "", "dropout_streams", "rounding"),
+        ("bare", "", "other-data", "data_order", "rounding"),
+        ("convolutions", "batch-norm", "", "global_batch", "inconclusive"),
+    ],
+)
+def test_a_set_up_difference(check, idiom, both, test, kind, aligned):
+    report = check(idiom, "fp32", both, test)
+    assert report.get("verdict") == "setup", describe(report)
+    assert (report["findings"][0]["kind"], report["after_alignment"]["verdict"]) == (kind, aligned)
+    shares = report["after_alignment"].get("shares")
+    assert bool(shares) == (aligned == "rounding")
+
+
+def test_gradients_that_are_all_zero_prove_nothing(check):
+    report = check("bare", "fp32", both="zero-loss")
+    assert (report["verdict"], report["findings"][0]["kind"]) == ("inconclusive", "zero_gradient")
+
+
+def test_a_weight_that_only_one_run_has_is_listed(check):
+    report = check("stacked", "fp32", test="extra-weight")
+    assert report["verdict"] == "inconclusive", describe(report)
+    assert "head.0.weight" in report["coverage"]["unmatched"]
