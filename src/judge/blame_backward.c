@@ -96,10 +96,14 @@ static void blame_wrong(sc_failure *f, size_t site, size_t first) {
 }
 
 /* A module's backward can spoil both of its results. Then the one that it passes on says more. */
-static int spoiled_input_gradient(const sc_failure *f, int output, double base) {
+static int spoiled_input_gradient(sc_failure *f, int output, double base) {
     for (size_t i = (size_t)output + 1; i < f->sites.count; i++)
-        if (f->sites.items[i].module == f->sites.items[output].module)
+        if (f->sites.items[i].module == f->sites.items[output].module) {
+            /* Rows that are right but not where the forward had them are another rank's. */
+            if (f->sightings[i].reordered && f->sightings[i].type != SC_TERMS)
+                f->sightings[i].type = SC_WRONG, f->sightings[i].error = 1;
             return f->sightings[i].type != SC_TERMS && is_off(&f->sightings[i], base) ? (int)i : output;
+        }
     return output;
 }
 

@@ -100,7 +100,7 @@ static pattern pattern_of(sc_failure *f, size_t site) {
 
 /* The nearest earlier weight that makes more features than reach this site, if the test cut it into plain
  * blocks. */
-static const sc_whole *plainly_cut_fused_weight(const sc_failure *f, size_t site) {
+static const sc_whole *miscut_fused_weight(const sc_failure *f, size_t site) {
     const sc_trial *trial = f->trial;
     for (size_t i = site, steps = 0; i-- > 0 && steps++ < 8;) {
         const sc_site *earlier = &f->sites.items[i];
@@ -122,7 +122,8 @@ static const sc_whole *plainly_cut_fused_weight(const sc_failure *f, size_t site
             next++;
         bool narrows = sc_shape_last(&f->sites.items[next].ref.items[0]->tensor.shape) <
                        sc_shape_last(&earlier->ref.items[0]->tensor.shape);
-        return narrows && map->count == 1 && own < sc_whole_count(whole) && f->sightings[i].type == SC_SLICES
+        return narrows && (map->count == 1 || f->sightings[site].factor < 0.5) &&
+                       own < sc_whole_count(whole) && f->sightings[i].type == SC_SLICES
                    ? whole
                    : NULL;
     }
@@ -153,11 +154,11 @@ static bool blame_weight_layout(sc_failure *f, size_t site, const pattern *p) {
     bool made_by_weights = f->sites.items[site].output && f->sites.items[site].whole >= 0;
     const sc_whole *fused =
         !made_by_weights && f->sightings[site].error > 0.3 && !(p->first_rank_right && p->others_wrong)
-            ? plainly_cut_fused_weight(f, site)
+            ? miscut_fused_weight(f, site)
             : NULL;
     if (!fused) return false;
     const char *what = sc_format(
-        f->trial->arena, "`%s` is cut into plain blocks, so each rank reads rows of one part as another",
+        f->trial->arena, "`%s` is not cut as its parts lie, so each rank reads rows of one part as another",
         fused->name);
     sc_blame_site(f, site, sc_site_maker(&f->sites.items[site]), "fused_weight_split_wrong", what);
     return true;

@@ -75,17 +75,12 @@ def test_every_fault_is_tried():
     assert {line.split()[0] for line in listed.splitlines()} == {row[0] for row in FAULTS}
 
 
-# The judge does not yet answer these as they should be answered.
-MISJUDGED = r"dropout_seed.*-sp-|backward_wrong"
-
-
 def fault_cases():
     for kind, both, layout, phases, place in FAULTS:
         fixed = "--fp16" in both or "--lr" in both  # a tiny step moves no bf16 weight
         for precision in [""] if fixed else ["", "--bf16"]:
             name = "-".join(f"{kind} {layout} {both} {precision}".replace("--", "").split())
-            marks = [pytest.mark.xfail(reason="misjudged")] if re.match(MISJUDGED, name) else []
-            yield pytest.param(kind, f"{both} {precision}", layout, phases, place, id=name, marks=marks)
+            yield pytest.param(kind, f"{both} {precision}", layout, phases, place, id=name)
 
 
 @pytest.mark.parametrize(("kind", "both", "layout", "phases", "place"), list(fault_cases()))

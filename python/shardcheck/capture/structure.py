@@ -85,7 +85,7 @@ class Structure:
         while inner := naming.wrapped(top, at_top=True):
             top = inner
         names = {name for name, _ in naming.children(top)}
-        if names and not any(child.name in names for other in self.tops for child in other.children):
+        if (names or not self.tops) and not any(child.name in names for other in self.tops for child in other.children):
             return ""
         name = naming.class_name(top)
         taken = sum(other.name.partition("#")[0] == name for other in self.tops)
