@@ -88,13 +88,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2, by name or folder")
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--length", type=int, default=32, help="tokens a row; many CPUs are slow in bf16")
     parser.add_argument("--bf16", action="store_true", help="compute in bf16, under autocast")
     parser.add_argument("--bug", action="store_true", help=f"forget one sum in the backward of layer {BUGGY_LAYER}")
     args = parser.parse_args()
 
     text = Path(__file__).with_name("text.txt").read_text(encoding="utf-8")
     tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids[0]
-    batches = tokens[: len(tokens) // 64 * 64].view(-1, 2, 32)
+    batches = tokens.unfold(0, 2 * args.length, 2 * args.length).view(-1, 2, args.length)
     model = AutoModelForCausalLM.from_pretrained(args.model, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0).train()
     model.transformer.wte.requires_grad_(False)  # half of the model, and nothing that a short text should change
     if WORLD > 1:

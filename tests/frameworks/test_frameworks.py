@@ -49,7 +49,7 @@ PAIRS = {
     "inductor": Pair("with_compile.py --backend inductor", "plain.py", "", ("grad",), "head.weight"),
     "compiled-reference": Pair("with_compile.py", "with_compile.py", "", ("grad",), "head.weight"),
 }
-# In CI each framework runs healthy in one type and faulty in the other.
+# What CI has time for.
 QUICK = {
     *((name, "bf16", False) for name in ("trainer", "accelerate", "zero3", "fsdp1", "compile-model")),
     *((name, "fp32", True) for name in ("accelerate", "zero2", "fsdp1-original", "compile-forward")),
