@@ -116,7 +116,7 @@ static const sc_ids *namesakes(const sc_placer *placer, const sc_piece *piece) {
     bool closer_before = before && (!after || common_prefix(own, before->parameter->name) >
                                                   common_prefix(own, after->parameter->name));
     const char *name = translated_name(placer, piece, closer_before ? before : after);
-    if (!name && !strpbrk(own, "0123456789")) name = own; /* only numbers mislead */
+    if (!name && own && !strpbrk(own, "0123456789")) name = own; /* only numbers mislead */
     return sc_wholes_named(placer->reference, name);
 }
 

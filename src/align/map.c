@@ -65,7 +65,7 @@ sc_map sc_map_slice(sc_arena *arena, int whole, const sc_shape *shape, int axis,
         if (i > axis) inner *= shape->size[i];
     }
     sc_map map = {0};
-    if (count > 0)
+    if (count > 0 && axis >= 0)
         SC_PUSH(arena, &map,
                 (sc_block){whole, outer, count * inner, 0, count * inner, first * inner,
                            shape->size[axis] * inner, 1});

@@ -74,8 +74,8 @@ static column_maps column_candidates(const attempt *a, const sc_entry *entry, in
             if (map.count && width != a->ref.width) add_candidate(arena, remembered, map);
         }
     if (width == a->ref.width) return candidates;
-    for (size_t i = remembered->count; i-- > 0 && candidates.count < REMEMBERED;)
-        add_candidate(arena, &candidates, remembered->items[i]);
+    for (size_t i = remembered->count; i > 0 && candidates.count < REMEMBERED; i--)
+        add_candidate(arena, &candidates, remembered->items[i - 1]);
     int64_t shards = (a->ref.width + width - 1) / width;
     for (int64_t i = 0; i < SC_MIN(shards, 64); i++) {
         int64_t at = (entry->rank + i) % shards * width;
@@ -141,8 +141,8 @@ static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, con
     row_maps *known = SC_TABLE_ITEM(relater->arena, &relater->row_maps, key, row_maps);
     column_maps candidates = column_candidates(a, entry, best.rows.width);
     SC_EACH (const sc_map, columns, &candidates)
-        for (size_t i = known->count; i-- > 0 && i + REMEMBERED >= known->count;)
-            keep_better(a, &best, columns, known->items[i]);
+        for (size_t back = 1; back <= SC_MIN(known->count, REMEMBERED); back++)
+            keep_better(a, &best, columns, known->items[known->count - back]);
     if (best.right) return best;
     if (!known->count && best.rows.count == a->ref.count)
         SC_EACH (const sc_map, columns, &candidates)

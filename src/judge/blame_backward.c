@@ -30,13 +30,11 @@ static bool only_terms_fail(const sc_failure *f) {
 }
 
 static bool crosses_ranks(const sc_failure *f, size_t site) {
-    size_t before = site;
-    while (before > 0 &&
-           (--before, f->sightings[before].type == SC_UNRELATED || !f->sites.items[before].backward) &&
-           f->sites.items[before].backward) {
-    }
+    size_t before = site - 1;
+    while (before > 0 && f->sites.items[before].backward && f->sightings[before].type == SC_UNRELATED)
+        before--;
     const sc_site *a = &f->sites.items[before], *b = &f->sites.items[site];
-    return a->test.count && b->test.count &&
+    return a->backward && a->test.count && b->test.count &&
            a->test.items[0].entries.items[0]->rank != b->test.items[0].entries.items[0]->rank;
 }
 
@@ -45,7 +43,7 @@ static void blame_scaled(sc_failure *f, size_t site, double base) {
     const char *kind = "unexplained";
     if (factor > 1 && sc_layout_explains(f->trial, factor, 0.05)) kind = "grad_reduced_twice";
     if (factor < 1 && sc_layout_explains(f->trial, factor, 0.05)) kind = "grad_wrong_divisor";
-    if (crosses_ranks(f, site)) kind = "stage_grad_rescaled";
+    if (site > 0 && crosses_ranks(f, site)) kind = "stage_grad_rescaled";
     const sc_site *own = &f->sites.items[site];
     const char *what = sc_format(f->trial->arena, "the gradient of its %s is %.4g times the right one",
                                  own->output ? "output" : "input", factor);

@@ -89,11 +89,10 @@ bool sc_blame_clip(sc_failure *f) {
          theirs_known = !isnan(sc_trace_step(trial->ref, 0, f->step)->max_norm);
     bool unclipped =
         !ours_known && l.unclipped2 > 0 && near(sqrt(l.clipped2), sqrt(l.unclipped2), 0.05) && f->factor > 1;
-    if (l.odd_one && after_idle_step) {
+    if (l.odd_one && !after_idle_step) return false;
+    if (l.odd_one) {
         report(f, SC_FAILURE, "clip_on_one_rank", l.odd_one->name,
                "on some ranks this gradient is not clipped by the same factor as the others");
-    } else if (l.odd_one) {
-        return false;
     } else if (!uniform || (local && f->factor > 1)) {
         report(f, SC_FAILURE, "grad_norm_partial", "grad_norm",
                "the gradients are right, but each rank clips by the norm of its own part");

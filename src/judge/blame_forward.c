@@ -51,8 +51,8 @@ static bool is_forgiven(const sc_failure *f, size_t site) {
 /* The start of the run of unreduced sums that leads up to a site, or -1. */
 static int open_sum_before(const sc_failure *f, size_t site) {
     int start = -1;
-    for (size_t i = site; i-- > 0 && f->sightings[i].type != SC_COPIES && f->sightings[i].type != SC_SLICES;)
-        if (f->sightings[i].type == SC_TERMS && f->sites.items[i].output) start = (int)i;
+    for (int i = (int)site - 1; i >= 0 && f->sightings[i].type < SC_SLICES; i--)
+        if (f->sightings[i].type == SC_TERMS && f->sites.items[i].output) start = i;
     return start;
 }
 

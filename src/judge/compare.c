@@ -78,6 +78,29 @@ static void check_enough_was_tested(sc_trial *trial) {
             ->next = "check with starting weights, data and a precision that give gradients";
 }
 
+/* Free runs drift apart, so their later steps convict nobody. But a gross difference must not pass as
+ * rounding. */
+static void check_free_steps(sc_trial *trial) {
+    double *errors = SC_NEW(trial->arena, double, sc_trial_wholes(trial));
+    for (int step = 2; step <= trial->comparable_steps; step++) {
+        size_t count = 0;
+        for (int whole = 0; whole < sc_trial_wholes(trial); whole++) {
+            const sc_gradient *gradient = &trial->evidence[step].gradients[whole];
+            if (gradient->telling) errors[count++] = gradient->error / gradient->size;
+        }
+        double typical = sc_median(errors, count), limit = trial->limits.unit < 1e-6 ? 0.02 : 0.25;
+        if (typical <= limit) continue;
+        sc_finding *finding = SC_FIND(trial, SC_GAP, "unexplained", NULL, step, SC_PHASE_GRAD,
+                                      "the runs were only watched, and have parted by step %d: a bug, or "
+                                      "rounding that training has blown up",
+                                      step);
+        finding->error = typical;
+        finding->limit = limit;
+        finding->next = "use `shardcheck check`, which keeps the runs in lock step";
+        return;
+    }
+}
+
 static sc_status check_training(sc_trial *trial, sc_error *err) {
     SC_TRY(sc_measure_noise(trial, err));
     bool well = true;
@@ -91,6 +114,7 @@ static sc_status check_training(sc_trial *trial, sc_error *err) {
         if (step <= trial->comparable_steps) sc_check_token_losses(trial, step);
         if (step <= trial->comparable_steps + 1) sc_check_copies(trial, step);
     }
+    if (well && !trial->steered) check_free_steps(trial);
     if (well && trial->compared_steps) check_enough_was_tested(trial);
     if (trial->maybe_unreduced && sc_trial_first(trial, SC_FAILURE) &&
         sc_trial_first(trial, SC_FAILURE)->phase == SC_PHASE_GRAD)

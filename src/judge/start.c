@@ -19,7 +19,7 @@ static bool outside_map_matters(const sc_layout *layout, const sc_piece *piece, 
     sc_arena scratch = {0};
     sc_parts parts = {0};
     sc_piece_parts(&scratch, layout, piece, SC_AT_GRAD, 1, &parts);
-    bool matters = !parts.count && !piece->parameter->trainable;
+    bool matters = false;
     SC_EACH (const sc_part, part, &parts)
         for (int64_t i = sc_tensor_count(&part->values.tensor); i-- > 0 && !matters;) {
             if (sc_tensor_at(&part->values.tensor, i) == 0) continue;
@@ -56,7 +56,7 @@ static void report_padding(const holding *h, int64_t extra, bool matters) {
                        extra > 0 ? "it is larger in the test" : "it is smaller in the test");
         return;
     }
-    if (!matters && h->trial->steps) {
+    if (!matters && h->trial->steps && h->whole->first->parameter->trainable) {
         sc_verdict_note(h->trial->verdict,
                         "`%s` is padded differently; the padding has no gradient, so it changes nothing",
                         h->whole->name);

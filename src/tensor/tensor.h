@@ -23,7 +23,9 @@ static inline int64_t sc_shape_count(const sc_shape *shape) {
     return count;
 }
 
-static inline int64_t sc_shape_last(const sc_shape *shape) { return shape->axes ? shape->size[shape->axes - 1] : 1; }
+static inline int64_t sc_shape_last(const sc_shape *shape) {
+    return shape->axes > 0 && shape->axes <= SC_MAX_AXES ? shape->size[shape->axes - 1] : 1;
+}
 
 static inline bool sc_shape_equal(const sc_shape *a, const sc_shape *b) {
     return a->axes == b->axes && memcmp(a->size, b->size, (size_t)a->axes * sizeof *a->size) == 0;
@@ -35,6 +37,8 @@ static inline size_t sc_tensor_bytes(const sc_tensor *tensor) {
     return (size_t)sc_tensor_count(tensor) * sc_dtypes[tensor->dtype].size;
 }
 
-static inline double sc_tensor_at(const sc_tensor *tensor, int64_t index) { return sc_load(tensor->data, tensor->dtype, index); }
+static inline double sc_tensor_at(const sc_tensor *tensor, int64_t index) {
+    return sc_load(tensor->data, tensor->dtype, index);
+}
 
 #endif

@@ -104,7 +104,8 @@ static const char *read_entry(const reader *r, sc_entry *entry) {
     if (!sc_dtype_parse(sc_json_string(field(r, "dtype"), NULL), &entry->tensor.dtype))
         return "unknown `dtype`";
     if (!sc_index_shape(field(r, "shape"), &entry->tensor.shape)) return "invalid `shape`";
-    return entry->scale > 0 && isfinite(entry->scale) ? sc_entry_read_sketch(entry, r->line) : "`scale` is not positive";
+    return entry->scale > 0 && isfinite(entry->scale) ? sc_entry_read_sketch(entry, r->line)
+                                                      : "`scale` is not positive";
 }
 
 static const char *check_parameter_tensor(const reader *r, const sc_entry *entry) {
@@ -252,9 +253,9 @@ static const char *on_cleared(const reader *r) {
     while (step->first_kept < step->entries.count && step->entries.items[step->first_kept].pass < before)
         step->first_kept++;
     r->step->overflows += flag(r, "overflow");
-    for (size_t i = r->record->passes.count; i-- > 0 && r->record->passes.items[i].step == r->step_number;) {
+    for (size_t i = r->record->passes.count; i-- > 0;) {
         sc_pass *pass = &r->record->passes.items[i];
-        if (pass->cleared) break;
+        if (pass->cleared || pass->step != r->step_number) break;
         pass->cleared = pass->id < before;
     }
     return NULL;
@@ -307,7 +308,7 @@ static const struct {
               {"module", on_module},   {"pass", on_pass},           {"random", on_random},
               {"cleared", on_cleared}, {"optimizer", on_optimizer}, {"clip", on_clip},
               {"step", on_step},       {"program", on_program},     {"note", on_note},
-              {"unsure", on_unsure}, {"sketching", on_sketching}};
+              {"unsure", on_unsure},   {"sketching", on_sketching}};
 
 bool sc_index_keeps(const sc_json *line) {
     SC_JSON_EACH (value, line)
@@ -335,7 +336,9 @@ bool sc_index_resolve(sc_entry *entry, const sc_step_files *files) {
     if (entry->file < 1 || (uint64_t)entry->file > files->count || entry->offset < 0) return false;
     const sc_bytes *file = &files->items[entry->file - 1];
     if ((uint64_t)entry->offset + sc_tensor_bytes(&stored) > file->size) return false;
-    if (entry->absent) entry->sketch = file->data + entry->offset;
-    else entry->tensor.data = (void *)(file->data + entry->offset);
+    if (entry->absent)
+        entry->sketch = file->data + entry->offset;
+    else
+        entry->tensor.data = (void *)(file->data + entry->offset);
     return true;
 }
