@@ -101,7 +101,7 @@ def command(args, case, stored):
     if args.on_cpu:
         program = [ROOT / "tests/megatron/on_cpu.py", *program]
     check = [args.shardcheck, "check", "--json", "--timeout", args.timeout, "-o", args.output / case.name]
-    check += [*case.layout.split(), *(["--ref", stored] if stored else [])]
+    check += ["--trace", args.trace, *case.layout.split(), *(["--ref", stored] if stored else [])]
     return [*map(str, [*check, "--", *program]), *f"{COMMON} {flags} {case.flags}".split(), *args.flags]
 
 
@@ -144,6 +144,7 @@ def main():
     parser.add_argument("-k", default="", help="only the cases whose names match, and those that they need")
     parser.add_argument("-j", type=int, default=4)
     parser.add_argument("-o", dest="output", type=Path, default=Path("build/megatron"))
+    parser.add_argument("--trace", default="auto", help="as for `check`")
     parser.add_argument("--timeout", type=int, default=300)
     parser.add_argument("--shardcheck", type=Path, default=ROOT / "build/shardcheck")
     parser.add_argument("--on-cpu", action="store_true")

@@ -17,7 +17,7 @@ static uint64_t key_of(uint64_t type, uint64_t a, uint64_t b) {
 
 typedef struct {
     uint64_t set; /* of the wholes in and under the module */
-    int count, lowest;
+    int count, lowest, highest;
 } holding;
 
 static holding *holdings_of(sc_arena *arena, const sc_record *record, const sc_pieces *pieces) {
@@ -32,6 +32,7 @@ static holding *holdings_of(sc_arena *arena, const sc_record *record, const sc_p
                     if (sc_table_get(&seen, pair)) break;
                     sc_table_put(&scratch, &seen, pair, held);
                     held[up].lowest = held[up].count++ ? SC_MIN(held[up].lowest, block->whole) : block->whole;
+                    held[up].highest = SC_MAX(held[up].highest, block->whole);
                     held[up].set += sc_mix((uint64_t)block->whole + 1);
                 }
     sc_arena_free(&scratch);
@@ -80,6 +81,7 @@ sc_identity *sc_identities(sc_arena *arena, const sc_layout *layout, int rank) {
         /* A tied weight serves two modules; what they take tells them apart. */
         *identity = (sc_identity){
             .lookup = !takes_floats[module->id], .whole = -1, .depth = parent ? parent->depth + 1 : 0};
+        identity->last_inside = piece || !own->count ? -1 : own->highest;
         if (own->count)
             SC_PUSH(arena, &identity->keys, key_of(KEY_HOLDS, own->set, own->count <= 2 && identity->lookup));
         if (piece) add_own_keys(arena, identity, piece);
@@ -159,12 +161,21 @@ static void number_turns(sc_arena *arena, sc_counterpart *counterpart) {
     }
 }
 
+/* A pipeline stage's part of a container begins as the whole one does, but ends elsewhere. */
+static bool any_ends_alike(const mention *own, const mentions *list) {
+    SC_EACH (const mention, m, list)
+        if (m->identity->last_inside < 0 || m->identity->last_inside == own->identity->last_inside)
+            return true;
+    return own->identity->last_inside < 0;
+}
+
 static void find_counterparts(sc_arena *arena, sc_site *site, const mention *own, const sc_table *test) {
     sc_table seen = {0};
     sc_ids depths = {0};
     SC_EACH (const uint64_t, key, &own->identity->keys) {
         const mentions *list = sc_table_get(test, sc_hash_pair(*key, own->position));
-        for (size_t i = 0; list && i < list->count; i++) {
+        if (!list || (site->output && !any_ends_alike(own, list))) continue;
+        for (size_t i = 0; i < list->count; i++) {
             const mention *m = &list->items[i];
             /* One input gradient of a fused layer is the sum of several of the reference's. */
             if (sc_table_get(&seen, (uintptr_t)m->entry) ||

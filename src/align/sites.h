@@ -36,6 +36,7 @@ typedef struct {
     sc_keys keys;
     bool lookup, fused;
     int whole, depth;
+    int last_inside; /* a container's last whole, or -1 */
 } sc_identity;
 sc_identity *sc_identities(sc_arena *arena, const sc_layout *layout, int rank);
 

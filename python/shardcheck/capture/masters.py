@@ -117,12 +117,14 @@ class Masters:
         return [node for top in self.session.structure.tops for node in top.tree()]
 
     def _search_models(self, wanted: set[int]) -> None:
-        """Name the models that hold these tensors but have not been called yet."""
+        """Name the models that hold these tensors, or what they are copies of, but have not been called yet."""
         structure = self.session.structure
+        views = {id(master): view for adapter in self.session.adapters for master, view in adapter.masters()}
+        memories = {memory_of(views.get(key, tensor)) for key, tensor in self._unknown().items()}
         models = naming.live_models()
         for model in models:
-            held = (id(part.tensor) for module in model for part in structure.parts(module).values())
-            if not wanted.isdisjoint(held):
+            held = (part for module in model for part in structure.parts(module).values())
+            if any(id(p.tensor) in wanted or (has_values(p.read()) and memory_of(p.read()) in memories) for p in held):
                 structure.adopt(model[0], models)
         structure.declare(self._nodes(), only=wanted)
 
