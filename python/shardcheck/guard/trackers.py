@@ -48,6 +48,7 @@ def silence(scratch: str) -> None:
         MLFLOW_DISABLE_TELEMETRY="true",
         COMET_START_ONLINE="0",
         COMET_DISABLE_AUTO_LOGGING="1",
+        COMET_AUTO_LOG_ENV_DETAILS="false",  # it would probe for a cloud, even offline
         COMET_ERROR_TRACKING_ENABLE="false",
         COMET_OFFLINE_DIRECTORY=scratch,
         NEPTUNE_MODE="debug",
