@@ -79,10 +79,11 @@ typedef struct sc_check_options {
     size_t stored_twin_count;
     sc_sink progress;
     const volatile int *interrupt; /* once this is not 0, the commands are stopped; may be NULL */
-    const char *trace; /* "full", "sketch" or "auto"; NULL is "auto" */
+    const char *trace;             /* "full", "sketch" or "auto"; NULL is "auto" */
+    int64_t from_step; /* the first step to compare; 0 for the first, or a stored reference's own */
 } sc_check_options;
 #define SC_CHECK_DEFAULTS                                                                                    \
-    {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL, NULL}
+    {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL, NULL, 0}
 
 /* Runs two shell commands for a few steps, and judges them. `ref` may also be the folder of a stored
  * reference, and `options` may be NULL. It installs no signal handler, and leaves no process behind. */

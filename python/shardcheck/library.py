@@ -59,6 +59,7 @@ class CheckOptions(ctypes.Structure):
         ("progress", Sink),
         ("interrupt", POINTER(c_int)),
         ("trace", c_char_p),
+        ("from_step", c_int64),
     )
 
 

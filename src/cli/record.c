@@ -1,5 +1,6 @@
 #include "run/record.h"
 #include "cli/cli.h"
+#include "judge/replicas.h"
 #include "report/overview.h"
 
 typedef struct {
@@ -14,6 +15,10 @@ static const sc_flag flags[] = {
      "the trace's folder; all nodes of a job may share it"},
     {"--steps", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.steps),
      "optimizer steps to record (default 3; with --ref, as many as it has)"},
+    {"--from-step", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.from_step),
+     "the first of them (default 1; with --ref, the same as it)"},
+    {"--watch-replicas", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.watch_replicas),
+     "only hash the weights, every Nth step, and report copies that differ"},
     {"--steer", NULL, SC_FLAG_SWITCH, offsetof(options, recording.plan.steer),
      "steer the run as `check` does, and stop it after those steps"},
     {"--ref", "TRACE", SC_FLAG_STRING, offsetof(options, recording.plan.reference),
@@ -51,6 +56,12 @@ static void report(sc_call *call, const char *folder, const sc_recorded *recorde
     if (call->json) sc_emit(&call->out, json.data);
 }
 
+static sc_status report_replicas(sc_call *call, const char *folder, sc_error *err) {
+    sc_verdict *verdict = NULL;
+    SC_TRY(sc_judge_replicas(call->arena, folder, &verdict, err));
+    return sc_cli_report(call, verdict, err);
+}
+
 static sc_status run(sc_call *call, sc_error *err) {
     const options *given = call->options;
     sc_recording recording = given->recording;
@@ -64,6 +75,9 @@ static sc_status run(sc_call *call, sc_error *err) {
     if (!recording.plan.steer && sc_equal(recording.plan.trace, "sketch"))
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
                        "`--trace sketch` is for steered runs: only they know where each shard lies");
+    if (recording.plan.watch_replicas && (recording.plan.steer || recording.plan.from_step))
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "leave out `--steer` and `--from-step`"},
+                       "`--watch-replicas` watches a whole run, and changes nothing in it");
     const char *first = call->rest.items[0];
     bool is_quoted = call->rest.count == 1 && strchr(first, ' ') && !sc_path_exists(first);
     recording.words = is_quoted ? sc_shell_words(call->arena, first) : call->rest;
@@ -73,6 +87,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     recording.interrupt = sc_cli_catch_signals();
     sc_recorded recorded;
     SC_TRY(sc_recording_run(call->arena, &recording, &recorded, err));
+    if (recording.plan.watch_replicas) return report_replicas(call, recording.output, err);
     report(call, recording.output, &recorded);
     return SC_OK;
 }

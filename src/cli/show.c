@@ -1,5 +1,7 @@
 #include "cli/cli.h"
+#include "judge/replicas.h"
 #include "report/overview.h"
+#include "trace/replica_log.h"
 
 static const sc_flag flags[] = {{"--tensors", NULL, SC_FLAG_SWITCH, 0, "list every recorded tensor"}, {0}};
 
@@ -8,6 +10,11 @@ static sc_status run(sc_call *call, sc_error *err) {
     if (call->operands.count != 1)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "`shardcheck show shardcheck-out/ref`"},
                        "`show` needs one trace");
+    if (sc_holds_replica_logs(call->arena, call->operands.items[0])) {
+        sc_verdict *verdict = NULL;
+        SC_TRY(sc_judge_replicas(call->arena, call->operands.items[0], &verdict, err));
+        return sc_cli_report(call, verdict, err);
+    }
     const bool *tensors = call->options;
     sc_trace *trace = NULL;
     SC_TRY(sc_trace_open(call->arena, call->operands.items[0], &trace, err));

@@ -38,6 +38,7 @@ static const sc_engine_config defaults = {
     .log_interval = 1,
     .eval_interval = 1000,
     .eval_iterations = 1,
+    .fault_step = 1,
     .fault_layer = -1,
 };
 

@@ -53,6 +53,7 @@ typedef struct {
     bool mask_end_of_document;
     int64_t log_interval, eval_interval, eval_iterations, exit_interval;
     const char *fault;
+    int64_t fault_step;  /* the first iteration that has it */
     int64_t fault_layer; /* -1: every layer */
     int64_t threads;     /* for all ranks together; 0: every core */
     sc_strings ignored;  /* flags that were given and have no effect */

@@ -100,6 +100,7 @@ static const flag flags[] = {
     {"--eval-iters", INTEGER, FIELD(eval_iterations), "batches in an evaluation (1)", 0, WIDE},
 
     {"--fault", TEXT, FIELD(fault), "plant one of the bugs below", .choices = "KIND"},
+    {"--fault-step", INTEGER, FIELD(fault_step), "from this iteration on", 1, LONG},
     {"--fault-layer", INTEGER, FIELD(fault_layer), "in this layer only, counted from 0", 0, LONG},
     {"--threads", INTEGER, FIELD(threads), "cores for all ranks together (all)", 1, 256},
 };
@@ -272,7 +273,8 @@ static int by_text(const void *a, const void *b) {
 /* A fault is no setting: a real bug is not listed among a job's arguments either. Nor are the flags that
  * change only the speed or the order of sums. */
 static bool is_setting(const flag *row) {
-    static const char *const others[] = {"--fault", "--fault-layer", "--threads", "--exact", "--collective"};
+    static const char *const others[] = {"--fault",   "--fault-step", "--fault-layer",
+                                         "--threads", "--exact",      "--collective"};
     return !find_name(row->name, others, SC_COUNT(others));
 }
 

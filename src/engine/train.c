@@ -18,6 +18,7 @@ typedef struct {
     const sc_sink *log;
     sc_engine_result *result;
     sc_plan plan;
+    const sc_seams *seams;
     void *memory;
     size_t memory_size;
     pthread_mutex_t gate; /* held while the threads are started */
@@ -51,6 +52,7 @@ static void evaluate(worker *self, sc_data_set set, const char *where) {
 
 static void train_step(worker *self) {
     sc_rank *rank = &self->rank;
+    if (rank->iteration + 1 == rank->config->fault_step) rank->seams = self->job->seams;
     double start = sc_seconds(), loss = sc_run_batch(rank, SC_TRAIN_SET, rank->iteration++);
     double norm = sc_optimizer_step(rank), seconds = sc_seconds() - start;
     if (!reports(self)) return;
@@ -140,7 +142,8 @@ static worker *create_workers(job *self) {
     int cores = config->threads ? (int)config->threads : sc_core_count();
     bool spin = count <= cores;
     sc_route route = config->order == SC_ORDER_TREE ? SC_ROUTE_TREE : SC_ROUTE_RING;
-    const sc_seams *seams = sc_fault_seams(&self->arena, config);
+    self->seams = sc_fault_seams(&self->arena, config);
+    const sc_seams *seams = config->fault_step > 1 ? &sc_sound_seams : self->seams;
     sc_group *world = sc_group_create(&self->arena, count, spin);
     worker *workers = SC_NEW(&self->arena, worker, count);
     for (int index = 0; index < count; index++) {

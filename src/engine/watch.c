@@ -5,15 +5,17 @@
 
 #include "align/recorder.h"
 #include "base/json.h"
+#include "engine/replica_watch.h"
 
 enum { FIELDS_BYTES = 1024, BYTES_PER_ID = 12 };
 
 typedef struct sc_watch {
     const sc_plan *plan;
     sc_recorder *recorder;
+    sc_replica_log *replicas;
     sc_arena pins;
     sc_error error;
-    bool open;
+    bool open, leading_in;
     int64_t steps;
     int passes, calls;
     char *fields; /* the JSON of the event being written */
@@ -24,6 +26,7 @@ typedef struct sc_watch {
 static void release(void *context) {
     sc_watch *watch = context;
     if (watch->recorder) sc_recorder_free(watch->recorder);
+    sc_replica_log_free(watch->replicas);
     sc_arena_free(&watch->pins);
 }
 
@@ -44,7 +47,7 @@ const sc_error *sc_watch_error(const sc_rank *rank) {
 }
 
 bool sc_watch_satisfied(const sc_rank *rank) {
-    return rank->watch && rank->watch->plan->stop && !rank->watch->open;
+    return rank->watch && rank->watch->plan->stop && !rank->watch->open && !rank->watch->leading_in;
 }
 
 static bool recording(const sc_rank *rank) { return rank->watch && rank->watch->open && rank->training; }
@@ -184,9 +187,9 @@ static void mask_padding(sc_rank *rank) {
     }
 }
 
-void sc_watch_begin(sc_rank *rank) {
+static void begin_record(sc_rank *rank) {
     sc_watch *watch = rank->watch;
-    if (!watch) return;
+    watch->leading_in = false;
     watch->open = true;
     if (!keep(watch, sc_recorder_open(rank->config->plan, rank->world.index, rank->world.size,
                                       &watch->recorder, &watch->error)))
@@ -194,6 +197,11 @@ void sc_watch_begin(sc_rank *rank) {
     say(watch, "{\"event\":\"program\",\"framework\":\"shardcheck\",\"version\":\"%s\",\"device\":\"cpu\"}",
         sc_version());
     send_event(watch);
+    if (rank->updates) {
+        say(watch, "{\"event\":\"lead_in\",\"steps\":%lld,\"moved\":%s}", (long long)rank->updates,
+            watch->plan->steer ? "false" : "true");
+        send_event(watch);
+    }
     SC_EACH (sc_part *, part, &rank->parts) declare_part(watch, *part);
     SC_EACH (sc_weight *, weight, &rank->weights) declare_weight(rank, *weight);
     if (watch->plan->steer) (void)ATTEMPT(watch, sc_recorder_place(watch->recorder, &watch->error));
@@ -202,8 +210,45 @@ void sc_watch_begin(sc_rank *rank) {
     record_weights(rank);
 }
 
+static void hash_replicas(sc_rank *rank) {
+    sc_watch *watch = rank->watch;
+    if (watch->error.status == SC_OK)
+        (void)keep(watch, sc_hash_replicas(watch->replicas, rank, &watch->error));
+}
+
+void sc_watch_begin(sc_rank *rank) {
+    sc_watch *watch = rank->watch;
+    if (!watch) return;
+    if (watch->plan->watch_replicas) {
+        (void)keep(watch, sc_replica_log_open(rank->config->plan, rank->world.index, rank->world.size,
+                                              &watch->replicas, &watch->error));
+        hash_replicas(rank);
+    } else if (watch->plan->from_step > 1) {
+        watch->leading_in = true;
+    } else {
+        begin_record(rank);
+    }
+}
+
+static bool holds_weights(const sc_rank *rank) {
+    return rank->watch && rank->watch->leading_in && rank->watch->plan->steer;
+}
+
+static void end_unrecorded_step(sc_rank *rank) {
+    const sc_watch *watch = rank->watch;
+    if (watch->replicas) hash_replicas(rank);
+    if (!watch->leading_in || rank->updates + 1 < watch->plan->from_step) return;
+    begin_record(rank);
+    if (watch->plan->steer) sc_mat_copy(rank->masters, rank->values);
+}
+
 void sc_watch_end(sc_rank *rank) {
     sc_watch *watch = rank->watch;
+    if (watch && watch->leading_in)
+        (void)keep(watch,
+                   sc_fail(&watch->error, SC_ERR_USAGE,
+                           &(sc_diag){.hint = "lower `--from-step`, or raise `--train-iters`"},
+                           "the job ended before optimizer step %lld", (long long)watch->plan->from_step));
     if (watch && ATTEMPT(watch, sc_recorder_close(watch->recorder, &watch->error))) watch->open = false;
 }
 
@@ -323,6 +368,8 @@ static void record_group(const sc_rank *rank, bool vectors) {
 }
 
 void sc_watch_optimizer(sc_rank *rank) {
+    if (holds_weights(rank))
+        SC_EACH (sc_weight *, weight, &rank->weights) (*weight)->hyper.lr = (*weight)->hyper.weight_decay = 0;
     if (!recording(rank)) return;
     sc_watch *watch = rank->watch;
     const sc_json *clip = pinned(watch, "clip", 0);
@@ -337,6 +384,10 @@ void sc_watch_optimizer(sc_rank *rank) {
 }
 
 void sc_watch_grad(sc_rank *rank, const sc_weight *weight, double *factor) {
+    if (holds_weights(rank)) {
+        sc_mat_clear(weight->grad);
+        *factor = 1;
+    }
     if (!recording(rank)) return;
     sc_watch *watch = rank->watch;
     double norm = sqrt(sc_mat_squares(rank->threads, sc_mat_flat(weight->grad))) / rank->loss_scale;
@@ -352,8 +403,11 @@ void sc_watch_grad(sc_rank *rank, const sc_weight *weight, double *factor) {
 }
 
 void sc_watch_step(sc_rank *rank) {
-    if (!recording(rank)) return;
     sc_watch *watch = rank->watch;
+    if (!recording(rank)) {
+        if (watch) end_unrecorded_step(rank);
+        return;
+    }
     if (!ATTEMPT(watch, sc_recorder_end_step(watch->recorder, &watch->error))) return;
     record_weights(rank);
     if (++watch->steps >= watch->plan->steps) sc_watch_end(rank);

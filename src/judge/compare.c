@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "align/align.h"
+#include "judge/late.h"
 #include "judge/loss.h"
 #include "judge/settings.h"
 #include "judge/sketches.h"
@@ -155,8 +156,9 @@ static void describe_evidence(sc_trial *trial) {
     SC_EACH (const sc_reading, reading, &verdict->readings)
         if (!worst || reading->error / reading->limit > worst->error / worst->limit) worst = reading;
     if (verdict->curve.count && isfinite(verdict->curve.items[0].ref_loss))
-        sc_verdict_fact(verdict, "loss", "%.7g against %.7g at step 1%s", verdict->curve.items[0].test_loss,
-                        verdict->curve.items[0].ref_loss,
+        sc_verdict_fact(verdict, "loss", "%.7g against %.7g at step %lld%s",
+                        verdict->curve.items[0].test_loss, verdict->curve.items[0].ref_loss,
+                        (long long)trial->ref->lead_in + 1,
                         trial->ref->stir ? " (steered, so not as in your log)" : "");
     if (verdict->answer != SC_ROUNDING) return;
     if (worst)
@@ -173,8 +175,9 @@ static void describe_evidence(sc_trial *trial) {
         sc_verdict_note(
             verdict, "the learning rate is too small to move most weights, so the updates were not tested");
     if (!trial->steered)
-        sc_verdict_note(verdict, "the runs were only watched, so only step 1 was compared, and no update; a "
-                                 "clip can hide a factor on all gradients. `shardcheck check` tests these");
+        sc_verdict_note(verdict,
+                        "the runs were only watched, so only one step was compared, and no update; a "
+                        "clip can hide a factor on all gradients. `shardcheck check` tests these");
     else if (!trial->evidence[trial->steps].clip_acts && !isnan(sc_trace_step(trial->ref, 0, 1)->max_norm))
         sc_verdict_note(verdict, "the gradient norm stayed under the threshold, so clipping was not tested");
 }
@@ -231,6 +234,7 @@ static sc_status hear(void *context, sc_error *err) {
     describe_curve(trial);
     sc_decide(trial);
     describe_evidence(trial);
+    sc_allow_for_lead_in(trial);
     sc_finish_sketches(trial);
     return SC_OK;
 }
@@ -238,6 +242,7 @@ static sc_status hear(void *context, sc_error *err) {
 sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err) {
     *out = NULL;
     SC_TRY(refuse_misuse(runs, err));
+    SC_TRY(sc_check_lead_ins(runs, err));
     sc_arena arena = {0};
     hearing h = {runs,
                  {.arena = &arena,

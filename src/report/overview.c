@@ -104,6 +104,10 @@ void sc_overview_text(sc_text *out, const sc_trace *trace, bool tensors) {
     sc_arena *arena = out->arena;
     sc_text_printf(out, "%s: %s\n", sc_printable(arena, trace->folder, false), sc_trace_extent(arena, trace));
     line(out, "run", sc_format(arena, "%s, %s", trace->run, mode(arena, trace)));
+    if (trace->lead_in)
+        line(
+            out, "begins",
+            sc_format(arena, "at the program's step %" PRId64 ", which is step 1 below", trace->lead_in + 1));
     line(out, "program",
          sc_format(arena, "%s on %s, computing in %s", trace->framework ? trace->framework : "unknown",
                    trace->device ? trace->device : "an unknown device",
@@ -192,6 +196,7 @@ void sc_overview_json(sc_text *out, const sc_trace *trace, bool tensors) {
     sc_json_put_string(out, "compute", sc_dtypes[sc_trace_compute(trace)].label);
     sc_json_put_integer(out, "world", trace->world);
     sc_json_put_integer(out, "steps", trace->steps);
+    sc_json_put_integer(out, "from_step", trace->lead_in + 1);
     sc_json_put_integer(out, "bytes", (int64_t)trace->bytes);
     sc_json_put_bool(out, "steered", trace->steer);
     sc_json_put_integer(out, "twin", trace->twin);

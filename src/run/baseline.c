@@ -5,6 +5,7 @@
 
 static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
     return (sc_plan){.steps = steps,
+                     .from_step = reference->lead_in + 1,
                      .steer = reference->steer,
                      .stir = reference->stir,
                      .dropout_off = reference->dropout_off,
@@ -17,15 +18,20 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
     const char *name = sc_format(arena, "ref%s", suffix);
     sc_trace *trace = NULL;
     plan = (sc_plan){.steps = plan.steps,
+                     .from_step = plan.from_step,
                      .steer = true,
                      .stir = plan.stir,
                      .pins = plan.pins,
-                     .dropout_off = plan.dropout_off, .trace = plan.trace, .focus = plan.focus, .focus_step = plan.focus_step};
+                     .dropout_off = plan.dropout_off,
+                     .trace = plan.trace,
+                     .focus = plan.focus,
+                     .focus_step = plan.focus_step};
     SC_TRY(sc_launch(launcher, name, "the reference", command, plan, &trace, err));
     if (trace->steps > 0 && trace->steps < plan.steps) {
         sc_emitf(&launcher->progress,
-                 "the reference ends after step %d: one more launch, so that this step tests the clipping\n",
-                 trace->steps);
+                 "the reference ends after step %" PRId64
+                 ": one more launch, so that this step tests the clipping\n",
+                 trace->lead_in + trace->steps);
         plan.steps = trace->steps;
         launcher->planned++;
         SC_TRY(sc_launch(launcher, name, "the reference", command, plan, &trace, err));

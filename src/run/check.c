@@ -23,6 +23,17 @@ sc_status sc_check_trace_kind(const char *kind, sc_error *err) {
                    "`--trace` cannot be `%s`", kind);
 }
 
+sc_status sc_check_first_step(int64_t step, const sc_trace *reference, sc_error *err) {
+    if (step < 0 || step > INT32_MAX)
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "steps count from 1"},
+                       "`--from-step` cannot be %" PRId64, step);
+    if (!reference || !step || step == reference->lead_in + 1) return SC_OK;
+    return sc_fail(err, SC_ERR_USAGE,
+                   (&(sc_diag){.file = reference->folder,
+                               .hint = "leave out `--from-step`, or record the reference again with it"}),
+                   "this reference begins at step %" PRId64 ", not %" PRId64, reference->lead_in + 1, step);
+}
+
 static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
 
 static void announce(experiment *self, size_t tests) {
@@ -46,6 +57,7 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     sc_strings kept = {0}, twins = {(const char **)options->stored_twins, options->stored_twin_count};
     if (sc_is_folder(ref)) {
         SC_TRY(sc_baseline_load(arena, ref, &twins, &self->baseline, err));
+        SC_TRY(sc_check_first_step(options->from_step, self->baseline.trace, err));
         SC_PUSH(arena, &kept, self->baseline.trace->folder);
         SC_EACH (const sc_trace *, twin, &self->baseline.twins) SC_PUSH(arena, &kept, (*twin)->folder);
     } else if (twins.count) {
@@ -58,6 +70,7 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     announce(self, tests);
     if (self->baseline.trace) return SC_OK;
     const sc_plan plan = {.steps = options->steps,
+                          .from_step = options->from_step,
                           .stir = options->thorough,
                           .trace = options->trace ? options->trace : "auto"};
     return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
@@ -107,6 +120,7 @@ static sc_status run_test(experiment *self, sc_test_run *test, sc_error *err) {
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
                        const sc_check_options *options, sc_verdict **verdicts, sc_error *err) {
     SC_TRY(sc_check_steps(options->steps, err));
+    SC_TRY(sc_check_first_step(options->from_step, NULL, err));
     SC_TRY(sc_check_trace_kind(options->trace, err));
     if (options->twins < 0 || options->twins > MOST_TWINS)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "1 twin is usually enough"},

@@ -36,7 +36,8 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
 sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
                          sc_error *err);
 
-/* After a verdict from sketches other than `rounding`: may replace the baseline and the test with fuller ones. */
+/* After a verdict from sketches other than `rounding`: may replace the baseline and the test with fuller
+ * ones. */
 sc_status sc_look_closer(sc_launcher *launcher, sc_baseline *baseline, sc_test_run *test, sc_error *err);
 /* Gives the test's verdict its `after_alignment`. */
 sc_status sc_realign(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test, sc_error *err);
@@ -48,6 +49,8 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
                            sc_verdict **out, sc_error *err);
 
+/* 0 stands for a step that was not given. `reference` may be NULL. */
+sc_status sc_check_first_step(int64_t step, const sc_trace *reference, sc_error *err);
 sc_status sc_check_steps(int64_t steps, sc_error *err);
 sc_status sc_check_trace_kind(const char *kind, sc_error *err); /* accepts NULL */
 

@@ -127,6 +127,14 @@ static sc_status command_failure(const sc_job *job, const sc_process *process, s
 }
 
 static sc_status nothing_recorded(sc_arena *arena, const sc_job *job, sc_error *err) {
+    bool began = find_file(arena, job->signs, "torch");
+    if (began && (job->plan.from_step > 1 || job->plan.watch_replicas))
+        return sc_fail(
+            err, SC_ERR_COMMAND,
+            &(sc_diag){.hint =
+                           "let it train that long; only the steps of a `torch.optim` optimizer are counted"},
+            "%s recorded nothing: it ended before optimizer step %" PRId64, job->role,
+            SC_MAX(job->plan.from_step, 1));
     if (!find_file(arena, job->signs, "python"))
         return sc_fail(err, SC_ERR_COMMAND,
                        &(sc_diag){.hint =

@@ -38,7 +38,9 @@ static sc_status follow_reference(sc_arena *arena, sc_plan *plan, sc_error *err)
         return sc_fail(err, SC_ERR_USAGE,
                        (&(sc_diag){.file = folder, .hint = "record the reference with `--steer`"}),
                        "a steered run needs a steered reference, and this one was only watched");
+    SC_TRY(sc_check_first_step(plan->from_step, trace, err));
     *plan = (sc_plan){.steps = SC_MAX(trace->steps, 1),
+                      .from_step = trace->lead_in + 1,
                       .steer = true,
                       .stir = trace->stir,
                       .dropout_off = trace->dropout_off,
@@ -79,6 +81,7 @@ sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_re
     sc_strings kept = {0};
     SC_TRY(sc_check_steps(job.plan.steps, err));
     SC_TRY(sc_check_trace_kind(job.plan.trace, err));
+    SC_TRY(sc_check_first_step(job.plan.from_step, NULL, err));
     if (job.plan.reference) {
         SC_TRY(follow_reference(arena, &job.plan, err));
         SC_PUSH(arena, &kept, job.plan.reference);
@@ -93,6 +96,7 @@ sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_re
     job.plan.scratch = job.plan.steer ? launcher.workspace->scratch : NULL;
     SC_TRY(sc_job_run(&launcher, &job, err));
     *out = (sc_recorded){0};
+    if (job.plan.watch_replicas) return SC_OK;
     SC_TRY(own_ranks(arena, &job, out, err));
     if (out->ranks.count && out->ranks.count < (size_t)out->world) return SC_OK;
     return sc_trace_open(arena, recording->output, &out->trace, err);

@@ -15,7 +15,7 @@ typedef struct {
 } sc_recording;
 
 typedef struct {
-    sc_trace *trace; /* NULL where other writers hold the rest of the ranks */
+    sc_trace *trace; /* NULL where other writers hold the rest of the ranks, and after a replica watch */
     sc_ids ranks;    /* then: those that this one recorded */
     int world;
 } sc_recorded;

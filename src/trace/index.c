@@ -280,6 +280,12 @@ static const char *on_step(const reader *r) {
                                                                       : "`loss_factor` is not positive";
 }
 
+static const char *on_lead_in(const reader *r) {
+    r->trace->lead_in = id_below(field(r, "steps"), INT32_MAX);
+    r->trace->moved |= flag(r, "moved");
+    return r->trace->lead_in < 0 ? "`steps` is no count" : NULL;
+}
+
 static const char *on_program(const reader *r) {
     r->trace->framework = text(r, "framework");
     if (field(r, "version"))
@@ -308,7 +314,7 @@ static const struct {
               {"module", on_module},   {"pass", on_pass},           {"random", on_random},
               {"cleared", on_cleared}, {"optimizer", on_optimizer}, {"clip", on_clip},
               {"step", on_step},       {"program", on_program},     {"note", on_note},
-              {"unsure", on_unsure},   {"sketching", on_sketching}};
+              {"unsure", on_unsure},   {"sketching", on_sketching}, {"lead_in", on_lead_in}};
 
 bool sc_index_keeps(const sc_json *line) {
     SC_JSON_EACH (value, line)

@@ -11,6 +11,7 @@ static const struct {
     field_type type;
     size_t offset;
 } fields[] = {FIELD(folder, TEXT), FIELD(run, TEXT), FIELD(steps, COUNT), FIELD(stop, SWITCH), FIELD(steer, SWITCH),
+    FIELD(from_step, COUNT), FIELD(watch_replicas, COUNT),
     FIELD(stir, SWITCH), FIELD(twin, COUNT), FIELD(reference, TEXT), FIELD(pins, TEXT), FIELD(dropout_off, SWITCH),
     FIELD(scratch, TEXT), FIELD(trace, TEXT), FIELD(focus, TEXT), FIELD(focus_step, COUNT)};
 

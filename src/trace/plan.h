@@ -9,20 +9,22 @@ enum { SC_PLAN_VERSION = 1 };
 #define SC_PLAN_VARIABLE "SHARDCHECK_PLAN"
 
 typedef struct {
-    const char *folder;    /* of the trace */
-    const char *run;       /* an id that all ranks of one launch share */
-    int64_t steps;         /* optimizer steps to record */
-    bool stop;             /* end the program once they are recorded */
-    bool steer;            /* lock step and an idle clip; else only watch */
-    bool stir;             /* move constant parameters apart (`--thorough`) */
-    int64_t twin;          /* 0, or which twin this is */
-    const char *reference; /* the reference's trace, for a test or a twin */
-    const char *pins;      /* a file of pins, for a pinned rerun */
+    const char *folder;     /* of the trace */
+    const char *run;        /* an id that all ranks of one launch share */
+    int64_t steps;          /* optimizer steps to record */
+    int64_t from_step;      /* the first of them; 0 is 1 */
+    int64_t watch_replicas; /* record nothing, but hash the weights every so many steps; or 0 */
+    bool stop;              /* end the program once they are recorded */
+    bool steer;             /* lock step and an idle clip; else only watch */
+    bool stir;              /* move constant parameters apart (`--thorough`) */
+    int64_t twin;           /* 0, or which twin this is */
+    const char *reference;  /* the reference's trace, for a test or a twin */
+    const char *pins;       /* a file of pins, for a pinned rerun */
     bool dropout_off;
-    const char *scratch;   /* where a steered program's own writes go instead */
-    const char *trace; /* for a reference: "full", "sketch" or "auto"; NULL is "full". Others follow it. */
-    const char *focus; /* with sketches: the modules whose weights are kept in full, a line each */
-    int64_t focus_step; /* and the step at which their activations are */
+    const char *scratch; /* where a steered program's own writes go instead */
+    const char *trace;   /* for a reference: "full", "sketch" or "auto"; NULL is "full". Others follow it. */
+    const char *focus;   /* with sketches: the modules whose weights are kept in full, a line each */
+    int64_t focus_step;  /* and the step at which their activations are */
 } sc_plan;
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err);

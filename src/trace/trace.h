@@ -41,8 +41,8 @@ typedef struct {
     bool absent;                  /* its values were not kept: see trace/sketches.h */
     int32_t sketch_rows, buckets; /* a row for each whole that it lies in */
     const char *sketch;           /* or NULL */
-    const char *slot; /* or a route's role */
-    int64_t first;    /* -1 unless the tensor is a run of its parameter */
+    const char *slot;             /* or a route's role */
+    int64_t first;                /* -1 unless the tensor is a run of its parameter */
     int64_t classes;
     double scale, backward_norm;
     const sc_json *partial, *ranges, *settings;
@@ -109,7 +109,9 @@ typedef struct {
 typedef struct {
     const char *folder, *run, *framework, *device;
     int world;
-    int steps; /* optimizer steps that every rank finished; 0 for a program that only infers */
+    int steps;       /* optimizer steps that every rank finished; 0 for a program that only infers */
+    int64_t lead_in; /* optimizer steps that ran before them, unrecorded */
+    bool moved;      /* and changed some weights */
     bool steer, stir, pinned, dropout_off;
     int64_t twin;
     bool sketched;      /* on any rank */

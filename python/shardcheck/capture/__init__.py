@@ -16,11 +16,23 @@ def install() -> None:
     path = os.environ.get("SHARDCHECK_PLAN")
     if not path or state.plan is not None:
         return
-    from . import backward, batches, calls, clipping, compiled, injected_losses, kinks, optimizers, randomness, routing
+    from . import (
+        backward,
+        batches,
+        calls,
+        clipping,
+        compiled,
+        injected_losses,
+        kinks,
+        optimizers,
+        randomness,
+        routing,
+        unrecorded,
+    )
     from .plan import Plan
 
     plan = state.plan = Plan.read(path)
-    for part in (calls, compiled, batches, backward, optimizers, clipping, randomness):
+    for part in (calls, compiled, batches, backward, optimizers, clipping, randomness, unrecorded):
         part.install(plan)
     if plan.steer:
         routing.install()

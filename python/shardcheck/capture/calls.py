@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
-from . import compiled, exits, graph, naming, padding, passes, precision, state, weights
+from . import compiled, exits, graph, naming, padding, passes, precision, state, unrecorded, weights
 from .plan import Plan
 from .session import Pass, Session, open_session
 from .structure import Node
@@ -85,7 +85,7 @@ def _is_model(module: nn.Module, args: tuple[Any, ...]) -> bool:
 def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if state.is_compiling() or state.compiled:
         return _plain_call(module, *args, **kwargs)
-    if state.finished:
+    if state.finished or unrecorded.skips_pass():
         exits.hold()
         return _plain_call(module, *args, **kwargs)
     frames = stack.frames

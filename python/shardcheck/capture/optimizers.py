@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import compiled, masters, placements, settings, sketching, state, weights
+from . import compiled, masters, placements, settings, sketching, state, unrecorded, weights
 from .patching import Function, argument, with_argument, wrap
 from .plan import Plan
 from .recorder import LABELS, Fields
@@ -51,6 +51,8 @@ def _step(kind: type, original: Function, optimizer: Optimizer, *args: Any, **kw
     global _running
     if state.finished or _calls_base_step(kind, type(optimizer)) or masters.is_wrapper(optimizer):
         return original(optimizer, *args, **kwargs)
+    if unrecorded.skips_step(args, kwargs):
+        return unrecorded.step(original, optimizer, *args, **kwargs)
     if _running is not None:
         if _running.optimizer is not optimizer:
             _say_unsure("one optimizer's step ran inside another's")

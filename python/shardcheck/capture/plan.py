@@ -11,6 +11,8 @@ class Plan:
     path: str
     folder: str
     steps: int
+    from_step: int = 1
+    watch_replicas: int = 0
     stop: bool = False
     steer: bool = False
     stir: bool = False

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from .. import adapters
 from ..inject import peers
-from . import exits, state, weights
+from . import exits, state, unrecorded, weights
 from .backward import Backwards
 from .batches import Batches
 from .by_hand import HandUpdates
@@ -63,7 +63,7 @@ def report_failure(plan: Plan, rank: int, error: BaseException) -> None:
 
 def open_session() -> Session | None:
     """The session, opened at the first pass: launchers and data workers import PyTorch too, but run no model."""
-    if state.session is None and not state.finished and state.plan is not None:
+    if state.session is None and not state.finished and state.plan is not None and not unrecorded.skips_pass():
         rank, world = rank_and_world()
         try:
             state.session = Session(state.plan, rank, world)
@@ -95,6 +95,7 @@ class Session:
         self.rounds = 0  # calls of the first module since the last backward
         self.calls: dict[Node, list[Call]] = {}  # this step's, for recomputation
         self._said: set[str] = set()
+        unrecorded.report(self)
         exits.install()
 
     @property

@@ -1,0 +1,48 @@
+"""The steps before `--from-step`. A steered run goes through them with its weights held where they started."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .plan import Plan
+from .tensors import fingerprint, has_values, local, quiet
+
+MOVERS = ("lr", "weight_decay")  # what can change a weight, or an optimizer's state, with no gradient
+
+
+class LeadIn:
+    def __init__(self, plan: Plan) -> None:
+        self.steps = plan.from_step - 1
+        self._steered = plan.steer
+        self._starts: dict[int, list[tuple[Tensor, tuple[Any, ...]]]] = {}  # by optimizer
+
+    def hold(self, optimizer: Optimizer, undo: contextlib.ExitStack) -> None:
+        """The step itself still runs, so that its counters advance and its state exists for a checkpoint."""
+        if not self._steered:
+            return
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        with quiet(), torch.no_grad():
+            if id(optimizer) not in self._starts:
+                self._starts[id(optimizer)] = [(t, fingerprint(t)) for t in tensors if has_values(t)]
+            for gradient in (tensor.grad for tensor in tensors if tensor.grad is not None):
+                (gradient._values() if gradient.is_sparse else local(gradient)).zero_()
+        for group in optimizer.param_groups:
+            for name in MOVERS:
+                own = group.get(name)
+                if isinstance(own, (float, Tensor)):
+                    group[name] = zero = torch.zeros_like(own) if isinstance(own, Tensor) else 0.0
+                    undo.callback(_restore, group, name, zero, own)
+
+    def weights_moved(self) -> bool:
+        starts = (start for held in self._starts.values() for start in held)
+        return not self._steered or any(has_values(t) and fingerprint(t) != before for t, before in starts)
+
+
+def _restore(group: dict[str, Any], name: str, zero: Any, own: Any) -> None:
+    if group[name] is zero:  # else the optimizer keeps its own schedule
+        group[name] = own
