@@ -9,17 +9,17 @@ import torch
 from tests.sketch import kernels
 
 WIDTH = 4096
-TUNINGS = [(512, 1, 128), (512, 1, 64), (512, 2, 64), (512, 2, 32), (256, 2, 128), (256, 3, 64), (256, 4, 64)]
+TUNINGS = [(512, 1, 128, 2), (512, 1, 128, 1), (512, 1, 192, 3), (256, 2, 128, 2), (512, 2, 64, 1), (384, 1, 256, 2)]
 
 
-def seconds(work, inputs, calls=24):
+def seconds(work, inputs, calls=32):
     """The median of five rounds. Inputs rotate, so that none is still in the cache."""
     rounds = []
     for _ in range(6):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(3_000_000)  # the calls queue up behind it, so Python's share is not timed
         start.record()
-        for values in itertools.islice(itertools.cycle(inputs), calls):
+        for values in itertools.islice(itertools.cycle(inputs), calls):  # 32 sketches share one kernel that adds up
             work(values)
         end.record()
         end.synchronize()
@@ -38,7 +38,7 @@ def copy_rate(inputs):
     return 2 * inputs[0].nbytes / seconds(lambda values: targets[id(values)].copy_(values), inputs) / 1e12
 
 
-def rate(work, inputs, calls=24):
+def rate(work, inputs, calls=32):
     return inputs[0].nbytes / seconds(work, inputs, calls) / 1e12
 
 

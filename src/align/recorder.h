@@ -70,13 +70,17 @@ typedef struct {
     const char *nvrtc; /* see sc_cuda_open() */
     int64_t row_stride, column_stride;
 } sc_location;
-/* In a run that keeps sketches, these two queue their work on the tensor's stream. Where they leave `done` false,
- * use the calls above on a copy in main memory. */
+/* In a run that keeps sketches, these three queue their work on the tensor's stream. Where they leave `done`
+ * false, use the calls above on a copy in main memory. */
 SC_API sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
                                            const sc_location *location, bool *done, sc_error *err);
-SC_API sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *gradient,
-                                             const sc_location *location, bool *done, sc_error *err);
-/* Whether this module's outputs are only sketched at this step, and its inputs dropped. -1 asks of the run. */
+SC_API sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int64_t first,
+                                             sc_tensor *gradient, const sc_location *location, bool *done,
+                                             sc_error *err);
+SC_API sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype compute, sc_tensor *contiguous,
+                                          const sc_location *location, bool *done, sc_error *err);
+/* Whether this module's outputs are only sketched at this step, and its inputs dropped. -1 asks of the run.
+ */
 SC_API bool sc_recorder_sketches(const sc_recorder *recorder, int module);
 /* Whether sc_recorder_start() is sure to leave this parameter as it is. */
 SC_API bool sc_recorder_keeps_start(const sc_recorder *recorder, int parameter);

@@ -187,12 +187,16 @@ sc_status sc_sketching_write(sc_recorder_call *call, sc_error *err) {
     return sc_sketcher_flush(&recorder->sketcher, err);
 }
 
+/* Sets the call's `changed` if its tensor can be worked on where it lies. */
+static sc_status find_kernels(sc_recorder_call *call, sc_dtype dtype, sc_error *err) {
+    if (!call->recorder->sketching || !sc_can_sketch(dtype)) return SC_OK;
+    return sc_sketcher_reaches(&call->recorder->sketcher, call->location, &call->changed, err);
+}
+
 static sc_status write_from_device(void *context, sc_error *err) {
     sc_recorder_call *call = context;
-    bool reaches = false;
-    if (!call->recorder->sketching || !sc_can_sketch(call->tensor->dtype)) return SC_OK;
-    SC_TRY(sc_sketcher_reaches(&call->recorder->sketcher, call->location, &reaches, err));
-    return reaches ? sc_sketching_write(call, err) : SC_OK;
+    SC_TRY(find_kernels(call, call->tensor->dtype, err));
+    return call->changed ? sc_sketching_write(call, err) : SC_OK;
 }
 
 sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
@@ -205,8 +209,7 @@ static sc_status fill_on_device(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     sc_recorder *recorder = call->recorder;
     const sc_steered_parameter *steered = NULL;
-    if (!recorder->sketching || !sc_can_sketch(call->values->dtype)) return SC_OK;
-    SC_TRY(sc_sketcher_reaches(&recorder->sketcher, call->location, &call->changed, err));
+    SC_TRY(find_kernels(call, call->values->dtype, err));
     if (!call->changed) return SC_OK;
     SC_TRY(sc_recorder_steered(call, &steered, err));
     sc_fills fills =
@@ -228,6 +231,26 @@ sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int6
                                     &(sc_recorder_call){recorder, .values = gradient, .location = location,
                                                         .parameter = parameter, .first = first},
                                     done, err);
+}
+
+static sc_status nudge_on_device(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
+    const sc_tensor *values = call->values;
+    SC_TRY(find_kernels(call, values->dtype, err));
+    if (!call->changed) return SC_OK;
+    return sc_cuda_nudge(recorder->sketcher.cuda, call->location->stream,
+                         &(sc_patch){values->data, 1, sc_tensor_count(values)}, values->dtype,
+                         (uint32_t)sc_hash_pair((uint64_t)recorder->plan.twin, recorder->nudges++),
+                         (float)(2 * sc_dtypes[sc_coarser(values->dtype, call->compute)].roundoff), err);
+}
+
+sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype compute, sc_tensor *contiguous,
+                                   const sc_location *location, bool *done, sc_error *err) {
+    return sc_recorder_run_and_tell(
+        nudge_on_device,
+        &(sc_recorder_call){recorder, .values = contiguous, .location = location, .compute = compute}, done,
+        err);
 }
 
 bool sc_recorder_keeps_start(const sc_recorder *recorder, int parameter) {

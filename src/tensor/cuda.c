@@ -8,18 +8,21 @@
 
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
-enum { PACKED, STRIDED, FILL, KERNEL_KINDS, TYPES = 3, SLICES = 4, WARP = 32, MOST_STREAMS = 8 };
+enum { RUN, ROWS, ANY, FILL, NUDGE, KERNEL_KINDS, TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
+enum { NO_TIMING = 2 };                                                           /* CUevent_flags */
 enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }; /* CUdevice_attribute */
 
-static const sc_cuda_tuning best_tuning = {512, 1, 128}; /* from bench/sketch_kernel.py --tune */
+static const sc_cuda_tuning best_tuning = {512, 1, 128, 2}; /* from bench/sketch_kernel.py --tune */
 
 typedef struct {
     int (*init)(unsigned), (*error_text)(int, const char **), (*device)(int *, int),
         (*attribute)(int *, int, int);
     int (*retain)(void **, int), (*release)(int), (*push)(void *), (*pop)(void **), (*synchronize)(void);
     int (*load)(void **, const void *), (*unload)(void *), (*function)(void **, void *, const char *);
-    int (*allocate)(char **, size_t), (*free)(char *), (*clear)(char *, unsigned char, size_t, void *);
+    int (*allocate)(char **, size_t), (*free)(char *);
     int (*copy)(char *, const void *, size_t, void *), (*read)(void *, const char *, size_t);
+    int (*new_event)(void **, unsigned), (*free_event)(void *), (*mark)(void *, void *),
+        (*await)(void *, void *, unsigned);
     int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,
                   void **, void **);
 } driver;
@@ -46,9 +49,13 @@ static const char *const driver_symbols[] = {"cuInit",
                                              "cuModuleGetFunction",
                                              "cuMemAlloc_v2",
                                              "cuMemFree_v2",
-                                             "cuMemsetD8Async",
+
                                              "cuMemcpyDtoDAsync_v2",
                                              "cuMemcpyDtoH_v2",
+                                             "cuEventCreate",
+                                             "cuEventDestroy_v2",
+                                             "cuEventRecord",
+                                             "cuStreamWaitEvent",
                                              "cuLaunchKernel"};
 static const char *const compiler_symbols[] = {
     "nvrtcCreateProgram", "nvrtcCompileProgram", "nvrtcDestroyProgram", "nvrtcGetProgramLogSize",
@@ -56,15 +63,24 @@ static const char *const compiler_symbols[] = {
 _Static_assert(sizeof driver_symbols == sizeof(driver) && sizeof compiler_symbols == sizeof(compiler),
                "each function has a name");
 
+/* A sketch kernel leaves a share for every SLICES blocks. One more kernel adds them up for a batch of
+ * launches, which is what lets a 64 MB tensor be read at nearly the full rate. */
+typedef struct {
+    struct {
+        char *out, *shares;
+        int count, add;
+    } launches[BATCH];
+    int count;
+} batch;
+
 struct sc_cuda {
     driver cu;
     sc_cuda_tuning tuning;
     int device, shares; /* a launch has at most SLICES blocks for each share */
     void *context, *module, *kernels[KERNEL_KINDS][TYPES];
-    char *results, *workspaces;
-    void
-        *streams[MOST_STREAMS]; /* launches on different streams may overlap, so each has its own workspace */
-    int stream_count;
+    void *gather, *event, *stream; /* of the latest sketch */
+    char *results;                 /* followed by room for a batch's shares */
+    batch open;
 };
 
 static sc_status load(const char *const *names, size_t name_count, const char *const *symbols, size_t count,
@@ -102,12 +118,13 @@ static sc_status compile(const sc_cuda *cuda, const char *preferred, char **code
     int major = 0, minor = 0;
     cuda->cu.attribute(&major, CAPABILITY_MAJOR, cuda->device);
     cuda->cu.attribute(&minor, CAPABILITY_MINOR, cuda->device);
-    char words[4][48];
+    char words[5][48];
     snprintf(words[0], sizeof words[0], "--gpu-architecture=sm_%d%d", major, minor);
     snprintf(words[1], sizeof words[1], "-DTHREADS=%d", cuda->tuning.threads);
     snprintf(words[2], sizeof words[2], "-DBLOCKS=%d", cuda->tuning.blocks);
     snprintf(words[3], sizeof words[3], "-DIN_FLIGHT=%d", cuda->tuning.in_flight);
-    const char *options[] = {words[0], words[1], words[2], words[3]};
+    snprintf(words[4], sizeof words[4], "-DSTAGES=%d", cuda->tuning.stages);
+    const char *options[] = {words[0], words[1], words[2], words[3], words[4]};
     void *program = NULL;
     size_t size = 0;
     if (nvrtc.create(&program, (const char *)sc_cuda_source, "sketch.cu", 0, NULL, NULL))
@@ -121,23 +138,20 @@ static sc_status compile(const sc_cuda *cuda, const char *preferred, char **code
     return sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not compile the kernels: %.400s", *code ? *code : "");
 }
 
-static size_t workspace_bytes(const sc_cuda *cuda) {
-    return SLICES * sizeof(unsigned) + (size_t)cuda->shares * sizeof(sc_cuda_sketch);
-}
+static size_t shares_bytes(const sc_cuda *cuda) { return (size_t)cuda->shares * sizeof(sc_cuda_sketch); }
 
 static int install(sc_cuda *cuda, const char *code) {
-    static const char *const kinds[KERNEL_KINDS] = {"packed", "strided", "fill"};
+    static const char *const kinds[KERNEL_KINDS] = {"run", "rows", "any", "fill", "nudge"};
     int result = cuda->cu.load(&cuda->module, code);
     for (int i = 0; i < KERNEL_KINDS * TYPES && !result; i++) {
         char name[32];
         snprintf(name, sizeof name, "%s_%s", kinds[i / TYPES], sc_dtypes[SC_F32 + i % TYPES].label);
         result = cuda->cu.function(&cuda->kernels[i / TYPES][i % TYPES], cuda->module, name);
     }
-    size_t bytes = SC_CUDA_RESULT_BYTES + MOST_STREAMS * workspace_bytes(cuda);
-    if (!result) result = cuda->cu.allocate(&cuda->results, bytes);
-    if (!result) result = cuda->cu.clear(cuda->results, 0, bytes, NULL);
-    if (!result) cuda->workspaces = cuda->results + SC_CUDA_RESULT_BYTES;
-    return result ? result : cuda->cu.synchronize();
+    if (!result) result = cuda->cu.function(&cuda->gather, cuda->module, "gather");
+    if (!result) result = cuda->cu.new_event(&cuda->event, NO_TIMING);
+    return result ? result
+                  : cuda->cu.allocate(&cuda->results, SC_CUDA_RESULT_BYTES + BATCH * shares_bytes(cuda));
 }
 
 static sc_status start(sc_cuda *cuda, int ordinal, const char *nvrtc, char **code, sc_error *err) {
@@ -174,6 +188,7 @@ sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuni
 void sc_cuda_free(sc_cuda *cuda) {
     if (cuda && cuda->context && !cuda->cu.push(cuda->context)) {
         if (cuda->results) cuda->cu.free(cuda->results);
+        if (cuda->event) cuda->cu.free_event(cuda->event);
         if (cuda->module) cuda->cu.unload(cuda->module);
         (void)leave(cuda, 0, NULL);
         cuda->cu.release(cuda->device);
@@ -181,15 +196,21 @@ void sc_cuda_free(sc_cuda *cuda) {
     free(cuda);
 }
 
-static int find_workspace(sc_cuda *cuda, void *stream, char **out) {
-    int index = 0, result = 0;
-    while (index < cuda->stream_count && cuda->streams[index] != stream) index++;
-    if (index == MOST_STREAMS) {
-        result = cuda->cu.synchronize();
-        index = cuda->stream_count = 0;
-    }
-    if (index == cuda->stream_count) cuda->streams[cuda->stream_count++] = stream;
-    *out = cuda->workspaces + (size_t)index * workspace_bytes(cuda);
+static int close_batch(sc_cuda *cuda) {
+    enum { THREADS = 64 };
+    if (!cuda->open.count) return 0;
+    int result = cuda->cu.launch(cuda->gather, SC_BUCKETS / THREADS, (unsigned)cuda->open.count, 1, THREADS,
+                                 1, 1, 0, cuda->stream, (void *[]){&cuda->open}, NULL);
+    cuda->open.count = 0;
+    return result;
+}
+
+/* All sketches share the batch's memory, so one on another stream waits for the earlier ones. The host does
+ * not. */
+static int move_to(sc_cuda *cuda, void *stream) {
+    int result = stream == cuda->stream ? 0 : cuda->cu.mark(cuda->event, cuda->stream);
+    if (!result && stream != cuda->stream) result = cuda->cu.await(stream, cuda->event, 0);
+    cuda->stream = stream;
     return result;
 }
 
@@ -209,31 +230,44 @@ sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patc
     sc_patch p = sc_patch_upright(patch);
     uint32_t bands = bands_of_a_row(&p);
     int64_t a_round = (int64_t)cuda->tuning.threads / WARP * 4;
-    unsigned shares = (unsigned)SC_MIN(p.rows * bands / a_round + 1, cuda->shares);
-    char *workspace = NULL, *out = cuda->results + result;
-    int adds = add;
-    void *arguments[] = {&p, &bands, (void *)&workspace, (void *)&out, &adds};
+    int count = (int)SC_MIN(p.rows * bands / a_round + 1, cuda->shares), form = !is_packed(&p) ? ANY
+                                                                                : p.rows > 1   ? ROWS
+                                                                                               : RUN;
+    char *shares = cuda->results + SC_CUDA_RESULT_BYTES + (size_t)cuda->open.count * shares_bytes(cuda);
     SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
-    int status = find_workspace(cuda, stream, &workspace);
+    int status = move_to(cuda, stream), slot = cuda->open.count++;
+    cuda->open.launches[slot].out = cuda->results + result;
+    cuda->open.launches[slot].shares = shares;
+    cuda->open.launches[slot].count = count;
+    cuda->open.launches[slot].add = add;
     if (!status)
-        status =
-            cuda->cu.launch(cuda->kernels[is_packed(&p) ? PACKED : STRIDED][dtype - SC_F32], shares * SLICES,
-                            1, 1, (unsigned)cuda->tuning.threads, 1, 1, 0, stream, arguments, NULL);
-    return leave(cuda, status, err);
+        status = cuda->cu.launch(cuda->kernels[form][dtype - SC_F32], (unsigned)count * SLICES, 1, 1,
+                                 (unsigned)cuda->tuning.threads, 1, 1, 0, stream,
+                                 (void *[]){&p, &bands, (void *)&shares}, NULL);
+    int closed = cuda->open.count == BATCH ? close_batch(cuda) : 0;
+    return leave(cuda, status ? status : closed, err);
+}
+
+static sc_status change(sc_cuda *cuda, void *kernel, void *stream, sc_patch p, uint32_t seed, float size,
+                        sc_error *err) {
+    enum { MOST_BLOCKS = 2048, EACH = 8 };
+    int64_t across = SC_MIN(p.columns / cuda->tuning.threads / EACH + 1, MOST_BLOCKS),
+            down = SC_MIN(p.rows, MOST_BLOCKS / across);
+    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    return leave(cuda,
+                 cuda->cu.launch(kernel, (unsigned)across, (unsigned)down, 1, (unsigned)cuda->tuning.threads,
+                                 1, 1, 0, stream, (void *[]){&p, &seed, &size}, NULL),
+                 err);
 }
 
 sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype, uint32_t seed,
                        float size, sc_error *err) {
-    enum { MOST_BLOCKS = 2048, EACH = 8 };
-    sc_patch p = *patch;
-    int64_t across = SC_MIN(p.columns / cuda->tuning.threads / EACH + 1, MOST_BLOCKS),
-            down = SC_MIN(p.rows, MOST_BLOCKS / across);
-    void *arguments[] = {&p, &seed, &size};
-    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
-    return leave(cuda,
-                 cuda->cu.launch(cuda->kernels[FILL][dtype - SC_F32], (unsigned)across, (unsigned)down, 1,
-                                 (unsigned)cuda->tuning.threads, 1, 1, 0, stream, arguments, NULL),
-                 err);
+    return change(cuda, cuda->kernels[FILL][dtype - SC_F32], stream, *patch, seed, size, err);
+}
+
+sc_status sc_cuda_nudge(sc_cuda *cuda, void *stream, const sc_patch *run, sc_dtype dtype, uint32_t seed,
+                        float unit, sc_error *err) {
+    return change(cuda, cuda->kernels[NUDGE][dtype - SC_F32], stream, *run, seed, unit, err);
 }
 
 sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t bytes, size_t result,
@@ -244,6 +278,7 @@ sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t byt
 
 sc_status sc_cuda_collect(sc_cuda *cuda, void *into, size_t bytes, sc_error *err) {
     SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
-    int result = cuda->cu.synchronize();
+    int result = close_batch(cuda);
+    if (!result) result = cuda->cu.synchronize();
     return leave(cuda, result ? result : cuda->cu.read(into, cuda->results, bytes), err);
 }

@@ -8,10 +8,10 @@
 
 typedef struct sc_cuda sc_cuda;
 
-/* The shape of a launch: threads in a block, blocks on a multiprocessor, and bytes that a thread asks for
- * before it uses any. */
+/* The shape of a launch: threads in a block, blocks on a multiprocessor, the bytes that a thread asks for
+ * before it uses any, and in how many parts it uses them. */
 typedef struct {
-    int threads, blocks, in_flight;
+    int threads, blocks, in_flight, stages;
 } sc_cuda_tuning;
 
 typedef struct {
@@ -27,7 +27,8 @@ SC_API sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tunin
                               sc_error *err);
 SC_API void sc_cuda_free(sc_cuda *cuda); /* accepts NULL */
 
-/* Sketches a patch of device memory into the sc_cuda_sketch at offset `result` of the results, or adds it. */
+/* Sketches a patch of device memory into the sc_cuda_sketch at offset `result` of the results.
+ * `add`: adds it to the sketch of the call before, whose `result` is the same. */
 SC_API sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype,
                                       size_t result, bool add, sc_error *err);
 /* Copies device memory to offset `result` of the results. */
@@ -38,5 +39,10 @@ SC_API sc_status sc_cuda_collect(sc_cuda *cuda, void *into, size_t bytes, sc_err
 /* Sets each element to `size * sc_pattern(seed, place)`. `size` is a power of two, or zero. */
 SC_API sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype,
                               uint32_t seed, float size, sc_error *err);
+
+/* Moves each value of a contiguous row up or down by `unit` times its power of two. Zeros and subnormals
+ * stay. */
+SC_API sc_status sc_cuda_nudge(sc_cuda *cuda, void *stream, const sc_patch *run, sc_dtype dtype,
+                               uint32_t seed, float unit, sc_error *err);
 
 #endif

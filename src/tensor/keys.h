@@ -15,7 +15,7 @@ typedef unsigned long long uint64_t;
 
 /* A band is SC_BUCKETS places in a row. Its places go to the buckets in turn, from a start of its own, so
  * that a column does not stay in one bucket. A group of places shares one hash. */
-enum { SC_BUCKETS = 1024, SC_GROUP = 8 };
+enum { SC_BUCKETS = 1024, SC_GROUP = 8, SC_BAND_GROUPS = SC_BUCKETS / SC_GROUP };
 
 /* Element (i, j) lies `i * row_stride + j * column_stride` elements after `data`,
  * and its place is `at + i * at_row_stride + j * at_column_stride`. */
@@ -31,15 +31,18 @@ SC_KEY uint32_t sc_scramble(uint32_t x) {
     return (x ^ x >> 13) * 0xc2b2ae35U;
 }
 
-/* A multiple of 32, so that a GPU still reads whole sectors. */
-SC_KEY uint32_t sc_band_start(uint64_t band) { return (uint32_t)band * 0x9e3779b1U >> 27 << 5; }
+/* Groups count from the whole's start, and wrap after 2^35 places. */
+SC_KEY uint32_t sc_group_of_place(int64_t place) { return (uint32_t)((uint64_t)place / SC_GROUP); }
+SC_KEY uint32_t sc_group_key(uint32_t group) { return sc_scramble(group + 1) | 1; }
 
-SC_KEY uint32_t sc_group_key(uint64_t place) { return sc_scramble((uint32_t)(place / SC_GROUP) + 1); }
+/* In groups. A multiple of 4, so that a GPU still reads whole sectors. */
+SC_KEY uint32_t sc_band_start(uint32_t band) { return band * 0x9e3779b1U >> 27 << 2; }
 
-/* For element `index` of a group: the bit that flips a float's sign or not, and its odd factor in the digest.
- */
-SC_KEY uint32_t sc_sign_bit(uint32_t key, uint32_t index) { return key << index & 0x80000000U; }
-SC_KEY uint32_t sc_digest_factor(uint32_t key, uint32_t index) { return (key | 1) + index * 0x3c6ef372U; }
+/* The bits that flip the signs of elements `2 * pair` (bit 15) and `2 * pair + 1` (bit 31) of a group. */
+SC_KEY uint32_t sc_sign_bits(uint32_t key, uint32_t pair) { return key << pair & 0x80008000U; }
+
+/* A value's term in the digest is its signed fp32 bits, times its group's key, times this. */
+SC_KEY uint64_t sc_digest_factor(uint32_t index) { return 1 + index * 0x3c6ef372fe94f82aULL; }
 
 /* One of +-8/16 to +-15/16: exact in every floating type, and far from zero. */
 SC_KEY float sc_pattern(uint32_t seed, int64_t place) {

@@ -8,15 +8,18 @@ typedef uint64_t pairs __attribute__((vector_size(4 * SC_GROUP)));
 typedef float floats __attribute__((vector_size(4 * SC_GROUP)));
 typedef double doubles __attribute__((vector_size(8 * SC_GROUP)));
 
-static uint32_t bucket_of(uint64_t place) {
-    return ((uint32_t)place + sc_band_start(place / SC_BUCKETS)) % SC_BUCKETS;
+static double *buckets_of(sc_sketch *sketch, uint32_t group) {
+    return sketch->buckets +
+           (size_t)((group + sc_band_start(group / SC_BAND_GROUPS)) % SC_BAND_GROUPS) * SC_GROUP;
 }
 
-static void add_value(sc_sketch *sketch, float value, uint64_t place) {
-    uint32_t key = sc_group_key(place), index = place % SC_GROUP, bits = 0;
+static void add_value(sc_sketch *sketch, float value, int64_t place) {
+    uint32_t group = sc_group_of_place(place), key = sc_group_key(group),
+             index = (uint32_t)(place % SC_GROUP), bits = 0;
+    if (sc_sign_bits(key, index / 2) >> (index % 2 ? 31 : 15) & 1) value = -value;
     memcpy(&bits, &value, sizeof bits);
-    sketch->buckets[bucket_of(place)] += sc_sign_bit(key, index) ? -value : value;
-    sketch->digest += (uint64_t)bits * sc_digest_factor(key, index);
+    buckets_of(sketch, group)[index] += value;
+    sketch->digest += (uint64_t)bits * key * sc_digest_factor(index);
 }
 
 static void add_values(sc_sketch *sketch, const sc_patch *patch, sc_dtype dtype, int64_t row, int64_t from,
@@ -24,7 +27,7 @@ static void add_values(sc_sketch *sketch, const sc_patch *patch, sc_dtype dtype,
     for (int64_t j = from; j < to; j++)
         add_value(sketch,
                   (float)sc_load(patch->data, dtype, row * patch->row_stride + j * patch->column_stride),
-                  (uint64_t)(patch->at + row * patch->at_row_stride + j * patch->at_column_stride));
+                  patch->at + row * patch->at_row_stride + j * patch->at_column_stride);
 }
 
 void sc_sketch_add_scalar(sc_sketch *sketch, const sc_patch *patch, sc_dtype dtype) {
@@ -32,11 +35,11 @@ void sc_sketch_add_scalar(sc_sketch *sketch, const sc_patch *patch, sc_dtype dty
 }
 
 static inline __attribute__((always_inline)) void add_groups(sc_sketch *sketch, const char *data, bool narrow,
-                                                             uint64_t place, int64_t groups) {
-    const words indices = {0, 1, 2, 3, 4, 5, 6, 7};
-    const words steps = indices * (sc_digest_factor(0, 1) - 1);
-    pairs digest = {0};
-    for (int64_t i = 0; i < groups; i++, place += SC_GROUP) {
+                                                             int64_t place, int64_t groups) {
+    const words to_sign = {16, 0, 17, 1, 18, 2, 19, 3}; /* as sc_sign_bits() */
+    pairs even = {0}, odd = {0};
+    uint32_t group = sc_group_of_place(place);
+    for (int64_t i = 0; i < groups; i++, group++) {
         words bits;
         halves stored;
         if (narrow) {
@@ -45,27 +48,29 @@ static inline __attribute__((always_inline)) void add_groups(sc_sketch *sketch, 
         } else {
             memcpy(&bits, data + (size_t)i * sizeof bits, sizeof bits);
         }
-        uint32_t key = sc_group_key(place);
-        pairs left = (pairs)bits, right = (pairs)(steps + (key | 1));
-        digest += (left & UINT32_MAX) * (right & UINT32_MAX) + (left >> 32) * (right >> 32);
-        bits ^= ((words){0} + key) << indices & 0x80000000U;
-        double *buckets = sketch->buckets + bucket_of(place);
+        words keys = (words){0} + sc_group_key(group);
+        bits ^= keys << to_sign & 0x80000000U;
+        even += ((pairs)bits & UINT32_MAX) * ((pairs)keys >> 32);
+        odd += ((pairs)bits >> 32) * ((pairs)keys >> 32);
+        double *buckets = buckets_of(sketch, group);
         doubles sums;
         memcpy(&sums, buckets, sizeof sums);
         sums += __builtin_convertvector((floats)bits, doubles);
         memcpy(buckets, &sums, sizeof sums);
     }
-    sketch->digest += digest[0] + digest[1] + digest[2] + digest[3];
+    for (uint32_t pair = 0; pair < SC_GROUP / 2; pair++)
+        sketch->digest +=
+            even[pair] * sc_digest_factor(2 * pair) + odd[pair] * sc_digest_factor(2 * pair + 1);
 }
 
 #if defined(__x86_64__)
-SC_TARGET_AVX2 static void add_groups_avx2(sc_sketch *sketch, const char *data, bool narrow, uint64_t place,
+SC_TARGET_AVX2 static void add_groups_avx2(sc_sketch *sketch, const char *data, bool narrow, int64_t place,
                                            int64_t groups) {
     add_groups(sketch, data, narrow, place, groups);
 }
 #endif
 
-static void add_groups_widest(sc_sketch *sketch, const char *data, bool narrow, uint64_t place,
+static void add_groups_widest(sc_sketch *sketch, const char *data, bool narrow, int64_t place,
                               int64_t groups) {
 #if defined(__x86_64__)
     if (sc_simd_active() >= SC_SIMD_AVX2) {
@@ -77,14 +82,14 @@ static void add_groups_widest(sc_sketch *sketch, const char *data, bool narrow, 
 }
 
 /* A row that the vector code cannot read where it lies. */
-static void add_staged(sc_sketch *sketch, const sc_patch *patch, sc_dtype dtype, int64_t first,
-                       uint64_t place, int64_t groups) {
+static void add_staged(sc_sketch *sketch, const sc_patch *patch, sc_dtype dtype, int64_t first, int64_t place,
+                       int64_t groups) {
     float staged[SC_BUCKETS];
     for (int64_t done = 0; done < groups * SC_GROUP; done += SC_BUCKETS) {
         int64_t count = SC_MIN(groups * SC_GROUP - done, SC_BUCKETS);
         for (int64_t j = 0; j < count; j++)
             staged[j] = (float)sc_load(patch->data, dtype, first + (done + j) * patch->column_stride);
-        add_groups_widest(sketch, (const char *)staged, false, place + (uint64_t)done, count / SC_GROUP);
+        add_groups_widest(sketch, (const char *)staged, false, place + done, count / SC_GROUP);
     }
 }
 
@@ -100,9 +105,9 @@ void sc_sketch_add(sc_sketch *sketch, const sc_patch *patch, sc_dtype dtype) {
         add_values(sketch, &p, dtype, row, 0, head);
         if (p.column_stride == 1 && (dtype == SC_F32 || dtype == SC_BF16))
             add_groups_widest(sketch, (const char *)p.data + first * (int64_t)sc_dtypes[dtype].size,
-                              dtype == SC_BF16, (uint64_t)(at + head), groups);
+                              dtype == SC_BF16, at + head, groups);
         else
-            add_staged(sketch, &p, dtype, first, (uint64_t)(at + head), groups);
+            add_staged(sketch, &p, dtype, first, at + head, groups);
         add_values(sketch, &p, dtype, row, head + groups * SC_GROUP, p.columns);
     }
 }

@@ -1,8 +1,8 @@
-/* The GPU kernels, compiled by NVRTC after keys.h. THREADS and IN_FLIGHT come from tensor/cuda.c.
+/* The GPU kernels, compiled by NVRTC after keys.h. THREADS, BLOCKS, IN_FLIGHT and STAGES come from tensor/cuda.c.
  *
  * A thread owns one group of buckets, and fetches from each band the values that belong there. So sums stay in
  * registers, and their order is fixed: no floating atomics, and the same bits every time. */
-enum { WARP = 32, WARPS = THREADS / WARP, SLICE = WARP * SC_GROUP, SLICES = SC_BUCKETS / SLICE };
+enum { WARP = 32, WARPS = THREADS / WARP, SLICE = WARP * SC_GROUP, SLICES = SC_BUCKETS / SLICE, BATCH = 32 };
 
 struct fp32 {
     typedef uint32_t stored;
@@ -36,80 +36,107 @@ struct result {
     uint64_t digests[SLICES];
 };
 
-struct workspace {
-    unsigned finished[SLICES];
-    result shares[1]; /* one for every SLICES blocks */
+/* As in cuda.c: the launches whose blocks' shares are still to be added up. */
+struct batch {
+    struct {
+        result *out;
+        const result *shares;
+        int count, add;
+    } launches[BATCH];
+    int count;
 };
 
-template <class Type> struct group {
-    enum { WIDE = sizeof(typename Type::stored) == 4, WORDS = WIDE ? SC_GROUP : SC_GROUP / 2 };
-    uint32_t words[WORDS];
+/* Any patch, RUN for a single row whose groups are aligned in memory, or ROWS for several such. */
+enum form { RUN, ROWS, ANY };
 
-    __device__ uint32_t bits(int j) const { return Type::widen(WIDE ? words[j] : words[j / 2] >> j % 2 * 16); }
+/* Where a warp is: each row reaches into at most `bands` bands, and warps take (row, band) pairs in turn. */
+template <form FORM> struct cursor {
+    uint32_t bands, row, band, rows_on, bands_on;
 
-    /* `offset` counts places from the row's first. What the row does not hold reads as zero. */
-    template <bool PACKED> __device__ void fetch(const sc_patch &p, uint32_t row, int64_t offset) {
-        const typename Type::stored *line = (const typename Type::stored *)p.data + row * p.row_stride;
+    __device__ cursor(uint32_t bands) : bands(bands) {
+        uint32_t first = blockIdx.x / SLICES * WARPS + threadIdx.x / WARP, step = gridDim.x / SLICES * WARPS;
+        row = FORM == RUN ? 0 : first / bands, band = first - row * bands;
+        rows_on = FORM == RUN ? 0 : step / bands, bands_on = step - rows_on * bands;
+    }
+    __device__ bool inside(const sc_patch &p) const { return FORM == RUN ? band < bands : row < (uint32_t)p.rows; }
+    __device__ void advance() {
+        row += rows_on, band += bands_on;
+        if (FORM != RUN && band >= bands) band -= bands, row++;
+    }
+};
+
+/* The values of one band that belong in this thread's buckets. */
+template <class Type, form FORM> struct group {
+    typedef typename Type::stored stored;
+    enum { WIDE = sizeof(stored) == 4, WORDS = WIDE ? SC_GROUP : SC_GROUP / 2 };
+    uint32_t words[WORDS], key;
+    uint32_t held; /* for ANY: a bit for each value that the patch has */
+
+    __device__ void fetch(const sc_patch &p, cursor<FORM> &at) {
+        const uint32_t own = blockIdx.x % SLICES * WARP + threadIdx.x % WARP;
+        const int64_t start = p.at + at.row * p.at_row_stride;
+        const uint32_t first = FORM == ANY ? sc_group_of_place(start)
+                                           : sc_group_of_place(p.at) + at.row * sc_group_of_place(p.at_row_stride);
+        const uint32_t band = (first / SC_BAND_GROUPS + at.band) % (1U << 25);
+        const uint32_t number = band * SC_BAND_GROUPS + (own - sc_band_start(band)) % SC_BAND_GROUPS;
+        const bool there = FORM == RUN || at.inside(p);
 #pragma unroll
         for (int w = 0; w < WORDS; w++) words[w] = 0;
-        if (row >= p.rows) return;
-        if (PACKED) {
-            if ((uint64_t)offset >= (uint64_t)p.columns) return;
+        key = sc_group_key(number);
+        if (FORM == ANY)
+            fetch_each(p, at.row, (int64_t)(int)(number - first) * SC_GROUP - start % SC_GROUP, there);
+        else
+            fetch_aligned(p, at.row, number - first, there);
+        at.advance();
+    }
+
+    __device__ void fetch_aligned(const sc_patch &p, uint32_t row, uint32_t offset, bool there) {
+        const uint4 *from = (const uint4 *)p.data + (uint64_t)(row * sc_group_of_place(p.row_stride) + offset) * (WORDS / 4);
+        there &= offset < sc_group_of_place(p.columns);
+        if (!there) key = 0; /* so that zeros add nothing */
 #pragma unroll
-            for (int w = 0; w < WORDS; w += 4) {
-                uint4 four = __ldg((const uint4 *)(line + offset) + w / 4);
-                words[w] = four.x, words[w + 1] = four.y, words[w + 2] = four.z, words[w + 3] = four.w;
-            }
-            return;
+        for (int w = 0; w < WORDS; w += 4) {
+            uint4 four = there ? __ldg(from + w / 4) : make_uint4(0, 0, 0, 0);
+            words[w] = four.x, words[w + 1] = four.y, words[w + 2] = four.z, words[w + 3] = four.w;
         }
+    }
+
+    /* `offset` counts places from the row's first. */
+    __device__ void fetch_each(const sc_patch &p, uint32_t row, int64_t offset, bool there) {
+        const stored *line = (const stored *)p.data + row * p.row_stride;
+        held = 0;
 #pragma unroll
         for (int j = 0; j < SC_GROUP; j++) {
-            int64_t column = offset + j;
-            if (p.at_column_stride != 1) column = spread_column(column, p.at_column_stride);
-            if ((uint64_t)column >= (uint64_t)p.columns) continue;
-            uint32_t value = __ldg(line + column * p.column_stride);
+            int64_t column = p.at_column_stride == 1 ? offset + j : spread_column(offset + j, p.at_column_stride);
+            bool has = there && (uint64_t)column < (uint64_t)p.columns;
+            uint32_t value = has ? __ldg(line + column * p.column_stride) : 0;
             words[WIDE ? j : j / 2] |= WIDE ? value : value << j % 2 * 16;
+            held |= has << j;
         }
     }
 
     static __device__ __noinline__ int64_t spread_column(int64_t offset, int64_t stride) {
         return offset % stride ? -1 : offset / stride;
     }
+
+    __device__ uint32_t signed_bits(int j) const {
+        uint32_t signs = sc_sign_bits(key, j / 2);
+        uint32_t bits = WIDE ? words[j] ^ (signs << (j % 2 ? 0 : 16) & 0x80000000U)
+                             : Type::widen((words[j / 2] ^ signs) >> j % 2 * 16);
+        return FORM != ANY || held >> j & 1 ? bits : 0;
+    }
 };
 
-/* Adds up the blocks' shares of one slice, in a fixed order. The last block to finish does it. */
-static __device__ void gather(workspace *work, result *out, bool add, double (*table)[SLICE]) {
-    enum { LANES = THREADS / SLICE };
-    unsigned slice = blockIdx.x % SLICES, shares = gridDim.x / SLICES, lane = threadIdx.x / SLICE;
-    unsigned bucket = slice * SLICE + threadIdx.x % SLICE;
-    double sum = 0;
-    uint64_t digest = 0;
-    if (threadIdx.x < WARP)
-        for (unsigned i = threadIdx.x; i < shares; i += WARP) digest += __ldcg(&work->shares[i].digests[slice]);
-#pragma unroll 17
-    for (unsigned i = lane; i < shares; i += LANES) sum += __ldcg(&work->shares[i].buckets[bucket]);
-    table[lane][threadIdx.x % SLICE] = sum;
-    for (int away = WARP / 2; away; away /= 2) digest += __shfl_xor_sync(~0U, digest, away);
-    __syncthreads();
-    if (lane) return;
-    for (int other = 1; other < LANES; other++) sum += table[other][threadIdx.x];
-    out->buckets[bucket] = add ? out->buckets[bucket] + sum : sum;
-    if (threadIdx.x) return;
-    out->digests[slice] = add ? out->digests[slice] + digest : digest;
-    work->finished[slice] = 0;
-}
-
-static __device__ void finish(const double *sums, uint64_t digest, workspace *work, result *out, bool add) {
+/* Adds up the block's warps, in a fixed order. */
+static __device__ void write_share(const double *sums, uint64_t digest, result *share) {
     __shared__ double table[WARPS][SLICE];
     __shared__ uint64_t digests[WARPS];
-    __shared__ bool last;
     unsigned slice = blockIdx.x % SLICES, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
 #pragma unroll
     for (int j = 0; j < SC_GROUP; j++) table[warp][j * WARP + lane] = sums[j]; /* by bank, not by bucket */
     for (int away = WARP / 2; away; away /= 2) digest += __shfl_xor_sync(~0U, digest, away);
     if (!lane) digests[warp] = digest;
     __syncthreads();
-    result *share = &work->shares[blockIdx.x / SLICES];
     if (threadIdx.x < SLICE) {
         double sum = 0;
         for (int w = 0; w < WARPS; w++) sum += table[w][threadIdx.x];
@@ -119,51 +146,68 @@ static __device__ void finish(const double *sums, uint64_t digest, workspace *wo
         for (int w = 0; w < WARPS - 1; w++) digest += digests[w];
         share->digests[slice] = digest;
     }
-    __syncthreads();
-    if (!threadIdx.x) {
-        __threadfence();
-        last = atomicAdd(&work->finished[slice], 1) == gridDim.x / SLICES - 1;
-        __threadfence();
-    }
-    __syncthreads();
-    if (last) gather(work, out, add, table);
 }
 
-/* Each row reaches into at most `bands` bands. Warps take (row, band) pairs in turn. */
-template <class Type, bool PACKED>
-static __device__ void sketch(sc_patch p, uint32_t bands, workspace *work, result *out, bool add) {
-    enum { AT_ONCE = PACKED ? IN_FLIGHT / sizeof(group<Type>) : 2 };
-    const uint32_t own = blockIdx.x % SLICES * SLICE + threadIdx.x % WARP * SC_GROUP;
-    const uint32_t first = blockIdx.x / SLICES * WARPS + threadIdx.x / WARP, step = gridDim.x / SLICES * WARPS;
-    const uint32_t rows_on = step / bands, bands_on = step % bands;
-    uint32_t row = first / bands, band = first % bands;
+template <class Type, form FORM> static __device__ void sketch(sc_patch p, uint32_t bands, result *shares) {
+    enum { AT_ONCE = FORM == ANY ? 1 : IN_FLIGHT / STAGES / SC_GROUP / sizeof(typename Type::stored) };
+    cursor<FORM> at(bands);
+    group<Type, FORM> groups[STAGES][AT_ONCE];
     double sums[SC_GROUP] = {};
-    uint64_t digests[2] = {};
-    while (row < p.rows) {
-        group<Type> groups[AT_ONCE];
-        uint32_t keys[AT_ONCE];
+    uint64_t digests[SC_GROUP] = {};
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) {
-            uint64_t start = p.at + row * p.at_row_stride, whole_band = start / SC_BUCKETS + band;
-            uint64_t place = whole_band * SC_BUCKETS + (own - sc_band_start(whole_band)) % SC_BUCKETS;
-            groups[i].template fetch<PACKED>(p, row, place - start);
-            keys[i] = sc_group_key(place);
-            row += rows_on, band += bands_on;
-            if (band >= bands) band -= bands, row++;
-        }
+    for (int i = 0; i < STAGES * AT_ONCE; i++) groups[i / AT_ONCE][i % AT_ONCE].fetch(p, at);
+    for (bool more = true; more;) {
+        more = at.inside(p);
 #pragma unroll
-        for (int j = 0; j < SC_GROUP; j++) {
-            float sum = 0; /* only a few terms, so that the sketch's own rounding stays under the values' */
+        for (int stage = 0; stage < STAGES; stage++) { /* one stage is added while the others load */
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) {
-                uint32_t bits = groups[i].bits(j);
-                sum += __uint_as_float(bits ^ sc_sign_bit(keys[i], j));
-                digests[i % 2] += (uint64_t)bits * sc_digest_factor(keys[i], j);
+            for (int j = 0; j < SC_GROUP; j++) {
+                float sum = -0.0F; /* few terms, so that the sketch's own rounding stays under the values' */
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++) {
+                    uint32_t bits = groups[stage][i].signed_bits(j);
+                    sum += __uint_as_float(bits);
+                    digests[j] += (uint64_t)bits * groups[stage][i].key;
+                }
+                sums[j] += sum;
             }
-            sums[j] += sum;
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) groups[stage][i].fetch(p, at);
         }
     }
-    finish(sums, digests[0] + digests[1], work, out, add);
+    uint64_t digest = 0;
+#pragma unroll
+    for (int j = 0; j < SC_GROUP; j++) digest += digests[j] * sc_digest_factor(j);
+    write_share(sums, digest, &shares[blockIdx.x / SLICES]);
+}
+
+/* Block y serves the launch of that number if it begins a sketch, and with it those that add to it. */
+extern "C" __global__ void gather(batch all) {
+    unsigned index = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.y;
+    if (first && all.launches[first].add) return;
+    result *out = all.launches[first].out;
+    bool has_digest = index < SLICES;
+    double sum = all.launches[first].add ? out->buckets[index] : 0;
+    uint64_t digest = all.launches[first].add && has_digest ? out->digests[index] : 0;
+    for (unsigned at = first; at < all.count && (at == first || all.launches[at].add); at++) {
+        const result *shares = all.launches[at].shares;
+#pragma unroll 11
+        for (int i = 0; i < all.launches[at].count; i++) {
+            sum += __ldg(&shares[i].buckets[index]);
+            digest += has_digest ? __ldg(&shares[i].digests[index]) : 0;
+        }
+    }
+    out->buckets[index] = sum;
+    if (has_digest) out->digests[index] = digest;
+}
+
+template <class Type> static __device__ void nudge(sc_patch p, uint32_t seed, float unit) {
+    typename Type::stored *values = (typename Type::stored *)p.data;
+    for (int64_t i = blockIdx.x * THREADS + threadIdx.x; i < p.columns; i += gridDim.x * THREADS) {
+        uint32_t bits = Type::widen(values[i]), exponent = bits & 0x7f800000U;
+        float step = copysignf(__uint_as_float(exponent) * unit, sc_pattern(seed, i));
+        if (exponent && exponent != 0x7f800000U) values[i] = Type::narrow(__uint_as_float(bits) + step);
+    }
 }
 
 template <class Type> static __device__ void fill(sc_patch p, uint32_t seed, float size) {
@@ -175,16 +219,15 @@ template <class Type> static __device__ void fill(sc_patch p, uint32_t seed, flo
     }
 }
 
+#define SKETCH(name, Type, FORM)                                                                             \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)                                            \
+        name##_##Type(sc_patch p, uint32_t bands, result *shares) {                                          \
+        sketch<Type, FORM>(p, bands, shares);                                                                \
+    }
+#define CHANGE(name, Type)                                                                                   \
+    extern "C" __global__ void name##_##Type(sc_patch p, uint32_t seed, float size) { name<Type>(p, seed, size); }
 #define KERNELS(Type)                                                                                        \
-    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)                                            \
-        packed_##Type(sc_patch p, uint32_t bands, workspace *work, result *out, int add) {                   \
-        sketch<Type, true>(p, bands, work, out, add);                                                        \
-    }                                                                                                        \
-    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)                                            \
-        strided_##Type(sc_patch p, uint32_t bands, workspace *work, result *out, int add) {                  \
-        sketch<Type, false>(p, bands, work, out, add);                                                       \
-    }                                                                                                        \
-    extern "C" __global__ void fill_##Type(sc_patch p, uint32_t seed, float size) { fill<Type>(p, seed, size); }
+    SKETCH(run, Type, RUN) SKETCH(rows, Type, ROWS) SKETCH(any, Type, ANY) CHANGE(fill, Type) CHANGE(nudge, Type)
 
 KERNELS(fp32)
 KERNELS(bf16)

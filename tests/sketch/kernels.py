@@ -34,7 +34,7 @@ def on_cpu(matrix, at=0, at_strides=None):
 class Gpu:
     def __init__(self, tuning=None):
         self.handle, self.error = c_void_p(), ctypes.create_string_buffer(8192)
-        tuning = tuning and (c_int * 3)(*tuning)
+        tuning = tuning and (c_int * 4)(*tuning)
         self.check(LIBRARY.sc_cuda_open(0, find_nvrtc(), tuning, byref(self.handle), self.error))
 
     def check(self, status):
@@ -45,17 +45,20 @@ class Gpu:
         stream = c_void_p(torch.cuda.current_stream().cuda_stream)
         self.check(function(self.handle, stream, byref(patch), CODES[dtype], *arguments, self.error))
 
-    def sketch(self, matrix, at=0, at_strides=None, add=False):
+    def sketch(self, matrix, at=0, at_strides=None, add=False, slot=0):
         patch = patch_of(matrix, at, at_strides)
-        self.queue(LIBRARY.sc_cuda_sketch_patch, patch, matrix.dtype, c_size_t(0), c_bool(add))
+        self.queue(LIBRARY.sc_cuda_sketch_patch, patch, matrix.dtype, c_size_t(slot * GPU_RESULT.itemsize), c_bool(add))
 
     def fill(self, matrix, seed, at=0, at_strides=None):
         self.queue(LIBRARY.sc_cuda_fill, patch_of(matrix, at, at_strides), matrix.dtype, c_uint32(seed), c_float(1))
 
-    def collect(self):
-        out = np.zeros(1, GPU_RESULT)
+    def nudge(self, row, unit):
+        self.queue(LIBRARY.sc_cuda_nudge, patch_of(row), row.dtype, c_uint32(7), c_float(unit))
+
+    def collect(self, slot=0):
+        out = np.zeros(slot + 1, GPU_RESULT)
         self.check(LIBRARY.sc_cuda_collect(self.handle, c_void_p(out.ctypes.data), c_size_t(out.nbytes), self.error))
-        return out["buckets"][0], int(out["digests"].sum())
+        return out["buckets"][slot], int(out["digests"][slot].sum())
 
 
 def scramble(x):
@@ -71,9 +74,9 @@ def pattern(seed, places):
 
 def terms(values, places):
     """Each value with its sign, and its term of the digest."""
-    key, index, values = scramble(places // GROUP + 1 & WORD), places % GROUP, values.float()
-    factor = (key | 1) + index * 0x3C6EF372 & WORD
-    return torch.where(key << index >> 31 & 1 == 1, -values, values), (values.view(torch.int32).long() & WORD) * factor
+    key, index, values = scramble(places // GROUP + 1 & WORD) | 1, places % GROUP, values.float()
+    signed = torch.where(key >> 15 + index % 2 * 16 - index // 2 & 1 == 1, -values, values)
+    return signed, (signed.view(torch.int32).long() & WORD) * key * (1 + index * 0x3C6EF372FE94F82A)
 
 
 def band_start(band):

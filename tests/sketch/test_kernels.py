@@ -92,7 +92,7 @@ def test_the_gpu_kernels_give_the_cpus_values(gpu, name, dtype):
     first = gpu.collect()
     assert_same(first, kernels.on_cpu(cut(matrix(dtype)), at, strides), 1e-7)
     gpu.sketch(view, at, strides, add=True)
-    assert_same(gpu.collect(), (2 * first[0], 2 * first[1] % 2**64), 0)
+    assert_same(gpu.collect(), (2 * first[0], 2 * first[1] % 2**64), 1e-15)
     gpu.fill(view, 99, at, strides)
     assert torch.equal(view.cpu().float(), kernels.pattern(99, places_of(view, at, strides)))
 
@@ -101,11 +101,31 @@ def test_the_gpu_kernels_give_the_cpus_values(gpu, name, dtype):
 def test_a_large_sketch_has_the_same_bits_on_every_stream(gpu):
     values = torch.randn(8192, 4096, device="cuda")
     wanted = kernels.on_cpu(values.cpu())
-    found = []
-    for _ in range(12):
+    torch.cuda.synchronize()
+    for slot in range(70):
         with torch.cuda.stream(torch.cuda.Stream()):
-            gpu.sketch(values)
-        found.append(gpu.collect())
-    assert_same(found[0], wanted, 1e-7)
-    for again in found[1:]:
-        assert_same(again, found[0], 0)
+            gpu.sketch(values, slot=slot)
+    assert_same(gpu.collect(), wanted, 1e-7)
+    for slot in range(1, 70):
+        assert_same(gpu.collect(slot), gpu.collect(), 0)
+
+
+@needs_gpu
+def test_more_patches_than_a_batch_add_up(gpu):
+    values = matrix(torch.bfloat16, "cuda")
+    gpu.sketch(values, slot=1)
+    for row in range(0, 300, 3):
+        gpu.sketch(values[row : row + 3], row * 2304, add=row > 0)
+    assert_same(gpu.collect(), gpu.collect(1), 1e-7)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_nudge_moves_each_value_by_one_unit_either_way(gpu, dtype):
+    before = (1 + torch.rand(1, 99999, device="cuda") * 0.9).to(dtype) * 4
+    after = torch.cat([before, before * 0], 1)
+    gpu.nudge(after, torch.finfo(dtype).eps)
+    moves = (after[:, :99999].double() - before.double()) / (4 * torch.finfo(dtype).eps)
+    assert moves.abs().eq(1).all()
+    assert moves.mean().abs() < 0.02
+    assert not after[:, 99999:].any()

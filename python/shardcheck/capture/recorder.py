@@ -76,6 +76,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "stand_in": (c_int, c_void_p, c_int, c_int64, _TENSOR, _ERROR),
     "device_tensor": (c_int, c_void_p, c_char_p, _TENSOR, POINTER(Location), _FLAG, _ERROR),
     "device_stand_in": (c_int, c_void_p, c_int, c_int64, _TENSOR, POINTER(Location), _FLAG, _ERROR),
+    "device_nudge": (c_int, c_void_p, c_int, _TENSOR, POINTER(Location), _FLAG, _ERROR),
     "sketches": (c_bool, c_void_p, c_int),
     "keeps_start": (c_bool, c_void_p, c_int),
     "loss_factor": (c_double, c_void_p, c_int, c_bool),
@@ -168,6 +169,10 @@ class Recorder:
         return float(self._functions["loss_factor"](self._handle, CODES[compute], loss_scaled))
 
     def nudged(self, activation: Tensor, compute: torch.dtype) -> Tensor:
+        if self.sketches() and local(activation).is_cuda:
+            moved = local(activation).clone(memory_format=torch.contiguous_format)
+            if self._on_device("device_nudge", (CODES[compute],), moved, may_copy=False):
+                return moved.to("cpu", non_blocking=True)  # it is kept for recomputation, and GPU memory is scarce
         host = _Host(activation, private=True)
         self._functions["nudge"](self._handle, host, CODES[compute])
         return host.values

@@ -1,0 +1,163 @@
+/* Writes the traces of a simulated job, for bench/many_ranks.py: many_ranks FOLDER [REFERENCE REPLICAS]
+ *
+ * The model has the 80 layers and 720 weights of a 70B Llama, only narrower: a sketch's size does not depend
+ * on its tensor's. The test is 8 tensor-parallel ranks by 8 stages by REPLICAS. Both go through the real
+ * recorder. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "align/recorder.h"
+#include "base/hash.h"
+#include "trace/plan.h"
+
+enum {
+    LAYERS = 80,
+    WIDTH = 256,
+    SHARDS = 8,
+    STAGES = 8,
+    STEPS = 3,
+    ROWS = 16,
+    LENGTH = 32,
+    READINGS = 2 * STEPS + 1
+};
+
+static const struct {
+    const char *name;
+    int split_axis; /* -1: a norm's weight, on every rank of the stage */
+} weights[] = {{"attention_norm", -1}, {"q", 0},    {"k", 0},  {"v", 0},   {"out", 1},
+               {"mlp_norm", -1},       {"gate", 0}, {"up", 0}, {"down", 1}};
+enum { EACH_LAYER = SC_COUNT(weights) };
+
+typedef struct {
+    sc_arena arena;
+    const char *plan;
+    int shards, stages, replicas, shard, stage, count;
+    sc_tensor
+        *readings; /* of each weight: its value before each step and after the last, then its gradients */
+    sc_recorder *recorder;
+} job;
+
+static sc_error error;
+
+static void must(sc_status status) {
+    if (status == SC_OK) return;
+    fprintf(stderr, "%s: %s\n", error.file, error.message);
+    exit(1);
+}
+
+static int whole_of(const job *j, int id) { return j->stage * j->count + id; }
+
+static const char *name_of(job *j, int id) {
+    return sc_format(&j->arena, "layers.%d.%s", whole_of(j, id) / EACH_LAYER, weights[id % EACH_LAYER].name);
+}
+
+static sc_tensor reading_of(job *j, int id, int reading) {
+    int axis = weights[id % EACH_LAYER].split_axis;
+    int64_t size[2] = {axis < 0 ? 1 : WIDTH, WIDTH}, first[2] = {0, 0};
+    if (axis >= 0) size[axis] /= j->shards, first[axis] = j->shard * size[axis];
+    uint16_t *values = SC_NEW(&j->arena, uint16_t, size[0] * size[1]);
+    uint64_t seed = sc_hash_pair((uint64_t)whole_of(j, id), (uint64_t)reading);
+    for (int64_t i = 0; i < size[0] * size[1]; i++) {
+        uint64_t place = (uint64_t)((first[0] + i / size[1]) * WIDTH + first[1] + i % size[1]);
+        values[i] =
+            sc_f32_to_bf16(axis < 0 && !reading ? 1 : (float)(int16_t)sc_mix(seed + place) * 0x1p-20F);
+    }
+    return (sc_tensor){values, SC_BF16,
+                       axis < 0 ? (sc_shape){1, {WIDTH}} : (sc_shape){2, {size[0], size[1]}}};
+}
+
+#define FIELDS(...) sc_format(&j->arena, __VA_ARGS__)
+
+static void record_parameters(job *j, const char *phase, int reading) {
+    for (int id = 0; id < j->count; id++)
+        must(sc_recorder_tensor(j->recorder, FIELDS("{'phase': '%s', 'parameter': %d}", phase, id),
+                                &j->readings[id * READINGS + reading], &error));
+}
+
+static void record_step(job *j, int step, int replica) {
+    int64_t rows = ROWS / j->replicas, tokens[ROWS * LENGTH];
+    float outputs[WIDTH], loss = 1;
+    for (int i = 0; i < rows * LENGTH; i++)
+        tokens[i] = (int64_t)(sc_hash_pair(step, replica * rows * LENGTH + i) % 1000);
+    record_parameters(j, "weight", step);
+    must(sc_recorder_event(j->recorder,
+                           FIELDS("{'event': 'pass', 'pass': %d, 'training': true, 'compute': 'bf16'}", step),
+                           &error));
+    if (j->stage == 0)
+        must(sc_recorder_batch(j->recorder, FIELDS("{'phase': 'input', 'pass': %d, 'slot': '0'}", step),
+                               &(sc_tensor){tokens, SC_I64, {2, {rows, LENGTH}}}, NULL, &error));
+    for (int call = 0; call <= j->count + 1;
+         call++) { /* each module's output, the root's, and its gradient */
+        for (int i = 0; i < WIDTH; i++) outputs[i] = (float)(i + WIDTH * (call + step * 1000 + replica));
+        must(sc_recorder_tensor(j->recorder,
+                                FIELDS("{'phase': '%s', 'pass': %d, 'module': %d, 'call': %d, 'role': 'out'}",
+                                       call > j->count ? "backward" : "forward", step,
+                                       call < j->count ? call + 1 : 0, step * 1000 + SC_MIN(call, j->count)),
+                                &(sc_tensor){outputs, SC_F32, {2, {1, WIDTH}}}, &error));
+    }
+    if (j->stage == j->stages - 1)
+        must(sc_recorder_tensor(j->recorder, "{'phase': 'loss'}", &(sc_tensor){&loss, SC_F32, {0}}, &error));
+    record_parameters(j, "grad", STEPS + 1 + step);
+    const char *ids = "0";
+    for (int id = 1; id < j->count; id++) ids = FIELDS("%s, %d", ids, id);
+    must(sc_recorder_event(j->recorder,
+                           FIELDS("{'event': 'optimizer', 'class': 'SGD', 'dtype': 'bf16', 'settings': "
+                                  "{'lr': 1}, 'parameters': [%s]}",
+                                  ids),
+                           &error));
+    must(sc_recorder_end_step(j->recorder, &error));
+}
+
+static void record_rank(job *j, int replica) {
+    int rank = (j->stage * j->replicas + replica) * j->shards + j->shard;
+    must(sc_recorder_open(j->plan, rank, j->shards * j->stages * j->replicas, &j->recorder, &error));
+    must(sc_recorder_event(
+        j->recorder, "{'event': 'module', 'id': 0, 'name': '', 'class': 'Model', 'parent': -1}", &error));
+    for (int id = 0; id < j->count; id++) {
+        must(sc_recorder_parameter(
+            j->recorder, FIELDS("{'id': %d, 'name': '%s.weight', 'trainable': true}", id, name_of(j, id)),
+            &j->readings[(size_t)id * READINGS], &error));
+        must(sc_recorder_event(j->recorder,
+                               FIELDS("{'event': 'module', 'id': %d, 'name': '%s', 'class': 'Layer', "
+                                      "'parent': 0, 'parameters': [%d]}",
+                                      id + 1, name_of(j, id), id),
+                               &error));
+    }
+    must(sc_recorder_place(j->recorder, &error));
+    for (int step = 0; step < STEPS; step++) record_step(j, step, replica);
+    record_parameters(j, "weight", STEPS);
+    must(sc_recorder_close(j->recorder, &error));
+    sc_recorder_free(j->recorder);
+}
+
+static sc_status record_all(void *context, sc_error *err) {
+    char **words = context;
+    bool test = words[2] != NULL;
+    sc_arena arena = {0};
+    const char *plan = sc_format(&arena, "%s.json", words[1]);
+    SC_TRY(sc_plan_write(
+        &arena, plan,
+        &(sc_plan){words[1], "simulated", STEPS, .steer = true, .reference = words[2], .trace = "sketch"},
+        err));
+    for (int part = 0; part < (test ? SHARDS * STAGES : 1); part++) {
+        job j = {.plan = plan, 1, 1, 1, part % SHARDS, part / SHARDS};
+        if (test) j.shards = SHARDS, j.stages = STAGES, j.replicas = (int)strtol(words[3], NULL, 10);
+        j.count = LAYERS / j.stages * EACH_LAYER;
+        j.readings = SC_NEW(&j.arena, sc_tensor, j.count * READINGS);
+        for (int i = 0; i < j.count * READINGS; i++)
+            j.readings[i] = reading_of(&j, i / READINGS, i % READINGS);
+        for (int replica = 0; replica < j.replicas; replica++) record_rank(&j, replica);
+        sc_arena_free(&j.arena);
+    }
+    sc_arena_free(&arena);
+    return SC_OK;
+}
+
+int main(int count, char **words) {
+    if (count != 2 && count != 4) {
+        fputs("usage: many_ranks FOLDER [REFERENCE REPLICAS]\n", stderr);
+        return 2;
+    }
+    must(sc_guard(record_all, (void *)words, &error));
+    return 0;
+}
