@@ -234,8 +234,8 @@ static sc_status hear(void *context, sc_error *err) {
     describe_curve(trial);
     sc_decide(trial);
     describe_evidence(trial);
-    sc_allow_for_lead_in(trial);
     sc_finish_sketches(trial);
+    sc_allow_for_lead_in(trial);
     return SC_OK;
 }
 
