@@ -65,6 +65,13 @@ template <form FORM> struct cursor {
     }
 };
 
+/* `pair ^ sc_sign_bits(shifted_key, 0)` in one instruction, which the compiler would split into three. */
+static __device__ uint32_t flip_pair(uint32_t pair, uint32_t shifted_key) {
+    uint32_t flipped;
+    asm("lop3.b32 %0, %1, %2, 0x80008000, 0x78;" : "=r"(flipped) : "r"(pair), "r"(shifted_key));
+    return flipped;
+}
+
 /* The values of one band that belong in this thread's buckets. */
 template <class Type, form FORM> struct group {
     typedef typename Type::stored stored;
@@ -120,9 +127,8 @@ template <class Type, form FORM> struct group {
     }
 
     __device__ uint32_t signed_bits(int j) const {
-        uint32_t signs = sc_sign_bits(key, j / 2);
-        uint32_t bits = WIDE ? words[j] ^ (signs << (j % 2 ? 0 : 16) & 0x80000000U)
-                             : Type::widen((words[j / 2] ^ signs) >> j % 2 * 16);
+        uint32_t bits = WIDE ? words[j] ^ (sc_sign_bits(key, j / 2) << (j % 2 ? 0 : 16) & 0x80000000U)
+                             : Type::widen(flip_pair(words[j / 2], key << j / 2) >> j % 2 * 16);
         return FORM != ANY || held >> j & 1 ? bits : 0;
     }
 };
