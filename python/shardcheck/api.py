@@ -21,7 +21,9 @@ Command = str | Sequence[Path]
 
 
 def _shell_line(command: Command | Path) -> bytes:
-    return encoded(command if isinstance(command, (str, os.PathLike)) else shlex.join(map(os.fspath, command)))
+    if isinstance(command, (str, os.PathLike)):
+        return encoded(command)
+    return encoded(shlex.join([os.fspath(word) for word in command]))
 
 
 def check(

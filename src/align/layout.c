@@ -47,8 +47,10 @@ sc_pieces sc_pieces_of(sc_arena *arena, const sc_trace *trace, const sc_record *
     SC_EACH (const sc_parameter, parameter, &record->parameters) {
         sc_piece *piece = SC_NEW(arena, sc_piece, 1);
         const sc_tensor *start = &parameter->start.tensor;
-        *piece = (sc_piece){
-            .record = record, .parameter = parameter, .constant = !parameter->start.absent && sc_is_constant(start), .module = -1};
+        *piece = (sc_piece){.record = record,
+                            .parameter = parameter,
+                            .constant = !parameter->start.absent && sc_is_constant(start),
+                            .module = -1};
         if (!parameter->start.absent) sc_file_release(start->data, sc_tensor_bytes(start));
         SC_PUSH(arena, &pieces, piece);
     }
@@ -94,11 +96,12 @@ void sc_layout_index(sc_arena *arena, sc_layout *layout, const sc_reference *ref
             }
 }
 
-bool sc_layout_copy(sc_arena *arena, const sc_reference *reference, const sc_trace *trace, sc_layout *out) {
-    if (trace->world != reference->layout.trace->world) return false;
+bool sc_layout_copy(sc_arena *arena, const sc_reference *reference, const sc_layout *layout,
+                    const sc_trace *trace, sc_layout *out) {
+    if (trace->world != layout->trace->world) return false;
     *out = sc_layout_new(arena, trace);
     for (int rank = 0; rank < trace->world; rank++) {
-        const sc_pieces *theirs = &reference->layout.ranks[rank];
+        const sc_pieces *theirs = &layout->ranks[rank];
         if (theirs->count != out->ranks[rank].count) return false;
         for (size_t id = 0; id < theirs->count; id++) {
             sc_piece *piece = out->ranks[rank].items[id];

@@ -70,8 +70,9 @@ sc_pieces sc_pieces_in_order(sc_arena *arena, const sc_pieces *pieces);
 sc_layout sc_layout_new(sc_arena *arena, const sc_trace *trace);
 /* Fills in by_whole from the maps. */
 void sc_layout_index(sc_arena *arena, sc_layout *layout, const sc_reference *reference);
-/* The layout of another run of the reference's own command. False if its parameters are not the same. */
-bool sc_layout_copy(sc_arena *arena, const sc_reference *reference, const sc_trace *trace, sc_layout *out);
+/* The layout of another run of the same command. False if its parameters are not the same. */
+bool sc_layout_copy(sc_arena *arena, const sc_reference *reference, const sc_layout *layout,
+                    const sc_trace *trace, sc_layout *out);
 
 bool sc_is_constant(const sc_tensor *tensor);
 static inline const sc_tensor *sc_piece_start(const sc_piece *piece) {

@@ -34,7 +34,7 @@ static sc_status open_sources(sc_recorder *recorder, sc_error *err) {
             (&(sc_diag){.file = plan->reference, .hint = "record the reference with `--steer` too"}),
             "the reference was only watched");
     plan->stir = recorder->reference->stir;
-    if (plan->twin) return SC_OK;
+    if (plan->twin && !plan->of_test) return SC_OK;
     const sc_reference *reference = sc_reference_build(arena, recorder->reference);
     recorder->placer = sc_placer_new(arena, reference);
     recorder->treatments = sc_treatments_of(arena, reference);
@@ -56,6 +56,7 @@ static sc_status open_record(void *context, sc_error *err) {
     sc_json_put_bool(line, "steer", plan->steer);
     sc_json_put_bool(line, "stir", plan->steer && plan->stir);
     sc_json_put_integer(line, "twin", plan->twin);
+    if (plan->of_test) sc_json_put_bool(line, "of_test", true);
     sc_json_put_bool(line, "pinned", plan->pins != NULL);
     sc_json_put_bool(line, "dropout_off", plan->dropout_off);
     SC_TRY(sc_writer_end(recorder->writer, err));
@@ -174,11 +175,13 @@ static sc_status write_parameter(void *context, sc_error *err) {
     SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
     sc_text *line = sc_writer_begin(recorder->writer, "parameter", fields);
     if (!sc_sketching_hold(recorder, line, &value, &steered))
-    SC_TRY(
-        sc_writer_put_tensor(recorder->writer, sc_format(&recorder->scratch, "start:%s", name), &value, err));
+        SC_TRY(sc_writer_put_tensor(recorder->writer, sc_format(&recorder->scratch, "start:%s", name), &value,
+                                    err));
     SC_TRY(end_and_keep(recorder, line, err));
-    if (id == recorder->parameters.count) SC_PUSH(&recorder->arena, &recorder->parameters, steered);
-    else sc_sketching_let_go(&recorder->parameters.items[id]);
+    if (id == recorder->parameters.count)
+        SC_PUSH(&recorder->arena, &recorder->parameters, steered);
+    else
+        sc_sketching_let_go(&recorder->parameters.items[id]);
     recorder->parameters.items[id] = steered;
     return SC_OK;
 }

@@ -136,6 +136,7 @@ bool sc_blame_backward(sc_failure *f, int whole) {
         finding->error =
             gradient->error / gradient->size; /* the terms' sum is right: the harm shows in the next weight */
         finding->limit = gradient->limit / gradient->size;
+        sc_heat_map_of_gradient(f, whole);
     } else if (scaled >= 0 && (wrong < 0 || scaled < wrong)) {
         blame_scaled(f, (size_t)scaled, base);
     } else {

@@ -189,11 +189,11 @@ static sc_status refuse_misuse(const sc_runs *runs, sc_error *err) {
                                    .hint = "record both runs with `--steer`, or neither"}),
                        "this run was only watched, and the other was steered");
     for (size_t i = 0; i < runs->twin_count; i++)
-        if (!runs->twins[i]->twin)
+        if (!runs->twins[i]->twin || runs->twins[i]->of_test)
             return sc_fail(err, SC_ERR_USAGE,
                            (&(sc_diag){.file = runs->twins[i]->folder,
                                        .hint = "record the reference's command with `--steer --twin 1`"}),
-                           "this trace is not a twin");
+                           "this trace is not a twin of the reference");
     return SC_OK;
 }
 
@@ -210,13 +210,17 @@ static sc_status hear(void *context, sc_error *err) {
     trial->evidence = SC_NEW(trial->arena, sc_step_evidence, trial->steps + 2);
     for (size_t i = 0; i < runs->twin_count; i++) {
         sc_layout twin;
-        if (!sc_layout_copy(trial->arena, trial->reference, runs->twins[i], &twin))
+        if (!sc_layout_copy(trial->arena, trial->reference, &trial->reference->layout, runs->twins[i], &twin))
             return sc_fail(err, SC_ERR_USAGE,
                            (&(sc_diag){.file = runs->twins[i]->folder,
                                        .hint = "record the twin with the reference's own command"}),
                            "this twin has other parameters than the reference");
         SC_PUSH(trial->arena, &trial->twins, twin);
     }
+    sc_layout *test_twin = SC_NEW(trial->arena, sc_layout, 1);
+    if (runs->test_twin &&
+        sc_layout_copy(trial->arena, trial->reference, &trial->layout, runs->test_twin, test_twin))
+        trial->test_twin = test_twin;
     note_capture(trial, runs->ref);
     note_capture(trial, runs->test);
     sc_check_start(trial);

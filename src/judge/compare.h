@@ -10,6 +10,7 @@ typedef struct {
     const sc_trace *ref, *test;
     const sc_trace *const *twins;
     size_t twin_count;
+    const sc_trace *test_twin; /* or NULL */
     /* For a rerun with pinned batches, the test's first run. The program may have counted its own labels
      * before they were replaced. */
     const sc_trace *unpinned;
@@ -19,6 +20,7 @@ typedef struct {
 typedef struct {
     bool unstirred;   /* stirring went wrong: run everything again without it */
     bool pinned;      /* a set-up difference may hide a bug */
+    bool test_twin;   /* the difference is small enough to be the noise of the test's own kernels */
     bool dropout_off; /* for that rerun: random numbers were drawn */
     bool unseeded;    /* and the reference does not repeat itself */
     /* With sketches: what to record in full, as in sc_plan. The verdict owns the texts; NULL if nothing. */

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "align/place.h"
 #include "base/threads.h"
 #include "judge/settings.h"
 #include "judge/trial.h"
@@ -12,6 +13,7 @@ typedef struct {
     const sc_layout *layout;
     double factor;
     sc_diff *diffs;
+    const sc_layout *against;   /* NULL: the reference */
     double *ref2, *copies_gaps; /* the second may be NULL */
 } measuring;
 
@@ -22,7 +24,11 @@ static sc_status measure_whole(void *context, size_t index, sc_error *err) {
     sc_arena scratch = {0};
     sc_parts parts = sc_whole_parts(&scratch, m->layout, whole->index, SC_AT_GRAD, m->step);
     sc_values ref;
-    bool in_ref = sc_whole_values(&scratch, m->trial->reference, whole->index, SC_AT_GRAD, m->step, &ref);
+    sc_parts theirs =
+        m->against ? sc_whole_parts(&scratch, m->against, whole->index, SC_AT_GRAD, m->step) : (sc_parts){0};
+    bool in_ref =
+        m->against ? sc_parts_join(&scratch, &theirs, whole->index, &whole->start.tensor.shape, &ref)
+                   : sc_whole_values(&scratch, m->trial->reference, whole->index, SC_AT_GRAD, m->step, &ref);
     if (!in_ref && parts.count)
         ref = (sc_values){sc_tensor_new(&scratch, SC_F32, &whole->start.tensor.shape), 1, false};
     sc_diff *diff = &m->diffs[index];
@@ -48,6 +54,7 @@ static measuring new_measuring(sc_trial *trial, const sc_layout *layout, int ste
                        layout,
                        factor,
                        SC_NEW(trial->arena, sc_diff, wholes),
+                       NULL,
                        SC_NEW(trial->arena, double, wholes)};
 }
 
@@ -113,18 +120,38 @@ bool sc_twin_holds(const sc_trial *trial, const sc_layout *twin, int step) {
            first_input(twin->trace, step) == first_input(trial->ref, step);
 }
 
+static sc_status measure_without_factor(measuring *m, sc_error *err) {
+    SC_TRY(measure_all(m, err));
+    sc_diff pooled = {0};
+    for (int whole = 0; whole < sc_trial_wholes(m->trial); whole++) sc_diff_add(&pooled, &m->diffs[whole]);
+    /* A clip that acts undoes the twin's odd factor, so dividing that out again leaves a factor behind. */
+    if (!(fabs(sc_diff_scale(&pooled) - 1) > 0.03 && sc_diff_scale(&pooled) > 0)) return SC_OK;
+    m->factor = sc_diff_scale(&pooled);
+    return measure_all(m, err);
+}
+
+/* Two runs differ by the noise of both. Only noise of a believable size counts: more is itself a fault. */
+static sc_status measure_test_twin(sc_trial *trial, int step, sc_error *err) {
+    if (step > trial->test_twin->trace->steps ||
+        hash_of_conditions(trial->test_twin->trace, step) != hash_of_conditions(trial->test, step))
+        return SC_OK;
+    measuring m = new_measuring(trial, trial->test_twin, step, 1);
+    m.against = &trial->layout;
+    SC_TRY(measure_without_factor(&m, err));
+    for (int whole = 0; whole < sc_trial_wholes(trial); whole++) {
+        sc_gradient *gradient = &trial->evidence[step].gradients[whole];
+        double noise = size_of(&m.diffs[whole]);
+        if (noise < SC_MOSTLY_NOISE * gradient->size || gradient->noise > SC_MOSTLY_NOISE * gradient->size)
+            gradient->noise = fmax(gradient->noise, noise);
+    }
+    return SC_OK;
+}
+
 static sc_status measure_twin(sc_trial *trial, const sc_layout *twin, int step, sc_error *err) {
     sc_step_evidence *evidence = &trial->evidence[step];
     measuring m = new_measuring(trial, twin, step, 1);
-    SC_TRY(measure_all(&m, err));
-    sc_diff pooled = {0};
-    for (int whole = 0; whole < sc_trial_wholes(trial); whole++) sc_diff_add(&pooled, &m.diffs[whole]);
-    /* A clip that acts undoes the twin's odd factor, so dividing that out again leaves a factor behind. */
-    if (fabs(sc_diff_scale(&pooled) - 1) > 0.03 && sc_diff_scale(&pooled) > 0) {
-        evidence->clip_acts = true;
-        m.factor = sc_diff_scale(&pooled);
-        SC_TRY(measure_all(&m, err));
-    }
+    SC_TRY(measure_without_factor(&m, err));
+    evidence->clip_acts |= m.factor != 1;
     for (int whole = 0; whole < sc_trial_wholes(trial); whole++) {
         sc_gradient *gradient = &evidence->gradients[whole];
         gradient->noise = fmax(gradient->noise, size_of(&m.diffs[whole]));
@@ -193,6 +220,14 @@ static void set_limits(sc_trial *trial, int step, double *samples) {
         g->limit =
             limits->ratio * sc_few_values_allowance(sc_whole_count(sc_trial_whole(trial, whole))) * g->noise;
         if (!g->telling) g->limit = fmax(4 * g->limit, limits->ratio * limits->unit * nearby);
+        g->copies_limit = g->limit;
+        /* A vector far noisier than the matrices was summed over tokens in the narrow type itself. Such a sum
+         * stalls as it grows, by an amount that depends on how many tokens a rank has, and a twin stalls
+         * alike. */
+        if (limits->unit > 1e-6 && trial->has_twin &&
+            sc_is_vector(&sc_trial_whole(trial, whole)->start.tensor.shape) &&
+            g->noise > 4 * fmax(typical, limits->unit) * g->size)
+            g->limit *= 3;
     }
 }
 
@@ -209,6 +244,7 @@ sc_status sc_measure_noise(sc_trial *trial, sc_error *err) {
         SC_TRY(measure_test(trial, step, err));
         SC_EACH (const sc_layout, twin, &trial->twins)
             if (sc_twin_holds(trial, twin, step)) SC_TRY(measure_twin(trial, twin, step, err));
+        if (trial->test_twin) SC_TRY(measure_test_twin(trial, step, err));
         trial->evidence[step].clip_acts |= clipped_by_the_look_of_it(trial, step);
         trial->has_twin |= trial->evidence[step].twin != NULL;
     }

@@ -81,6 +81,33 @@ static void note_doubts(sc_trial *trial, int step) {
             "use `shardcheck check`, or record a twin (`--steer --twin 1`) and pass it with `--twin`";
 }
 
+/* Some kernels sum in the narrow type itself, and the test may use one that the reference does not. */
+static bool may_be_the_tests_noise(const sc_failure *failure) {
+    const sc_trial *trial = failure->trial;
+    if (trial->limits.unit < 1e-6 || !trial->has_twin || trial->test_twin || !failure->gradients ||
+        !failure->sites.count)
+        return false;
+    const sc_finding *cause = sc_trial_first(trial, SC_FAILURE);
+    bool vague =
+        sc_equal(cause->kind, "unexplained") || (cause->phase == SC_PHASE_GRAD && !isfinite(cause->factor));
+    for (int whole = 0; whole < sc_trial_wholes(trial) && vague; whole++) {
+        const sc_gradient *g = &trial->evidence[failure->step].gradients[whole];
+        vague = g->copies_gap <= g->limit &&
+                (!g->telling || g->error <= fmax(g->limit, 2 * SC_MOSTLY_NOISE * g->size));
+    }
+    SC_EACH (const sc_pass, pass, &trial->test->ranks[0].passes)
+        vague &= !pass->compiled; /* its twin would run other code */
+    return vague;
+}
+
+static void ask_for_test_twin(sc_trial *trial, int step) {
+    trial->follow_up.test_twin = true;
+    if (sc_trial_first(trial, SC_FAILURE)->phase != SC_PHASE_GRAD) return;
+    SC_FIND(trial, SC_DOUBT, "unexplained", NULL, step, SC_PHASE_GRAD,
+            "a few gradients are off by an amount that noisier kernels in the test could cause")
+        ->next = "use `shardcheck check`, which then measures the test's own noise";
+}
+
 sc_status sc_check_step(sc_trial *trial, int step, bool *well, sc_error *err) {
     sc_failure failure = {.trial = trial,
                           .step = step,
@@ -112,5 +139,6 @@ sc_status sc_check_step(sc_trial *trial, int step, bool *well, sc_error *err) {
     if (*well) return SC_OK;
     note_doubts(trial, step);
     sc_blame(&failure);
+    if (may_be_the_tests_noise(&failure)) ask_for_test_twin(trial, step);
     return SC_OK;
 }

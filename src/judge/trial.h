@@ -25,8 +25,9 @@ typedef enum {
 /* One whole's gradient at one step. Sizes are L2 norms. */
 typedef struct {
     double size, noise, limit;
-    bool telling; /* not zero, and not mostly noise */
-    sc_diff diff; /* the test against the reference, as they are */
+    double copies_limit; /* copies come from one kernel, so they get no allowance for its bias */
+    bool telling;        /* not zero, and not mostly noise */
+    sc_diff diff;        /* the test against the reference, as they are */
     sc_diff twin_diff;
     double error;      /* once the step's common factor is out */
     double copies_gap; /* between copies within the test */
@@ -49,6 +50,7 @@ typedef struct {
     const sc_reference *reference;
     sc_layout layout; /* the test's */
     SC_VEC(sc_layout) twins;
+    const sc_layout *test_twin;
     sc_limits limits;
     sc_dtype compute;
     int steps;            /* that both runs have */
@@ -62,7 +64,7 @@ typedef struct {
     sc_verdict *verdict;
     SC_VEC(sc_standing) standings; /* of the verdict's findings */
     sc_follow_up follow_up;
-    sc_ids suspects; /* with sketches: the wholes near the fault */
+    sc_ids suspects;    /* with sketches: the wholes near the fault */
     bool forward_right; /* at the failing step: so unmatched weights and random masks did not cause it */
     int compared_steps;
 } sc_trial;

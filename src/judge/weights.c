@@ -175,10 +175,13 @@ bool sc_check_weights(sc_trial *trial, int step) {
         sc_arena_free(&scratch);
     }
     if (failures) sc_trial_first(trial, SC_FAILURE)->consequences += failures - 1;
-    if (!read)
+    if (!read && step <= 2)
         SC_FIND(trial, SC_GAP, "unexplained", NULL, step - 1, SC_PHASE_UPDATE,
                 "the weights after this step were not recorded")
             ->next = "let the program run for one more step";
+    if (!read && step > 2)
+        sc_verdict_note(trial->verdict, "the update of step %d was not compared; the earlier ones were",
+                        step - 1);
     if (size2 > 0) trial->evidence[step].weight_noise = sqrt(apart2 / size2) / trial->limits.unit;
     return !failures;
 }
@@ -228,7 +231,7 @@ static void check_weight_copies(sc_trial *trial, const sc_whole *whole, int step
 static void check_gradient_copies(sc_trial *trial, const sc_whole *whole, int step) {
     const sc_gradient *gradient = &trial->evidence[step].gradients[whole->index];
     /* The test may be another job, so the limit follows its own gradient's size. */
-    double size = sqrt(sc_diff_test2(&gradient->diff)), limit = gradient->limit / gradient->size;
+    double size = sqrt(sc_diff_test2(&gradient->diff)), limit = gradient->copies_limit / gradient->size;
     if (trial->maybe_unreduced || !gradient->telling || !(gradient->copies_gap > limit * size)) return;
     const char *kind =
         trial->evidence[step].data_groups > 1 ? "dp_grad_not_synced" : "replicated_grad_not_reduced";

@@ -78,11 +78,26 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
                           .test = test,
                           .twins = baseline->twins.items,
                           .twin_count = baseline->twins.count,
+                          .test_twin = baseline->test_twin,
                           .unpinned = baseline->unpinned};
     SC_TRY(sc_judge_traces(&runs, out, follow_up, err));
     (*out)->ref = sc_strdup(&(*out)->arena, baseline->command ? baseline->command : baseline->trace->folder);
     (*out)->test = sc_strdup(&(*out)->arena, test->folder);
     return SC_OK;
+}
+
+static sc_status judge_with_test_twin(sc_launcher *launcher, sc_baseline baseline, sc_plan plan,
+                                      sc_test_run *test, sc_error *err) {
+    sc_trace *twin = NULL;
+    plan.twin = 1;
+    plan.of_test = true;
+    launcher->planned++;
+    SC_TRY(sc_launch(launcher, sc_format(launcher->arena, "%s-twin", test->name),
+                     sc_format(launcher->arena, "a twin of %s", test->role), test->command, plan, &twin,
+                     err));
+    baseline.test_twin = twin;
+    sc_verdict_free(test->verdict);
+    return sc_baseline_judge(&baseline, test->trace, &test->verdict, &test->follow_up, err);
 }
 
 sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
@@ -91,6 +106,7 @@ sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_
     plan.pins = test->pins;
     SC_TRY(sc_launch(launcher, test->name, test->role, test->command, plan, &test->trace, err));
     SC_TRY(sc_baseline_judge(baseline, test->trace, &test->verdict, &test->follow_up, err));
+    if (test->follow_up.test_twin) SC_TRY(judge_with_test_twin(launcher, *baseline, plan, test, err));
     test->verdict->test = sc_strdup(&test->verdict->arena, test->command);
     return SC_OK;
 }

@@ -12,6 +12,7 @@ typedef struct {
     sc_plan plan;        /* for a test of it */
     const sc_trace *trace;
     SC_VEC(const sc_trace *) twins;
+    const sc_trace *test_twin;
     const sc_trace *unpinned; /* see sc_runs */
 } sc_baseline;
 

@@ -114,6 +114,7 @@ typedef struct {
     bool moved;      /* and changed some weights */
     bool steer, stir, pinned, dropout_off;
     int64_t twin;
+    bool of_test;       /* a twin of the test */
     bool sketched;      /* on any rank */
     int64_t focus_step; /* at which some modules' activations were kept in full, or 0 */
     uint64_t against;   /* the reference that a test's sketches are keyed to, or 0 */

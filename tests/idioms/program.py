@@ -10,7 +10,7 @@ from torch import nn
 
 RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 IDIOM, DTYPE, VARIANTS = sys.argv[1], {"fp32": torch.float32, "bf16": torch.bfloat16}[sys.argv[2]], sys.argv[3:]
-WIDTH, VOCABULARY, ROWS, LENGTH = 32, 50, 4, 12
+WIDTH, VOCABULARY, ROWS, LENGTH = 32, 50, 4, 600 if IDIOM == "noisy" else 12
 
 
 class Exchange(torch.autograd.Function):
@@ -97,6 +97,17 @@ class Copied(nn.Module):
         return self.head(self.encoder(self.embed(x)))
 
 
+class Norm(nn.LayerNorm):
+    """In a split run, PyTorch's own kernel, which on a CPU sums the weights' gradients in bf16."""
+
+    def forward(self, x):
+        return super().forward(x) if WORLD > 1 else F.layer_norm(x, (WIDTH,)) * self.weight + self.bias
+
+
+def noisy():
+    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), Norm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
+
+
 def convolutions():
     norm = nn.BatchNorm2d(8) if "batch-norm" in VARIANTS else nn.GroupNorm(2, 8)
     layers = nn.Conv2d(3, 8, 3, padding=1), norm, nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3)
@@ -108,12 +119,36 @@ def images(step):
     return torch.randn(ROWS, 3, 8, 8, generator=generator).to(DTYPE), torch.randint(3, (ROWS,), generator=generator)
 
 
+def pipeline_step(model, x, y):
+    """Two stages. The first passes the gradient on through a scalar."""
+    activation = model[0](x) if RANK == 0 else torch.empty(ROWS, LENGTH, WIDTH, dtype=DTYPE)
+    if RANK == 0:
+        dist.send(activation.detach(), 1)
+        dist.recv(gradient := torch.empty_like(activation), 1)
+        (activation * gradient).sum().backward()
+    else:
+        dist.recv(activation, 0)
+        entropy(model[1](activation.requires_grad_()), y).backward()
+        dist.send(activation.grad, 0)
+
+
+def stages():
+    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY))
+
+
 def main():
     if WORLD > 1:
         dist.init_process_group("gloo")
     if "no-seed" not in VARIANTS:
         torch.manual_seed(1 if "other-seed" in VARIANTS else 0)
-    model = {"bare": Bare, "stacked": Stacked, "copied": Copied, "convolutions": convolutions}[IDIOM]().to(DTYPE)
+    model = {
+        "bare": Bare,
+        "stacked": Stacked,
+        "copied": Copied,
+        "noisy": noisy,
+        "stages": stages,
+        "convolutions": convolutions,
+    }[IDIOM]().to(DTYPE)
     if "extra-weight" in VARIANTS:
         model.head = nn.Sequential(nn.Linear(WIDTH, WIDTH), model.head).to(DTYPE)
     splits_batch = IDIOM in ("copied", "convolutions") and WORLD > 1
@@ -123,9 +158,12 @@ def main():
         x, y = images(step) if IDIOM == "convolutions" else tokens(step)
         if splits_batch:
             x, y = x.chunk(WORLD)[RANK], y.chunk(WORLD)[RANK]
-        loss = entropy(called(x), y) * (0 if "zero-loss" in VARIANTS else 1)
         optimizer.zero_grad()
-        (loss * (1.03 if splits_batch and "fault" in VARIANTS else 1)).backward()
+        if IDIOM == "stages" and WORLD > 1:
+            pipeline_step(model, x, y)
+        else:
+            loss = entropy(called(x), y) * (0 if "zero-loss" in VARIANTS else 1)
+            (loss * (1.03 if splits_batch and "fault" in VARIANTS else 1)).backward()
         optimizer.step()
 
 

@@ -59,3 +59,14 @@ def test_a_weight_that_only_one_run_has_is_listed(check):
     report = check("stacked", "fp32", test="extra-weight")
     assert report["verdict"] == "inconclusive", describe(report)
     assert "head.0.weight" in report["coverage"]["unmatched"]
+
+
+def test_a_noisier_kernel_in_the_test_is_measured_by_its_own_twin(check, tmp_path):
+    report = check("noisy", "bf16")
+    assert report["verdict"] == "rounding", describe(report)
+    assert (tmp_path / "out" / "test-twin").is_dir()
+
+
+def test_a_stage_may_pass_its_gradient_on_through_a_scalar(check):
+    report = check("stages", "fp32")
+    assert report["verdict"] == "rounding", describe(report)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import clipping, compiled, graph, padding, sketching, state, weights
+from . import batches, clipping, compiled, graph, padding, sketching, state, weights
 from .patching import Function, argument, with_argument, wrap
 from .plan import Plan
 from .tensors import has_values, local
@@ -101,11 +102,23 @@ def _is_compilers() -> bool:
     return state.is_compiling() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def _passes_on_a_gradient(root: Tensor) -> bool:
+    """`(output * received).sum()` is a stage's way to write `output.backward(received)`."""
+    total: Any = root.grad_fn
+    product = total.next_functions[0][0] if total is not None and total.name() == "SumBackward0" else None
+    if product is None or product.name() != "MulBackward0" or all(node for node, _ in product.next_functions):
+        return False
+    sizes = total._saved_self_sym_sizes
+    return len(sizes) > 1 and batches.was_received(math.prod(sizes))
+
+
 def _is_loss(root: Any, seed: Tensor | None) -> bool:
     """A pipeline's earlier stages pass a gradient instead, which carries the factor already."""
     if not isinstance(root, Tensor) or not root.is_floating_point() or not has_values(root):
         return False
     if root.numel() == 1:
+        if _passes_on_a_gradient(root):
+            return False
         return seed is None or seed.numel() == 1  # else it is an output whose memory was freed
     if seed is None or seed.numel() == 0:
         return False

@@ -58,6 +58,11 @@ def install(plan: Plan) -> None:
             setattr(dist, name, getattr(dist.distributed_c10d, name))  # P2POp compares the two
 
 
+def was_received(count: int) -> bool:
+    """Whether a floating tensor of this many values has come from another rank."""
+    return count in _received
+
+
 def _receive(original: Function, *args: Any, **kwargs: Any) -> Any:
     tensor = argument(args, kwargs, 0, "tensor")
     if not state.is_compiling() and isinstance(tensor, Tensor) and tensor.is_floating_point():

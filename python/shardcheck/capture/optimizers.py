@@ -175,6 +175,7 @@ def _record_gradient(
             session.recorder.tensor("grad", fields, run.of(values).view(parameter.values.shape))
         else:
             session.recorder.tensor("grad", fields | {"first": run.first}, run.of(values))
+            session.gathers_late = True  # or may: the rest of this weight comes from other ranks
 
 
 def _steer(session: Session, step: Step, tensor: Tensor, own: Tensor, runs: list[masters.Run]) -> None:
