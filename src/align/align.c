@@ -93,7 +93,8 @@ static void place_by_gradient(choice *c) {
 /* The first step with a gradient that is not zero. */
 static int telling_step(const sc_piece *piece) {
     SC_EACH (const sc_entry *const, entry, &piece->tensors)
-        if ((*entry)->moment == SC_AT_GRAD && ((*entry)->sketch || !sc_is_constant(&(*entry)->tensor))) return (*entry)->step;
+        if ((*entry)->moment == SC_AT_GRAD && ((*entry)->sketch || !sc_is_constant(&(*entry)->tensor)))
+            return (*entry)->step;
     return 0;
 }
 

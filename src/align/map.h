@@ -60,6 +60,8 @@ void sc_map_gather(const sc_map *map, int whole, const sc_tensor *from, sc_tenso
 sc_tensor sc_tensor_new(sc_arena *arena, sc_dtype dtype, const sc_shape *shape); /* zeros */
 /* Compares two tensors of one size. */
 sc_diff sc_values_measure(const sc_values *ref, const sc_values *test);
-static inline sc_values sc_entry_values(const sc_entry *entry) { return (sc_values){entry->tensor, 1, true, .stored = entry->sketch ? entry : NULL}; }
+static inline sc_values sc_entry_values(const sc_entry *entry) {
+    return (sc_values){entry->tensor, 1, true, .stored = entry->sketch ? entry : NULL};
+}
 
 #endif

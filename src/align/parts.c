@@ -89,7 +89,8 @@ sc_parts sc_whole_parts(sc_arena *scratch, const sc_layout *layout, int whole, s
     parts.count = kept;
     bool sketched = layout->wholes[whole].sketched;
     SC_EACH (const sc_part, part, &parts) sketched |= part->entry->absent;
-    return sketched && moment != SC_AT_START ? sc_sketch_copies(scratch, &parts, &layout->wholes[whole]) : parts;
+    return sketched && moment != SC_AT_START ? sc_sketch_copies(scratch, &parts, &layout->wholes[whole])
+                                             : parts;
 }
 
 static bool is_identity(const sc_part *part, int64_t count) {
@@ -138,7 +139,8 @@ static int64_t mark_run(uint8_t *mask, int64_t at, int64_t stride, int64_t count
 
 int64_t sc_parts_cover(sc_arena *scratch, const sc_parts *parts, const sc_whole *whole,
                        const uint8_t **mask) {
-    if (!mask && parts->count && is_identity(parts->items, sc_whole_count(whole))) return sc_whole_count(whole);
+    if (!mask && parts->count && is_identity(parts->items, sc_whole_count(whole)))
+        return sc_whole_count(whole);
     uint8_t *bits = sc_alloc(scratch, (size_t)sc_whole_count(whole) / 8 + 1, 1);
     int64_t covered = 0;
     for (size_t i = 0; i < parts->count && covered < sc_whole_count(whole); i++)

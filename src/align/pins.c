@@ -42,7 +42,8 @@ sc_map sc_pins_map(sc_pins *pins, const sc_parameter *parameter) {
     SC_JSON_EACH (n, sc_json_get(pin, "map")) {
         sc_block block = {(int)integer_at(n, 0), integer_at(n, 1), integer_at(n, 2), integer_at(n, 3),
                           integer_at(n, 4),      integer_at(n, 5), integer_at(n, 6), integer_at(n, 7)};
-        if (!sc_block_is_inside(pins->source, &block, sc_tensor_count(&parameter->start.tensor))) return (sc_map){0};
+        if (!sc_block_is_inside(pins->source, &block, sc_tensor_count(&parameter->start.tensor)))
+            return (sc_map){0};
         SC_PUSH(pins->arena, &map, block);
     }
     return map;

@@ -59,7 +59,8 @@ sc_status sc_recorder_run(sc_status (*work)(void *call, sc_error *err), sc_recor
 sc_status sc_recorder_write(sc_recorder *recorder, const char *fields, const char *role,
                             const sc_tensor *tensor, sc_error *err);
 
-sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call, bool *changed, sc_error *err);
+sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call,
+                                   bool *changed, sc_error *err);
 /* The call's parameter, placed. */
 sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err);
 /* The name under which other tools show a tensor. */
@@ -69,7 +70,8 @@ const char *sc_recorder_label(sc_recorder *recorder, const sc_json *fields);
 sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err);
 sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err);
 /* True if it keeps the starting values in memory for now, and has said so on the open `parameter` line. */
-bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start, sc_steered_parameter *steered);
+bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start,
+                       sc_steered_parameter *steered);
 void sc_sketching_let_go(sc_steered_parameter *steered);
 /* Adds to the open `placed` line. */
 sc_status sc_sketching_place(sc_recorder *recorder, const sc_piece *piece, sc_text *line, sc_error *err);

@@ -92,8 +92,8 @@ static sc_status start(void *context, sc_error *err) {
     return SC_OK;
 }
 
-sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call, bool *changed,
-                              sc_error *err) {
+sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call,
+                                   bool *changed, sc_error *err) {
     sc_status status = sc_recorder_run(work, call, err);
     if (changed) *changed = call->changed;
     return status;
@@ -166,7 +166,8 @@ static sc_status batch(void *context, sc_error *err) {
 
 sc_status sc_recorder_batch(sc_recorder *recorder, const char *fields, sc_tensor *values, bool *changed,
                             sc_error *err) {
-    return sc_recorder_run_and_tell(batch, &(sc_recorder_call){recorder, fields, .values = values}, changed, err);
+    return sc_recorder_run_and_tell(batch, &(sc_recorder_call){recorder, fields, .values = values}, changed,
+                                    err);
 }
 
 static sc_status route(void *context, sc_error *err) {
@@ -183,9 +184,9 @@ static sc_status route(void *context, sc_error *err) {
 sc_status sc_recorder_route(sc_recorder *recorder, const char *fields, const sc_tensor *scores,
                             const sc_tensor *features, sc_tensor *choices, sc_dtype compute, bool *changed,
                             sc_error *err) {
-    return sc_recorder_run_and_tell(route,
-                        &(sc_recorder_call){recorder, fields, scores, features, choices, .compute = compute},
-                        changed, err);
+    return sc_recorder_run_and_tell(
+        route, &(sc_recorder_call){recorder, fields, scores, features, choices, .compute = compute}, changed,
+        err);
 }
 
 static sc_status write_settings(void *context, sc_error *err) {

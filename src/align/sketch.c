@@ -70,8 +70,8 @@ bool sc_parts_borrow_start(sc_arena *scratch, const sc_reference *reference, sc_
             sc_place_as_recorded(scratch, reference, &as_recorded);
         }
         SC_EACH (sc_block, block, &as_recorded.map)
-            sc_map_gather(&(sc_map){block, 1, 1}, block->whole, &reference->wholes.items[block->whole].start.tensor,
-                          values);
+            sc_map_gather(&(sc_map){block, 1, 1}, block->whole,
+                          &reference->wholes.items[block->whole].start.tensor, values);
         part->values = (sc_values){*values, 1, false};
     }
     return !all;
@@ -82,7 +82,8 @@ static void add_blocks(sc_sketch *sketch, const sc_map *map, int whole, const sc
         char *data = (char *)values->data + b->first * (int64_t)sc_dtypes[values->dtype].size;
         if (b->whole != whole) continue;
         sc_sketch_add(sketch,
-                      &(sc_patch){data, b->rows, b->columns, b->row_stride, 1, b->at, b->at_row_stride, b->at_column_stride},
+                      &(sc_patch){data, b->rows, b->columns, b->row_stride, 1, b->at, b->at_row_stride,
+                                  b->at_column_stride},
                       values->dtype);
     }
 }
@@ -102,7 +103,8 @@ static void add_part(sc_arena *scratch, sc_sketch *sum, const sc_part *part, int
     }
     sc_ids wholes = sc_map_wholes(scratch, &part->map);
     for (int row = 0; row < part->entry->sketch_rows && (size_t)row < wholes.count; row++)
-        if (wholes.items[row] == whole) sc_sketch_add_stored(sum, part->entry, row, part->values.scale / scale);
+        if (wholes.items[row] == whole)
+            sc_sketch_add_stored(sum, part->entry, row, part->values.scale / scale);
 }
 
 typedef struct {
@@ -122,7 +124,8 @@ static tiling regions_of(sc_arena *scratch, const sc_parts *parts, int whole) {
     for (int used = 1; used >= 0; used--) /* a copy that its rank never reads may fall behind */
         SC_EACH (const sc_part, part, parts) {
             if (part->piece->used != used) continue;
-            uint64_t place = sc_map_region(&part->map, whole), variant = sc_hash_pair(place, part->entry->hash);
+            uint64_t place = sc_map_region(&part->map, whole),
+                     variant = sc_hash_pair(place, part->entry->hash);
             region *found = SC_TABLE_ITEM(scratch, &by_place, place, region);
             if ((!used && found->count) || (!part->entry->partial && sc_table_get(&seen, variant))) continue;
             sc_table_put(scratch, &seen, variant, found);
@@ -139,7 +142,8 @@ static bool has_room(const tiling *t, const region *next, const sc_whole *whole)
     if (t->count + next->count > sc_whole_count(whole)) return false;
     sc_arena scratch = {0};
     sc_parts parts = {0};
-    SC_EACH (const region *const, earlier, &t->regions) SC_PUSH(&scratch, &parts, (*earlier)->variants.items[0]);
+    SC_EACH (const region *const, earlier, &t->regions)
+        SC_PUSH(&scratch, &parts, (*earlier)->variants.items[0]);
     SC_PUSH(&scratch, &parts, next->variants.items[0]);
     bool apart = sc_parts_cover(&scratch, &parts, whole, NULL) == t->count + next->count;
     sc_arena_free(&scratch);
@@ -181,8 +185,10 @@ static bool add_copy(sc_arena *scratch, const tiling *t, size_t copy, const sc_w
     SC_EACH (const region *const, r, &t->regions)
         add_part(scratch, sum, &(*r)->variants.items[copy < (*r)->variants.count ? copy : 0], whole->index,
                  lead->values.scale);
-    sc_part made = {lead->piece, lead->entry,
-                    {{NULL, lead->values.tensor.dtype, whole->start.tensor.shape}, lead->values.scale, .sketch = sum}};
+    sc_part made = {
+        lead->piece,
+        lead->entry,
+        {{NULL, lead->values.tensor.dtype, whole->start.tensor.shape}, lead->values.scale, .sketch = sum}};
     made.values.tensor.data = out->count && out->items[0].values.tensor.dtype == made.values.tensor.dtype
                                   ? out->items[0].values.tensor.data
                                   : sc_zeros(scratch, sc_tensor_bytes(&made.values.tensor));
@@ -218,9 +224,11 @@ sc_diff sc_sketch_measure(const sc_map *map, int whole, const sc_values *ref, co
     read_sketch(map, whole, part, buckets, &ours);
     /* Sums of shards round differently, so it is the digest that says whether the values are the same. */
     bool equal = theirs.digest == ours.digest;
-    sc_diff diff = sc_measure(&(sc_operand){theirs.buckets, SC_F64, buckets, 1, ref->scale},
-                              &(sc_operand){(equal ? &theirs : &ours)->buckets, SC_F64, buckets, 1, part->scale}, 1, buckets);
-    if (!equal && diff.diff2 == 0 && ref->scale == part->scale) diff.diff2 = diff.ref2 * DBL_EPSILON * DBL_EPSILON;
+    sc_diff diff = sc_measure(
+        &(sc_operand){theirs.buckets, SC_F64, buckets, 1, ref->scale},
+        &(sc_operand){(equal ? &theirs : &ours)->buckets, SC_F64, buckets, 1, part->scale}, 1, buckets);
+    if (!equal && diff.diff2 == 0 && ref->scale == part->scale)
+        diff.diff2 = diff.ref2 * DBL_EPSILON * DBL_EPSILON;
     diff.count = map ? sc_map_count(map, whole) : sc_tensor_count(&ref->tensor);
     return diff;
 }

@@ -14,7 +14,8 @@ uint64_t sc_reference_key(const sc_reference *reference);
 void sc_place_as_recorded(sc_arena *arena, const sc_reference *reference, sc_piece *piece);
 /* Whether a piece's sketches, and the starting values that it left to the reference, still fit its map. */
 bool sc_piece_keeps_its_keys(const sc_piece *piece);
-/* Fills in starting values that only the reference kept. False if that is needless: all are the reference's. */
+/* Fills in starting values that only the reference kept. False if that is needless: all are the reference's.
+ */
 bool sc_parts_borrow_start(sc_arena *scratch, const sc_reference *reference, sc_parts *parts);
 
 /* Adds up the parts into copies of the whole: each has a sketch, covers all of it, and reads as zeros.

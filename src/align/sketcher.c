@@ -4,46 +4,57 @@
 
 typedef struct sc_waiting {
     const char *fields, *label;
-    sc_tensor tensor; /* its data is a finished sketch's rows, or NULL until the device is read */
+    sc_tensor tensor;  /* its data is a finished sketch's rows, or NULL until the device is read */
     int rows, buckets; /* no rows: the tensor itself is kept */
     size_t result;
 } waiting;
 
-sc_status sc_sketcher_reaches(sc_sketcher *sketcher, const sc_location *location, bool *reaches, sc_error *err) {
+sc_status sc_sketcher_reaches(sc_sketcher *sketcher, const sc_location *location, bool *reaches,
+                              sc_error *err) {
     sc_error why;
     bool first = !sketcher->tried_cuda;
     if (first) sketcher->device = location->device;
     sketcher->tried_cuda = true;
-    bool failed = first && sc_cuda_open(location->device, location->nvrtc, NULL, &sketcher->cuda, &why) != SC_OK;
+    bool failed =
+        first && sc_cuda_open(location->device, location->nvrtc, NULL, &sketcher->cuda, &why) != SC_OK;
     *reaches = sketcher->cuda && location->device == sketcher->device;
     if (!failed) return SC_OK;
-    sc_json_put_string(sc_writer_begin(sketcher->writer, "note", NULL), "text",
-                       sc_format(&sketcher->arena, "the sketches were made on the CPU, which is slow: %s", why.message));
+    sc_json_put_string(
+        sc_writer_begin(sketcher->writer, "note", NULL), "text",
+        sc_format(&sketcher->arena, "the sketches were made on the CPU, which is slow: %s", why.message));
     return sc_writer_end(sketcher->writer, err);
 }
 
 bool sc_location_is_contiguous(const sc_tensor *tensor, const sc_location *location) {
-    return !location || (location->column_stride == 1 && location->row_stride == sc_shape_last(&tensor->shape));
+    return !location ||
+           (location->column_stride == 1 && location->row_stride == sc_shape_last(&tensor->shape));
 }
 
-sc_patches sc_block_patches(sc_arena *arena, const sc_block *b, const sc_tensor *tensor, const sc_location *location) {
+sc_patches sc_block_patches(sc_arena *arena, const sc_block *b, const sc_tensor *tensor,
+                            const sc_location *location) {
     sc_patches patches = {0};
     int64_t size = (int64_t)sc_dtypes[tensor->dtype].size, width = sc_shape_last(&tensor->shape);
     if (sc_location_is_contiguous(tensor, location)) {
         SC_PUSH(arena, &patches,
-                (sc_patch){(char *)tensor->data + b->first * size, b->rows, b->columns, b->row_stride, 1, b->at,
-                           b->at_row_stride, b->at_column_stride});
+                (sc_patch){(char *)tensor->data + b->first * size, b->rows, b->columns, b->row_stride, 1,
+                           b->at, b->at_row_stride, b->at_column_stride});
         return patches;
     }
     bool within_rows = b->row_stride % width == 0 && b->first % width + b->columns <= width;
     for (int64_t row = 0; row < (within_rows ? 1 : b->rows); row++)
         for (int64_t done = 0; done < b->columns;) {
-            int64_t index = b->first + row * b->row_stride + done, columns = SC_MIN(b->columns - done, width - index % width),
+            int64_t index = b->first + row * b->row_stride + done,
+                    columns = SC_MIN(b->columns - done, width - index % width),
                     rows = columns == width ? (b->columns - done) / width : 1,
                     offset = index / width * location->row_stride + index % width * location->column_stride;
-            sc_patch patch = {(char *)tensor->data + offset * size, rows, columns, location->row_stride,
-                              location->column_stride, b->at + row * b->at_row_stride + done * b->at_column_stride,
-                              width * b->at_column_stride, b->at_column_stride};
+            sc_patch patch = {(char *)tensor->data + offset * size,
+                              rows,
+                              columns,
+                              location->row_stride,
+                              location->column_stride,
+                              b->at + row * b->at_row_stride + done * b->at_column_stride,
+                              width * b->at_column_stride,
+                              b->at_column_stride};
             if (within_rows) {
                 patch.rows = b->rows;
                 patch.row_stride *= b->row_stride / width;
@@ -56,7 +67,7 @@ sc_patches sc_block_patches(sc_arena *arena, const sc_block *b, const sc_tensor 
 }
 
 static float *new_rows(sc_sketcher *sketcher, const waiting *item) {
-    return SC_NEW(&sketcher->arena, float, item->rows * (item->buckets + SC_DIGEST_FLOATS));
+    return SC_NEW(&sketcher->arena, float, item->rows *(item->buckets + SC_DIGEST_FLOATS));
 }
 
 static float *row_of(const waiting *item, int row) {
@@ -87,19 +98,23 @@ sc_status sc_sketcher_write(sc_sketcher *sketcher, const sc_sketch_order *order,
                             const sc_location *location, sc_error *err) {
     sc_arena *arena = &sketcher->arena;
     size_t rows = sc_map_wholes(arena, &order->keys).count,
-           bytes = !location ? 0 : rows ? rows * sizeof(sc_cuda_sketch) : (sc_tensor_bytes(tensor) + 15) / 16 * 16;
+           bytes = !location ? 0
+                   : rows    ? rows * sizeof(sc_cuda_sketch)
+                             : (sc_tensor_bytes(tensor) + 15) / 16 * 16;
     if (bytes > SC_CUDA_RESULT_BYTES)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `--trace full`"},
                        "`%s` holds too many of the reference's weights to be sketched", order->label);
     if (sketcher->result_bytes + bytes > SC_CUDA_RESULT_BYTES) SC_TRY(sc_sketcher_flush(sketcher, err));
     sc_ids wholes = sc_map_wholes(arena, &order->keys);
-    waiting item = {sc_strdup(arena, order->fields), sc_strdup(arena, order->label), *tensor, (int)rows, order->buckets,
-                    sketcher->result_bytes};
+    waiting item = {
+        sc_strdup(arena, order->fields), sc_strdup(arena, order->label), *tensor, (int)rows, order->buckets,
+        sketcher->result_bytes};
     item.tensor.data = location ? NULL : new_rows(sketcher, &item);
     for (int row = 0; row < item.rows; row++)
         SC_TRY(sketch_row(sketcher, &order->keys, wholes.items[row], tensor, location, &item, row, err));
     if (!rows && location)
-        SC_TRY(sc_cuda_keep(sketcher->cuda, location->stream, tensor->data, sc_tensor_bytes(tensor), item.result, err));
+        SC_TRY(sc_cuda_keep(sketcher->cuda, location->stream, tensor->data, sc_tensor_bytes(tensor),
+                            item.result, err));
     sketcher->result_bytes += bytes;
     SC_PUSH(arena, &sketcher->waiting, item);
     return sketcher->result_bytes ? SC_OK : sc_sketcher_flush(sketcher, err);

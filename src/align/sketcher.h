@@ -1,5 +1,5 @@
-/* Sketches tensors and writes them to a record. For tensors on a GPU it only queues the work; their lines wait,
- * in order, until sc_sketcher_flush(), which is the only call that waits for the device. */
+/* Sketches tensors and writes them to a record. For tensors on a GPU it only queues the work; their lines
+ * wait, in order, until sc_sketcher_flush(), which is the only call that waits for the device. */
 #ifndef SC_ALIGN_SKETCHER_H
 #define SC_ALIGN_SKETCHER_H
 
@@ -26,16 +26,19 @@ typedef struct {
 } sc_sketch_order;
 
 /* Whether this GPU's kernels are ready. The first call compiles them, and leaves a note if it cannot. */
-sc_status sc_sketcher_reaches(sc_sketcher *sketcher, const sc_location *location, bool *reaches, sc_error *err);
+sc_status sc_sketcher_reaches(sc_sketcher *sketcher, const sc_location *location, bool *reaches,
+                              sc_error *err);
 /* `location` is NULL for a tensor in main memory. One on a GPU that is kept as it is must be contiguous. */
 sc_status sc_sketcher_write(sc_sketcher *sketcher, const sc_sketch_order *order, const sc_tensor *tensor,
                             const sc_location *location, sc_error *err);
 sc_status sc_sketcher_flush(sc_sketcher *sketcher, sc_error *err);
 void sc_sketcher_free(sc_sketcher *sketcher);
 
-/* Where a block's elements lie in memory. A block that cuts across the rows of a strided tensor takes several. */
+/* Where a block's elements lie in memory. A block that cuts across the rows of a strided tensor takes
+ * several. */
 typedef SC_VEC(sc_patch) sc_patches;
-sc_patches sc_block_patches(sc_arena *arena, const sc_block *block, const sc_tensor *tensor, const sc_location *location);
+sc_patches sc_block_patches(sc_arena *arena, const sc_block *block, const sc_tensor *tensor,
+                            const sc_location *location);
 bool sc_location_is_contiguous(const sc_tensor *tensor, const sc_location *location);
 
 #endif

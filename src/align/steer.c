@@ -50,20 +50,23 @@ static void fill_run(sc_tensor *gradient, int64_t index, const sc_fill *fill, in
     int64_t count = fill->block.columns, stride = fill->block.at_column_stride;
     if (gradient->dtype != SC_F32) {
         for (int64_t i = 0; i < count; i++)
-            sc_store(gradient->data, gradient->dtype, index + i, fill->size * sc_pattern(fill->seed, at + i * stride));
+            sc_store(gradient->data, gradient->dtype, index + i,
+                     fill->size * sc_pattern(fill->seed, at + i * stride));
         return;
     }
     float *out = (float *)gradient->data + index, size = fill->size;
     for (int64_t i = 0; i < count; i++) out[i] = size * sc_pattern(fill->seed, at + i * stride);
 }
 
-sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int step, int64_t first, int64_t count) {
+sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int step, int64_t first,
+                           int64_t count) {
     sc_map map = sc_map_clip(arena, &steering->map, first, count);
     uint32_t seed = (uint32_t)sc_mix((uint64_t)step);
     sc_fills fills = {0};
     /* Padding stays as it is. A constant that found no place is most likely uniform in the reference too. */
     if (sc_map_count(&map, -1) < count)
-        SC_PUSH(arena, &fills, (sc_fill){{0, 1, count, 0, count}, seed, steering->map.count ? 0 : STAND_IN_SIZE});
+        SC_PUSH(arena, &fills,
+                (sc_fill){{0, 1, count, 0, count}, seed, steering->map.count ? 0 : STAND_IN_SIZE});
     SC_EACH (sc_block, b, &map) {
         if (steering->treatments[b->whole].uniform) b->at = b->at_row_stride = b->at_column_stride = 0;
         SC_PUSH(arena, &fills, (sc_fill){*b, seed, STAND_IN_SIZE});

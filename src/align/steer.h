@@ -32,7 +32,8 @@ typedef struct {
     float size;
 } sc_fill;
 typedef SC_VEC(sc_fill) sc_fills;
-sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int step, int64_t first, int64_t count);
+sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int step, int64_t first,
+                           int64_t count);
 /* Equal for two steerings that give a piece of `count` elements the same values. */
 uint64_t sc_steering_key(const sc_steering *steering, int64_t count);
 

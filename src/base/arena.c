@@ -85,7 +85,9 @@ char *sc_strndup(sc_arena *arena, const char *text, size_t size) {
     return copy;
 }
 
-char *sc_strdup(sc_arena *arena, const char *text) { return text ? sc_strndup(arena, text, strlen(text)) : NULL; }
+char *sc_strdup(sc_arena *arena, const char *text) {
+    return text ? sc_strndup(arena, text, strlen(text)) : NULL;
+}
 
 char *sc_vformat(sc_arena *arena, const char *format, va_list arguments) {
     va_list again;

@@ -32,19 +32,21 @@ SC_PRINTF(2, 0) char *sc_vformat(sc_arena *arena, const char *format, va_list ar
 
 /* A growing array: typedef SC_VEC(int) ints; SC_PUSH(arena, &v, 3); SC_EACH(int, x, &v) use(*x);
  * Growth moves the items, so keep no pointer to one across a push. */
-#define SC_VEC(type) \
-    struct { \
-        type *items; \
-        size_t count, capacity; \
+#define SC_VEC(type)                                                                                         \
+    struct {                                                                                                 \
+        type *items;                                                                                         \
+        size_t count, capacity;                                                                              \
     }
-#define SC_PUSH(arena, vec, ...) \
-    do { \
-        (vec)->items = sc_vec_room(arena, (vec)->items, (vec)->count, &(vec)->capacity, sizeof *(vec)->items); \
-        (vec)->items[(vec)->count] = (__VA_ARGS__); \
-        (vec)->count++; \
+#define SC_PUSH(arena, vec, ...)                                                                             \
+    do {                                                                                                     \
+        (vec)->items =                                                                                       \
+            sc_vec_room(arena, (vec)->items, (vec)->count, &(vec)->capacity, sizeof *(vec)->items);          \
+        (vec)->items[(vec)->count] = (__VA_ARGS__);                                                          \
+        (vec)->count++;                                                                                      \
     } while (0)
-#define SC_EACH(type, item, vec) \
+#define SC_EACH(type, item, vec)                                                                             \
     for (type *item = (vec)->items; item && item < (vec)->items + (vec)->count; item++)
-__attribute__((returns_nonnull)) void *sc_vec_room(sc_arena *arena, void *items, size_t count, size_t *capacity, size_t size);
+__attribute__((returns_nonnull)) void *sc_vec_room(sc_arena *arena, void *items, size_t count,
+                                                   size_t *capacity, size_t size);
 
 #endif

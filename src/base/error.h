@@ -14,10 +14,10 @@
 #define SC_PRINTF(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
 
 /* Returns from the calling function if `call` fails. */
-#define SC_TRY(call) \
-    do { \
-        sc_status sc_tried = (call); \
-        if (sc_tried != SC_OK) return sc_tried; \
+#define SC_TRY(call)                                                                                         \
+    do {                                                                                                     \
+        sc_status sc_tried = (call);                                                                         \
+        if (sc_tried != SC_OK) return sc_tried;                                                              \
     } while (0)
 
 /* Where an error is and what to try. Every field is optional. */
@@ -28,7 +28,8 @@ typedef struct {
     const char *excerpt;
 } sc_diag;
 
-SC_PRINTF(4, 5) void sc_describe(sc_error *err, sc_status status, const sc_diag *diag, const char *format, ...);
+SC_PRINTF(4, 5)
+void sc_describe(sc_error *err, sc_status status, const sc_diag *diag, const char *format, ...);
 
 /* return sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = path, .hint = "..."}), "`%s` is wrong", key);
  * `diag` and `err` may be NULL. A macro, so that static analysis sees the status come back. */

@@ -7,7 +7,14 @@
 
 enum { SC_JSON_MAX_DEPTH = 64, SC_JSON_MAX_VALUES = 4 << 20 };
 
-typedef enum { SC_JSON_NULL, SC_JSON_BOOL, SC_JSON_NUMBER, SC_JSON_STRING, SC_JSON_ARRAY, SC_JSON_OBJECT } sc_json_type;
+typedef enum {
+    SC_JSON_NULL,
+    SC_JSON_BOOL,
+    SC_JSON_NUMBER,
+    SC_JSON_STRING,
+    SC_JSON_ARRAY,
+    SC_JSON_OBJECT
+} sc_json_type;
 
 typedef struct sc_json {
     sc_json_type type;
@@ -20,7 +27,8 @@ typedef struct sc_json {
 
 /* Reads one value. With `used`, text may follow it and *used is its length; without, none may.
  * An error has the line and column; the caller adds the file. The result does not point into `text`. */
-sc_status sc_json_parse(sc_arena *arena, const char *text, size_t size, sc_json **out, size_t *used, sc_error *err);
+sc_status sc_json_parse(sc_arena *arena, const char *text, size_t size, sc_json **out, size_t *used,
+                        sc_error *err);
 
 /* These accept NULL, and give the fallback for a value that is absent or of another type. */
 const sc_json *sc_json_get(const sc_json *object, const char *key);
@@ -29,7 +37,8 @@ double sc_json_number(const sc_json *value, double fallback);
 int64_t sc_json_integer(const sc_json *value, int64_t fallback);
 bool sc_json_true(const sc_json *value);
 static inline const sc_json *sc_json_first(const sc_json *value) { return value ? value->first : NULL; }
-#define SC_JSON_EACH(child, parent) for (const sc_json *child = sc_json_first(parent); child; child = child->next)
+#define SC_JSON_EACH(child, parent)                                                                          \
+    for (const sc_json *child = sc_json_first(parent); child; child = child->next)
 
 /* Writing appends to `out`, and adds commas where they are due. `key` is NULL outside an object. */
 void sc_json_open(sc_text *out, const char *key, char bracket); /* '{' or '[' */

@@ -75,8 +75,10 @@ static bool read_string(parser *p, const char **out) {
     *out = text;
     while (p->at < end) {
         char byte = *p->at++;
-        if (byte != '\\') *text++ = byte;
-        else text = read_escape(p, end, text);
+        if (byte != '\\')
+            *text++ = byte;
+        else
+            text = read_escape(p, end, text);
         if (!text) return refuse(p, "a \\u escape needs four hexadecimal digits");
     }
     p->at = end + 1;
@@ -120,7 +122,8 @@ static bool read_value(parser *p, sc_json *value, int depth) {
     return true;
 }
 
-sc_status sc_json_parse(sc_arena *arena, const char *text, size_t size, sc_json **out, size_t *used, sc_error *err) {
+sc_status sc_json_parse(sc_arena *arena, const char *text, size_t size, sc_json **out, size_t *used,
+                        sc_error *err) {
     parser p = {.arena = arena, .start = text, .at = text, .end = text + size};
     *out = SC_NEW(arena, sc_json, 1);
     if (read_value(&p, *out, 1)) {
@@ -138,7 +141,7 @@ sc_status sc_json_parse(sc_arena *arena, const char *text, size_t size, sc_json 
 }
 
 const sc_json *sc_json_get(const sc_json *object, const char *key) {
-    SC_JSON_EACH(child, object)
+    SC_JSON_EACH (child, object)
         if (sc_equal(child->key, key)) return child;
     return NULL;
 }

@@ -11,11 +11,16 @@ static void quote(sc_text *out, const char *text) {
     for (size_t size = strlen(text), at = 0; at < size;) {
         unsigned char byte = (unsigned char)text[at];
         size_t length = sc_utf8_length(text + at, size - at);
-        if (byte == '"' || byte == '\\') sc_text_printf(out, "\\%c", byte);
-        else if (byte == '\n') sc_text_add(out, "\\n");
-        else if (byte < 0x20 || byte == 0x7f) sc_text_printf(out, "\\u%04x", byte);
-        else if (length) sc_text_append(out, text + at, length);
-        else sc_text_add(out, "\\ufffd");
+        if (byte == '"' || byte == '\\')
+            sc_text_printf(out, "\\%c", byte);
+        else if (byte == '\n')
+            sc_text_add(out, "\\n");
+        else if (byte < 0x20 || byte == 0x7f)
+            sc_text_printf(out, "\\u%04x", byte);
+        else if (length)
+            sc_text_append(out, text + at, length);
+        else
+            sc_text_add(out, "\\ufffd");
         at += SC_MAX(length, 1);
     }
     sc_text_add(out, "\"");
@@ -39,8 +44,10 @@ void sc_json_close(sc_text *out, char bracket) { sc_text_append(out, &bracket, 1
 
 void sc_json_put_string(sc_text *out, const char *key, const char *value) {
     begin(out, key);
-    if (value) quote(out, value);
-    else sc_text_add(out, "null");
+    if (value)
+        quote(out, value);
+    else
+        sc_text_add(out, "null");
 }
 
 void sc_json_put_number(sc_text *out, const char *key, double value) {
@@ -64,7 +71,9 @@ void sc_json_put_integer(sc_text *out, const char *key, int64_t value) {
     sc_text_printf(out, "%" PRId64, value);
 }
 
-void sc_json_put_bool(sc_text *out, const char *key, bool value) { put_word(out, key, value ? "true" : "false"); }
+void sc_json_put_bool(sc_text *out, const char *key, bool value) {
+    put_word(out, key, value ? "true" : "false");
+}
 
 void sc_json_put_value(sc_text *out, const char *key, const sc_json *value) {
     switch (value ? value->type : SC_JSON_NULL) {
@@ -74,7 +83,7 @@ void sc_json_put_value(sc_text *out, const char *key, const sc_json *value) {
     case SC_JSON_STRING: sc_json_put_string(out, key, value->text); break;
     default:
         sc_json_open(out, key, value->type == SC_JSON_OBJECT ? '{' : '[');
-        SC_JSON_EACH(child, value) sc_json_put_value(out, child->key, child);
+        SC_JSON_EACH (child, value) sc_json_put_value(out, child->key, child);
         sc_json_close(out, value->type == SC_JSON_OBJECT ? '}' : ']');
     }
 }

@@ -57,7 +57,9 @@ void sc_emitf(const sc_sink *sink, const char *format, ...) {
 
 bool sc_equal(const char *a, const char *b) { return a == b || (a && b && strcmp(a, b) == 0); }
 
-bool sc_starts_with(const char *text, const char *prefix) { return strncmp(text, prefix, strlen(prefix)) == 0; }
+bool sc_starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
 
 bool sc_ends_with(const char *text, const char *suffix) {
     size_t size = strlen(text), tail = strlen(suffix);

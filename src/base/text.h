@@ -16,7 +16,7 @@ void sc_text_add(sc_text *text, const char *string);
 SC_PRINTF(2, 3) void sc_text_printf(sc_text *text, const char *format, ...);
 const char *sc_text_string(const sc_text *text); /* never NULL */
 
-void sc_emit(const sc_sink *sink, const char *text); /* `sink` may be NULL */
+void sc_emit(const sc_sink *sink, const char *text);                         /* `sink` may be NULL */
 SC_PRINTF(2, 3) void sc_emitf(const sc_sink *sink, const char *format, ...); /* cut at 4 KB */
 
 bool sc_equal(const char *a, const char *b); /* NULL equals only NULL */

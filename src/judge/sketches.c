@@ -9,11 +9,13 @@ enum { BEFORE = 3, AFTER = 4, MOST_BEFORE = 12 };
 
 sc_status sc_refuse_foreign_sketches(const sc_trial *trial, sc_error *err) {
     const sc_trace *test = trial->test;
-    if (!test->sketched || (test->against ? test->against == sc_reference_key(trial->reference) : !test->twin))
+    if (!test->sketched ||
+        (test->against ? test->against == sc_reference_key(trial->reference) : !test->twin))
         return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE,
-                   (&(sc_diag){.file = test->folder, .hint = "record the test with `--steer --ref` and this reference"}),
-                   "this trace holds sketches that were not made for this reference");
+    return sc_fail(
+        err, SC_ERR_USAGE,
+        (&(sc_diag){.file = test->folder, .hint = "record the test with `--steer --ref` and this reference"}),
+        "this trace holds sketches that were not made for this reference");
 }
 
 static void suspect(sc_trial *trial, int first, int last, int step) {
@@ -35,7 +37,8 @@ bool sc_sketches_add_up(const sc_trial *trial, const sc_whole *whole) {
     }
     int64_t held = 0;
     SC_EACH (const sc_part, part, &gradients) held += sc_map_count(&part->map, whole->index);
-    /* A whole that no rank holds is unmatched, and a gradient that is not there is zero, as in a full trace. */
+    /* A whole that no rank holds is unmatched, and a gradient that is not there is zero, as in a full trace.
+     */
     bool well = !sketched || !starts.count ||
                 (keyed && sc_parts_tile(&scratch, &starts, whole) &&
                  (held < sc_whole_count(whole) || sc_parts_tile(&scratch, &gradients, whole)));
@@ -89,7 +92,8 @@ static double error_of(const column_sums *ref, const column_sums *test, double s
 /* The test's outputs may be rows of the reference's, terms of a sum, or copies that round differently. */
 static sc_sighting sight(const sc_failure *f, const sc_site *site) {
     int64_t width = sc_shape_last(&site->ref.items[0]->tensor.shape);
-    if (site->backward || !site->output || sc_tensor_count(&site->ref.items[0]->tensor) < 2) return (sc_sighting){0};
+    if (site->backward || !site->output || sc_tensor_count(&site->ref.items[0]->tensor) < 2)
+        return (sc_sighting){0};
     const sc_limits *limits = &f->trial->limits;
     column_sums ref = sum_outputs(&site->ref, width), twin = sum_outputs(&site->twin, width);
     double noise = fmax(twin.rows ? error_of(&ref, &twin, 1) : limits->assumed_noise, limits->unit);
@@ -97,14 +101,15 @@ static sc_sighting sight(const sc_failure *f, const sc_site *site) {
     SC_EACH (const sc_counterpart, counterpart, &site->test) {
         column_sums test = sum_outputs(&counterpart->entries, width);
         if (!ref.rows || !test.rows || test.rows % ref.rows) continue;
-        seen.error = fmin(seen.error, fmin(error_of(&ref, &test, 1), error_of(&ref, &test, (double)ref.rows / (double)test.rows)));
+        seen.error = fmin(seen.error, fmin(error_of(&ref, &test, 1),
+                                           error_of(&ref, &test, (double)ref.rows / (double)test.rows)));
         seen.type = seen.error <= seen.tolerance ? SC_COPIES : SC_WRONG;
     }
     return seen;
 }
 
-/* A correct layout may hold any one intermediate differently, so it takes a run of wrong ones: this is the start
- * of the stretch to the end in which they most outnumber the right ones. -1 if there is none. */
+/* A correct layout may hold any one intermediate differently, so it takes a run of wrong ones: this is the
+ * start of the stretch to the end in which they most outnumber the right ones. -1 if there is none. */
 static int first_wrong_output(const sc_failure *f) {
     int first = -1, lead = 0, best = 0;
     for (size_t i = f->sites.count; i-- > 0;) {
@@ -122,8 +127,9 @@ static void blame_output(sc_failure *f, int site) {
         latest = SC_MAX(latest, f->sites.items[i].whole);
         if (f->sightings[i].type == SC_COPIES) right = latest;
     }
-    sc_finding *finding = SC_FIND(f->trial, SC_FAILURE, "unexplained", sc_module_name(f->sites.items[site].module), f->step,
-                                  SC_PHASE_FORWARD, "its output is the first whose sketch is wrong");
+    sc_finding *finding =
+        SC_FIND(f->trial, SC_FAILURE, "unexplained", sc_module_name(f->sites.items[site].module), f->step,
+                SC_PHASE_FORWARD, "its output is the first whose sketch is wrong");
     finding->error = f->sightings[site].error;
     finding->limit = f->sightings[site].tolerance;
     finding->consequences = f->gradients;
@@ -144,10 +150,10 @@ static void blame_last_gradient(sc_failure *f, int whole) {
         SC_FIND(trial, SC_DOUBT, "unexplained", NULL, f->step, SC_PHASE_GRAD,
                 "sketches cannot tell so small a difference from a reduction in a 16-bit type")
             ->next = "record all runs with `--trace full`";
-    sc_finding *finding = SC_FIND(trial, SC_FAILURE, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD,
-                                  "%s", gradient->copies_gap > gradient->limit
-                                      ? "the ranks' copies of its gradient disagree"
-                                      : "its gradient is the first wrong one that backward reaches");
+    sc_finding *finding = SC_FIND(
+        trial, SC_FAILURE, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD, "%s",
+        gradient->copies_gap > gradient->limit ? "the ranks' copies of its gradient disagree"
+                                               : "its gradient is the first wrong one that backward reaches");
     finding->error = gradient->error / gradient->size;
     finding->limit = gradient->limit / gradient->size;
     finding->consequences = f->gradients - 1;
@@ -158,11 +164,13 @@ static void blame_last_gradient(sc_failure *f, int whole) {
 bool sc_blame_by_sketches(sc_failure *f) {
     sc_trial *trial = f->trial;
     if (!sc_trial_sketched(trial) || trial->ref->focus_step == f->step) return false;
-    f->sites = sc_sites_of(trial->arena, trial->reference, trial->evidence[f->step].twin, &trial->layout, f->step);
+    f->sites =
+        sc_sites_of(trial->arena, trial->reference, trial->evidence[f->step].twin, &trial->layout, f->step);
     f->sightings = SC_NEW(trial->arena, sc_sighting, f->sites.count);
     for (size_t i = 0; i < f->sites.count; i++) f->sightings[i] = sight(f, &f->sites.items[i]);
     int site = first_wrong_output(f), whole = sc_trial_wholes(trial) - 1;
-    while (whole >= 0 && !(sc_trial_whole(trial, whole)->used && sc_gradient_fails(trial, f->step, whole))) whole--;
+    while (whole >= 0 && !(sc_trial_whole(trial, whole)->used && sc_gradient_fails(trial, f->step, whole)))
+        whole--;
     bool loss_wrong = !f->loss.right && !f->loss.by_weighting;
     if (!loss_wrong && whole < 0) return false;
     if (site >= 0) {
@@ -180,9 +188,10 @@ bool sc_blame_by_sketches(sc_failure *f) {
     return true;
 }
 
-/* Marks the modules that hold a suspect, those around them, and their children that hold no weights. The root's
- * output may be all the logits, so it is kept only near the end. */
-static void mark_modules(const sc_record *record, const bool *holds_suspect, bool with_root, bool *marked, bool *weighty) {
+/* Marks the modules that hold a suspect, those around them, and their children that hold no weights. The
+ * root's output may be all the logits, so it is kept only near the end. */
+static void mark_modules(const sc_record *record, const bool *holds_suspect, bool with_root, bool *marked,
+                         bool *weighty) {
     for (size_t id = record->modules.count; id-- > 0;) { /* parents come first */
         const sc_module *module = &record->modules.items[id];
         weighty[id] |= module->parameters.count > 0;
@@ -226,9 +235,11 @@ void sc_finish_sketches(sc_trial *trial) {
     if (!verdict->findings.count) return;
     sc_finding *first = verdict->findings.items;
     if (verdict->answer == SC_BUG && trial->suspects.count && sc_equal(first->kind, "unexplained"))
-        first->next = "sketches locate a fault only roughly: `shardcheck check` with both commands records this place "
-                      "again in full, and names it";
-    if (!trial->suspects.count && first->tensor && first->phase != SC_PHASE_INIT && verdict->answer != SC_SETUP)
+        first->next =
+            "sketches locate a fault only roughly: `shardcheck check` with both commands records this place "
+            "again in full, and names it";
+    if (!trial->suspects.count && first->tensor && first->phase != SC_PHASE_INIT &&
+        verdict->answer != SC_SETUP)
         SC_EACH (const int, whole, sc_wholes_named(trial->reference, first->tensor))
             if (first->phase == SC_PHASE_UPDATE || sc_equal(first->kind, "unexplained"))
                 suspect(trial, *whole, *whole, (int)first->step);

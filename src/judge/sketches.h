@@ -1,14 +1,17 @@
-/* What judging needs besides, where traces hold sketches. They decide as tensors do, but locate only roughly: so
- * the judge also names the modules that a second recording should keep in full. */
+/* What judging needs besides, where traces hold sketches. They decide as tensors do, but locate only roughly:
+ * so the judge also names the modules that a second recording should keep in full. */
 #ifndef SC_JUDGE_SKETCHES_H
 #define SC_JUDGE_SKETCHES_H
 
 #include "judge/blame.h"
 
-static inline bool sc_trial_sketched(const sc_trial *trial) { return trial->ref->sketched || trial->test->sketched; }
+static inline bool sc_trial_sketched(const sc_trial *trial) {
+    return trial->ref->sketched || trial->test->sketched;
+}
 static inline bool sc_site_sketched(const sc_site *site) {
     bool sketched = site->ref.items[0]->absent;
-    SC_EACH (const sc_counterpart, counterpart, &site->test) sketched |= counterpart->entries.items[0]->absent;
+    SC_EACH (const sc_counterpart, counterpart, &site->test)
+        sketched |= counterpart->entries.items[0]->absent;
     return sketched;
 }
 

@@ -8,7 +8,11 @@
 sc_verdict *sc_verdict_new(const char *evidence) {
     sc_arena arena = {0};
     sc_verdict *verdict = SC_NEW(&arena, sc_verdict, 1);
-    *verdict = (sc_verdict){.arena = arena, .answer = SC_INCONCLUSIVE, .summary = "", .evidence = evidence, .parameter_coverage = NAN};
+    *verdict = (sc_verdict){.arena = arena,
+                            .answer = SC_INCONCLUSIVE,
+                            .summary = "",
+                            .evidence = evidence,
+                            .parameter_coverage = NAN};
     return verdict;
 }
 
@@ -19,10 +23,17 @@ void sc_verdict_free(sc_verdict *verdict) {
 }
 
 sc_finding *sc_verdict_find(sc_verdict *verdict, sc_answer answer, const char *kind, const char *tensor,
-    int64_t step, sc_phase phase, const char *what, ...) {
+                            int64_t step, sc_phase phase, const char *what, ...) {
     sc_arena *arena = &verdict->arena;
-    sc_finding finding = {.answer = answer, .kind = kind, .tensor = sc_strdup(arena, tensor), .step = step, .phase = phase,
-        .error = NAN, .limit = NAN, .factor = NAN, .next = sc_kind_advice(kind)};
+    sc_finding finding = {.answer = answer,
+                          .kind = kind,
+                          .tensor = sc_strdup(arena, tensor),
+                          .step = step,
+                          .phase = phase,
+                          .error = NAN,
+                          .limit = NAN,
+                          .factor = NAN,
+                          .next = sc_kind_advice(kind)};
     va_list arguments;
     va_start(arguments, what);
     finding.what = sc_vformat(arena, what, arguments);
@@ -44,17 +55,21 @@ void sc_verdict_note(sc_verdict *verdict, const char *text, ...) {
     va_start(arguments, text);
     const char *note = sc_vformat(&verdict->arena, text, arguments);
     va_end(arguments);
-    SC_EACH(const char *, earlier, &verdict->notes)
+    SC_EACH (const char *, earlier, &verdict->notes)
         if (sc_equal(*earlier, note)) return;
     SC_PUSH(&verdict->arena, &verdict->notes, note);
 }
 
 const char *sc_answer_name(sc_answer answer) {
-    static const char *const names[] = {[SC_ROUNDING] = "rounding", [SC_BUG] = "bug", [SC_SETUP] = "setup", [SC_INCONCLUSIVE] = "inconclusive"};
+    static const char *const names[] = {[SC_ROUNDING] = "rounding",
+                                        [SC_BUG] = "bug",
+                                        [SC_SETUP] = "setup",
+                                        [SC_INCONCLUSIVE] = "inconclusive"};
     return names[answer];
 }
 
 const char *sc_phase_name(sc_phase phase) {
-    static const char *const names[] = {"init", "input", "forward", "loss", "backward", "grad", "norm", "update"};
+    static const char *const names[] = {"init",     "input", "forward", "loss",
+                                        "backward", "grad",  "norm",    "update"};
     return names[phase];
 }

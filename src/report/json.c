@@ -8,13 +8,15 @@ enum { SCHEMA = 1 };
 
 /* In a verdict NaN means "does not apply". */
 static void put_measure(sc_text *out, const char *key, double value) {
-    if (isnan(value)) sc_json_put_value(out, key, NULL);
-    else sc_json_put_number(out, key, value);
+    if (isnan(value))
+        sc_json_put_value(out, key, NULL);
+    else
+        sc_json_put_number(out, key, value);
 }
 
 static void put_strings(sc_text *out, const char *key, const sc_strings *strings) {
     sc_json_open(out, key, '[');
-    SC_EACH(const char *, string, strings) sc_json_put_string(out, NULL, *string);
+    SC_EACH (const char *, string, strings) sc_json_put_string(out, NULL, *string);
     sc_json_close(out, ']');
 }
 
@@ -26,7 +28,7 @@ static void put_finding(sc_text *out, const sc_finding *finding) {
     sc_json_put_integer(out, "step", finding->step);
     sc_json_put_string(out, "phase", sc_phase_name(finding->phase));
     sc_json_open(out, "ranks", '[');
-    SC_EACH(const int, rank, &finding->ranks) sc_json_put_integer(out, NULL, *rank);
+    SC_EACH (const int, rank, &finding->ranks) sc_json_put_integer(out, NULL, *rank);
     sc_json_close(out, ']');
     put_measure(out, "error", finding->error);
     put_measure(out, "limit", finding->limit);
@@ -39,7 +41,7 @@ static void put_finding(sc_text *out, const sc_finding *finding) {
 
 static void put_evidence(sc_text *out, const sc_verdict *verdict) {
     sc_json_open(out, "facts", '[');
-    SC_EACH(const sc_fact, fact, &verdict->facts) {
+    SC_EACH (const sc_fact, fact, &verdict->facts) {
         sc_json_open(out, NULL, '{');
         sc_json_put_string(out, "label", fact->label);
         sc_json_put_string(out, "text", fact->text);
@@ -50,7 +52,7 @@ static void put_evidence(sc_text *out, const sc_verdict *verdict) {
     if (verdict->switched_off.count) put_strings(out, "switched_off", &verdict->switched_off);
     if (!verdict->shares.count) return;
     sc_json_open(out, "shares", '[');
-    SC_EACH(const sc_share, share, &verdict->shares) {
+    SC_EACH (const sc_share, share, &verdict->shares) {
         sc_json_open(out, NULL, '{');
         sc_json_put_string(out, "cause", share->cause);
         put_measure(out, "loss_gap", share->loss_gap);
@@ -64,7 +66,7 @@ void sc_report_json_keys(sc_text *out, const sc_verdict *verdict) {
     sc_json_put_string(out, "summary", verdict->summary);
     sc_json_put_string(out, "evidence", verdict->evidence);
     sc_json_open(out, "findings", '[');
-    SC_EACH(const sc_finding, finding, &verdict->findings) put_finding(out, finding);
+    SC_EACH (const sc_finding, finding, &verdict->findings) put_finding(out, finding);
     sc_json_close(out, ']');
     sc_json_open(out, "coverage", '{');
     put_measure(out, "parameters", verdict->parameter_coverage);
@@ -104,7 +106,8 @@ void sc_report_error_json(sc_text *out, const sc_error *err) {
     sc_json_put_integer(out, "schema", SCHEMA);
     sc_json_open(out, "failure", '{');
     const char *place = err->line ? sc_format(out->arena, "%s:%ld", err->file, err->line) : err->file;
-    sc_json_put_string(out, "message", *place ? sc_format(out->arena, "%s: %s", place, err->message) : err->message);
+    sc_json_put_string(out, "message",
+                       *place ? sc_format(out->arena, "%s: %s", place, err->message) : err->message);
     sc_json_put_string(out, "hint", err->hint);
     if (*err->file) sc_json_put_string(out, "file", err->file);
     if (err->line) sc_json_put_integer(out, "line", err->line);

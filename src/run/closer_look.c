@@ -14,7 +14,8 @@ static void keep_better(sc_test_run *test, sc_test_run *again) {
             finding->answer = SC_INCONCLUSIVE;
             finding->next = "check again, with more `--steps`: a fault that comes and goes is often a race";
         }
-        first->summary = "the evidence is not enough: the runs parted once, and agreed when they were recorded again";
+        first->summary =
+            "the evidence is not enough: the runs parted once, and agreed when they were recorded again";
         test->follow_up = (sc_follow_up){0};
         sc_verdict_free(again->verdict);
         return;
@@ -26,7 +27,8 @@ static void keep_better(sc_test_run *test, sc_test_run *again) {
 }
 
 sc_status sc_look_closer(sc_launcher *launcher, sc_baseline *baseline, sc_test_run *test, sc_error *err) {
-    if (!baseline->trace->sketched || !baseline->command || test->verdict->answer == SC_ROUNDING) return SC_OK;
+    if (!baseline->trace->sketched || !baseline->command || test->verdict->answer == SC_ROUNDING)
+        return SC_OK;
     const sc_follow_up *asked = &test->follow_up;
     size_t twins = baseline->twins.count;
     double own = sc_trace_full_bytes(baseline->trace), theirs = sc_trace_full_bytes(test->trace);
@@ -41,10 +43,12 @@ sc_status sc_look_closer(sc_launcher *launcher, sc_baseline *baseline, sc_test_r
     sc_emitf(&launcher->progress, "the sketches differ: recording again, with %s in full\n",
              whole ? "everything" : "that place");
     sc_baseline closer;
-    sc_test_run again = {.name = sc_format(launcher->arena, "%s-closer", test->name), .role = test->role,
-                         .command = test->command, .pins = test->pins};
-    SC_TRY(sc_baseline_record(launcher, sc_format(launcher->arena, "-for-%s", again.name), baseline->command, plan,
-                              (int)twins, &closer, err));
+    sc_test_run again = {.name = sc_format(launcher->arena, "%s-closer", test->name),
+                         .role = test->role,
+                         .command = test->command,
+                         .pins = test->pins};
+    SC_TRY(sc_baseline_record(launcher, sc_format(launcher->arena, "-for-%s", again.name), baseline->command,
+                              plan, (int)twins, &closer, err));
     sc_baseline for_test = closer;
     for_test.plan.focus = whole ? NULL : asked->test_focus;
     SC_TRY(sc_test_launch(launcher, &for_test, &again, err));

@@ -5,15 +5,17 @@
 #include "base/text.h"
 
 const sc_dtype_info sc_dtypes[SC_DTYPE_COUNT] = {
-    [SC_F64] = {"F64", "fp64", 8, 0x1p-53}, [SC_F32] = {"F32", "fp32", 4, 0x1p-24},
+    [SC_F64] = {"F64", "fp64", 8, 0x1p-53},  [SC_F32] = {"F32", "fp32", 4, 0x1p-24},
     [SC_BF16] = {"BF16", "bf16", 2, 0x1p-8}, [SC_F16] = {"F16", "fp16", 2, 0x1p-11},
-    [SC_I64] = {"I64", "int64", 8, 0}, [SC_I32] = {"I32", "int32", 4, 0},
-    [SC_I16] = {"I16", "int16", 2, 0}, [SC_I8] = {"I8", "int8", 1, 0},
-    [SC_U8] = {"U8", "uint8", 1, 0}, [SC_BOOL] = {"BOOL", "bool", 1, 0}};
+    [SC_I64] = {"I64", "int64", 8, 0},       [SC_I32] = {"I32", "int32", 4, 0},
+    [SC_I16] = {"I16", "int16", 2, 0},       [SC_I8] = {"I8", "int8", 1, 0},
+    [SC_U8] = {"U8", "uint8", 1, 0},         [SC_BOOL] = {"BOOL", "bool", 1, 0}};
 
 bool sc_dtype_parse(const char *name_or_label, sc_dtype *out) {
     for (int dtype = 0; dtype < SC_DTYPE_COUNT; dtype++) {
-        if (!sc_equal(name_or_label, sc_dtypes[dtype].name) && !sc_equal(name_or_label, sc_dtypes[dtype].label)) continue;
+        if (!sc_equal(name_or_label, sc_dtypes[dtype].name) &&
+            !sc_equal(name_or_label, sc_dtypes[dtype].label))
+            continue;
         *out = (sc_dtype)dtype;
         return true;
     }
@@ -28,7 +30,8 @@ float sc_f16_to_f32(uint16_t bits) {
     memcpy(&value, &shifted, sizeof value);
     value *= 0x1p112F; /* moves the exponent's bias from 127 to 15 */
     if ((bits & 0x7c00) == 0x7c00) value = bits & 0x3ff ? NAN : INFINITY;
-    if ((bits & 0x7c00) == 0) value = (float)(bits & 0x3ff) * 0x1p-24F; /* right even where subnormals are flushed */
+    if ((bits & 0x7c00) == 0)
+        value = (float)(bits & 0x3ff) * 0x1p-24F; /* right even where subnormals are flushed */
     return bits & 0x8000 ? -value : value;
 }
 

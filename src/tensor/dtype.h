@@ -6,7 +6,19 @@
 
 #include "base/error.h"
 
-typedef enum { SC_F64, SC_F32, SC_BF16, SC_F16, SC_I64, SC_I32, SC_I16, SC_I8, SC_U8, SC_BOOL, SC_DTYPE_COUNT } sc_dtype;
+typedef enum {
+    SC_F64,
+    SC_F32,
+    SC_BF16,
+    SC_F16,
+    SC_I64,
+    SC_I32,
+    SC_I16,
+    SC_I8,
+    SC_U8,
+    SC_BOOL,
+    SC_DTYPE_COUNT
+} sc_dtype;
 
 typedef struct {
     const char *name;  /* as safetensors spells it: "BF16" */

@@ -18,8 +18,8 @@ typedef struct {
     bool steer;             /* lock step and an idle clip; else only watch */
     bool stir;              /* move constant parameters apart (`--thorough`) */
     int64_t twin;           /* 0, or which twin this is */
-    bool of_test; /* the twin is the test's, not the reference's */
- const char *reference;  /* the reference's trace, for a test or a twin */
+    bool of_test;           /* the twin is the test's, not the reference's */
+    const char *reference;  /* the reference's trace, for a test or a twin */
     const char *pins;       /* a file of pins, for a pinned rerun */
     bool dropout_off;
     const char *scratch; /* where a steered program's own writes go instead */

@@ -26,7 +26,8 @@ void sc_sketch_add_stored(sc_sketch *sum, const sc_entry *entry, int row, double
 
 sc_tensor sc_entry_stored(const sc_entry *entry) {
     if (!entry->absent) return entry->tensor;
-    return (sc_tensor){(void *)entry->sketch, SC_F32, {2, {entry->sketch_rows, entry->buckets + SC_DIGEST_FLOATS}}};
+    return (sc_tensor){
+        (void *)entry->sketch, SC_F32, {2, {entry->sketch_rows, entry->buckets + SC_DIGEST_FLOATS}}};
 }
 
 const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line) {
@@ -35,8 +36,8 @@ const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line) {
     entry->absent = of || sc_json_true(sc_json_get(line, "absent"));
     if (!of) return NULL;
     int64_t buckets = sc_shape_last(stored) - SC_DIGEST_FLOATS;
-    if (entry->tensor.dtype != SC_F32 || stored->axes != 2 || stored->size[0] < 1 || stored->size[0] > INT32_MAX ||
-        (buckets != SC_BUCKETS && buckets != SC_ACTIVATION_BUCKETS))
+    if (entry->tensor.dtype != SC_F32 || stored->axes != 2 || stored->size[0] < 1 ||
+        stored->size[0] > INT32_MAX || (buckets != SC_BUCKETS && buckets != SC_ACTIVATION_BUCKETS))
         return "a sketch has an unknown form";
     entry->sketch_rows = (int32_t)stored->size[0];
     entry->buckets = (int32_t)buckets;
@@ -54,7 +55,8 @@ void *sc_zeros(sc_arena *arena, size_t bytes) {
     sc_bytes *zeros = SC_NEW(arena, sc_bytes, 1);
     /* Mapped, and never from the heap: readers may release their pages. */
     *zeros = (sc_bytes){mmap(NULL, bytes + 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), bytes + 1};
-    if (zeros->data == MAP_FAILED) return sc_alloc(arena, SIZE_MAX, 2); /* which reports that memory ran out */
+    if (zeros->data == MAP_FAILED)
+        return sc_alloc(arena, SIZE_MAX, 2); /* which reports that memory ran out */
     sc_arena_defer(arena, unmap, zeros);
     return (void *)zeros->data;
 }

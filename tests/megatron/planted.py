@@ -1,6 +1,6 @@
 """Runs a Megatron program with changes made in memory, so that its source stays as it is.
 
-    python planted.py CHANGE[,CHANGE...] PROGRAM FLAGS...
+python planted.py CHANGE[,CHANGE...] PROGRAM FLAGS...
 """
 
 import functools
