@@ -33,7 +33,10 @@ static void make_inconclusive(sc_verdict *rerun, const char *why) {
     rerun->next = "remove the set-up difference in the programs themselves, and check again";
     rerun->heat_map = NULL;
     SC_EACH (sc_finding, finding, &rerun->findings)
-        if (finding->answer == SC_BUG) finding->answer = SC_INCONCLUSIVE, finding->next = rerun->next;
+        if (finding->answer == SC_BUG) {
+            finding->answer = SC_INCONCLUSIVE;
+            finding->next = rerun->next;
+        }
 }
 
 static bool rests_on_counts(const sc_finding *cause) {

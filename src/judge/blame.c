@@ -158,22 +158,29 @@ bool sc_vocabulary_is_split(const sc_failure *failure) {
            sc_map_count(&table->items[0]->map, 0) < sc_whole_count(sc_trial_whole(failure->trial, 0));
 }
 
+static sc_signature loss_signature(const sc_failure *failure, bool weighted) {
+    bool disagree = failure->loss.test.ranks_disagree;
+    const char *what = disagree
+                           ? "the model's outputs agree, but ranks with the same batch get different losses"
+                           : "the model's outputs agree, but the loss does not";
+    if (weighted)
+        return (sc_signature){"mean_of_means", "each micro-batch or rank weighs its tokens by its own count"};
+    if (has_routes(failure->trial->ref) && failure->gradients) return (sc_signature){"aux_loss_scale", what};
+    bool local = sc_trial_wholes(failure->trial) && (disagree || sc_vocabulary_is_split(failure));
+    return (sc_signature){local ? "vocab_loss_local" : "unexplained", what};
+}
+
 static void blame_loss(sc_failure *failure, bool weighted) {
     sc_trial *trial = failure->trial;
-    const sc_loss_reading *loss = &failure->loss;
-    const char *kind = "unexplained", *what = "the model's outputs agree, but the loss does not";
-    if (weighted)
-        kind = "mean_of_means", what = "each micro-batch or rank weighs its tokens by its own count";
-    else if (has_routes(trial->ref) && failure->gradients)
-        kind = "aux_loss_scale";
-    else if (sc_trial_wholes(trial) && (loss->test.ranks_disagree || sc_vocabulary_is_split(failure)))
-        kind = "vocab_loss_local";
-    if (!weighted && loss->test.ranks_disagree)
-        what = "the model's outputs agree, but ranks with the same batch get different losses";
-    sc_finding *finding = SC_FIND(trial, SC_FAILURE, kind, "loss", failure->step, SC_PHASE_LOSS, "%s", what);
-    if (!loss->right) finding->error = loss->error, finding->limit = loss->limit;
+    sc_signature found = loss_signature(failure, weighted);
+    sc_finding *finding =
+        SC_FIND(trial, SC_FAILURE, found.kind, "loss", failure->step, SC_PHASE_LOSS, "%s", found.what);
+    if (!failure->loss.right) {
+        finding->error = failure->loss.error;
+        finding->limit = failure->loss.limit;
+    }
     finding->consequences = failure->gradients;
-    if (sc_equal(kind, "unexplained"))
+    if (sc_equal(found.kind, "unexplained"))
         finding->next =
             "compare the code that turns the outputs into the loss, and the labels and masks that it reads";
     for (int rank = 0; rank < trial->test->world; rank++)

@@ -24,6 +24,12 @@ typedef struct {
     sc_relater relater;
 } sc_failure;
 
+/* What an error looks like. */
+typedef struct {
+    const char *kind, *what;
+    double factor; /* 0 where there is none */
+} sc_signature;
+
 void sc_blame(sc_failure *failure);
 
 /* Relates every site of the step; the caller frees `scratch`. */

@@ -98,8 +98,10 @@ static int spoiled_input_gradient(sc_failure *f, int output, double base) {
     for (size_t i = (size_t)output + 1; i < f->sites.count; i++)
         if (f->sites.items[i].module == f->sites.items[output].module) {
             /* Rows that are right but not where the forward had them are another rank's. */
-            if (f->sightings[i].reordered && f->sightings[i].type != SC_TERMS)
-                f->sightings[i].type = SC_WRONG, f->sightings[i].error = 1;
+            if (f->sightings[i].reordered && f->sightings[i].type != SC_TERMS) {
+                f->sightings[i].type = SC_WRONG;
+                f->sightings[i].error = 1;
+            }
             return f->sightings[i].type != SC_TERMS && is_off(&f->sightings[i], base) ? (int)i : output;
         }
     return output;

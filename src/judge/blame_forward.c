@@ -197,38 +197,57 @@ static bool mixes_batches(const sc_failure *f, size_t site) {
     return false;
 }
 
+static sc_signature of_lookup(const sc_failure *f, size_t site, const sc_site *maker, const pattern *p) {
+    if (maker == &f->sites.items[site] && mixes_batches(f, site))
+        return (sc_signature){"batch_wrong_rank",
+                              "ranks with different batches sum their lookups into one output"};
+    if (p->rows_split && p->first_rank_right && p->others_wrong && p->wrong_rows > 0.9)
+        return (sc_signature){"position_offset_missing",
+                              "the first sequence shard is right, and the later ones are not"};
+    if (p->wrong_rows < 0.9)
+        return (sc_signature){"embedding_mask_edge",
+                              "some tokens get a wrong or empty row, and the others are right"};
+    return (sc_signature){0};
+}
+
+static sc_signature of_output(const sc_sighting *seen, const sc_site *maker, const pattern *p) {
+    if (p->offset_share > 0.9 && p->sliced && maker->whole >= 0)
+        return (sc_signature){"fused_weight_split_wrong",
+                              "its weight and its bias are split in different ways"};
+    if (p->offset_share > 0.9 && p->wrong_rows > 0.9)
+        return (sc_signature){"bias_added_n_times", "its output is off by the same vector for every token"};
+    bool scaled_in_parts =
+        p->each_row_scaled || (p->wrong_rows < 0.95 && seen->factor_spread > seen->error / 2);
+    if (p->multiple == 0 && maker->whole >= 0 && scaled_in_parts)
+        return (sc_signature){"fp8_scale_not_shared", "each sequence shard is off by a factor of its own"};
+    return (sc_signature){0};
+}
+
+static sc_signature of_shards(const sc_failure *f, const sc_site *maker, const pattern *p) {
+    bool by_position = p->rows_split && !p->sliced && f->trial->evidence[f->step].sequence_split;
+    if (p->sliced && p->first_rank_right && p->others_wrong)
+        return (sc_signature){"local_head_index",
+                              "the first rank's heads are right, and the others' are not"};
+    if (by_position && p->wrong_rows < 0.5)
+        return (sc_signature){"cp_keys_dropped", "only rows near the end of a sequence shard are wrong"};
+    if (by_position)
+        return (sc_signature){"position_offset_missing",
+                              "the sequence shards are wrong where their positions matter"};
+    bool computed_here = maker->output || !sc_equal(sc_site_maker(maker), sc_module_name(maker->module));
+    return (sc_signature){"unexplained", computed_here ? "its inputs agree, but what it computes does not"
+                                                       : "its input is wrong, though all before it is right"};
+}
+
 static void blame_values(sc_failure *f, size_t site, const pattern *p) {
-    const sc_site *own = producer_of(f, site);
-    const char *kind = "unexplained",
-               *what = own->output || !sc_equal(sc_site_maker(own), sc_module_name(own->module))
-                           ? "its inputs agree, but what it computes does not"
-                           : "its input is wrong, though all before it is right";
-    bool by_rank = p->first_rank_right && p->others_wrong,
-         scaled = sc_layout_explains(f->trial, p->multiple, 0.05);
-    if (own == &f->sites.items[site] && own->lookup && mixes_batches(f, site))
-        kind = "batch_wrong_rank", what = "ranks with different batches sum their lookups into one output";
-    else if (scaled && p->multiple > 1)
-        kind = "output_reduced_twice", what = "its output is a whole multiple of the right one";
-    else if (own->lookup && own->whole >= 0 && p->rows_split && by_rank && p->wrong_rows > 0.9)
-        kind = "position_offset_missing",
-        what = "the first sequence shard is right, and the later ones are not";
-    else if (own->lookup && own->whole >= 0 && p->wrong_rows < 0.9)
-        kind = "embedding_mask_edge", what = "some tokens get a wrong or empty row, and the others are right";
-    else if (p->offset_share > 0.9 && own->output && p->sliced && own->whole >= 0)
-        kind = "fused_weight_split_wrong", what = "its weight and its bias are split in different ways";
-    else if (p->offset_share > 0.9 && own->output && p->wrong_rows > 0.9)
-        kind = "bias_added_n_times", what = "its output is off by the same vector for every token";
-    else if (p->multiple == 0 && own->output && own->whole >= 0 &&
-             (p->each_row_scaled ||
-              (p->wrong_rows < 0.95 && f->sightings[site].factor_spread > f->sightings[site].error / 2)))
-        kind = "fp8_scale_not_shared", what = "each sequence shard is off by a factor of its own";
-    else if (p->sliced && by_rank)
-        kind = "local_head_index", what = "the first rank's heads are right, and the others' are not";
-    else if (p->rows_split && !p->sliced && p->wrong_rows < 0.5 && f->trial->evidence[f->step].sequence_split)
-        kind = "cp_keys_dropped", what = "only rows near the end of a sequence shard are wrong";
-    else if (p->rows_split && !p->sliced && f->trial->evidence[f->step].sequence_split)
-        kind = "position_offset_missing", what = "the sequence shards are wrong where their positions matter";
-    sc_finding *finding = sc_blame_site(f, site, sc_site_maker(own), kind, what);
+    const sc_site *maker = producer_of(f, site);
+    bool scaled = sc_layout_explains(f->trial, p->multiple, 0.05);
+    sc_signature found = {0};
+    if (scaled && p->multiple > 1)
+        found = (sc_signature){"output_reduced_twice", "its output is a whole multiple of the right one"};
+    if (!found.kind && maker->lookup && maker->whole >= 0) found = of_lookup(f, site, maker, p);
+    if (!found.kind && maker->output) found = of_output(&f->sightings[site], maker, p);
+    if (!found.kind) found = of_shards(f, maker, p);
+    sc_finding *finding = sc_blame_site(f, site, sc_site_maker(maker), found.kind, found.what);
     if (scaled) finding->factor = p->multiple;
 }
 

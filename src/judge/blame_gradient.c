@@ -62,25 +62,20 @@ static bool came_through_narrow_type(const sc_parts *parts) {
     return seen >= 8;
 }
 
-typedef struct {
-    const char *kind, *what;
-    double factor;
-} signature;
-
-static signature of_disagreeing_copies(const sc_failure *f, int whole, bool most_fail) {
+static sc_signature of_disagreeing_copies(const sc_failure *f, int whole, bool most_fail) {
     double sum = sc_copies_add_up(f, whole);
     const char *adds_up = "the ranks' copies of its gradient disagree, and add up to the right one";
     if (sc_is_tied_across_stages(f->trial, whole) && f->gradients < 3)
-        return (signature){"tied_grad_not_synced",
-                           sum > 0 ? adds_up : "the gradients of its tied copies disagree", NAN};
+        return (sc_signature){"tied_grad_not_synced",
+                              sum > 0 ? adds_up : "the gradients of its tied copies disagree"};
     if (f->trial->evidence[f->step].data_groups > 1 && most_fail)
-        return (signature){"dp_grad_not_synced", "each data-parallel rank keeps a gradient of its own", NAN};
-    if (sum > 0) return (signature){"replicated_grad_not_reduced", adds_up, NAN};
-    return (signature){f->step > 1 || !most_fail ? "buffer_race" : "unexplained",
-                       "the ranks' copies of its gradient disagree", NAN};
+        return (sc_signature){"dp_grad_not_synced", "each data-parallel rank keeps a gradient of its own"};
+    if (sum > 0) return (sc_signature){"replicated_grad_not_reduced", adds_up};
+    return (sc_signature){f->step > 1 || !most_fail ? "buffer_race" : "unexplained",
+                          "the ranks' copies of its gradient disagree"};
 }
 
-static signature signature_of(const sc_failure *f, int whole, sc_arena *scratch) {
+static sc_signature signature_of(const sc_failure *f, int whole, sc_arena *scratch) {
     const sc_trial *trial = f->trial;
     const sc_gradient *gradient = gradient_of(f, whole);
     int telling = 0;
@@ -88,28 +83,28 @@ static signature signature_of(const sc_failure *f, int whole, sc_arena *scratch)
     bool most_fail = 4 * f->gradients > 3 * telling;
     sc_parts parts = sc_whole_parts(scratch, &trial->layout, whole, SC_AT_GRAD, f->step);
     sc_values ref;
-    if (!parts.count) return (signature){"unexplained", "it gets no gradient in the test", NAN};
+    if (!parts.count) return (sc_signature){"unexplained", "it gets no gradient in the test"};
     if (!sc_whole_values(scratch, trial->reference, whole, SC_AT_GRAD, f->step, &ref))
-        return (signature){"unexplained", "it gets a gradient only in the test", NAN};
+        return (sc_signature){"unexplained", "it gets a gradient only in the test"};
     if (gradient->diff.non_finite_mismatch)
-        return (signature){"unexplained", "its gradient is not finite in one of the runs", NAN};
+        return (sc_signature){"unexplained", "its gradient is not finite in one of the runs"};
     if (gradient->copies_gap > gradient->limit) return of_disagreeing_copies(f, whole, most_fail);
     double factor = multiple_of_reference(f, &parts, whole, &ref);
     const char *scaled =
         sc_format(trial->arena, "its gradient is %.4g times the reference's, unlike other weights'", factor);
     if (factor > 0 && held_by_fewer_ranks_than_others(f, whole))
-        return (signature){"expert_grad_scale", scaled, factor};
+        return (sc_signature){"expert_grad_scale", scaled, factor};
     if (factor > 1 && trial->evidence[f->step].data_groups < 2 && sc_layout_explains(trial, factor, 0.05))
-        return (signature){"grad_reduced_twice", scaled, factor};
-    if (factor > 0) return (signature){"grad_wrong_divisor", scaled, factor};
+        return (sc_signature){"grad_reduced_twice", scaled, factor};
+    if (factor > 0) return (sc_signature){"grad_wrong_divisor", scaled, factor};
     if (most_fail && f->step > 1)
-        return (signature){"accumulation_lost", "the gradients still hold those of the step before", NAN};
+        return (sc_signature){"accumulation_lost", "the gradients still hold those of the step before"};
     if (most_fail && sc_micro_batches(trial->test, f->step) > 1)
-        return (signature){"accumulation_lost", "each micro-batch's backward is right, but their sum is not",
-                           NAN};
+        return (sc_signature){"accumulation_lost",
+                              "each micro-batch's backward is right, but their sum is not"};
     bool shared = parts.count > 1 && trial->evidence[f->step].data_groups > 1;
-    return (signature){shared ? "buffer_race" : "unexplained",
-                       "the gradient of its output is right, but its own is not", NAN};
+    return (sc_signature){shared ? "buffer_race" : "unexplained",
+                          "the gradient of its output is right, but its own is not"};
 }
 
 static bool is_coarse_reduction(const sc_failure *f, int whole, sc_arena *scratch) {
@@ -130,14 +125,14 @@ void sc_blame_gradient(sc_failure *f, int whole) {
         SC_FIND(trial, SC_DIFFERENCE, "precision_flags", name, f->step, SC_PHASE_GRAD,
                 "one run sums its gradients in a 16-bit type")
             ->next = "reduce and accumulate gradients in the same type in both runs";
-    signature found = signature_of(f, whole, &scratch);
+    sc_signature found = signature_of(f, whole, &scratch);
     sc_arena_free(&scratch);
     const sc_gradient *gradient = gradient_of(f, whole);
     sc_finding *finding =
         SC_FIND(trial, SC_FAILURE, found.kind, name, f->step, SC_PHASE_GRAD, "%s", found.what);
     finding->error = gradient->error / gradient->size;
     finding->limit = gradient->limit / gradient->size;
-    finding->factor = found.factor;
+    if (found.factor > 0) finding->factor = found.factor;
     finding->consequences = f->gradients - 1;
     sc_finding_add_holders(trial, finding, whole);
     sc_heat_map_of_gradient(f, whole);

@@ -36,8 +36,29 @@ static void check_step_counts(sc_trial *trial) {
         ->next = "let both programs take as many steps as `--steps` asks for";
 }
 
+/* Rounding cannot move a mean loss this far, so something that was not seen differs between two runs of the
+ * reference. */
+static void check_twin_is_near(sc_trial *trial) {
+    for (int step = 1; step <= trial->steps; step++) {
+        if (!trial->evidence[step].twin) continue;
+        sc_loss ref = sc_loss_of(trial->ref, step, NULL),
+                twin = sc_loss_of(trial->evidence[step].twin->trace, step, NULL);
+        double limit =
+            trial->limits.unit < 1e-6 ? 1024 * fmax(trial->limits.unit, ref.unit) : 16 * trial->limits.unit;
+        if (!(fabs(twin.mean - ref.mean) > limit * fmax(fabs(ref.mean), 1))) continue;
+        SC_FIND(
+            trial, SC_GAP, "unexplained", "loss", step, SC_PHASE_LOSS,
+            "two runs of the reference differ by far more than rounding, so its noise could not be measured")
+            ->next = "seed every generator that the program uses: PyTorch's, NumPy's and Python's";
+        return;
+    }
+}
+
 static void check_twins(sc_trial *trial) {
-    if (trial->has_twin) return;
+    if (trial->has_twin) {
+        check_twin_is_near(trial);
+        return;
+    }
     if (!trial->twins.count) {
         sc_verdict_note(
             trial->verdict,
@@ -178,6 +199,8 @@ static void describe_evidence(sc_trial *trial) {
         sc_verdict_note(verdict,
                         "the runs were only watched, so only one step was compared, and no update; a "
                         "clip can hide a factor on all gradients. `shardcheck check` tests these");
+    else if (trial->evidence[1].clip_acts)
+        sc_verdict_note(verdict, "the clip acted in every step, and would hide a factor on all gradients");
     else if (!trial->evidence[trial->steps].clip_acts && !isnan(sc_trace_step(trial->ref, 0, 1)->max_norm))
         sc_verdict_note(verdict, "the gradient norm stayed under the threshold, so clipping was not tested");
 }

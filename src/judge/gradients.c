@@ -216,7 +216,7 @@ static void set_limits(sc_trial *trial, int step, double *samples) {
         g->noise = hypot(fmax(g->noise, relative * g->size), summing * g->size);
         if (!trial->has_twin)
             g->noise = limits->assumed_noise * fmax(g->size, (limits->unit < 1e-6 ? 0.25 : 0.02) * nearby);
-        g->telling = g->size > 0 && g->noise < SC_MOSTLY_NOISE * g->size;
+        g->telling = g->size > 0 && g->noise < fmin(SC_MOSTLY_NOISE, 1 / limits->ratio) * g->size;
         g->limit =
             limits->ratio * sc_few_values_allowance(sc_whole_count(sc_trial_whole(trial, whole))) * g->noise;
         if (!g->telling) g->limit = fmax(4 * g->limit, limits->ratio * limits->unit * nearby);

@@ -20,7 +20,10 @@ sc_loss sc_loss_of(const sc_trace *trace, int step, const uint64_t *data_keys) {
             loss.unit = fmax(loss.unit, sc_dtypes[entry->tensor.dtype].roundoff);
         }
         if (!any) continue;
-        if (!ranks++) first_rank = rank, first_sum = sum;
+        if (!ranks++) {
+            first_rank = rank;
+            first_sum = sum;
+        }
         loss.ranks_disagree |= data_keys && data_keys[rank] && data_keys[rank] == data_keys[first_rank] &&
                                fabs(sum - first_sum) > 1e-5 * fabs(sum);
         loss.mean += sum;

@@ -61,8 +61,10 @@ static void judge_output(sc_failure *f, int output) {
 
 void sc_check_outputs(sc_trial *trial) {
     SC_EACH (const sc_layout, twin, &trial->twins)
-        if (!trial->has_twin && sc_twin_holds(trial, twin, 1))
-            trial->evidence[1].twin = twin, trial->has_twin = true;
+        if (!trial->has_twin && sc_twin_holds(trial, twin, 1)) {
+            trial->evidence[1].twin = twin;
+            trial->has_twin = true;
+        }
     sc_arena scratch = {0};
     sc_failure f = {.trial = trial, .step = 1};
     sc_sight_all(&f, &scratch);

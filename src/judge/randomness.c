@@ -107,6 +107,27 @@ static void check_recomputation(sc_trial *trial, const sc_record *record) {
     }
 }
 
+static double twin_error(const sc_trial *trial, const sc_record *record, const sc_module *module,
+                         bool output) {
+    const sc_entry *own = find_forward(record, module->name, output),
+                   *other =
+                       find_forward(&trial->twins.items[0].trace->ranks[record->rank], module->name, output);
+    if (!own || !other || !sc_shape_equal(&own->tensor.shape, &other->tensor.shape) || !own->tensor.data ||
+        !other->tensor.data)
+        return 0;
+    sc_values theirs = sc_entry_values(own), ours = sc_entry_values(other);
+    sc_diff diff = sc_values_measure(&theirs, &ours);
+    return sc_diff_error(&diff);
+}
+
+/* Without a seed a twin draws other masks, and would pass their effect off as rounding. */
+static bool twin_drew_alike(const sc_trial *trial, const sc_record *record, const sc_module *module) {
+    if (!trial->twins.count) return true;
+    double growth = trial->limits.unit < 1e-6 ? 1024 : 16;
+    return twin_error(trial, record, module, true) <=
+           growth * fmax(twin_error(trial, record, module, false), trial->limits.unit);
+}
+
 void sc_check_randomness(sc_trial *trial) {
     for (int rank = 0; rank < trial->test->world && !sc_trial_first(trial, SC_PROOF); rank++)
         check_recomputation(trial, &trial->test->ranks[rank]);
@@ -120,5 +141,9 @@ void sc_check_randomness(sc_trial *trial) {
     SC_FIND(trial, SC_RANDOM, "dropout_streams", sc_module_name(module), 1, SC_PHASE_FORWARD, "%s",
             theirs && ours ? "it draws random numbers, and the two layouts draw different ones"
                            : "it draws random numbers in one run only");
+    if (theirs && !twin_drew_alike(trial, ref_record, module))
+        SC_FIND(trial, SC_DIFFERENCE, "dropout_streams", sc_module_name(module), 1, SC_PHASE_FORWARD,
+                "it draws other random numbers in every run")
+            ->next = "set a seed (`torch.manual_seed`), or set dropout to 0 in both runs";
     if (ours) check_streams(trial, test_record, ours);
 }

@@ -50,7 +50,10 @@ static void report_padding(const holding *h, int64_t extra, bool matters) {
     const sc_shape *shape = &h->whole->start.tensor.shape;
     int64_t lines = SC_MAX(shape->axes ? shape->size[0] : 1, sc_shape_last(shape)),
             line = sc_whole_count(h->whole) / lines;
-    if (extra % line) line = 1, lines = sc_whole_count(h->whole);
+    if (extra % line) {
+        line = 1;
+        lines = sc_whole_count(h->whole);
+    }
     if (!h->whole->table && !sc_is_vector(shape)) {
         list_unmatched(h->trial, h->whole->name,
                        extra > 0 ? "it is larger in the test" : "it is smaller in the test");

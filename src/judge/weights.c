@@ -147,8 +147,10 @@ static void report_update(sc_arena *scratch, sc_trial *trial, const sc_whole *wh
     const sc_optimizer_group *group = sc_group_of(whole->first, step - 1);
     if (group && !sc_is_element_wise(group)) kind = "optimizer_sees_shard";
     SC_EACH (const sc_part, part, &reading->parts)
-        if (kept_old_values(scratch, trial, whole, step, part->piece->record->rank))
-            kind = "stale_params", what = "some of it still has the values from before the step";
+        if (kept_old_values(scratch, trial, whole, step, part->piece->record->rank)) {
+            kind = "stale_params";
+            what = "some of it still has the values from before the step";
+        }
     sc_finding *finding =
         SC_FIND(trial, SC_FAILURE, kind, whole->name, step - 1, SC_PHASE_UPDATE, "%s", what);
     double size = reading->update > 0 ? reading->update : sqrt(reading->diff.ref2);

@@ -1,6 +1,7 @@
 """Small programs in idioms that tests/programs does not use: program.py IDIOM PRECISION [VARIANT...]."""
 
 import os
+import random
 import sys
 
 import torch
@@ -151,6 +152,11 @@ def main():
     }[IDIOM]().to(DTYPE)
     if "extra-weight" in VARIANTS:
         model.head = nn.Sequential(nn.Linear(WIDTH, WIDTH), model.head).to(DTYPE)
+    if "unseeded-masks" in VARIANTS:
+        model.head = nn.Sequential(nn.Dropout(0.002), model.head)
+        torch.seed()
+    if "unseen-noise" in VARIANTS:
+        model.head.register_forward_pre_hook(lambda _, inputs: inputs[0] * (1 + random.random() / 50))
     splits_batch = IDIOM in ("copied", "convolutions") and WORLD > 1
     called = nn.parallel.DistributedDataParallel(model) if splits_batch else model
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)

@@ -38,6 +38,7 @@ def test_a_healthy_pair_and_a_fault(check, idiom, precision):
         ("stacked", "", "other-seed", "init_by_layout", "rounding"),
         ("copied", "no-seed", "", "init_by_layout", "rounding"),
         ("copied", "dropout", "", "dropout_streams", "rounding"),
+        ("copied", "unseeded-masks", "", "dropout_streams", "rounding"),
         ("bare", "", "other-data", "data_order", "rounding"),
         ("convolutions", "batch-norm", "", "global_batch", "inconclusive"),
     ],
@@ -70,3 +71,8 @@ def test_a_noisier_kernel_in_the_test_is_measured_by_its_own_twin(check, tmp_pat
 def test_a_stage_may_pass_its_gradient_on_through_a_scalar(check):
     report = check("stages", "fp32")
     assert report["verdict"] == "rounding", describe(report)
+
+
+def test_randomness_that_was_not_seen_is_no_rounding(check):
+    report = check("copied", "fp32", both="unseen-noise")
+    assert report["verdict"] == "inconclusive", describe(report)
