@@ -9,7 +9,8 @@ import torch
 from tests.sketch import kernels
 
 WIDTH = 4096
-TUNINGS = [(512, 1, 128, 2), (512, 1, 128, 1), (512, 1, 192, 3), (256, 2, 128, 2), (512, 2, 64, 1), (384, 1, 256, 2)]
+# Threads in a block, blocks on a multiprocessor, bytes in flight for each thread, and stages.
+TUNINGS = [(512, 1, 128, 2), (512, 1, 128, 4), (512, 1, 96, 3), (512, 1, 96, 1), (512, 1, 64, 2), (256, 2, 128, 2)]
 
 
 def seconds(work, inputs, calls=32):
@@ -43,18 +44,17 @@ def rate(work, inputs, calls=32):
 
 
 def tune():
+    """The kernels that are fastest on the hardest case, which is the smallest 16-bit tensor."""
     gpus = {tuning: kernels.Gpu(tuning) for tuning in TUNINGS}
-    for dtype, megabytes in itertools.product((torch.bfloat16, torch.float32), (64, 1024)):
-        inputs = inputs_of(dtype, megabytes)
-        rates = ", ".join(f"{tuning} {rate(gpu.sketch, inputs):.2f}" for tuning, gpu in gpus.items())
-        print(f"{dtype} {megabytes} MB: copy {copy_rate(inputs):.2f}, {rates}", flush=True)
+    inputs = inputs_of(torch.bfloat16, 64)
+    rates = {tuning: rate(gpu.sketch, inputs) for tuning, gpu in gpus.items()}
+    print(", ".join(f"{tuning} {found:.2f}" for tuning, found in rates.items()), flush=True)
+    return gpus[max(rates, key=rates.get)]
 
 
 def main():
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
-    if "--tune" in sys.argv:
-        return tune()
-    gpu, eager = kernels.Gpu(), kernels.whole_bands_in_pytorch
+    gpu, eager = tune() if "--tune" in sys.argv else kernels.Gpu(), kernels.whole_bands_in_pytorch
     compiled = torch.compile(eager, dynamic=False)
     print("| Type | MB | Copy, TB/s | Sketch, TB/s | Of copy | Column shard | Unaligned | Eager | Compiled |")
     for dtype, megabytes in itertools.product(kernels.CODES, (64, 256, 1024)):

@@ -1,6 +1,5 @@
 /* What a recorder keeps of each tensor, in a run that is too large to record in full. */
 #include <inttypes.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "align/recorder_state.h"
@@ -48,10 +47,8 @@ sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err) {
         if (could_be_sketched(&parameter->start.tensor, &parameter->whole))
             bytes += (double)sc_tensor_bytes(&parameter->start.tensor);
     bool large = bytes * recorder->world * (double)(2 * plan->steps + 1) > sc_full_trace_limit();
-    return sc_equal(plan->trace, "sketch") ||
-                   (large && sc_equal(plan->trace, "auto") && getenv("SHARDCHECK_FULL_MB"))
-               ? begin(recorder, err)
-               : SC_OK;
+    return sc_equal(plan->trace, "sketch") || (large && sc_equal(plan->trace, "auto")) ? begin(recorder, err)
+                                                                                       : SC_OK;
 }
 
 static bool is_in_focus(const sc_recorder *recorder, int64_t module) {

@@ -154,6 +154,21 @@ static __device__ void write_share(const double *sums, uint64_t digest, result *
     }
 }
 
+template <class Group, int COUNT>
+static __device__ __forceinline__ void add_groups(const Group (&groups)[COUNT], double *sums, uint64_t *digests) {
+#pragma unroll
+    for (int j = 0; j < SC_GROUP; j++) {
+        float sum = -0.0F; /* few terms, so that the sketch's own rounding stays under the values' */
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            uint32_t bits = groups[i].signed_bits(j);
+            sum += __uint_as_float(bits);
+            digests[j] += (uint64_t)bits * groups[i].key;
+        }
+        sums[j] += sum;
+    }
+}
+
 template <class Type, form FORM> static __device__ void sketch(sc_patch p, uint32_t bands, result *shares) {
     enum { AT_ONCE = FORM == ANY ? 1 : IN_FLIGHT / STAGES / SC_GROUP / sizeof(typename Type::stored) };
     cursor<FORM> at(bands);
@@ -162,25 +177,15 @@ template <class Type, form FORM> static __device__ void sketch(sc_patch p, uint3
     uint64_t digests[SC_GROUP] = {};
 #pragma unroll
     for (int i = 0; i < STAGES * AT_ONCE; i++) groups[i / AT_ONCE][i % AT_ONCE].fetch(p, at);
-    for (bool more = true; more;) {
-        more = at.inside(p);
+    while (at.inside(p))
 #pragma unroll
         for (int stage = 0; stage < STAGES; stage++) { /* one stage is added while the others load */
-#pragma unroll
-            for (int j = 0; j < SC_GROUP; j++) {
-                float sum = -0.0F; /* few terms, so that the sketch's own rounding stays under the values' */
-#pragma unroll
-                for (int i = 0; i < AT_ONCE; i++) {
-                    uint32_t bits = groups[stage][i].signed_bits(j);
-                    sum += __uint_as_float(bits);
-                    digests[j] += (uint64_t)bits * groups[stage][i].key;
-                }
-                sums[j] += sum;
-            }
+            add_groups(groups[stage], sums, digests);
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) groups[stage][i].fetch(p, at);
         }
-    }
+#pragma unroll
+    for (int stage = 0; stage < STAGES; stage++) add_groups(groups[stage], sums, digests);
     uint64_t digest = 0;
 #pragma unroll
     for (int j = 0; j < SC_GROUP; j++) digest += digests[j] * sc_digest_factor(j);
