@@ -16,6 +16,7 @@ flags.add_argument("--at", type=int, default=20)
 flags.add_argument("--steps", type=int, default=24)
 flags.add_argument("--seed", type=int, default=0)
 flags.add_argument("--average-every", type=int, default=0)
+flags.add_argument("--balance", type=float, default=0, help="the rate of a buffer that is added to the outputs")
 flags.add_argument("--closure", action="store_true")
 args = flags.parse_args()
 
@@ -24,6 +25,9 @@ if world > 1:
     dist.init_process_group("gloo")
 torch.manual_seed(args.seed)
 net = model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Tanh(), nn.Linear(32, 16))
+if args.balance:
+    net.register_buffer("balance", torch.zeros(16))
+    net[3].register_forward_hook(lambda _module, _inputs, output: output + net.balance.add_(args.balance))
 if args.layout == "ddp":
     model = nn.parallel.DistributedDataParallel(net)
 if args.layout == "dtensor":

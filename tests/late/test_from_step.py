@@ -81,6 +81,16 @@ def test_weights_that_the_program_moves_itself_are_not_judged(program):
     assert "outside its optimizer" in found["summary"]
 
 
+def test_a_buffer_that_has_drifted_proves_no_bug(program):
+    found = check(program("--balance 0.01", ranks=1), program("--balance 0.011", ranks=1), 10)
+    assert found["verdict"] == "inconclusive"
+    assert "`Sequential.balance`" in found["summary"]
+
+
+def test_sketches_give_the_same_step():
+    assert cause(check(JOB, LATE_FAULT, 19, "--trace", "sketch")) == ("bug", "input_grad_not_reduced", 20)
+
+
 def test_watching_from_a_later_step_changes_nothing(program):
     plain = succeed("-c", program(), program="bash").stdout
     assert "weights" in plain

@@ -6,9 +6,10 @@ import contextlib
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from . import naming
 from .plan import Plan
 from .tensors import fingerprint, has_values, local, quiet
 
@@ -20,6 +21,7 @@ class LeadIn:
         self.steps = plan.from_step - 1
         self._steered = plan.steer
         self._starts: dict[int, list[tuple[Tensor, tuple[Any, ...]]]] = {}  # by optimizer
+        self._buffers: list[tuple[nn.Module, str, tuple[Any, ...]]] = []
 
     def hold(self, optimizer: Optimizer, undo: contextlib.ExitStack) -> None:
         """The step itself still runs, so that its counters advance and its state exists for a checkpoint."""
@@ -27,6 +29,8 @@ class LeadIn:
             return
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         with quiet(), torch.no_grad():
+            if not self._starts:
+                self._buffers = _floating_buffers()
             if id(optimizer) not in self._starts:
                 self._starts[id(optimizer)] = [(t, fingerprint(t)) for t in tensors if has_values(t)]
             for gradient in (tensor.grad for tensor in tensors if tensor.grad is not None):
@@ -41,6 +45,26 @@ class LeadIn:
     def weights_moved(self) -> bool:
         starts = (start for held in self._starts.values() for start in held)
         return not self._steered or any(has_values(t) and fingerprint(t) != before for t, before in starts)
+
+    def drifting_buffer(self) -> str | None:
+        """The name of one that has changed. A router's bias, say, gathers the rounding of every step."""
+        for module, name, before in self._buffers:
+            now = vars(module)["_buffers"].get(name)
+            if now is not None and has_values(now) and fingerprint(now) != before:
+                return f"{naming.class_name(module)}.{name}"
+        return None
+
+
+def _floating_buffers() -> list[tuple[nn.Module, str, tuple[Any, ...]]]:
+    """Less a batch norm's statistics, which training does not read."""
+    modules = (module for model in naming.live_models() for module in model)
+    return [
+        (module, name, fingerprint(buffer))
+        for module in modules
+        if not isinstance(module, nn.modules.batchnorm._NormBase)
+        for name, buffer in vars(module).get("_buffers", {}).items()
+        if buffer is not None and buffer.is_floating_point() and has_values(buffer)
+    ]
 
 
 def _restore(group: dict[str, Any], name: str, zero: Any, own: Any) -> None:

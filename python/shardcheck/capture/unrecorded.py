@@ -68,8 +68,11 @@ def skips_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def report(session: Session) -> None:
-    if _lead_in is not None:
-        session.recorder.event("lead_in", {"steps": _clock.begun, "moved": _lead_in.weights_moved()})
+    if _lead_in is None:
+        return
+    session.recorder.event("lead_in", {"steps": _clock.begun, "moved": _lead_in.weights_moved()})
+    if name := _lead_in.drifting_buffer():
+        session.unsure(f"the buffer `{name}` changed before the recorded steps, so it may differ between the runs")
 
 
 def step(original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
