@@ -234,6 +234,8 @@ void sc_finish_sketches(sc_trial *trial) {
     verdict->evidence = "sketches";
     if (!verdict->findings.count) return;
     sc_finding *first = verdict->findings.items;
+    if (!trial->steps && verdict->answer == SC_INCONCLUSIVE)
+        first->next = "sketches cannot judge a program that only infers: record all runs with `--trace full`";
     if (verdict->answer == SC_BUG && trial->suspects.count && sc_equal(first->kind, "unexplained"))
         first->next =
             "sketches locate a fault only roughly: `shardcheck check` with both commands records this place "
