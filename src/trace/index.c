@@ -143,7 +143,7 @@ static const char *on_tensor(const reader *r) {
     if (problem) return problem;
     if (entry.moment == SC_AT_BACKWARD) r->record->passes.items[entry.pass].has_gradient = true;
     if (entry.moment == SC_AT_FORWARD) r->record->passes.items[entry.pass].root = entry.module;
-    SC_PUSH(r->arena, &r->step->entries, entry);
+    SC_PUSH(r->record->growing ? r->record->growing : r->arena, &r->step->entries, entry);
     return NULL;
 }
 
@@ -176,7 +176,7 @@ static const char *on_parameter(const reader *r) {
         start->first + sc_tensor_count(&start->tensor) > sc_shape_count(&parameter.whole))
         return "`first` does not fit `whole`";
     if ((size_t)parameter.id == record->parameters.count)
-        SC_PUSH(r->arena, &record->parameters, parameter);
+        SC_PUSH(record->growing ? record->growing : r->arena, &record->parameters, parameter);
     else
         forget_tensors_of(record, parameter.id);
     record->parameters.items[parameter.id] = parameter;

@@ -12,7 +12,7 @@ typedef struct {
     sc_record *record;
     long line;
     uint64_t hash;
-    sc_step_files files;
+
     bool closed;
 } opener;
 
@@ -59,8 +59,8 @@ static sc_status read_opening(opener *o, const sc_json *line, sc_error *err) {
 }
 
 static sc_status map_step_file(opener *o, const sc_json *promise, sc_error *err) {
-    const char *path =
-        sc_trace_step_path(&o->rank_scratch, o->trace->folder, o->record->rank, (int)o->files.count + 1);
+    const char *path = sc_trace_step_path(&o->rank_scratch, o->trace->folder, o->record->rank,
+                                          (int)o->record->files.count + 1);
     const sc_diag place = {.file = path, .hint = SC_TRACE_DAMAGED};
     if (!sc_path_exists(path))
         return sc_fail(err, SC_ERR_FORMAT, &place, "this file of the trace is missing");
@@ -77,7 +77,7 @@ static sc_status map_step_file(opener *o, const sc_json *promise, sc_error *err)
         sc_hash_bytes(file.data + sizeof header, header) != sc_index_hash(sc_json_get(promise, "header")))
         return sc_fail(err, SC_ERR_FORMAT, &place, "the file's header is corrupt");
     sc_file_release(file.data, header);
-    SC_PUSH(&o->rank_scratch, &o->files,
+    SC_PUSH(o->arena, &o->record->files,
             (sc_bytes){file.data + sizeof header + header, file.size - sizeof header - header});
     o->trace->bytes += file.size;
     return SC_OK;
@@ -97,6 +97,20 @@ static void mark_rehearsals(sc_arena *scratch, sc_record *record) {
         pass->rehearsal = pass->root >= 0 && trained[pass->root + 1] && !pass->has_gradient;
 }
 
+static void *kept(sc_arena *arena, const void *items, size_t count, size_t size) {
+    return count ? memcpy(sc_alloc(arena, count, size), items, count * size) : NULL;
+}
+
+static void keep_lists(sc_arena *arena, sc_record *record) {
+    record->parameters.items =
+        kept(arena, record->parameters.items, record->parameters.count, sizeof(sc_parameter));
+    record->parameters.capacity = record->parameters.count;
+    SC_EACH (sc_step, step, &record->steps) {
+        step->entries.items = kept(arena, step->entries.items, step->entries.count, sizeof(sc_entry));
+        step->entries.capacity = step->entries.count;
+    }
+}
+
 static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
     sc_record *record = o->record;
     if (sc_index_hash(sc_json_get(line, "hash")) != o->hash)
@@ -109,15 +123,16 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
     SC_JSON_EACH (promise, sc_json_get(line, "files")) SC_TRY(map_step_file(o, promise, err));
     bool inside = true;
     SC_EACH (sc_parameter, parameter, &record->parameters)
-        inside &= sc_index_resolve(&parameter->start, &o->files);
+        inside &= sc_index_resolve(&parameter->start, &o->record->files);
     SC_EACH (sc_module, module, &record->modules)
         drop_unknown_ids(&module->parameters, record->parameters.count);
     SC_EACH (sc_step, step, &record->steps) {
-        SC_EACH (sc_entry, entry, &step->entries) inside &= sc_index_resolve(entry, &o->files);
+        SC_EACH (sc_entry, entry, &step->entries) inside &= sc_index_resolve(entry, &o->record->files);
         SC_EACH (sc_optimizer_group, group, &step->groups)
             drop_unknown_ids(&group->parameters, record->parameters.count);
     }
     o->trace->steps = SC_MIN(o->trace->steps, (int)steps);
+    keep_lists(o->arena, record);
     sc_record_blank(o->arena, record);
     mark_rehearsals(&o->rank_scratch, record);
     o->closed = true;
@@ -191,7 +206,9 @@ static sc_status read_record(opener *o, sc_error *err) {
 
 static sc_status open_rank(sc_arena *arena, sc_trace *trace, sc_record *record, sc_error *err) {
     opener o = {.arena = arena, .trace = trace, .record = record};
+    record->growing = &o.rank_scratch;
     sc_status status = read_record(&o, err);
+    record->growing = NULL;
     sc_arena_free(&o.line_scratch);
     sc_arena_free(&o.rank_scratch);
     return status;

@@ -107,6 +107,7 @@ sc_status sc_trace_verify(const sc_trace *trace, sc_error *err) {
             SC_EACH (const sc_entry, entry, &step->entries) queue_entry(&v, entry);
         status = sc_parallel_for(v.entries.count, 0, verify_entry, &v, err);
         sc_arena_free(&v.arena);
+        SC_EACH (const sc_bytes, file, &record->files) sc_file_release(file->data, file->size);
     }
     return status;
 }

@@ -100,6 +100,8 @@ typedef struct {
     int rank;
     bool sketched;
     const char *index_path;
+    sc_step_files files;
+    sc_arena *growing; /* while it is read: for lists that are then moved, without their spare room */
     SC_VEC(sc_module) modules;
     SC_VEC(sc_parameter) parameters;
     SC_VEC(sc_pass) passes;
