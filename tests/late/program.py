@@ -17,6 +17,7 @@ flags.add_argument("--steps", type=int, default=24)
 flags.add_argument("--seed", type=int, default=0)
 flags.add_argument("--average-every", type=int, default=0)
 flags.add_argument("--balance", type=float, default=0, help="the rate of a buffer that is added to the outputs")
+flags.add_argument("--by-tensor", action="store_true", help="call one optimizer several times in a step")
 flags.add_argument("--closure", action="store_true")
 args = flags.parse_args()
 
@@ -76,6 +77,14 @@ for step in range(1, args.steps + 1):
     optimizers[0].param_groups[0]["lr"] = (0.02 if broken("schedule", step) else 0.01) / step**0.5
     if args.closure:
         optimizers[0].step(lambda step=step: gradients(step))
+    elif args.by_tensor:
+        gradients(step)
+        group = optimizers[0].param_groups[0]
+        matrices = group["params"]
+        for matrix in matrices:
+            group["params"] = [matrix]
+            optimizers[0].step()
+        group["params"] = matrices
     else:
         gradients(step)
         optimizers[0].step()

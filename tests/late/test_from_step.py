@@ -55,7 +55,7 @@ def test_a_job_that_ends_too_early(program):
         assert "ended before optimizer step 99" in str(refusal)
 
 
-@pytest.mark.parametrize(("both", "layout"), [("", "ddp"), ("--closure", "by-hand")])
+@pytest.mark.parametrize(("both", "layout"), [("", "ddp"), ("--closure", "by-hand"), ("", "by-hand --by-tensor")])
 def test_a_healthy_pytorch_pair_is_rounding(program, both, layout):
     assert check(program(both, ranks=1), program(f"{both} --layout {layout}"), 20)["verdict"] == "rounding"
 

@@ -20,7 +20,7 @@ class LeadIn:
     def __init__(self, plan: Plan) -> None:
         self.steps = plan.from_step - 1
         self._steered = plan.steer
-        self._starts: dict[int, list[tuple[Tensor, tuple[Any, ...]]]] = {}  # by optimizer
+        self._starts: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
         self._buffers: list[tuple[nn.Module, str, tuple[Any, ...]]] = []
 
     def hold(self, optimizer: Optimizer, undo: contextlib.ExitStack) -> None:
@@ -31,8 +31,9 @@ class LeadIn:
         with quiet(), torch.no_grad():
             if not self._starts:
                 self._buffers = _floating_buffers()
-            if id(optimizer) not in self._starts:
-                self._starts[id(optimizer)] = [(t, fingerprint(t)) for t in tensors if has_values(t)]
+            for tensor in tensors:
+                if id(tensor) not in self._starts and has_values(tensor):
+                    self._starts[id(tensor)] = tensor, fingerprint(tensor)
             for gradient in (tensor.grad for tensor in tensors if tensor.grad is not None):
                 (gradient._values() if gradient.is_sparse else local(gradient)).zero_()
         for group in optimizer.param_groups:
@@ -43,7 +44,7 @@ class LeadIn:
                     undo.callback(_restore, group, name, zero, own)
 
     def weights_moved(self) -> bool:
-        starts = (start for held in self._starts.values() for start in held)
+        starts = self._starts.values()
         return not self._steered or any(has_values(t) and fingerprint(t) != before for t, before in starts)
 
     def drifting_buffer(self) -> str | None:

@@ -18,20 +18,21 @@ if TYPE_CHECKING:
 
 
 class _Clock:
-    """A step ends at the next pass, or when one of its optimizers runs again."""
+    """A step ends at the next pass, or when the same tensors are updated again. DeepSpeed updates group by group."""
 
     def __init__(self) -> None:
         self.begun = 0
-        self._stepped: set[int] = set()
+        self._stepped: set[tuple[int, ...]] = set()
 
     def end_step(self) -> None:
         self._stepped.clear()
 
     def begins_step(self, optimizer: Optimizer) -> bool:
-        if id(optimizer) in self._stepped:
+        updated = tuple(id(tensor) for group in optimizer.param_groups for tensor in group["params"][:1])
+        if updated and updated in self._stepped:
             self.end_step()
         first = not self._stepped
-        self._stepped.add(id(optimizer))
+        self._stepped.add(updated)
         self.begun += first
         return first
 
