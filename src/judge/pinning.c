@@ -174,11 +174,28 @@ static sc_pinning write_pins(pinner *p) {
     return p->result;
 }
 
+/* A stage that holds layers 0 and 2 draws for the second what one rank draws for layer 1. Names tell, where
+ * the test has every one of the reference's and so has not renumbered its layers. */
+static bool values_contradict_names(sc_arena *arena, const sc_reference *reference, const sc_layout *layout) {
+    bool *named = SC_NEW(arena, bool, reference->wholes.count), contradict = false;
+    for (int rank = 0; rank < layout->trace->world; rank++)
+        SC_EACH (sc_piece *const, piece, &layout->ranks[rank]) {
+            const sc_ids *namesakes = sc_wholes_named(reference, (*piece)->parameter->name);
+            if (namesakes->count != 1) continue;
+            named[namesakes->items[0]] = true;
+            contradict |=
+                (*piece)->placement == SC_BY_VALUE && !sc_map_count(&(*piece)->map, namesakes->items[0]);
+        }
+    SC_EACH (const sc_whole, whole, &reference->wholes) contradict &= named[whole->index] || !whole->used;
+    return contradict;
+}
+
 sc_pinning sc_pin_test(sc_arena *arena, const sc_trace *source, const sc_trace *target, unsigned wanted,
                        unsigned fusions) {
     const sc_reference *reference = sc_reference_build(arena, source);
     sc_layout layout = sc_align(arena, reference, target, fusions);
-    if (layout.foreign) layout = sc_align(arena, reference, target, fusions | SC_IGNORE_VALUES);
+    if (layout.foreign || values_contradict_names(arena, reference, &layout))
+        layout = sc_align(arena, reference, target, fusions | SC_IGNORE_VALUES);
     pinner p = {arena, reference, &layout, NULL, wanted, {.arena = arena}};
     SC_EACH (const sc_whole, whole, &reference->wholes) {
         sc_arena scratch = {0};
