@@ -148,21 +148,40 @@ static int64_t lines_filled(const pairing *p, const sc_whole *whole, int axis) {
     return p->fillings[whole->index].filled / (sc_whole_count(whole) / shape_of(whole)->size[axis]);
 }
 
-static const sc_whole *next_matrix(const pairing *p, const sc_whole *whole) {
-    for (size_t i = (size_t)whole->index + 1; i < p->reference->wholes.count; i++)
-        if (shape_of(whole_at(p, (int)i))->axes == 2) return whole_at(p, (int)i);
+static const sc_whole *matrix_beside(const pairing *p, const sc_whole *whole, int direction) {
+    for (int i = whole->index + direction; i >= 0 && (size_t)i < p->reference->wholes.count; i += direction)
+        if (shape_of(whole_at(p, i))->axes == 2) return whole_at(p, i);
     return NULL;
+}
+
+static size_t parent_length(const char *name) {
+    size_t length = strlen(name);
+    for (int dots = 0; length > 0 && dots < 2;) dots += name[--length] == '.';
+    return length;
+}
+
+/* Whether `axis` takes the features that a sibling made. By shapes alone, such a down projection before a
+ * fused weight would pass for a fused one, transposed. */
+static bool takes_features(const pairing *p, const sc_whole *whole, int axis) {
+    const sc_whole *before = matrix_beside(p, whole, -1);
+    size_t parent = parent_length(whole->name);
+    if (!before || !before->index || parent_length(before->name) != parent ||
+        strncmp(before->name, whole->name, parent) != 0)
+        return false;
+    int64_t made = shape_of(before)->size[1 - axis], taken = shape_of(whole)->size[axis];
+    return shape_of(before)->size[axis] == shape_of(whole)->size[1 - axis] &&
+           (made == taken || made == 2 * taken);
 }
 
 /* A weight that makes more features than the next one takes is fused. Gives the lengths of its parts. */
 static int fused_parts(const pairing *p, sc_piece *piece, const sc_whole *whole, int axis,
                        int64_t parts[MOST_FUSED]) {
-    const sc_whole *next = next_matrix(p, whole);
+    const sc_whole *next = matrix_beside(p, whole, 1);
     parts[0] = shape_of(whole)->size[axis];
     if (!next || shape_of(whole)->axes != 2) return 1;
     int64_t made = parts[0], width = shape_of(whole)->size[1 - axis], taken = shape_of(next)->size[1 - axis];
     if (shape_of(next)->size[axis] != width || made <= taken || made > 3 * taken || (made - taken) % 2 ||
-        whole->index == 0)
+        whole->index == 0 || takes_features(p, whole, axis))
         return 1;
     bool gated = made == 2 * taken && taken != width;
     int64_t stride = sc_json_integer(sc_json_get(piece->parameter->split, "stride"), 0);

@@ -58,6 +58,8 @@ static void apply_doubts(sc_verdict *rerun, const sc_pinning *pins, double runne
     else if (pins->labels_unseen && (cause->phase == SC_PHASE_LOSS || (cause->phase == SC_PHASE_BACKWARD &&
                                                                        sc_equal(cause->kind, "unexplained"))))
         make_inconclusive(rerun, "the inputs were pinned, but no labels were seen to pin with them");
+    else if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < 0.02)
+        make_inconclusive(rerun, "the test's larger batch explains this if the loss is a sum over the batch");
     else if (pins->pinned & SC_PIN_BATCHES && rests_on_counts(cause))
         make_inconclusive(
             rerun, "the program may have derived a count or a mask from its batch before that was pinned");

@@ -247,6 +247,11 @@ static void blame_values(sc_failure *f, size_t site, const pattern *p) {
     if (!found.kind && maker->lookup && maker->whole >= 0) found = of_lookup(f, site, maker, p);
     if (!found.kind && maker->output) found = of_output(&f->sightings[site], maker, p);
     if (!found.kind) found = of_shards(f, maker, p);
+    if (sc_equal(found.kind, "unexplained") && !maker->lookup && maker > f->sites.items &&
+        maker != &f->sites.items[site] && f->sightings[maker - 1 - f->sites.items].type == SC_UNRELATED) {
+        maker = &f->sites.items[site]; /* the producer's input was not seen, and may be wrong already */
+        found = of_shards(f, maker, p);
+    }
     sc_finding *finding = sc_blame_site(f, site, sc_site_maker(maker), found.kind, found.what);
     if (scaled) finding->factor = p->multiple;
 }

@@ -11,6 +11,7 @@ typedef struct {
     const char *text;    /* the file */
     unsigned pinned;     /* what differed and could be pinned */
     unsigned ambiguous;  /* see sc_piece */
+    int64_t repeats;     /* how often a larger batch got each of the source's rows */
     bool source_padding; /* the source has rows that the target lacks */
     bool labels_unseen;  /* inputs were replaced, and the labels may not have been */
     bool loss_settings;  /* some of the settings act on the first loss */

@@ -122,6 +122,7 @@ static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out
         sc_json_put_integer(out, "number", number);
         put_rows(pins, source, rows_before(slot, rank) + *own, rows_of(entry), out);
         sc_json_close(out, '}');
+        if (!slot->local) result->repeats = SC_MAX(result->repeats, total_rows(slot) / total_rows(source));
         slots += *own == 0;
         *own += rows_of(entry);
         labels |= entry->moment == SC_AT_LABEL;

@@ -136,7 +136,10 @@ sc_status sc_check_step(sc_trial *trial, int step, bool *well, sc_error *err) {
     if (*well && failure.loss.by_weighting)
         sc_verdict_note(trial->verdict,
                         "the losses are weighted differently before `backward`; the gradients agree");
-    if (*well) return SC_OK;
+    if (*well) {
+        *well = step > 1 || sc_check_faint_parts(trial, step); /* such a fault is there from the start */
+        return SC_OK;
+    }
     note_doubts(trial, step);
     sc_blame(&failure);
     if (may_be_the_tests_noise(&failure)) ask_for_test_twin(trial, step);

@@ -108,6 +108,7 @@ void sc_check_randomness(sc_trial *trial);
 sc_status sc_measure_noise(sc_trial *trial, sc_error *err);
 sc_status sc_measure_gradients(sc_trial *trial, int step, double factor, sc_error *err);
 sc_status sc_check_step(sc_trial *trial, int step, bool *well, sc_error *err);
+bool sc_check_faint_parts(sc_trial *trial, int step);
 bool sc_check_weights(sc_trial *trial, int step);
 void sc_check_token_losses(sc_trial *trial, int step);
 void sc_check_copies(sc_trial *trial, int step);

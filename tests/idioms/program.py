@@ -45,7 +45,8 @@ def tokens(step):
 
 
 def entropy(logits, labels):
-    return -logits.float().log_softmax(-1).gather(-1, labels[..., None]).mean()
+    losses = -logits.float().log_softmax(-1).gather(-1, labels[..., None])
+    return losses.sum() if "summed-loss" in VARIANTS else losses.mean()
 
 
 class Bare(nn.Module):
@@ -98,6 +99,33 @@ class Copied(nn.Module):
         return self.head(self.encoder(self.embed(x)))
 
 
+class FusedBlock(nn.Module):
+    """Queries, keys and values in one weight, with small weights and an MLP that is four times as wide."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.qkv, self.out = self.linear(3 * WIDTH, WIDTH, 0, parts=3), self.linear(WIDTH, WIDTH, 1)
+        self.up, self.down = self.linear(4 * WIDTH, WIDTH, 0), self.linear(WIDTH, 4 * WIDTH, 1)
+
+    @staticmethod
+    def linear(rows, columns, axis, parts=1):
+        layer = nn.Linear(columns, rows, bias=False)
+        layer.weight = nn.Parameter(torch.cat([own(w, axis) for w in (torch.randn(rows, columns) * 0.02).chunk(parts)]))
+        return layer
+
+    def forward(self, x):
+        parts = self.qkv(Exchange.apply(self.norm(x), False)).chunk(3, -1)
+        heads = (part.unflatten(-1, (-1, 8)).transpose(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True, scale=0.25 if "fault" in VARIANTS else None)
+        x = x + Exchange.apply(self.out(mixed.transpose(1, 2).flatten(2)), True)
+        return x + Exchange.apply(self.down(F.gelu(self.up(Exchange.apply(x, False)))), True)
+
+
+def fused():
+    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), FusedBlock(), FusedBlock(), nn.Linear(WIDTH, VOCABULARY))
+
+
 class Norm(nn.LayerNorm):
     """In a split run, PyTorch's own kernel, which on a CPU sums the weights' gradients in bf16."""
 
@@ -146,6 +174,7 @@ def main():
         "bare": Bare,
         "stacked": Stacked,
         "copied": Copied,
+        "fused": fused,
         "noisy": noisy,
         "stages": stages,
         "convolutions": convolutions,
@@ -162,6 +191,8 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     for step in range(4):
         x, y = images(step) if IDIOM == "convolutions" else tokens(step)
+        if "larger-batch" in VARIANTS:
+            x, y = (torch.cat(pair) for pair in zip((x, y), tokens(step + 10), strict=True))
         if splits_batch:
             x, y = x.chunk(WORLD)[RANK], y.chunk(WORLD)[RANK]
         optimizer.zero_grad()

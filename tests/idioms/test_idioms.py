@@ -24,7 +24,7 @@ def check(launcher, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("idiom", ["bare", "stacked", "copied", "convolutions"])
+@pytest.mark.parametrize("idiom", ["bare", "stacked", "copied", "fused", "convolutions"])
 def test_a_healthy_pair_and_a_fault(check, idiom, precision):
     for variant, verdict in (("", "rounding"), ("fault", "bug")):
         report = check(idiom, precision, test=variant)
@@ -36,6 +36,8 @@ def test_a_healthy_pair_and_a_fault(check, idiom, precision):
     [
         ("copied", "", "other-seed", "init_by_layout", "rounding"),
         ("stacked", "", "other-seed", "init_by_layout", "rounding"),
+        ("fused", "", "other-seed", "init_by_layout", "rounding"),
+        ("bare", "summed-loss", "larger-batch", "global_batch", "inconclusive"),
         ("copied", "no-seed", "", "init_by_layout", "rounding"),
         ("copied", "dropout", "", "dropout_streams", "rounding"),
         ("copied", "unseeded-masks", "", "dropout_streams", "rounding"),
@@ -47,8 +49,7 @@ def test_a_set_up_difference(check, idiom, both, test, kind, aligned):
     report = check(idiom, "fp32", both, test)
     assert report.get("verdict") == "setup", describe(report)
     assert (report["findings"][0]["kind"], report["after_alignment"]["verdict"]) == (kind, aligned)
-    shares = report["after_alignment"].get("shares")
-    assert bool(shares) == (aligned == "rounding")
+    assert bool(report["after_alignment"].get("shares")) == (idiom != "convolutions")
 
 
 def test_gradients_that_are_all_zero_prove_nothing(check):
