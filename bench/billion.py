@@ -32,16 +32,23 @@ def megabytes(folder, pattern="rank*"):
 
 
 def cost(scratch):
-    ref = f"{scratch}/ref"
-    runs = {"plain": steps_of(PLAIN), "reference": record(ref, "--steps", "8", "--trace", "sketch")}
-    runs["test"] = record(f"{scratch}/test", "--ref", ref)
-    runs["twin"] = record(f"{scratch}/twin", "--ref", ref, "--twin", "1")
-    usual = {name: statistics.median(step["seconds"] for step in steps[2:]) for name, steps in runs.items()}
-    for name, steps in runs.items():
-        memory = max(step["bytes"] for step in steps)
+    """Step 8 tests the clipping, and so waits for the GPU once more."""
+    ref, plain = f"{scratch}/ref", None
+    runs = {
+        "plain": lambda: steps_of(PLAIN),
+        "reference": lambda: record(ref, "--steps", "8", "--trace", "sketch"),
+        "twin": lambda: record(f"{scratch}/twin", "--ref", ref, "--twin", "1"),
+        "test": lambda: record(f"{scratch}/test", "--ref", ref),
+    }
+    for name, run in runs.items():
+        steps = run()
+        seconds = [step["seconds"] for step in steps]
+        usual = statistics.median(seconds[2:7])
+        plain = plain or usual
         print(
-            f"{name:10} steps 1 and 2: {steps[0]['seconds']:.2f} and {steps[1]['seconds']:.3f} s; then",
-            f"{usual[name]:.4f} s, {usual[name] / usual['plain']:.3f} times plain; GPU memory {memory / 1e9:.3f} GB",
+            f"{name:10} steps 1, 2 and 8: {seconds[0]:.2f}, {seconds[1]:.3f} and {seconds[7]:.3f} s; others {usual:.4f} s,",
+            f"{usual / plain:.3f} times plain; GPU memory {max(step['bytes'] for step in steps) / 1e9:.3f} GB",
+            flush=True,
         )
 
 

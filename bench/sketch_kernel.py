@@ -1,5 +1,6 @@
 """The GPU sketch kernel beside a device copy and the same sketch in PyTorch: python -m bench.sketch_kernel [--tune]"""
 
+import functools
 import itertools
 import statistics
 import sys
@@ -52,23 +53,37 @@ def tune():
     return gpus[max(rates, key=rates.get)]
 
 
+def in_pytorch(gpu, dtype):
+    inputs, eager = inputs_of(dtype, 256), kernels.whole_bands_in_pytorch
+    bands = torch.arange(inputs[0].numel() // kernels.BUCKETS, device="cuda")[:, None]
+    gpu.sketch(inputs[0])
+    for name, work in {"eager": eager, "compiled": torch.compile(eager, dynamic=False)}.items():
+        assert gpu.collect()[1] == int(work(inputs[0], bands)[1]) % 2**64
+        found = rate(functools.partial(work, band=bands), inputs, calls=2)
+        print(f"PyTorch, {name}, {dtype}, 256 MB: {found:.3f} TB/s", flush=True)
+
+
 def main():
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
-    gpu, eager = tune() if "--tune" in sys.argv else kernels.Gpu(), kernels.whole_bands_in_pytorch
-    compiled = torch.compile(eager, dynamic=False)
-    print("| Type | MB | Copy, TB/s | Sketch, TB/s | Of copy | Column shard | Unaligned | Eager | Compiled |")
+    gpu = tune() if "--tune" in sys.argv else kernels.Gpu()
+    print("| Type | MB | Copy, TB/s | Sketch, TB/s | Of copy | Column shard | Unaligned |")
     for dtype, megabytes in itertools.product(kernels.CODES, (64, 256, 1024)):
         inputs = inputs_of(dtype, megabytes)
         copy, whole = copy_rate(inputs), rate(gpu.sketch, inputs)
         shard = rate(lambda values: gpu.sketch(values, WIDTH, (2 * WIDTH, 1)), inputs)
         unaligned = rate(lambda values: gpu.sketch(values, 3), inputs)
-        cells = [str(dtype), megabytes, f"{copy:.2f}", f"{whole:.2f}", f"{whole / copy:.0%}"]
-        cells += [f"{shard:.2f}", f"{unaligned:.2f}"]
-        if megabytes == 256 and dtype != torch.float16:
-            gpu.sketch(inputs[0])
-            assert gpu.collect()[1] == int(compiled(inputs[0])[1]) % 2**64
-            cells += [f"{rate(work, inputs, calls=4):.3f}" for work in (eager, compiled)]
+        cells = [
+            dtype,
+            megabytes,
+            f"{copy:.2f}",
+            f"{whole:.2f}",
+            f"{whole / copy:.0%}",
+            f"{shard:.2f}",
+            f"{unaligned:.2f}",
+        ]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
+    for dtype in (torch.bfloat16, torch.float32):
+        in_pytorch(gpu, dtype)
 
 
 if __name__ == "__main__":

@@ -101,12 +101,7 @@ def run_all(args, jobs, launcher):
         if not args.keep and str(folder) not in stored.values():
             shutil.rmtree(folder, ignore_errors=True)
         outcome, seconds = grade(case, shape, report), time.monotonic() - started
-        if (
-            outcome == "ok"
-            and case.verdict == "rounding"
-            and args.trace == "sketch"
-            and report["evidence"] != "sketches"
-        ):
+        if outcome == "ok" and case.verdict == "rounding" and "sketches showed a difference" in json.dumps(report):
             outcome = "FALSE ALARM"
         print(f"{outcome:15} {case.id:56} {shape.precision:8} {seconds:4.1f}s {describe(report)}", flush=True)
         return outcome

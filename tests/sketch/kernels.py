@@ -90,9 +90,8 @@ def in_pytorch(values, places):
     return sums.cpu().numpy(), int(digest.sum()) % 2**64
 
 
-def whole_bands_in_pytorch(values):
-    """The fastest form that we found, for a whole tensor of whole bands: a gather and a sum, with no atomics."""
-    band = torch.arange(values.numel() // BUCKETS, device=values.device)[:, None]
+def whole_bands_in_pytorch(values, band):
+    """The fastest form that we found, a gather and a sum with no atomics. `band` is a column of all bands' numbers."""
     places = band * BUCKETS + (torch.arange(BUCKETS, device=values.device) - band_start(band)) % BUCKETS
     signed, digest = terms(values.view(-1)[places], places)
     return signed.sum(0), digest.sum()

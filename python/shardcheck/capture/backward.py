@@ -163,7 +163,7 @@ def _end(session: Session) -> None:
     held = ((parameter, backwards.gradient(parameter)) for parameter in session.structure.parameters)
     gradients = {parameter: gradient for parameter, gradient in held if gradient is not None and has_values(gradient)}
     if session.recorder.sketches():
-        backwards.norms |= sketching.norms(gradients)
+        backwards.norms |= sketching.norms(gradients, backwards.latest_factor)
     else:
         backwards.norms |= {parameter: _norm(gradient) for parameter, gradient in gradients.items()}
     session.masters.lookalikes.keep_gradients()
@@ -197,6 +197,7 @@ class Backwards:
 
     def forget(self) -> None:
         self.norms: dict[Parameter, Tensor] = {}  # of the gradients that the last backward left
+        self.sketched_passes: set[int] = set()  # those that need no further gradient of an activation
         self.has_loss = False
         self.unscaled = False  # a backward ran before any optimizer existed
         self.scaler_stepped = False

@@ -183,7 +183,8 @@ def _leave(session: Session, frame: Frame, result: Any) -> Any:
 def _record_output(session: Session, frame: Frame, call: Call, output: Tensor) -> None:
     if not frame.again:
         graph.record(session, "forward", call.fields("out"), output)
-        call.output_sample = sample(output) if call.owner.training else None
+        sampled = call.owner.training and not session.recorder.sketches(call.node.id)  # comparing waits for a GPU
+        call.output_sample = sample(output) if sampled else None
     elif not call.recomputed:
         call.recomputed = True
         if not same(call.output_sample, sample(output)):

@@ -67,8 +67,14 @@ def watch_output(fields: Fields, output: Tensor, since: int) -> None:
 
 @state.guarded
 def _output_gradient(session: Session, fields: Fields, shape: torch.Size | None, gradient: Tensor | None) -> None:
-    if gradient is not None and session.backwards.is_running and not session.closing:
-        record(session, "backward", fields, gradient if shape is None else gradient.detach().reshape(shape))
+    if gradient is None or not session.backwards.is_running or session.closing:
+        return
+    if session.recorder.sketches(fields["module"]):
+        if fields["pass"] in session.backwards.sketched_passes:
+            return
+        if gradient.numel() > 1:
+            session.backwards.sketched_passes.add(fields["pass"])
+    record(session, "backward", fields, gradient if shape is None else gradient.detach().reshape(shape))
 
 
 class Share:

@@ -168,7 +168,8 @@ def _record_gradient(
         if tensor is parameter.part.tensor:
             if (held := placements.ranges(gradient)) != placements.ranges(tensor):
                 fields["ranges"] = held
-            if (norm := session.backwards.norms.get(parameter)) is not None and bool(norm.isfinite()):
+            norm = session.backwards.norms.get(parameter)
+            if norm is not None and (norm.is_cpu or not session.recorder.sketches()) and bool(norm.isfinite()):
                 fields["backward_norm"] = float(norm) / (session.backwards.scale or 1) * (scale or 1)
             session.recorder.tensor("grad", fields, values)
         elif run.count == parameter.values.numel():

@@ -14,10 +14,11 @@ K = TypeVar("K")
 
 # Of the stand-in's size, which leaves about that of a real gradient.
 LEFTOVER = 2.0**-3
+IDLE = 0.5  # a loss factor up to this keeps the clip idle
 
 
-def norms(gradients: dict[K, Tensor]) -> dict[K, Tensor]:
-    """Their norms, on the CPU."""
+def norms(gradients: dict[K, Tensor], loss_factor: float) -> dict[K, Tensor]:
+    """Their norms. Only a clip that acts is judged by them, so at other steps they stay on their device."""
     alike: dict[tuple[torch.device, torch.dtype], list[K]] = defaultdict(list)
     for key, gradient in gradients.items():
         alike[gradient.device, gradient.dtype].append(key)
@@ -25,7 +26,7 @@ def norms(gradients: dict[K, Tensor]) -> dict[K, Tensor]:
     for (_, dtype), keys in alike.items():
         wide = torch.promote_types(dtype, torch.float32)
         sizes = [torch.linalg.vector_norm(local(gradients[key]), dtype=wide) for key in keys]
-        found.update(zip(keys, torch.stack(sizes).cpu().unbind(), strict=True))
+        found.update(zip(keys, torch.stack(sizes).cpu().unbind() if loss_factor > IDLE else sizes, strict=True))
     return found
 
 
