@@ -46,6 +46,13 @@ typedef struct {
 
 /* Prints or writes the verdict as the report flags ask, sets the exit code, and frees the verdict. */
 sc_status sc_cli_report(sc_call *call, sc_verdict *verdict, sc_error *err);
+/* The same for `record` and `show`, which exit 0 once their work is done: a scheduler takes more for a failed
+ * job. */
+static inline sc_status sc_cli_describe(sc_call *call, sc_verdict *verdict, sc_error *err) {
+    sc_status status = sc_cli_report(call, verdict, err);
+    call->exit_code = 0;
+    return status;
+}
 sc_status sc_cli_report_all(sc_call *call, sc_verdict *const *verdicts, size_t count, sc_error *err);
 /* Fails at once if a report could not be written there later. `path` may be NULL. */
 sc_status sc_cli_check_file(sc_call *call, const char *path, sc_error *err);

@@ -59,7 +59,7 @@ static void report(sc_call *call, const char *folder, const sc_recorded *recorde
 static sc_status report_replicas(sc_call *call, const char *folder, sc_error *err) {
     sc_verdict *verdict = NULL;
     SC_TRY(sc_judge_replicas(call->arena, folder, &verdict, err));
-    return sc_cli_report(call, verdict, err);
+    return sc_cli_describe(call, verdict, err);
 }
 
 static sc_status run(sc_call *call, sc_error *err) {

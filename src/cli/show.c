@@ -13,7 +13,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     if (sc_holds_replica_logs(call->arena, call->operands.items[0])) {
         sc_verdict *verdict = NULL;
         SC_TRY(sc_judge_replicas(call->arena, call->operands.items[0], &verdict, err));
-        return sc_cli_report(call, verdict, err);
+        return sc_cli_describe(call, verdict, err);
     }
     const bool *tensors = call->options;
     sc_trace *trace = NULL;

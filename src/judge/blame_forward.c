@@ -216,8 +216,7 @@ static sc_signature of_output(const sc_sighting *seen, const sc_site *maker, con
                               "its weight and its bias are split in different ways"};
     if (p->offset_share > 0.9 && p->wrong_rows > 0.9)
         return (sc_signature){"bias_added_n_times", "its output is off by the same vector for every token"};
-    bool scaled_in_parts =
-        p->each_row_scaled || (p->wrong_rows < 0.95 && seen->factor_spread > seen->error / 2);
+    bool scaled_in_parts = p->each_row_scaled || (seen->error < 0.3 && seen->factor_spread > seen->error / 2);
     if (p->multiple == 0 && maker->whole >= 0 && scaled_in_parts)
         return (sc_signature){"fp8_scale_not_shared", "each sequence shard is off by a factor of its own"};
     return (sc_signature){0};
