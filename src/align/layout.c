@@ -28,7 +28,7 @@ static void order_by_calls(sc_arena *arena, const sc_trace *trace, const sc_reco
         for (int up = module->parent; up >= 0 && !inside_a_call; up = record->modules.items[up].parent)
             inside_a_call = first_call[up] != 0;
         SC_EACH (const int, id, &module->parameters) {
-            if ((size_t)*id >= pieces->count) continue;
+            if (!pieces->items || (size_t)*id >= pieces->count) continue;
             sc_piece *piece = pieces->items[*id];
             int call = first_call[module->id];
             if (piece->module < 0 || (call && (!piece->order || call < piece->order))) {

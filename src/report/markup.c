@@ -60,8 +60,10 @@ const char *sc_markup(sc_arena *arena, const char *text) {
 
 const char *sc_html_prose(sc_arena *arena, const char *text) {
     sc_text out = {.arena = arena};
-    const char *rest = sc_markup(arena, text), *open = NULL, *close = NULL;
-    while ((open = strchr(rest, '`')) && (close = strchr(open + 1, '`'))) {
+    const char *rest = sc_markup(arena, text);
+    for (const char *open = strchr(rest, '`'); open; open = strchr(rest, '`')) {
+        const char *close = strchr(open + 1, '`');
+        if (!close) break;
         sc_text_printf(&out, "%.*s<code>%.*s</code>", (int)(open - rest), rest, (int)(close - open - 1),
                        open + 1);
         rest = close + 1;

@@ -17,7 +17,7 @@
 #endif
 
 static void add_neighbours(sc_arena *arena, const char *program, sc_strings *candidates) {
-    static const char *const places[] = {".", "../lib", "../" SC_LIBRARY_FOLDER};
+    static const char *const places[] = {".", "../lib", ("../" SC_LIBRARY_FOLDER)};
     char resolved[PATH_MAX];
     if (!program || !realpath(program, resolved)) return;
     for (size_t i = 0; i < SC_COUNT(places); i++)

@@ -189,9 +189,12 @@ static sc_trace *record_engine(const char *name, const char *ranks, const char *
 static void reseal(sc_text *index) {
     uint64_t hash = 0;
     char *line = index->data, *end = line + index->size;
-    for (char *newline; (newline = memchr(line, '\n', (size_t)(end - line))) && newline + 1 < end;
-         line = newline + 1)
+    for (;;) {
+        char *newline = memchr(line, '\n', (size_t)(end - line));
+        if (!newline || newline + 1 == end) break;
         hash = sc_hash_pair(hash, sc_hash_bytes(line, (size_t)(newline + 1 - line)));
+        line = newline + 1;
+    }
     static const char key[] = "\"hash\": \"";
     char digits[17], *field = strstr(line, key);
     snprintf(digits, sizeof digits, "%016" PRIx64, hash);
