@@ -46,7 +46,8 @@ def cost(scratch):
         usual = statistics.median(seconds[2:7])
         plain = plain or usual
         print(
-            f"{name:10} steps 1, 2 and 8: {seconds[0]:.2f}, {seconds[1]:.3f} and {seconds[7]:.3f} s; others {usual:.4f} s,",
+            f"{name:10} steps 1, 2 and 8: {seconds[0]:.2f}, {seconds[1]:.3f} and {seconds[7]:.3f} s;",
+            f"others {usual:.4f} s,",
             f"{usual / plain:.3f} times plain; GPU memory {max(step['bytes'] for step in steps) / 1e9:.3f} GB",
             flush=True,
         )

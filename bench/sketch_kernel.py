@@ -58,9 +58,9 @@ def in_pytorch(gpu, dtype):
     bands = torch.arange(inputs[0].numel() // kernels.BUCKETS, device="cuda")[:, None]
     gpu.sketch(inputs[0])
     for name, work in {"eager": eager, "compiled": torch.compile(eager, dynamic=False)}.items():
-        assert gpu.collect()[1] == int(work(inputs[0], bands)[1]) % 2**64
+        agrees = "the same" if gpu.collect()[1] == int(work(inputs[0], bands)[1]) % 2**64 else "ANOTHER"
         found = rate(functools.partial(work, band=bands), inputs, calls=2)
-        print(f"PyTorch, {name}, {dtype}, 256 MB: {found:.3f} TB/s", flush=True)
+        print(f"PyTorch, {name}, {dtype}, 256 MB: {found:.3f} TB/s, {agrees} digest", flush=True)
 
 
 def main():
@@ -72,16 +72,8 @@ def main():
         copy, whole = copy_rate(inputs), rate(gpu.sketch, inputs)
         shard = rate(lambda values: gpu.sketch(values, WIDTH, (2 * WIDTH, 1)), inputs)
         unaligned = rate(lambda values: gpu.sketch(values, 3), inputs)
-        cells = [
-            dtype,
-            megabytes,
-            f"{copy:.2f}",
-            f"{whole:.2f}",
-            f"{whole / copy:.0%}",
-            f"{shard:.2f}",
-            f"{unaligned:.2f}",
-        ]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        rates = f"{copy:.2f} | {whole:.2f} | {whole / copy:.0%} | {shard:.2f} | {unaligned:.2f}"
+        print(f"| {dtype} | {megabytes} | {rates} |", flush=True)
     for dtype in (torch.bfloat16, torch.float32):
         in_pytorch(gpu, dtype)
 

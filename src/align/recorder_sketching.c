@@ -28,7 +28,7 @@ static sc_status begin(sc_recorder *recorder, sc_error *err) {
 sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err) {
     const sc_trace *reference = recorder->reference;
     if (!reference || !reference->sketched) return SC_OK;
-    bool twin_of_full = recorder->plan.twin && recorder->rank < reference->world &&
+    bool twin_of_full = !recorder->placer.reference && recorder->rank < reference->world &&
                         !reference->ranks[recorder->rank].sketched;
     return twin_of_full ? SC_OK : begin(recorder, err);
 }

@@ -9,8 +9,6 @@ import pytest
 from safetensors import safe_open
 
 from ..harness import run
-from ..harness.case import Shape
-from ..harness.cases import BY_ID
 
 JOB = (
     f"{shlex.quote(str(run.SHARDCHECK))} train --hidden-size 64 --num-layers 3 --num-attention-heads 4 --seq-length 16"
