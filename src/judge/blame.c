@@ -105,7 +105,8 @@ int sc_gradient_site(const sc_failure *failure, int whole) {
         const sc_site *site = &failure->sites.items[i];
         SC_EACH (const int, id, &site->module->parameters) {
             const sc_map *map = &failure->trial->reference->layout.ranks[site->record->rank].items[*id]->map;
-            if (site->backward && site->output == (site->whole >= 0) && sc_map_count(map, whole))
+            if (site->backward && !sc_site_sketched(site) && site->output == (site->whole >= 0) &&
+                sc_map_count(map, whole))
                 found = (int)i;
         }
     }

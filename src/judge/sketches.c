@@ -182,6 +182,14 @@ bool sc_blame_by_sketches(sc_failure *f) {
         finding->limit = f->loss.limit;
         finding->consequences = f->gradients;
         suspect(trial, sc_trial_wholes(trial) - 1 - BEFORE, sc_trial_wholes(trial), f->step);
+    } else if (f->step > 2 && trial->evidence[f->step].clip_acts &&
+               4 * f->gradients > sc_trial_wholes(trial)) {
+        /* Shards that are clipped by different factors add up to a sketch that is no multiple of the right
+         * one. */
+        sc_finding *finding = SC_FIND(trial, SC_FAILURE, "unexplained", "grad_norm", f->step, SC_PHASE_NORM,
+                                      "the gradients agree while the clip is idle, and differ once it acts");
+        finding->consequences = f->gradients;
+        finding->next = "check that every rank clips by the norm of the whole model's gradient";
     } else {
         blame_last_gradient(f, whole);
     }
