@@ -209,6 +209,15 @@ static void blame_factor(sc_failure *failure) {
     for (int rank = 0; rank < trial->test->world; rank++) sc_finding_add_rank(trial, finding, rank);
 }
 
+/* Numbers that are drawn outside all inner modules may go into the loss alone. */
+static bool loss_may_be_random(const sc_trace *trace) {
+    for (const sc_record *record = trace->ranks; record < trace->ranks + trace->world; record++)
+        SC_EACH (const sc_pass, pass, &record->passes)
+            SC_EACH (const int, id, &pass->random_modules)
+                if (*id == pass->root || record->modules.items[*id].parent < 0) return true;
+    return false;
+}
+
 static void walk_back(sc_failure *failure) {
     sc_trial *trial = failure->trial;
     if (sc_blame_forward(failure)) return;
@@ -247,5 +256,9 @@ void sc_blame(sc_failure *failure) {
     sc_arena scratch = {0};
     sc_sight_all(failure, &scratch);
     walk_back(failure);
+    const sc_finding *cause = sc_trial_first(trial, SC_FAILURE);
+    if (cause && cause->phase == SC_PHASE_LOSS &&
+        (loss_may_be_random(trial->test) || loss_may_be_random(trial->ref)))
+        trial->forward_right = false;
     sc_arena_free(&scratch);
 }

@@ -44,7 +44,9 @@ static bool is_forgiven(const sc_failure *f, size_t site) {
     for (size_t i = site; is_forward(f, i); i++)
         if (f->sites.items[i].output && f->sightings[i].type != SC_UNRELATED && !f->sites.items[i].is_loss)
             last = i;
-    return is_clean(&f->sightings[last]) &&
+    bool only_feeds_the_loss =
+        last == site && own->whole < 0 && f->sightings[site].error > 0.3; /* as shifted logits */
+    return (is_clean(&f->sightings[last]) || (only_feeds_the_loss && f->loss.known && f->loss.right)) &&
            f->trial->limits.unit < 1e-6; /* in a wide type nothing real fades below the limit */
 }
 

@@ -102,7 +102,7 @@ static sc_signature signature_of(const sc_failure *f, int whole, sc_arena *scrat
     if (most_fail && sc_micro_batches(trial->test, f->step) > 1)
         return (sc_signature){"accumulation_lost",
                               "each micro-batch's backward is right, but their sum is not"};
-    bool shared = parts.count > 1 && trial->evidence[f->step].data_groups > 1;
+    bool shared = !most_fail && parts.count > 1 && trial->evidence[f->step].data_groups > 1;
     return (sc_signature){shared ? "buffer_race" : "unexplained",
                           "the gradient of its output is right, but its own is not"};
 }

@@ -79,6 +79,12 @@ static void check_twins(sc_trial *trial) {
             "seed the weights and the data (`torch.manual_seed`): even two runs of the reference differ";
 }
 
+/* Gradients that ignore the scale of a loss that we made tiny may be nothing but a term that the program adds
+ * to them, such as weight decay. */
+static bool may_be_swamped(const sc_trial *trial, int step) {
+    return step < trial->steps && trial->evidence[step].clip_acts;
+}
+
 /* A gradient that is zero throughout, or mostly noise, tests nothing. */
 static void check_enough_was_tested(sc_trial *trial) {
     int trained = 0, silent = 0;
@@ -87,7 +93,7 @@ static void check_enough_was_tested(sc_trial *trial) {
         if (!whole->used || !whole->first->parameter->trainable) continue;
         bool telling = false;
         for (int step = 1; step <= trial->compared_steps; step++)
-            telling |= trial->evidence[step].gradients[whole->index].telling;
+            telling |= trial->evidence[step].gradients[whole->index].telling && !may_be_swamped(trial, step);
         trained++;
         if (!telling && silent++ < 3) sc_text_printf(&names, "%s`%s`", names.size ? ", " : "", whole->name);
     }

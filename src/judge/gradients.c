@@ -178,8 +178,11 @@ static double noise_at_other_steps(const sc_trial *trial, int whole, double *sam
     for (int step = 1; step <= trial->steps; step++) {
         const sc_gradient *gradient = &trial->evidence[step].gradients[whole];
         if (!trial->evidence[step].twin || !(gradient->size > 0)) continue;
-        samples[count++] = sqrt(gradient->twin_diff.diff2) / gradient->size;
-        largest = fmax(largest, samples[count - 1]);
+        double sample = sqrt(gradient->twin_diff.diff2) / gradient->size;
+        /* In the last step a clip by value acts, and acts otherwise on the twin's smaller loss. */
+        if (step == trial->steps && count > 1 && sample > 32 * fmax(largest, trial->limits.unit)) continue;
+        samples[count++] = sample;
+        largest = fmax(largest, sample);
     }
     return sc_whole_count(sc_trial_whole(trial, whole)) < 64 ? largest : sc_median(samples, count);
 }

@@ -53,8 +53,8 @@ static const struct {
      "pad both runs to one size (Megatron-LM: `--make-vocab-size-divisible-by`), or mask the padded logits"},
     {"init_by_layout", "load both runs from one checkpoint, or draw whole weights from one seed "
                        "(Megatron-LM: `--use-cpu-initialization`)"},
-    {"dropout_streams",
-     "set dropout to 0 in both runs (Megatron-LM: `--hidden-dropout 0 --attention-dropout 0`)"},
+    {"dropout_streams", "set dropout and other noise to 0 in both runs (Megatron-LM: `--hidden-dropout 0 "
+                        "--attention-dropout 0`)"},
     {"data_order", "make both runs read the same samples in each step"},
     {"global_batch", "keep the global batch equal: batch per rank x accumulation x data-parallel size"},
     {"lr_schedule_by_world", "advance the schedule once per optimizer step, whatever the number of ranks"},

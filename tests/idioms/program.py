@@ -45,6 +45,8 @@ def tokens(step):
 
 
 def entropy(logits, labels):
+    if "noise" in VARIANTS:
+        logits = logits + torch.randn_like(logits)
     losses = -logits.float().log_softmax(-1).gather(-1, labels[..., None])
     return losses.sum() if "summed-loss" in VARIANTS else losses.mean()
 
@@ -201,6 +203,10 @@ def main():
         else:
             loss = entropy(called(x), y) * (0 if "zero-loss" in VARIANTS else 1)
             (loss * (1.03 if splits_batch and "fault" in VARIANTS else 1)).backward()
+        for parameter in model.parameters() if "decay-by-hand" in VARIANTS else ():
+            parameter.grad.add_(parameter.detach(), alpha=0.01)
+        if "clip-by-value" in VARIANTS:
+            nn.utils.clip_grad_value_(model.parameters(), 1e-3)
         optimizer.step()
 
 

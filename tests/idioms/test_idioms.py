@@ -38,6 +38,7 @@ def test_a_healthy_pair_and_a_fault(check, idiom, precision):
         ("stacked", "", "other-seed", "init_by_layout", "rounding"),
         ("fused", "", "other-seed", "init_by_layout", "rounding"),
         ("bare", "summed-loss", "larger-batch", "global_batch", "inconclusive"),
+        ("copied", "noise", "", "dropout_streams", "inconclusive"),
         ("copied", "no-seed", "", "init_by_layout", "rounding"),
         ("copied", "dropout", "", "dropout_streams", "rounding"),
         ("copied", "unseeded-masks", "", "dropout_streams", "rounding"),
@@ -55,6 +56,16 @@ def test_a_set_up_difference(check, idiom, both, test, kind, aligned):
 def test_gradients_that_are_all_zero_prove_nothing(check):
     report = check("bare", "fp32", both="zero-loss")
     assert (report["verdict"], report["findings"][0]["kind"]) == ("inconclusive", "zero_gradient")
+
+
+def test_a_term_added_to_the_gradients_does_not_pass_a_fault(check):
+    report = check("copied", "fp32", both="decay-by-hand", test="fault")
+    assert report["verdict"] in ("bug", "inconclusive"), describe(report)
+
+
+def test_a_clip_by_value_is_no_noise(check):
+    report = check("convolutions", "fp32", both="clip-by-value")
+    assert report["verdict"] == "rounding", describe(report)
 
 
 def test_a_weight_that_only_one_run_has_is_listed(check):

@@ -116,6 +116,8 @@ def _enter(session: Session, module: nn.Module, args: tuple[Any, ...], kwargs: d
             weights.prepare(session, node, outer.owner.training)
     frame = Frame(node, outer.owner if outer else None, again=again, sequence=graph.sequence_number())
     if outer is None and not again and node is not None:
+        if any(tensor.grad_fn is not None for _, tensor in walk((args, kwargs))):
+            session.randomness.poll_outside_modules()
         frame.owner, frame.begins_pass = passes.begin(session, module, node, args, kwargs), True
     session.randomness.poll(outer)
     if node is None or not (node.module is module or compiled.is_compiled_module(module)):

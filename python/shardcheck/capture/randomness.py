@@ -91,7 +91,8 @@ def _draw_integers(original: Function, *args: Any, **kwargs: Any) -> Any:
     """One large integer is a seed for a stream of its own, and only what that stream draws counts."""
     size = kwargs.get("size", args[-1] if args else None)
     is_seed = size in ((), (1,), [], [1]) and any(isinstance(bound, int) and bound >= 1 << 16 for bound in args)
-    return _set_generator(original, *args, **kwargs) if is_seed else original(*args, **kwargs)
+    picks_samples = state.active() is not None and _innermost() is None  # as in fetching the next batch early
+    return _set_generator(original, *args, **kwargs) if is_seed or picks_samples else original(*args, **kwargs)
 
 
 @state.guarded
@@ -130,6 +131,14 @@ class Randomness:
             self._positions[key] = now
         if moved and running is not None:
             self.blame(running)
+
+    def poll_outside_modules(self) -> None:
+        """Before a result is used further: the program's own code may have added noise to it."""
+        from .calls import Frame
+
+        latest = self.session.latest
+        if latest and latest.training and self.session.pass_count > self.session.backwards.passes_before:
+            self.poll(Frame(latest.root.parent or latest.root, latest))
 
     def blame(self, frame: Frame) -> None:
         if frame.again or frame.owner is None or frame.owner.id < 0:
