@@ -1,0 +1,1 @@
+"""How often the verdict is right. docs/accuracy.md has the method and the results."""

@@ -1,0 +1,106 @@
+"""Judges pairs, and makes one record of each. Traces last only while their reference is in use."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardcheck import Error
+from tests.harness.run import SHARDCHECK, first_cause
+
+from . import rules
+from .pair import Pair
+
+Record = dict[str, Any]
+
+
+def report_of(*arguments: object) -> Record:
+    done = subprocess.run([SHARDCHECK, *map(str, arguments), "--json"], capture_output=True, check=False)
+    try:
+        return json.loads(done.stdout)
+    except ValueError:
+        return {"failure": {"message": f"exit {done.returncode}: {done.stderr[-300:].decode(errors='replace')}"}}
+
+
+def record_of(pair: Pair, report: Record) -> Record:
+    fields = ("id", "source", "precision", "expected", "kind", "thorough", "scale_error", "ref", "test")
+    record = {name: getattr(pair, name) for name in fields}
+    if "failure" in report:
+        return record | {"verdict": "failed", "placed": False, "named": False, "said": report["failure"]["message"]}
+    cause, right = first_cause(report), report["verdict"] == pair.expected
+    return record | {
+        "verdict": report["verdict"],
+        "placed": right and pair.is_place(cause.get("phase"), cause.get("tensor") or ""),
+        "named": right and cause.get("kind") == pair.kind,
+        "said": " ".join(str(cause[key]) for key in ("kind", "phase", "tensor", "step", "what") if cause),
+        "error": cause.get("error"),
+        "limit": cause.get("limit"),
+        "after_alignment": (report["after_alignment"] or {}).get("verdict"),
+    }
+
+
+class Reference:
+    """One reference, recorded by the first pair that needs it."""
+
+    def __init__(self, first: Pair, folder: Path) -> None:
+        self.first, self.folder, self.stored = first, folder, folder / "stored"
+
+    def check(self, pair: Pair) -> tuple[Record, Path, Path]:
+        """The report, and the two traces that it was made from."""
+        flags = ["--test", pair.test, "--steps", pair.steps, *([] if pair.thorough else ["--no-thorough"])]
+        output = self.folder / "latest" if (self.stored / "twin1").is_dir() else self.stored
+        shutil.rmtree(output, ignore_errors=True)
+        if output != self.stored and pair.expected != "setup":
+            report = report_of("check", "--ref", self.stored, "-o", output, *flags)
+            # Short of these, `check` may want to run the reference again, which needs its command.
+            if report.get("verdict") in ("rounding", "bug") and not is_waiting_for_reference(report):
+                return report, self.stored / "ref", output / "test"
+        return report_of("check", "--ref", pair.ref, "-o", output, *flags), output / "ref", output / "test"
+
+    def compare_logs(self, pair: Pair) -> Record:
+        logs = [self.folder / "ref.log", self.folder / "test.log"]
+        for command, log in zip((pair.ref, pair.test), logs, strict=True):
+            log.write_bytes(subprocess.run(command, shell=True, capture_output=True, check=True).stdout)
+        return report_of("logs", *logs, "--precision", pair.precision)
+
+    @cached_property
+    def losses(self) -> np.ndarray:
+        return rules.free_losses(self.first.ref, self.first.source, self.folder)
+
+    def alarms(self, pair: Pair, ref: Path, test: Path) -> dict[str, bool] | None:
+        """None where a rule cannot be applied: the runs share too few steps, or one fails."""
+        try:
+            losses = rules.free_losses(pair.test, pair.source, self.folder)
+            return rules.on_tensors(pair, ref, test) | rules.on_losses(self.losses, losses)
+        except (Error, subprocess.SubprocessError):
+            return None
+
+
+def is_waiting_for_reference(report: Record) -> bool:
+    return (report["after_alignment"] or {}).get("verdict") == "inconclusive"
+
+
+def by_reference(pairs: Iterable[Pair]) -> list[list[Pair]]:
+    groups = defaultdict(list)
+    for pair in pairs:
+        groups[pair.ref, pair.steps, pair.thorough].append(pair)
+    return list(groups.values())
+
+
+def judge(pairs: list[Pair], with_rules: bool = False) -> Iterator[Record]:
+    """The pairs share their reference."""
+    with tempfile.TemporaryDirectory(prefix="verdicts-") as folder:
+        reference = Reference(pairs[0], Path(folder))
+        for pair in pairs:
+            if pair.by_logs:
+                yield record_of(pair, reference.compare_logs(pair))
+                continue
+            report, ref, test = reference.check(pair)
+            yield record_of(pair, report) | {"alarms": reference.alarms(pair, ref, test) if with_rules else None}

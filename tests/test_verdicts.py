@@ -1,0 +1,100 @@
+"""A seeded part of bench/verdicts, and the benchmark's own scoring. tests/engine tries every fault at one shape."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from bench.verdicts import engine_pairs, program_pairs, rules, runner, summary
+from bench.verdicts.pair import Pair
+
+ROOT = Path(__file__).resolve().parents[1]
+SEED = 7
+
+
+def judged(pairs, with_rules=False):
+    return [record for group in runner.by_reference(pairs) for record in runner.judge(group, with_rules)]
+
+
+def test_random_healthy_layouts_are_rounding():
+    records = judged(engine_pairs.healthy(SEED, 40))
+    assert len(records) == 40 and {"fp32", "bf16"} <= {record["precision"] for record in records}
+    assert [(r["test"], r["said"]) for r in records if r["verdict"] != "rounding"] == []
+
+
+def test_faults_in_a_random_job_are_found_and_placed():
+    records = judged(pair for pair in engine_pairs.faults(SEED, 1) if pair.precision == "fp32")
+    assert len(records) > 25
+    assert [(r["id"], r["verdict"], r["said"]) for r in records if not r["placed"]] == []
+
+
+def test_stirring_finds_what_zero_biases_hide():
+    pairs = engine_pairs.with_and_without_stirring(SEED)
+    records = judged(pair for pair in pairs if pair.kind == "bias_added_n_times" and pair.precision == "bf16")
+    assert {record["thorough"]: record["verdict"] for record in records} == {True: "bug", False: "rounding"}
+
+
+def test_small_factors_on_the_gradients_are_found(launcher):
+    wanted = ("gpt-tp2 +0.0001 fp32", "gpt-tp2 +0.007 bf16")
+    records = judged(pair for pair in program_pairs.scaled_gradients(SEED, launcher) if pair.id in wanted)
+    assert [(r["named"], r["error"]) for r in records] == [
+        (True, pytest.approx(1e-4, rel=0.05)),
+        (True, pytest.approx(7e-3, rel=0.3)),
+    ]
+
+
+def test_the_other_rules_pass_a_rerun_and_see_what_they_can():
+    fault = next(pair for pair in engine_pairs.faults(SEED, 1) if pair.kind == "input_grad_not_reduced")
+    rerun, faulty = judged([replace(fault, test=fault.ref), fault], with_rules=True)
+    assert list(rerun["alarms"].values()) == [False] * 4
+    assert [rule for rule, alarm in faulty["alarms"].items() if not alarm] == ["losses_within_5%"]
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_the_copy_of_assert_close_agrees_with_pytorch(precision, dtype):
+    draw, outcomes = np.random.default_rng(SEED), set()
+    for size in np.logspace(-7, -1, 40):
+        ref = torch.tensor(draw.normal(size=50)).to(dtype)
+        test = (ref * torch.tensor(1 + size * draw.normal(size=50))).to(dtype)
+        try:
+            torch.testing.assert_close(test, ref)
+            fails = False
+        except AssertionError:
+            fails = True
+        assert rules.fails_assert_close(ref.double().numpy(), test.double().numpy(), precision) == fails
+        outcomes.add(fails)
+    assert outcomes == {True, False}
+
+
+def test_one_missed_pair_costs_its_kind():
+    def record(kind, verdict, phase):
+        pair = Pair(kind, "engine", "fp32", "", "", "bug", kind, lambda phase, _: phase == "grad")
+        finding = {"class": verdict, "kind": kind, "phase": phase, "tensor": "w", "step": 1, "what": ""}
+        report = {"verdict": verdict, "findings": [finding], "after_alignment": None}
+        return runner.record_of(pair, report) | {"part": "engine-bugs"}
+
+    records = [record("a", "bug", "grad"), record("a", "setup", "grad"), record("b", "bug", "loss")]
+    text = summary.summarise(records)
+    assert "| fp32 | 1 of 2 | 0 of 1 | 1 of 1 |" in text
+    assert "| a fp32 | `setup` |" in text and "| b fp32 | wrong place |" in text
+
+
+def test_a_run_resumes_where_it_stopped(tmp_path):
+    file = tmp_path / "results.jsonl"
+    for count in ("5", "10"):
+        command = [sys.executable, "-m", "bench.verdicts", file, "--parts", "engine-healthy", "--healthy", count]
+        done = subprocess.run([*command, "--no-rules"], cwd=ROOT, capture_output=True, text=True, check=True)
+        assert done.stderr.count("engine-healthy") == 5
+    assert len({json.loads(line)["id"] for line in file.read_text().splitlines()}) == 10
+
+
+def test_the_manual_explains_every_kind():
+    kinds = set(re.findall(r'^    \{"(\w+)",', (ROOT / "src/judge/kinds.c").read_text(), re.MULTILINE))
+    rows = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE))
+    assert len(kinds) > 46 and kinds <= rows
