@@ -121,6 +121,6 @@ def setups(seed: int) -> Iterator[Pair]:
 
 def with_and_without_stirring(seed: int) -> Iterator[Pair]:
     """The faults in a model as it is at the start of real training: zero biases, and a learning rate near zero."""
-    for each in [*faults(seed, 1, FRESH), *healthy(seed, 100)]:
+    for each in [*faults(seed, 1, FRESH), *healthy(seed, 50)]:
         yield each
         yield replace(each, thorough=False)

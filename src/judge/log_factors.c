@@ -108,6 +108,27 @@ static bool find_loss_offset(sc_arena *arena, const sc_log_series *series, const
     return true;
 }
 
+/* A norm that was logged after clipping stands still, and agrees whatever the gradients are. */
+static bool norm_moves(const sc_log_series *series, const sc_log_point *first) {
+    for (const sc_log_point *p = first; p < series->points + series->count && p < first + FIRST_RATIOS; p++)
+        if (sc_pair_finite(&p->norm) && fabs(p->norm.ref / first->norm.ref - 1) > 0.05) return true;
+    return false;
+}
+
+/* Where masks are unequal, one rank's share of the loss is no steady fraction of it. */
+static bool find_share_of_loss(sc_arena *arena, const sc_log_series *series, sc_log_sign *out) {
+    ratios loss = first_ratios(series, false, FIRST_RATIOS), norm = first_ratios(series, true, FIRST_RATIOS);
+    if (loss.count < FEWEST_RATIOS || norm.count < FEWEST_RATIOS) return false;
+    double first = loss.first->loss.test / loss.first->loss.ref;
+    bool far = fmax(first, loss.median) < 0.75 || fmin(first, loss.median) > 1 / 0.75;
+    if (!far || fabs(norm.median - 1) + norm.spread > 0.01 || !norm_moves(series, norm.first)) return false;
+    *out = sc_log_sign_at(
+        arena, SC_SETUP, "logged_value_differs", loss.first, SC_PHASE_LOSS,
+        "the logged loss is about %.2g times the reference's, while the gradient norms agree", loss.median);
+    out->finding.factor = loss.median;
+    return true;
+}
+
 static bool find_norm_factor(sc_arena *arena, const sc_log_series *series, const sc_log_limits *limits,
                              sc_log_sign *out) {
     ratios norm = first_ratios(series, true, FIRST_RATIOS);
@@ -145,7 +166,7 @@ static bool find_norm_factor(sc_arena *arena, const sc_log_series *series, const
 bool sc_find_log_factor(sc_arena *arena, const sc_log_series *series, const sc_log_limits *limits,
                         sc_log_sign *out) {
     if (!find_loss_factor(arena, series, out) && !find_loss_offset(arena, series, limits, out) &&
-        !find_norm_factor(arena, series, limits, out))
+        !find_share_of_loss(arena, series, out) && !find_norm_factor(arena, series, limits, out))
         return false;
     out->unmistakable = true;
     return true;

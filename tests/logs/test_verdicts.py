@@ -37,6 +37,13 @@ SIGNS = {
     "norm x1.01": (scaled(norm=1.01), "inconclusive", "inconclusive", "unexplained", "steadily"),
     "both x2": (scaled(2, 2), "bug", "bug", "loss_not_divided", " 2 times"),
     "only the logged loss": (scaled(loss=0.25), "setup", "setup", "logged_value_differs", "1/4"),
+    "one rank's share": (
+        changed(lambda k, value: value * (0.48, 0.55, 0.44)[k % 3]),
+        "setup",
+        "setup",
+        "logged_value_differs",
+        "about 0.",
+    ),
     "ln 2": (changed(lambda k, value: value + math.log(2)), "bug", "bug", "vocab_loss_local", "ln 2"),
     "first loss": (REDRAWN, "bug", "inconclusive", "unexplained", "step 1"),
     "early jump": (changed(lambda k, value: value + 0.2 * (k > 1)), "bug", "bug", "unexplained", "step 2"),
