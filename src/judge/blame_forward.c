@@ -4,6 +4,9 @@
 #include "align/place.h"
 #include "judge/blame.h"
 
+/* Values that were mixed up are off by about their own size. */
+static const double FAR_OFF = 0.3;
+
 static bool is_forward(const sc_failure *f, size_t site) {
     return site < f->sites.count && !f->sites.items[site].backward;
 }
@@ -60,7 +63,8 @@ static int open_sum_before(const sc_failure *f, size_t site) {
 
 typedef struct {
     bool first_rank_right, others_wrong, sliced, rows_split, each_row_scaled;
-    double multiple;                      /* of the reference, but for a bias; 0 if it is none */
+    bool far_off;    /* as a whole, or in what varies from row to row: a bias can make up most of a tensor */
+    double multiple; /* of the reference, but for a bias; 0 if it is none */
     double wrong_rows, offset_share, gap; /* the gap is an L2 norm */
 } pattern;
 
@@ -76,7 +80,7 @@ static bool rows_are_only_scaled(const sc_relation *relation, const sc_overlay *
 
 static pattern pattern_of(sc_failure *f, size_t site) {
     sc_relation relation = sc_relate(&f->relater, &f->sites.items[site], f->sightings[site].tolerance);
-    pattern p = {.first_rank_right = true};
+    pattern p = {.first_rank_right = true, .far_off = f->sightings[site].error > FAR_OFF};
     int64_t first_rank_rows = 0;
     bool seen = false;
     SC_EACH (const sc_overlay, o, &relation.overlays) {
@@ -92,6 +96,7 @@ static pattern pattern_of(sc_failure *f, size_t site) {
         sc_diff rest = {o->diff.diff2 - offset.diff2, o->diff.ref2 - offset.ref2,
                         o->diff.diff_ref - offset.diff_ref};
         p.offset_share = offset.diff2 / o->diff.diff2;
+        p.far_off |= rest.ref2 > 1e-3 * o->diff.ref2 && rest.diff2 > FAR_OFF * FAR_OFF * rest.ref2;
         if (rest.diff_ref * rest.diff_ref > 0.99 * rest.diff2 * rest.ref2) p.multiple = sc_diff_scale(&rest);
         p.each_row_scaled = rows_are_only_scaled(&relation, o, f->sightings[site].tolerance);
     }
@@ -154,10 +159,9 @@ static bool blame_open_sum(sc_failure *f, size_t site, const pattern *p) {
 
 static bool blame_weight_layout(sc_failure *f, size_t site, const pattern *p) {
     bool made_by_weights = f->sites.items[site].output && f->sites.items[site].whole >= 0;
-    const sc_whole *fused =
-        !made_by_weights && f->sightings[site].error > 0.3 && !(p->first_rank_right && p->others_wrong)
-            ? miscut_fused_weight(f, site)
-            : NULL;
+    const sc_whole *fused = !made_by_weights && p->far_off && !(p->first_rank_right && p->others_wrong)
+                                ? miscut_fused_weight(f, site)
+                                : NULL;
     if (!fused) return false;
     const char *what = sc_format(
         f->trial->arena, "`%s` is not cut as its parts lie, so each rank reads rows of one part as another",
@@ -166,14 +170,14 @@ static bool blame_weight_layout(sc_failure *f, size_t site, const pattern *p) {
     return true;
 }
 
-static bool blame_reordering(sc_failure *f, size_t site) {
+static bool blame_reordering(sc_failure *f, size_t site, const pattern *p) {
     int first = -1;
     for (size_t i = site, clean = 0; i-- > 0 && clean < 2;) {
         if (f->sightings[i].reordered) first = (int)i;
         clean += f->sightings[i].type > SC_WRONG && !f->sightings[i].reordered && first >= 0;
         if (first < 0 && site - i > 6) break;
     }
-    if (first < 0 || f->sightings[site].error < 0.3) return false;
+    if (first < 0 || !p->far_off) return false;
     sc_blame_site(f, site, sc_module_name(f->sites.items[first].module), "exchange_wrong_axis",
                   "its rows have the right values in the wrong order");
     return true;
@@ -272,7 +276,7 @@ bool sc_blame_forward(sc_failure *f) {
             ->next =
             "use `SyncBatchNorm` and one micro-batch, or put the batch norms in evaluation mode in both runs";
     pattern p = pattern_of(f, site);
-    if (!blame_open_sum(f, site, &p) && !blame_reordering(f, site) && !blame_weight_layout(f, site, &p))
+    if (!blame_open_sum(f, site, &p) && !blame_reordering(f, site, &p) && !blame_weight_layout(f, site, &p))
         blame_values(f, site, &p);
     return true;
 }
