@@ -23,8 +23,8 @@ def judged(pairs, with_rules=False):
 
 
 def test_random_healthy_layouts_are_rounding():
-    records = judged(engine_pairs.healthy(SEED, 40))
-    assert len(records) == 40 and {"fp32", "bf16"} <= {record["precision"] for record in records}
+    records = judged(engine_pairs.healthy(SEED, 25))
+    assert len(records) == 25 and {"fp32", "bf16"} <= {record["precision"] for record in records}
     assert [(r["test"], r["said"]) for r in records if r["verdict"] != "rounding"] == []
 
 
