@@ -82,7 +82,8 @@ static void check_twins(sc_trial *trial) {
 /* Gradients that ignore the scale of a loss that we made tiny may be nothing but a term that the program adds
  * to them, such as weight decay. */
 static bool may_be_swamped(const sc_trial *trial, int step) {
-    return step < trial->steps && trial->evidence[step].clip_acts;
+    return sc_trace_step(trial->ref, 0, step)->loss_factor != 1 && step < trial->steps &&
+           trial->evidence[step].clip_acts;
 }
 
 /* A gradient that is zero throughout, or mostly noise, tests nothing. */

@@ -207,6 +207,8 @@ def main():
             parameter.grad.add_(parameter.detach(), alpha=0.01)
         if "clip-by-value" in VARIANTS:
             nn.utils.clip_grad_value_(model.parameters(), 1e-3)
+        if "clip" in VARIANTS:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
 
 

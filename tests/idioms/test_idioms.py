@@ -88,3 +88,10 @@ def test_a_stage_may_pass_its_gradient_on_through_a_scalar(check):
 def test_randomness_that_was_not_seen_is_no_rounding(check):
     report = check("copied", "fp32", both="unseen-noise")
     assert report["verdict"] == "inconclusive", describe(report)
+
+
+def test_watched_runs_that_clip_from_the_start_agree(launcher, tmp_path):
+    for ranks in (1, 2):
+        command = [*launcher(ranks), PROGRAM, "copied", "fp32", "clip"]
+        subprocess.run([SHARDCHECK, "record", "-o", tmp_path / str(ranks), "--", *command], check=True)
+    assert subprocess.run([SHARDCHECK, "compare", tmp_path / "1", tmp_path / "2"], check=False).returncode == 0
