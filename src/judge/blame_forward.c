@@ -49,6 +49,9 @@ static bool is_forgiven(const sc_failure *f, size_t site) {
             last = i;
     bool only_feeds_the_loss =
         last == site && own->whole < 0 && f->sightings[site].error > 0.3; /* as shifted logits */
+    bool returned_as_it_is = site > 0 && is_clean(&f->sightings[site - 1]) &&
+                             own[-1].ref.items[0]->hash == own->ref.items[0]->hash;
+    if (only_feeds_the_loss && returned_as_it_is && f->loss.known && f->loss.right) return true;
     return (is_clean(&f->sightings[last]) || (only_feeds_the_loss && f->loss.known && f->loss.right)) &&
            f->trial->limits.unit < 1e-6; /* in a wide type nothing real fades below the limit */
 }

@@ -84,7 +84,8 @@ class Stacked(nn.Module):
         x = self.embed(x)
         h = x if "fault" in VARIANTS else Exchange.apply(x, False)
         h = torch.tanh(torch.einsum("btd,edf->btef", h, self.weights) + self.biases) * self.scales[:, None]
-        return self.head(x + Exchange.apply(h.sum(2), True))
+        logits = self.head(x + Exchange.apply(h.sum(2), True))
+        return logits - logits.detach().amax(-1, keepdim=True) if "shifted" in VARIANTS else logits
 
 
 class Copied(nn.Module):

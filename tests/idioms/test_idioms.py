@@ -95,3 +95,10 @@ def test_watched_runs_that_clip_from_the_start_agree(launcher, tmp_path):
         command = [*launcher(ranks), PROGRAM, "copied", "fp32", "clip"]
         subprocess.run([SHARDCHECK, "record", "-o", tmp_path / str(ranks), "--", *command], check=True)
     assert subprocess.run([SHARDCHECK, "compare", tmp_path / "1", tmp_path / "2"], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_shifted_logits_do_not_draw_the_blame(check, precision):
+    report = check("stacked", precision, test="shifted fault")
+    assert report["verdict"] == "bug", describe(report)
+    assert report["findings"][0]["phase"] in ("backward", "grad"), describe(report)
