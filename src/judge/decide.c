@@ -50,6 +50,9 @@ static bool suspicion_stands(const sc_trial *trial) {
                                 finding->phase == SC_PHASE_FORWARD;
         bool moot = trial->forward_right && shows_in_forward && !sc_equal(finding->kind, "global_batch") &&
                     !sc_equal(finding->kind, "vocab_padding");
+        /* And numbers that are drawn for the loss alone explain only a failure there. */
+        moot |= trial->standings.items[i] == SC_RANDOM && finding->phase == SC_PHASE_LOSS &&
+                sc_trial_first(trial, SC_FAILURE)->phase != SC_PHASE_LOSS;
         if ((trial->standings.items[i] == SC_SUSPICION || trial->standings.items[i] == SC_RANDOM) && !moot)
             return true;
     }

@@ -106,7 +106,7 @@ static void put_modules(pinner *p, int rank, const sc_module_differences *differ
     const sc_module *open = NULL;
     sc_json_open(&p->out, "modules", '[');
     SC_EACH (const sc_module_difference, d, differences) {
-        if (d->rank != rank) continue;
+        if (d->rank != rank || sc_is_buffer(d->theirs)) continue;
         if (d->test != open) {
             sc_text_add(&p->out, open ? "}}" : "");
             sc_json_open(&p->out, NULL, '{');

@@ -138,7 +138,9 @@ void sc_check_randomness(sc_trial *trial) {
     trial->follow_up.dropout_off = !trial->test->dropout_off;
     const sc_module *module = theirs ? &ref_record->modules.items[theirs->random_modules.items[0]]
                                      : &test_record->modules.items[ours->random_modules.items[0]];
-    SC_FIND(trial, SC_RANDOM, "dropout_streams", sc_module_name(module), 1, SC_PHASE_FORWARD, "%s",
+    bool in_forward = trial->ref->random_forward || trial->test->random_forward;
+    SC_FIND(trial, SC_RANDOM, "dropout_streams", in_forward ? sc_module_name(module) : "loss", 1,
+            in_forward ? SC_PHASE_FORWARD : SC_PHASE_LOSS, "%s",
             theirs && ours ? "it draws random numbers, and the two layouts draw different ones"
                            : "it draws random numbers in one run only");
     if (theirs && !twin_drew_alike(trial, ref_record, module))

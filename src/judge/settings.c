@@ -274,6 +274,14 @@ const sc_json *sc_loss_settings(const sc_trace *trace) {
 static void check_modules(sc_trial *trial) {
     sc_module_differences differences = sc_differing_modules(trial->arena, trial->reference, &trial->layout);
     SC_EACH (const sc_module_difference, d, &differences) {
+        if (sc_is_buffer(
+                d->theirs)) { /* a rank may rightly hold its own, so it counts only if something fails */
+            if (fabs(d->ours->number - d->theirs->number) > 4 * trial->limits.unit * d->theirs->number)
+                SC_FIND(trial, SC_SUSPICION, "hidden_default", sc_module_name(d->ref), 1, SC_PHASE_FORWARD,
+                        "its `%s` has other values", d->theirs->key + strlen("buffer "))
+                    ->next = "build this buffer from the same settings and seed in both runs";
+            continue;
+        }
         bool dropout = strcasestr(d->ref->class_name, "drop") || strcasestr(d->theirs->key, "drop");
         report_setting(trial, dropout ? "dropout_streams" : "hidden_default", sc_module_name(d->ref), 1,
                        SC_PHASE_FORWARD, "its setting", d->theirs, d->ours);

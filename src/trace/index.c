@@ -243,6 +243,7 @@ static const char *on_random(const reader *r) {
         module = id_below(field(r, "module"), r->record->modules.count);
     if (pass < 0 || module < 0) return "unknown `module` or `pass`";
     SC_PUSH(r->arena, &r->record->passes.items[pass].random_modules, module);
+    r->trace->random_forward |= !flag(r, "in_loss");
     return NULL;
 }
 

@@ -122,6 +122,7 @@ typedef struct {
     uint64_t against;   /* the reference that a test's sketches are keyed to, or 0 */
     uint64_t bytes;
     sc_record *ranks;
+    bool random_forward; /* some random numbers were drawn before a forward ended */
     sc_strings notes, doubts, stir_doubts;
 } sc_trace;
 

@@ -184,6 +184,9 @@ def main():
     }[IDIOM]().to(DTYPE)
     if "extra-weight" in VARIANTS:
         model.head = nn.Sequential(nn.Linear(WIDTH, WIDTH), model.head).to(DTYPE)
+    if "random-buffer" in VARIANTS:
+        model.head.register_buffer("gains", torch.rand(WIDTH))
+        model.head.register_forward_pre_hook(lambda head, inputs: inputs[0] * head.gains)
     if "unseeded-masks" in VARIANTS:
         model.head = nn.Sequential(nn.Dropout(0.002), model.head)
         torch.seed()

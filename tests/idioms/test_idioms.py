@@ -42,6 +42,7 @@ def test_a_healthy_pair_and_a_fault(check, idiom, precision):
         ("copied", "no-seed", "", "init_by_layout", "rounding"),
         ("copied", "dropout", "", "dropout_streams", "rounding"),
         ("copied", "unseeded-masks", "", "dropout_streams", "rounding"),
+        ("copied", "random-buffer", "other-seed", "init_by_layout", "inconclusive"),
         ("bare", "", "other-data", "data_order", "rounding"),
         ("convolutions", "batch-norm", "", "global_batch", "inconclusive"),
     ],
@@ -102,3 +103,8 @@ def test_shifted_logits_do_not_draw_the_blame(check, precision):
     report = check("stacked", precision, test="shifted fault")
     assert report["verdict"] == "bug", describe(report)
     assert report["findings"][0]["phase"] in ("backward", "grad"), describe(report)
+
+
+def test_noise_in_the_loss_hides_no_fault_in_the_forward(check):
+    report = check("bare", "fp32", both="noise", test="fault")
+    assert report["verdict"] == "bug", describe(report)

@@ -135,7 +135,7 @@ def _begin(session: Session, roots: list[Any], seeds: list[Tensor | None]) -> fl
         session.finish()
         return None
     if any(_is_loss(root, seed) for root, seed in zip(roots, seeds, strict=False)):
-        session.randomness.poll_outside_modules()
+        session.randomness.poll_outside_modules(in_loss=True)
     backwards.check_cleared()
     weights.read(session, (p for p in session.structure.parameters if p.started))
     weights.check_unread(session, roots)

@@ -116,7 +116,7 @@ class Randomness:
     def watch(self, module: nn.Module) -> None:
         self._generators += [value for value in vars(module).values() if isinstance(value, torch.Generator)]
 
-    def poll(self, running: Frame | None) -> None:
+    def poll(self, running: Frame | None, in_loss: bool = False) -> None:
         """Blame `running`, the call whose own code has run since the last poll, if a generator has moved."""
         generators = self._generators
         if torch.cuda.is_initialized():
@@ -130,20 +130,20 @@ class Randomness:
             moved |= before != now if isinstance(now, int) else not torch.equal(before, now)
             self._positions[key] = now
         if moved and running is not None:
-            self.blame(running)
+            self.blame(running, in_loss)
 
-    def poll_outside_modules(self) -> None:
+    def poll_outside_modules(self, in_loss: bool = False) -> None:
         """Before a result is used further: the program's own code may have added noise to it."""
         from .calls import Frame
 
         latest = self.session.latest
         if latest and latest.training and self.session.pass_count > self.session.backwards.passes_before:
-            self.poll(Frame(latest.root.parent or latest.root, latest))
+            self.poll(Frame(latest.root.parent or latest.root, latest), in_loss)
 
-    def blame(self, frame: Frame) -> None:
+    def blame(self, frame: Frame, in_loss: bool = False) -> None:
         if frame.again or frame.owner is None or frame.owner.id < 0:
             return
         key = frame.owner.id, self.session.structure.identify(frame.node or frame.owner.root)
         if key not in self._blamed:
             self._blamed.add(key)
-            self.session.recorder.event("random", {"pass": key[0], "module": key[1]})
+            self.session.recorder.event("random", {"pass": key[0], "module": key[1], "in_loss": in_loss or None})

@@ -27,6 +27,11 @@ def of_module(module: nn.Module) -> dict[str, Any]:
                 found[name] = float(value)
         elif isinstance(value, str) and CHOICE_NAMES.fullmatch(name) and CHOICES.fullmatch(value):
             found[name] = value
+    for name, buffer in vars(module).get("_buffers", {}).items():
+        # With its shape in the key, a shard of a buffer is compared with nothing.
+        if type(buffer) is Tensor and buffer.is_floating_point() and not buffer.is_meta and "running_" not in name:
+            size = float(buffer.detach().cpu().double().nan_to_num(0, 0, 0).abs().sum())
+            found[f"buffer {name}{list(buffer.shape)}"] = size
     return found
 
 
