@@ -276,7 +276,9 @@ static void check_modules(sc_trial *trial) {
     SC_EACH (const sc_module_difference, d, &differences) {
         if (sc_is_buffer(
                 d->theirs)) { /* a rank may rightly hold its own, so it counts only if something fails */
-            if (fabs(d->ours->number - d->theirs->number) > 4 * trial->limits.unit * d->theirs->number)
+            bool at_start = !trial->ref->lead_in; /* later on it may only have drifted */
+            if (at_start &&
+                fabs(d->ours->number - d->theirs->number) > 4 * trial->limits.unit * d->theirs->number)
                 SC_FIND(trial, SC_SUSPICION, "hidden_default", sc_module_name(d->ref), 1, SC_PHASE_FORWARD,
                         "its `%s` has other values", d->theirs->key + strlen("buffer "))
                     ->next = "build this buffer from the same settings and seed in both runs";
