@@ -79,7 +79,7 @@ typedef struct sc_check_options {
     size_t stored_twin_count;
     sc_sink progress;
     const volatile int *interrupt; /* once this is not 0, the commands are stopped; may be NULL */
-    const char *trace;             /* "full", "sketch" or "auto"; NULL is "auto" */
+    const char *trace;             /* "full", "sketch", "sketch+weights" or "auto"; NULL is "auto" */
     int64_t from_step; /* the first step to compare; 0 for the first, or a stored reference's own */
 } sc_check_options;
 #define SC_CHECK_DEFAULTS                                                                                    \

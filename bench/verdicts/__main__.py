@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "python"))
@@ -37,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     flags.add_argument("--seed", type=int, default=0, help="it picks the shapes too")
     flags.add_argument("--healthy", type=int, default=900, metavar="N", help="healthy pairs on the engine")
     flags.add_argument("--jobs", type=int, default=3, metavar="N", help="engine jobs to plant each fault in")
+    flags.add_argument("--trace", choices=["full", "sketch"], default="full", help="give each its own FILE")
     flags.add_argument("--no-rules", action="store_true", help="do not score the other rules")
     flags.add_argument("-k", metavar="REGEX", default="", help="only pairs whose id matches")
     flags.add_argument("-j", type=int, default=1, metavar="N", help="pairs to run at once")
@@ -50,7 +53,8 @@ def read(file: Path) -> list[runner.Record]:
 def run_part(args: argparse.Namespace, part: str, launcher: program_pairs.Launcher) -> None:
     done = {record["id"] for record in summary.having(read(args.file), part=part, seed=args.seed)}
     pairs = [pair for pair in PARTS[part](args, launcher) if pair.id not in done and re.search(args.k, pair.id)]
-    with_rules = not args.no_rules and part.endswith(("healthy", "bugs"))
+    pairs = [replace(pair, trace=args.trace) for pair in pairs]
+    with_rules = not args.no_rules and args.trace == "full" and part.endswith(("healthy", "bugs"))
     numbers, writing = itertools.count(1), threading.Lock()
 
     def run_group(group: list[Pair]) -> None:
@@ -68,6 +72,8 @@ def run_part(args: argparse.Namespace, part: str, launcher: program_pairs.Launch
 
 def main() -> None:
     args = parse_arguments()
+    if args.trace == "sketch":  # as for a large model, of which only a neighbourhood can be recorded again
+        os.environ["SHARDCHECK_FULL_MB"] = "0"
     needs_pytorch = any(part.startswith(("pytorch", "scale")) for part in args.parts)
     with fork_server() if needs_pytorch else contextlib.nullcontext() as launcher:
         for part in args.parts:

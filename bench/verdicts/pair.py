@@ -20,6 +20,7 @@ class Pair:
     is_place: Callable[[str, str], bool] = anywhere
     steps: int = 3
     thorough: bool = True
+    trace: str = "full"
     by_logs: bool = False  # the difference is in no tensor, so `logs` judges it
     scale_error: float | None = None
 

@@ -30,7 +30,7 @@ def report_of(*arguments: object) -> Record:
 
 
 def record_of(pair: Pair, report: Record) -> Record:
-    fields = ("id", "source", "precision", "expected", "kind", "thorough", "scale_error", "ref", "test")
+    fields = ("id", "source", "precision", "expected", "kind", "thorough", "trace", "scale_error", "ref", "test")
     record = {name: getattr(pair, name) for name in fields}
     if "failure" in report:
         return record | {"verdict": "failed", "placed": False, "named": False, "said": report["failure"]["message"]}
@@ -54,10 +54,12 @@ class Reference:
 
     def check(self, pair: Pair) -> tuple[Record, Path, Path]:
         """The report, and the two traces that it was made from."""
-        flags = ["--test", pair.test, "--steps", pair.steps, *([] if pair.thorough else ["--no-thorough"])]
+        flags = ["--test", pair.test, "--steps", pair.steps, "--trace", pair.trace]
+        flags += [] if pair.thorough else ["--no-thorough"]
         output = self.folder / "latest" if (self.stored / "twin1").is_dir() else self.stored
         shutil.rmtree(output, ignore_errors=True)
-        if output != self.stored and pair.expected != "setup":
+        looks_closer = pair.trace == "sketch" and pair.expected != "rounding"
+        if output != self.stored and pair.expected != "setup" and not looks_closer:
             report = report_of("check", "--ref", self.stored, "-o", output, *flags)
             # Short of these, `check` may want to run the reference again, which needs its command.
             if report.get("verdict") in ("rounding", "bug") and not is_waiting_for_reference(report):

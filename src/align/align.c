@@ -120,6 +120,7 @@ sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trac
         sc_place_rank(&placer, &layout.ranks[rank]);
         SC_EACH (sc_piece *, piece, &layout.ranks[rank])
             refine(&(choice){.arena = arena, .reference = reference, .layout = &layout, .piece = *piece});
+        sc_record_release(&test->ranks[rank]);
     }
     sc_pair_the_rest(&placer, &layout, fusions);
     sc_layout_index(arena, &layout, reference);

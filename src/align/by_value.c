@@ -2,14 +2,14 @@
  * That covers fused, interleaved, transposed and uneven layouts with no rule for each. */
 #include <math.h>
 
+#include "align/outline.h"
 #include "align/place.h"
 
 enum { SEED = 4, SAMPLED_ROWS = 8, MOST_CANDIDATES = 64, TRIES_BEFORE_SKIPPING = 3 };
 
-/* A shard's corner nearly always lies in the first row or column of its whole. */
-struct sc_edges {
-    uint16_t *row, *column;
-};
+/* Against an outline. Weights that are nearly the same have long runs of equal signs all over, so searches
+ * inside are counted. */
+enum { CONVINCING_SIGNS = 64, MOST_SEARCHES_INSIDE = 16 };
 
 typedef struct {
     sc_placer *placer;
@@ -17,12 +17,15 @@ typedef struct {
     const sc_tensor *values;
     int64_t rows, columns;
     int64_t row, column; /* of the seed */
-    int failures, candidates;
+    int failures, candidates, searches_inside;
     sc_block best, last;
+    sc_arena scratch;
+    const uint8_t *signs; /* of the values, once they are needed */
 } search;
 
-static uint16_t key_of(const sc_tensor *tensor, int64_t at) {
-    return sc_f32_to_bf16((float)sc_tensor_at(tensor, at));
+static const uint8_t *own_signs(search *s) {
+    if (!s->signs) s->signs = sc_signs_of(&s->scratch, s->values);
+    return s->signs;
 }
 
 static bool same_value(const sc_tensor *a, int64_t i, const sc_tensor *b, int64_t j) {
@@ -33,7 +36,9 @@ static bool same_value(const sc_tensor *a, int64_t i, const sc_tensor *b, int64_
 }
 
 /* How far row `row` of the block matches, up to `most` values. */
-static int64_t run_length(const search *s, const sc_block *block, int64_t row, int64_t most) {
+static int64_t run_length(search *s, const sc_block *block, int64_t row, int64_t most) {
+    if (s->placer->reference->wholes.items[block->whole].outlined)
+        return sc_sign_run(s->placer->reference, own_signs(s), block, row, most);
     const sc_tensor *whole = &s->placer->reference->wholes.items[block->whole].start.tensor;
     int64_t first = block->first + row * block->row_stride, at = block->at + row * block->at_row_stride,
             length = 0;
@@ -43,15 +48,33 @@ static int64_t run_length(const search *s, const sc_block *block, int64_t row, i
     return length;
 }
 
-static void grow_down(const search *s, sc_block *block, int64_t whole_columns) {
+static int64_t area(const sc_block *block) { return block->rows * block->columns; }
+
+static sc_block grown_by_values(search *s, sc_block block) {
+    int64_t seed = SC_MIN(block.columns, SEED);
+    while (s->row + block.rows < s->rows && run_length(s, &block, block.rows, seed) == seed) block.rows++;
+    return block;
+}
+
+/* Every second sign matches by chance, so each row is read whole, and the largest rectangle is taken. */
+static sc_block grown_by_signs(search *s, sc_block block) {
+    sc_block best = block;
+    while (s->row + block.rows < s->rows && block.columns >= SEED) {
+        block.columns = run_length(s, &block, block.rows, block.columns);
+        block.rows++;
+        if (area(&block) > area(&best)) best = block;
+    }
+    return best;
+}
+
+static void grow_down(search *s, sc_block *block, const sc_whole *whole) {
+    int64_t whole_columns = sc_row_length(&whole->start.tensor.shape);
     const int64_t strides[] = {whole_columns, 1, 2 * whole_columns, 2, 3 * whole_columns, block->columns};
-    int64_t seed = SC_MIN(block->columns, SEED);
-    for (size_t i = 0; i < SC_COUNT(strides); i++) {
-        sc_block tried = *block;
-        tried.at_row_stride = strides[i];
-        tried.rows = 1;
-        while (s->row + tried.rows < s->rows && run_length(s, &tried, tried.rows, seed) == seed) tried.rows++;
-        if (tried.rows > block->rows) *block = tried;
+    sc_block first_row = *block;
+    for (size_t i = 0; i < SC_COUNT(strides) && s->row + block->rows < s->rows; i++) {
+        first_row.at_row_stride = strides[i];
+        sc_block tried = (whole->outlined ? grown_by_signs : grown_by_values)(s, first_row);
+        if (area(&tried) > area(block)) *block = tried;
     }
     /* One row can run on by chance; several do not. */
     for (int64_t i = 1; i < SC_MIN(block->rows, SAMPLED_ROWS); i++)
@@ -59,57 +82,70 @@ static void grow_down(const search *s, sc_block *block, int64_t whole_columns) {
                                     block->columns);
 }
 
-static int64_t area(const sc_block *block) { return block->rows * block->columns; }
-
 static void try_seed(search *s, const sc_whole *whole, int64_t at) {
     int64_t whole_columns = sc_row_length(&whole->start.tensor.shape), left = s->columns - s->column;
     const int64_t strides[] = {1, whole_columns, 2, 2 * whole_columns};
-    bool coarse = sc_dtypes[sc_coarser(s->values->dtype, whole->start.tensor.dtype)].roundoff > 1e-6;
-    int64_t convincing = SC_MIN(sc_tensor_count(s->values), (int64_t)SEED << coarse);
+    bool coarse = !sc_is_wide(sc_dtypes[sc_coarser(s->values->dtype, whole->start.tensor.dtype)].roundoff);
+    int64_t convincing =
+        whole->outlined ? CONVINCING_SIGNS : SC_MIN(sc_tensor_count(s->values), (int64_t)SEED << coarse);
     for (size_t i = 0; i < SC_COUNT(strides) && s->candidates < MOST_CANDIDATES; i++) {
         sc_block block = {whole->index,  1,         0, s->row * s->columns + s->column, s->columns, at,
                           whole_columns, strides[i]};
         block.columns = run_length(s, &block, 0, left);
         if (block.columns < SC_MIN(left, SEED)) continue;
-        s->candidates++;
-        grow_down(s, &block, whole_columns);
+        grow_down(s, &block, whole);
+        s->candidates += !whole->outlined || area(&block) >= convincing;
         if (area(&block) >= convincing && area(&block) > area(&s->best)) s->best = block;
     }
 }
 
-static const struct sc_edges *edges_of(sc_placer *placer, const sc_whole *whole) {
-    if (placer->edges[whole->index]) return placer->edges[whole->index];
-    const sc_tensor *values = &whole->start.tensor;
-    int64_t columns = sc_row_length(&values->shape), rows = sc_tensor_count(values) / columns;
-    struct sc_edges *edges = placer->edges[whole->index] = SC_NEW(placer->arena, struct sc_edges, 1);
-    *edges =
-        (struct sc_edges){SC_NEW(placer->arena, uint16_t, columns), SC_NEW(placer->arena, uint16_t, rows)};
-    for (int64_t j = 0; j < columns; j++) edges->row[j] = key_of(values, j);
-    for (int64_t i = 0; i < rows; i++) edges->column[i] = key_of(values, i * columns);
-    if (whole->start.mapped) sc_file_release(values->data, sc_tensor_bytes(values));
-    return edges;
+/* Up to 16 signs from the seed on, each `stride` after the last. `mask` gets a bit for each. */
+static unsigned seed_signs(search *s, int64_t stride, int64_t most, unsigned *mask) {
+    unsigned bits = 0;
+    int64_t count = most >= 256 ? 16 : SC_MIN(most, 8); /* a short line may be fused from narrow parts */
+    for (int64_t i = 0; i < count; i++)
+        bits |= sc_sign_at(own_signs(s), s->row * s->columns + s->column + i * stride) << i;
+    *mask = (1U << count) - 1;
+    return bits;
+}
+
+/* The whole's rows run along the piece's, or down its columns if it is transposed. */
+static void search_signs_inside(search *s, const sc_whole *whole) {
+    const uint8_t *signs = sc_whole_signs(s->placer->reference, whole);
+    unsigned along_mask = 0, down_mask = 0, along = seed_signs(s, 1, s->columns - s->column, &along_mask),
+             down = seed_signs(s, s->columns, s->rows - s->row, &down_mask);
+    if (down_mask < 0xff) down = down_mask + 1; /* too few to filter by: it matches nothing */
+    for (int64_t at = 0, count = sc_whole_count(whole); at < count && !s->best.rows; at += 8) {
+        uint32_t window = 0;
+        memcpy(&window, signs + at / 8, sizeof window);
+        for (int bit = 0; bit < 8; bit++, window >>= 1)
+            if ((window & along_mask) == along || (window & down_mask) == down) try_seed(s, whole, at + bit);
+    }
 }
 
 static void search_whole(search *s, const sc_whole *whole, bool inside) {
-    if (whole->constant) return;
+    if (whole->constant || (whole->outlined && sc_tensor_count(s->values) < CONVINCING_SIGNS)) return;
     const sc_tensor *values = &whole->start.tensor;
-    uint16_t key = key_of(s->values, s->row * s->columns + s->column);
+    uint16_t key = sc_edge_key(s->values, s->row * s->columns + s->column);
     int64_t count = sc_tensor_count(values), columns = sc_row_length(&values->shape);
-    if (inside) {
+    if (inside && whole->outlined) {
+        if (s->searches_inside <= MOST_SEARCHES_INSIDE) search_signs_inside(s, whole);
+    } else if (inside) {
         for (int64_t at = 0; at < count && !s->best.rows; at++)
-            if (key_of(values, at) == key) try_seed(s, whole, at);
+            if (sc_edge_key(values, at) == key) try_seed(s, whole, at);
         if (whole->start.mapped) sc_file_release(values->data, sc_tensor_bytes(values));
-        return;
+    } else {
+        const sc_edges *edges = sc_whole_edges(s->placer->reference, whole);
+        for (int64_t i = 0; i < count / columns; i++)
+            if (edges->column[i] == key) try_seed(s, whole, i * columns);
+        for (int64_t j = 1; j < columns; j++)
+            if (edges->row[j] == key) try_seed(s, whole, j);
     }
-    const struct sc_edges *edges = edges_of(s->placer, whole);
-    for (int64_t i = 0; i < count / columns; i++)
-        if (edges->column[i] == key) try_seed(s, whole, i * columns);
-    for (int64_t j = 1; j < columns; j++)
-        if (edges->row[j] == key) try_seed(s, whole, j);
 }
 
 static void search_everywhere(search *s, bool inside) {
     const sc_reference *reference = s->placer->reference;
+    s->searches_inside += inside;
     if (s->last.rows) search_whole(s, &reference->wholes.items[s->last.whole], inside);
     SC_EACH (const int, named, sc_wholes_named(reference, s->piece->parameter->name))
         if (!s->best.rows) search_whole(s, &reference->wholes.items[*named], inside);
@@ -206,6 +242,7 @@ bool sc_place_by_value(sc_placer *placer, sc_piece *piece) {
                          : 1 + s.rows / 16; /* a block found later grows back up */
         s.row += height;
     }
+    sc_arena_free(&s.scratch);
     return piece->map.count > 0;
 }
 

@@ -57,7 +57,8 @@ sc_pieces sc_pieces_of(sc_arena *arena, const sc_trace *trace, const sc_record *
     order_by_calls(arena, trace, record, &pieces);
     SC_EACH (const sc_step, step, &record->steps)
         SC_EACH (const sc_entry, entry, &step->entries) {
-            if ((entry->moment != SC_AT_WEIGHT && entry->moment != SC_AT_GRAD) ||
+            if ((entry->moment != SC_AT_WEIGHT && entry->moment != SC_AT_GRAD &&
+                 entry->moment != SC_AT_BANDS) ||
                 (size_t)entry->parameter >= pieces.count)
                 continue;
             SC_PUSH(arena, &pieces.items[entry->parameter]->tensors, entry);
@@ -80,8 +81,10 @@ sc_pieces sc_pieces_in_order(sc_arena *arena, const sc_pieces *pieces) {
 
 sc_layout sc_layout_new(sc_arena *arena, const sc_trace *trace) {
     sc_layout layout = {.trace = trace, .ranks = SC_NEW(arena, sc_pieces, trace->world)};
-    for (int rank = 0; rank < trace->world; rank++)
+    for (int rank = 0; rank < trace->world; rank++) {
         layout.ranks[rank] = sc_pieces_of(arena, trace, &trace->ranks[rank]);
+        sc_record_release(&trace->ranks[rank]);
+    }
     return layout;
 }
 

@@ -45,11 +45,17 @@ typedef struct sc_whole {
     sc_values start;
     uint64_t hash; /* of the starting values and their shape */
     bool constant, stirred, used, sketched;
+    bool outlined; /* then `start` reads as zeros: see outline.h */
+    struct sc_read {
+        const struct sc_edges *edges;
+        const uint8_t *signs;
+    } *read;               /* so far */
     bool table;            /* it may be a vocabulary, and so be padded: the first, last or largest matrix */
     const sc_piece *first; /* on the lowest rank */
 } sc_whole;
 
 typedef struct {
+    sc_arena *arena;
     sc_layout layout;
     SC_VEC(sc_whole) wholes;   /* in the order of calls */
     sc_table by_name, by_hash; /* to sc_ids */

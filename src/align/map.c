@@ -72,7 +72,7 @@ sc_map sc_map_slice(sc_arena *arena, int whole, const sc_shape *shape, int axis,
     return map;
 }
 
-static sc_block sub_block(const sc_block *block, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+sc_block sc_block_part(const sc_block *block, int64_t row, int64_t rows, int64_t column, int64_t columns) {
     sc_block part = *block;
     part.rows = rows;
     part.columns = columns;
@@ -91,7 +91,7 @@ sc_map sc_map_clip(sc_arena *arena, const sc_map *map, int64_t first, int64_t co
             int64_t rows = 1;
             if (to - from == block->columns)
                 rows = SC_MIN(block->rows, (end - block->columns) / block->row_stride + 1) - row;
-            if (from < to) SC_PUSH(arena, &clipped, sub_block(block, row, rows, from, to - from));
+            if (from < to) SC_PUSH(arena, &clipped, sc_block_part(block, row, rows, from, to - from));
             row += rows;
         }
     }

@@ -25,6 +25,8 @@ static inline sc_block sc_block_run(int whole, int64_t first, int64_t at, int64_
     return (sc_block){whole, 1, count, first, count, at, count, 1};
 }
 
+sc_block sc_block_part(const sc_block *block, int64_t row, int64_t rows, int64_t column, int64_t columns);
+
 /* Appends one element, extending the last block where it continues it. */
 void sc_map_extend(sc_arena *arena, sc_map *map, int64_t index, sc_place place);
 /* The map of a declared part: `ranges` as in docs/traces.md, else a run from `first`, else all of the whole.

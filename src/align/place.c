@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "align/outline.h"
+
 int64_t sc_row_length(const sc_shape *shape) {
     enum { SHORTEST = 4 };
     int64_t count = SC_MAX(sc_shape_count(shape), 1);
@@ -35,23 +37,31 @@ sc_map sc_map_shard(sc_arena *arena, const sc_whole *whole, const sc_shape *part
                         size);
 }
 
-bool sc_map_fits(const sc_reference *reference, const sc_piece *piece, const sc_map *map) {
+static bool has_values(const sc_whole *whole, const sc_piece *piece, sc_block *block) {
     sc_values own = sc_entry_values(&piece->parameter->start);
+    sc_diff diff = sc_map_measure(&(sc_map){block, 1, 1}, block->whole, &whole->start, &own);
+    return !diff.non_finite_mismatch &&
+           sqrt(diff.diff2) <= sc_cast_error(whole->start.tensor.dtype, own.tensor.dtype) * sqrt(diff.ref2);
+}
+
+bool sc_map_fits(const sc_reference *reference, const sc_piece *piece, const sc_map *map) {
+    sc_arena scratch = {0};
+    const uint8_t *signs = NULL;
+    bool fits = true;
     SC_EACH (sc_block, block, map) {
-        const sc_values *theirs = &reference->wholes.items[block->whole].start;
-        sc_diff diff = sc_map_measure(&(sc_map){block, 1, 1}, block->whole, theirs, &own);
-        double allowed = theirs->tensor.dtype == own.tensor.dtype
-                             ? 0
-                             : sc_dtypes[sc_coarser(theirs->tensor.dtype, own.tensor.dtype)].roundoff;
-        if (diff.non_finite_mismatch || sqrt(diff.diff2) > allowed * sqrt(diff.ref2)) return false;
+        const sc_whole *whole = &reference->wholes.items[block->whole];
+        if (whole->outlined && !signs) signs = sc_signs_of(&scratch, sc_piece_start(piece));
+        if (fits && !whole->outlined) fits = has_values(whole, piece, block);
+        for (int64_t row = 0; fits && whole->outlined && row < block->rows; row++)
+            fits = !piece->constant &&
+                   sc_sign_run(reference, signs, block, row, block->columns) == block->columns;
     }
-    return true;
+    sc_arena_free(&scratch);
+    return fits;
 }
 
 sc_placer sc_placer_new(sc_arena *arena, const sc_reference *reference) {
-    return (sc_placer){.arena = arena,
-                       .reference = reference,
-                       .edges = SC_NEW(arena, struct sc_edges *, reference->wholes.count)};
+    return (sc_placer){.arena = arena, .reference = reference};
 }
 
 static bool is_open(const sc_piece *piece) {

@@ -8,8 +8,7 @@
 typedef struct {
     sc_arena *arena;
     const sc_reference *reference;
-    struct sc_edges **edges; /* by whole, read when first needed */
-    bool any_values;         /* go by shapes and names alone */
+    bool any_values; /* go by shapes and names alone */
     /* For the rank at hand: */
     sc_pieces by_id, in_order;
     sc_table claims;       /* places that a piece has taken, so that equal wholes are dealt out in turn */
@@ -25,7 +24,8 @@ bool sc_place_by_value(sc_placer *placer, sc_piece *piece);
 bool sc_place_after_matrix(sc_placer *placer, sc_piece *piece);
 bool sc_place_by_neighbours(sc_placer *placer, sc_piece *piece);
 
-/* Whether the piece's starting values are the reference's under this map, to the coarser of their types. */
+/* Whether the piece's starting values are the reference's under this map, to the coarser of their types. Of
+ * an outline, only the signs can be held against them. */
 bool sc_map_fits(const sc_reference *reference, const sc_piece *piece, const sc_map *map);
 /* The one axis on which `part` is shorter than `whole`; -1 if they differ otherwise, or not at all. */
 int sc_split_axis(const sc_shape *part, const sc_shape *whole);

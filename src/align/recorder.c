@@ -210,6 +210,7 @@ static sc_status write_close(void *context, sc_error *err) {
     if (recorder->failed)
         return sc_fail(err, SC_ERR_IO, NULL, "the record cannot be closed: part of it was not written");
     SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
+    SC_TRY(sc_sketching_close(recorder, err));
     return sc_writer_close(recorder->writer, recorder->plan.run, recorder->world, err);
 }
 

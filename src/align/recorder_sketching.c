@@ -1,16 +1,28 @@
 /* What a recorder keeps of each tensor, in a run that is too large to record in full. */
 #include <inttypes.h>
-#include <sys/mman.h>
 
+#include "align/bands.h"
 #include "align/recorder_state.h"
 #include "align/sketch.h"
 
-/* A piece that is no larger than its sketch is kept as it is. So is a small whole: alignment may need its
- * gradient's values. */
-enum { SKETCH_BYTES = SC_BUCKETS * sizeof(float), SMALLEST_WHOLE = 4096, LARGEST_QUEUED = 1 << 20 };
+enum { LARGEST_QUEUED = 1 << 20 };
+
+/* The head of a tensor is its first values. Those around a dropout show whether ranks draw the same mask. */
+enum { HEAD_VALUES = 8192, MOST_HEADED = 6 };
+
+static void choose_headed(sc_recorder *recorder) {
+    if (!recorder->placer.reference) return;
+    const sc_record *record = &recorder->reference->ranks[0];
+    SC_EACH (const sc_pass, pass, &record->passes)
+        SC_EACH (const int, id, &pass->random_modules)
+            if (recorder->headed.count < MOST_HEADED)
+                *SC_TABLE_ITEM(&recorder->arena, &recorder->headed,
+                               sc_hash_string(record->modules.items[*id].name), bool) = true;
+}
 
 static sc_status begin(sc_recorder *recorder, sc_error *err) {
     recorder->sketching = true;
+    choose_headed(recorder);
     recorder->sketcher.writer = recorder->writer;
     for (const char *name = recorder->plan.focus; name && *name; name += strcspn(name, "\n") + 1) {
         sc_table_put(&recorder->arena, &recorder->focus, sc_hash_bytes(name, strcspn(name, "\n")), recorder);
@@ -33,104 +45,42 @@ sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err) {
     return twin_of_full ? SC_OK : begin(recorder, err);
 }
 
-static bool could_be_sketched(const sc_tensor *start, const sc_shape *whole) {
-    return sc_can_sketch(start->dtype) && sc_tensor_bytes(start) > SKETCH_BYTES && !sc_is_vector(whole) &&
-           sc_shape_count(whole) >= SMALLEST_WHOLE;
-}
-
 sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err) {
     const sc_plan *plan = &recorder->plan;
     if (recorder->sketching || recorder->reference || recorder->chose_trace) return SC_OK;
     recorder->chose_trace = true;
     double bytes = 0;
     SC_EACH (const sc_parameter, parameter, &recorder->record.parameters)
-        if (could_be_sketched(&parameter->start.tensor, &parameter->whole))
+        if (sc_could_be_sketched(&parameter->start.tensor, &parameter->whole))
             bytes += (double)sc_tensor_bytes(&parameter->start.tensor);
     bool large = bytes * recorder->world * (double)(2 * plan->steps + 1) > sc_full_trace_limit();
-    return sc_equal(plan->trace, "sketch") || (large && sc_equal(plan->trace, "auto")) ? begin(recorder, err)
-                                                                                       : SC_OK;
+    return sc_starts_with(plan->trace ? plan->trace : "", "sketch") ||
+                   (large && sc_equal(plan->trace, "auto"))
+               ? begin(recorder, err)
+               : SC_OK;
 }
 
-static bool is_in_focus(const sc_recorder *recorder, int64_t module) {
-    if (module < 0 || (size_t)module >= recorder->record.modules.count) return false;
-    return sc_table_get(&recorder->focus, sc_hash_string(recorder->record.modules.items[module].name)) !=
-           NULL;
+static void *entry_for_module(const sc_recorder *recorder, const sc_table *by_name, int64_t module) {
+    if (!by_name->count || module < 0 || (size_t)module >= recorder->record.modules.count) return NULL;
+    return sc_table_get(by_name, sc_hash_string(recorder->record.modules.items[module].name));
+}
+
+bool sc_sketching_in_focus(const sc_recorder *recorder, int64_t module) {
+    return entry_for_module(recorder, &recorder->focus, module) != NULL;
+}
+
+static bool wants_head(const sc_recorder *recorder, int64_t module) {
+    const bool *wanted = entry_for_module(recorder, &recorder->headed, module);
+    return wanted && *wanted && sc_writer_step(recorder->writer) == 1;
 }
 
 static bool is_detailed(const sc_recorder *recorder, int64_t module) {
-    return sc_writer_step(recorder->writer) == recorder->plan.focus_step && is_in_focus(recorder, module);
+    return sc_writer_step(recorder->writer) == recorder->plan.focus_step &&
+           sc_sketching_in_focus(recorder, module);
 }
 
 bool sc_recorder_sketches(const sc_recorder *recorder, int module) {
-    return recorder->sketching && !is_detailed(recorder, module);
-}
-
-void sc_sketching_let_go(sc_steered_parameter *steered) {
-    if (steered->held.data) munmap((void *)steered->held.data, steered->held.size);
-    steered->held = (sc_bytes){0};
-}
-
-bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start,
-                       sc_steered_parameter *steered) {
-    size_t bytes = sc_tensor_bytes(start);
-    if (!recorder->sketching || !recorder->reference || !sc_can_sketch(start->dtype) ||
-        bytes <= SKETCH_BYTES || sc_is_constant(start))
-        return false;
-    /* Shared, because alignment releases the pages that it has read, and private ones would be lost. */
-    void *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (copy == MAP_FAILED) return false;
-    steered->held = (sc_bytes){memcpy(copy, start->data, bytes), bytes};
-    sc_writer_put_type_and_shape(line, start);
-    sc_json_put_string(line, "hash",
-                       sc_format(&recorder->scratch, "%016" PRIx64, sc_trace_hash(start, false)));
-    sc_json_put_bool(line, "absent", true);
-    return true;
-}
-
-static void put_map(sc_text *line, const sc_map *map) {
-    sc_json_open(line, "map", '[');
-    SC_EACH (const sc_block, b, map) {
-        const int64_t numbers[] = {b->whole,      b->rows, b->columns,       b->first,
-                                   b->row_stride, b->at,   b->at_row_stride, b->at_column_stride};
-        for (size_t i = 0; i < SC_COUNT(numbers); i++) sc_json_put_integer(line, NULL, numbers[i]);
-    }
-    sc_json_close(line, ']');
-}
-
-static bool is_held_in_focus(const sc_recorder *recorder, const sc_piece *piece) {
-    for (size_t i = 0; recorder->focus.count && i < recorder->record.modules.count; i++)
-        SC_EACH (const int, id, &recorder->record.modules.items[i].parameters)
-            if (*id == piece->parameter->id && is_in_focus(recorder, (int64_t)i)) return true;
-    return false;
-}
-
-sc_status sc_sketching_place(sc_recorder *recorder, const sc_piece *piece, sc_text *line, sc_error *err) {
-    const sc_parameter *parameter = piece->parameter;
-    const sc_reference *reference = recorder->placer.reference;
-    sc_steered_parameter *steered = &recorder->parameters.items[parameter->id];
-    const sc_tensor *start = sc_piece_start(piece);
-    if (!recorder->sketching) return SC_OK;
-    bool found = reference && steered->held.data && piece->placement == SC_BY_VALUE &&
-                 sc_map_count(&piece->map, -1) == sc_tensor_count(start) &&
-                 sc_map_fits(reference, piece, &piece->map);
-    if (found) {
-        put_map(line, &piece->map);
-        steered->keys = piece->map;
-        SC_EACH (const sc_block, block, &piece->map) {
-            const sc_whole *whole = &reference->wholes.items[block->whole];
-            if (!whole->sketched) steered->keys = (sc_map){0};
-        }
-    } else if (!(reference && piece->map.count) && !piece->constant &&
-               could_be_sketched(start, &parameter->whole) && !is_held_in_focus(recorder, piece)) {
-        /* A reference or twin is its own measure. A test's weight that is nowhere in it only has to stay
-         * small. */
-        steered->keys = sc_map_declared(&recorder->arena, 0, &parameter->whole, &parameter->start);
-    }
-    sc_json_put_bool(line, "sketched", steered->keys.count > 0);
-    if (steered->held.data && reference && !found)
-        SC_TRY(sc_writer_put_tensor(recorder->writer,
-                                    sc_format(&recorder->scratch, "start:%s", parameter->name), start, err));
-    return SC_OK;
+    return recorder->sketching && !is_detailed(recorder, module) && !wants_head(recorder, module);
 }
 
 static bool wants_backward(sc_recorder *recorder, int64_t pass, const sc_tensor *tensor) {
@@ -162,6 +112,43 @@ static sc_map keys_of_parameter(sc_recorder *recorder, const sc_json *fields, co
                        sc_json_integer(sc_json_get(fields, "first"), 0), sc_tensor_count(tensor));
 }
 
+/* The same fields, for another phase. */
+static const char *with_phase(sc_recorder *recorder, const sc_json *fields, sc_moment moment) {
+    sc_text text = {.arena = &recorder->scratch};
+    sc_json_open(&text, NULL, '{');
+    sc_json_put_string(&text, "phase", sc_moment_names[moment]);
+    SC_JSON_EACH (field, fields)
+        if (!sc_equal(field->key, "phase")) sc_json_put_value(&text, field->key, field);
+    sc_json_close(&text, '}');
+    return text.data;
+}
+
+static sc_status write_bands(sc_recorder_call *call, const sc_json *fields, const sc_sketch_order *of_all,
+                             sc_error *err) {
+    sc_recorder *recorder = call->recorder;
+    size_t id = (size_t)sc_json_integer(sc_json_get(fields, "parameter"), -1);
+    sc_sketch_order order = {
+        with_phase(recorder, fields, SC_AT_BANDS), sc_format(&recorder->scratch, "bands:%s", of_all->label),
+        sc_map_bands(&recorder->scratch, &of_all->keys, recorder->parameters.items[id].keyed_to,
+                     &recorder->record.parameters.items[id].whole),
+        SC_BAND_BUCKETS};
+    if (!order.keys.count || order.keys.count > SC_CUDA_RESULT_BYTES / sizeof(sc_cuda_sketch)) return SC_OK;
+    return sc_sketcher_write(&recorder->sketcher, &order, call->tensor, call->location, err);
+}
+
+static sc_status write_head(sc_recorder_call *call, const sc_json *fields, int64_t module, sc_error *err) {
+    sc_recorder *recorder = call->recorder;
+    sc_tensor head = {
+        call->tensor->data, call->tensor->dtype, {1, {SC_MIN(sc_tensor_count(call->tensor), HEAD_VALUES)}}};
+    sc_sketch_order order = {with_phase(recorder, fields, SC_AT_HEAD), "head"};
+    if (sc_equal(sc_json_string(sc_json_get(fields, "role"), ""), "out"))
+        *(bool *)entry_for_module(recorder, &recorder->headed, module) = false;
+    if (!sc_location_is_contiguous(call->tensor, call->location)) return SC_OK;
+    if (call->location) return sc_sketcher_write(&recorder->sketcher, &order, &head, call->location, err);
+    SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
+    return sc_recorder_write(recorder, order.fields, NULL, &head, err);
+}
+
 sc_status sc_sketching_write(sc_recorder_call *call, sc_error *err) {
     sc_recorder *recorder = call->recorder;
     const sc_tensor *tensor = call->tensor;
@@ -171,90 +158,19 @@ sc_status sc_sketching_write(sc_recorder_call *call, sc_error *err) {
     int64_t module = sc_json_integer(sc_json_get(fields, "module"), -1);
     sc_sketch_order order = {call->text, sc_recorder_label(recorder, fields), .buckets = SC_BUCKETS};
     call->changed = true; /* the tensor is dealt with */
+    if (sc_equal(phase, "forward") && wants_head(recorder, module))
+        SC_TRY(write_head(call, fields, module, err));
     if (module < 0)
         order.keys = keys_of_parameter(recorder, fields, tensor);
     else if (!is_detailed(recorder, module) &&
              !order_activation(recorder, fields, sc_equal(phase, "backward"), tensor, &order))
         return SC_OK;
+    if (order.keys.count && sc_equal(phase, "grad") && sc_writer_step(recorder->writer) == SC_BANDED_STEP)
+        SC_TRY(write_bands(call, fields, &order, err));
     bool small = call->location && sc_tensor_bytes(tensor) <= LARGEST_QUEUED &&
                  sc_location_is_contiguous(tensor, call->location);
     if (order.keys.count || small)
         return sc_sketcher_write(&recorder->sketcher, &order, tensor, call->location, err);
     call->changed = false;
     return sc_sketcher_flush(&recorder->sketcher, err);
-}
-
-/* Sets the call's `changed` if its tensor can be worked on where it lies. */
-static sc_status find_kernels(sc_recorder_call *call, sc_dtype dtype, sc_error *err) {
-    if (!call->recorder->sketching || !sc_can_sketch(dtype)) return SC_OK;
-    return sc_sketcher_reaches(&call->recorder->sketcher, call->location, &call->changed, err);
-}
-
-static sc_status write_from_device(void *context, sc_error *err) {
-    sc_recorder_call *call = context;
-    SC_TRY(find_kernels(call, call->tensor->dtype, err));
-    return call->changed ? sc_sketching_write(call, err) : SC_OK;
-}
-
-sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
-                                    const sc_location *location, bool *done, sc_error *err) {
-    return sc_recorder_run_and_tell(
-        write_from_device, &(sc_recorder_call){recorder, fields, tensor, .location = location}, done, err);
-}
-
-static sc_status fill_on_device(void *context, sc_error *err) {
-    sc_recorder_call *call = context;
-    sc_recorder *recorder = call->recorder;
-    const sc_steered_parameter *steered = NULL;
-    SC_TRY(find_kernels(call, call->values->dtype, err));
-    if (!call->changed) return SC_OK;
-    SC_TRY(sc_recorder_steered(call, &steered, err));
-    sc_fills fills =
-        sc_stand_in_fills(&recorder->scratch, &steered->steering, sc_writer_step(recorder->writer),
-                          call->first, sc_tensor_count(call->values));
-    SC_EACH (const sc_fill, fill, &fills) {
-        sc_patches patches = sc_block_patches(&recorder->scratch, &fill->block, call->values, call->location);
-        SC_EACH (const sc_patch, patch, &patches)
-            SC_TRY(sc_cuda_fill(recorder->sketcher.cuda, call->location->stream, patch, call->values->dtype,
-                                fill->seed, fill->size, err));
-    }
-    return SC_OK;
-}
-
-sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int64_t first,
-                                      sc_tensor *gradient, const sc_location *location, bool *done,
-                                      sc_error *err) {
-    return sc_recorder_run_and_tell(fill_on_device,
-                                    &(sc_recorder_call){recorder, .values = gradient, .location = location,
-                                                        .parameter = parameter, .first = first},
-                                    done, err);
-}
-
-static sc_status nudge_on_device(void *context, sc_error *err) {
-    sc_recorder_call *call = context;
-    sc_recorder *recorder = call->recorder;
-    const sc_tensor *values = call->values;
-    SC_TRY(find_kernels(call, values->dtype, err));
-    if (!call->changed) return SC_OK;
-    return sc_cuda_nudge(recorder->sketcher.cuda, call->location->stream,
-                         &(sc_patch){values->data, 1, sc_tensor_count(values)}, values->dtype,
-                         (uint32_t)sc_hash_pair((uint64_t)recorder->plan.twin, recorder->nudges++),
-                         (float)(2 * sc_dtypes[sc_coarser(values->dtype, call->compute)].roundoff), err);
-}
-
-sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype compute, sc_tensor *contiguous,
-                                   const sc_location *location, bool *done, sc_error *err) {
-    return sc_recorder_run_and_tell(
-        nudge_on_device,
-        &(sc_recorder_call){recorder, .values = contiguous, .location = location, .compute = compute}, done,
-        err);
-}
-
-bool sc_recorder_keeps_start(const sc_recorder *recorder, int parameter) {
-    if ((size_t)parameter >= recorder->parameters.count) return false;
-    const sc_steered_parameter *steered = &recorder->parameters.items[parameter];
-    bool keeps = steered->placed && !steered->pinned.count;
-    SC_EACH (const sc_block, block, &steered->steering.map)
-        keeps &= !steered->steering.treatments[block->whole].stirred;
-    return keeps;
 }

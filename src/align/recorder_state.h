@@ -1,4 +1,4 @@
-/* What recorder.c, which records, shares with recorder_steering.c and recorder_sketching.c. */
+/* What recorder.c, which records, shares with the other recorder_*.c files. */
 #ifndef SC_ALIGN_RECORDER_STATE_H
 #define SC_ALIGN_RECORDER_STATE_H
 
@@ -14,8 +14,9 @@ typedef struct {
     bool placed;
     sc_steering steering;
     sc_map pinned;
-    sc_map keys;   /* the places that its sketches follow; empty if it is kept in full */
-    sc_bytes held; /* its starting values, until it is known whether the reference has them */
+    sc_map keys;              /* the places that its sketches follow; empty if it is kept in full */
+    const sc_whole *keyed_to; /* NULL if those are places in its own whole */
+    sc_bytes held;            /* its starting values, until it is known what must be kept of them */
 } sc_steered_parameter;
 
 struct sc_recorder {
@@ -36,7 +37,8 @@ struct sc_recorder {
     uint64_t nudges;
     bool sketching, chose_trace;
     sc_sketcher sketcher;
-    sc_table focus, backward_seen; /* by module name, and by pass */
+    sc_table focus, headed; /* by module name; the latter to whether its heads are still to be written */
+    sc_table backward_seen; /* by pass */
 };
 
 /* The arguments of any one call. */
@@ -69,11 +71,15 @@ const char *sc_recorder_label(sc_recorder *recorder, const sc_json *fields);
 /* A test or a twin keeps sketches if its reference did. A reference chooses once its parameters are known. */
 sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err);
 sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err);
+bool sc_sketching_in_focus(const sc_recorder *recorder, int64_t module); /* of a closer look */
+bool sc_could_be_sketched(const sc_tensor *start, const sc_shape *whole);
 /* True if it keeps the starting values in memory for now, and has said so on the open `parameter` line. */
 bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start,
                        sc_steered_parameter *steered);
 void sc_sketching_let_go(sc_steered_parameter *steered);
-/* Adds to the open `placed` line. */
+/* Writes the starting values that a reference still holds, as it does if it never trains them. */
+sc_status sc_sketching_close(sc_recorder *recorder, sc_error *err);
+/* Ends the open `placed` line, and writes what must be kept of the starting values. */
 sc_status sc_sketching_place(sc_recorder *recorder, const sc_piece *piece, sc_text *line, sc_error *err);
 /* Sets the call's `changed` unless the tensor is still to be written in full. */
 sc_status sc_sketching_write(sc_recorder_call *call, sc_error *err);

@@ -24,12 +24,10 @@ static sc_status write_placed(sc_recorder *recorder, const sc_piece *piece, cons
     sc_text *line = sc_writer_begin(recorder->writer, "placed", NULL);
     sc_json_put_integer(line, "parameter", piece->parameter->id);
     sc_json_put_bool(line, "stirred", stirred);
-    sc_json_put_bool(line, "sure", piece->placement != SC_BY_GUESS);
     sc_json_put_string(line, "key",
                        sc_format(&recorder->scratch, "%016" PRIx64,
                                  sc_steering_key(steering, sc_tensor_count(sc_piece_start(piece)))));
-    SC_TRY(sc_sketching_place(recorder, piece, line, err));
-    return sc_writer_end(recorder->writer, err);
+    return sc_sketching_place(recorder, piece, line, err);
 }
 
 static sc_status place(void *context, sc_error *err) {

@@ -1,5 +1,6 @@
 /* Finds the whole parameters of a reference that may itself be parallel. */
 #include "align/layout.h"
+#include "trace/sketches.h"
 
 typedef struct {
     sc_arena *arena;
@@ -57,18 +58,49 @@ static int whole_of(builder *b, sc_piece *piece) {
     return wholes->items[variant];
 }
 
+/* It needs no values, so it is the same whether the reference kept them or their outline. */
+static uint64_t hash_of_parts(const sc_parts *parts, int whole) {
+    sc_arena scratch = {0};
+    sc_table seen = {0};
+    uint64_t hash = 0;
+    SC_EACH (const sc_part, part, parts) {
+        uint64_t region = sc_map_region(&part->map, whole);
+        if (!sc_table_get(&seen, region)) hash += sc_hash_pair(region, part->entry->hash);
+        sc_table_put(&scratch, &seen, region, &seen);
+    }
+    sc_arena_free(&scratch);
+    return hash;
+}
+
+static void join_start(sc_arena *arena, const sc_parts *parts, sc_whole *whole) {
+    const sc_parameter *first = whole->first->parameter;
+    sc_entry joined = {.tensor = {NULL, first->start.tensor.dtype, first->whole}, .hash = first->start.hash};
+    bool in_one = sc_tensor_count(&first->start.tensor) == sc_tensor_count(&joined.tensor);
+    if (whole->outlined) {
+        joined.tensor.data = in_one && first->start.absent ? first->start.tensor.data
+                                                           : sc_zeros(arena, sc_tensor_bytes(&joined.tensor));
+        whole->start = (sc_values){joined.tensor, 1, true};
+    } else {
+        sc_parts_join(arena, parts, whole->index, &first->whole, &whole->start);
+        whole->constant = whole->start.mapped ? whole->first->constant : sc_is_constant(&whole->start.tensor);
+    }
+    if (whole->sketched && !in_one)
+        joined.hash = hash_of_parts(parts, whole->index);
+    else if (!whole->start.mapped)
+        joined.hash = sc_trace_hash(&whole->start.tensor, false);
+    whole->hash = sc_start_hash(&joined);
+}
+
 static void finish_whole(sc_arena *arena, sc_reference *reference, sc_whole *whole) {
     sc_parts parts = sc_whole_parts(arena, &reference->layout, whole->index, SC_AT_START, 0);
-    sc_parts_join(arena, &parts, whole->index, &whole->first->parameter->whole, &whole->start);
-    sc_entry joined = {.tensor = whole->start.tensor, .hash = whole->first->parameter->start.hash};
-    if (!whole->start.mapped) joined.hash = sc_trace_hash(&joined.tensor, false);
-    whole->hash = sc_start_hash(&joined);
-    whole->constant = whole->start.mapped ? whole->first->constant : sc_is_constant(&joined.tensor);
     SC_EACH (const sc_part, part, &parts) {
         whole->stirred |= part->piece->parameter->stirred;
         whole->used |= part->piece->used;
         whole->sketched |= part->piece->parameter->sketched;
+        whole->outlined |= part->piece->parameter->outline != NULL;
     }
+    whole->read = SC_NEW(arena, struct sc_read, 1);
+    join_start(arena, &parts, whole);
     sc_ids *named = SC_TABLE_ITEM(arena, &reference->by_name, sc_hash_string(whole->name), sc_ids);
     sc_ids *alike = SC_TABLE_ITEM(arena, &reference->by_hash, whole->hash, sc_ids);
     SC_PUSH(arena, named, whole->index);
@@ -91,6 +123,7 @@ static void mark_tables(sc_reference *reference) {
 sc_reference *sc_reference_build(sc_arena *arena, const sc_trace *trace) {
     builder b = {.arena = arena, .reference = SC_NEW(arena, sc_reference, 1)};
     sc_reference *reference = b.reference;
+    reference->arena = arena;
     reference->layout = sc_layout_new(arena, trace);
     for (int rank = 0; rank < trace->world; rank++) {
         sc_pieces pieces = sc_pieces_in_order(arena, &reference->layout.ranks[rank]);

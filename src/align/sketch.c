@@ -56,28 +56,7 @@ bool sc_piece_keeps_its_keys(const sc_piece *piece) {
     return same;
 }
 
-bool sc_parts_borrow_start(sc_arena *scratch, const sc_reference *reference, sc_parts *parts) {
-    bool all = true;
-    SC_EACH (const sc_part, part, parts) all &= part->entry->absent && sc_piece_keeps_its_keys(part->piece);
-    sc_table known = {0};
-    for (size_t i = 0; !all && i < parts->count; i++) {
-        sc_part *part = &parts->items[i];
-        if (!part->entry->absent) continue;
-        sc_tensor *values = SC_TABLE_ITEM(scratch, &known, sc_start_hash(part->entry), sc_tensor);
-        sc_piece as_recorded = {.parameter = part->piece->parameter};
-        if (!values->data) {
-            *values = sc_tensor_new(scratch, part->entry->tensor.dtype, &part->entry->tensor.shape);
-            sc_place_as_recorded(scratch, reference, &as_recorded);
-        }
-        SC_EACH (sc_block, block, &as_recorded.map)
-            sc_map_gather(&(sc_map){block, 1, 1}, block->whole,
-                          &reference->wholes.items[block->whole].start.tensor, values);
-        part->values = (sc_values){*values, 1, false};
-    }
-    return !all;
-}
-
-static void add_blocks(sc_sketch *sketch, const sc_map *map, int whole, const sc_tensor *values) {
+void sc_sketch_add_map(sc_sketch *sketch, const sc_map *map, int whole, const sc_tensor *values) {
     SC_EACH (const sc_block, b, map) {
         char *data = (char *)values->data + b->first * (int64_t)sc_dtypes[values->dtype].size;
         if (b->whole != whole) continue;
@@ -97,7 +76,7 @@ static void add_scaled(sc_sketch *sum, const sc_sketch *term, double scale) {
 static void add_part(sc_arena *scratch, sc_sketch *sum, const sc_part *part, int whole, double scale) {
     if (!part->entry->absent) {
         sc_sketch own = {0};
-        add_blocks(&own, &part->map, whole, &part->values.tensor);
+        sc_sketch_add_map(&own, &part->map, whole, &part->values.tensor);
         add_scaled(sum, &own, part->values.scale / scale);
         return;
     }
@@ -212,7 +191,7 @@ static void read_sketch(const sc_map *map, int whole, const sc_values *values, i
     else if (values->stored)
         sc_sketch_add_stored(out, values->stored, 0, 1);
     else
-        add_blocks(out, map ? map : &(sc_map){&all, 1, 1}, whole, &values->tensor);
+        sc_sketch_add_map(out, map ? map : &(sc_map){&all, 1, 1}, whole, &values->tensor);
     for (int i = buckets; i < SC_BUCKETS; i++) out->buckets[i % buckets] += out->buckets[i];
 }
 

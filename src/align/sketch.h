@@ -14,10 +14,9 @@ uint64_t sc_reference_key(const sc_reference *reference);
 void sc_place_as_recorded(sc_arena *arena, const sc_reference *reference, sc_piece *piece);
 /* Whether a piece's sketches, and the starting values that it left to the reference, still fit its map. */
 bool sc_piece_keeps_its_keys(const sc_piece *piece);
-/* Fills in starting values that only the reference kept. False if that is needless: all are the reference's.
- */
-bool sc_parts_borrow_start(sc_arena *scratch, const sc_reference *reference, sc_parts *parts);
 
+/* Adds the values that a map puts in one whole. */
+void sc_sketch_add_map(sc_sketch *sketch, const sc_map *map, int whole, const sc_tensor *values);
 /* Adds up the parts into copies of the whole: each has a sketch, covers all of it, and reads as zeros.
  * There are as many as it takes for every different part to be in one. */
 sc_parts sc_sketch_copies(sc_arena *scratch, const sc_parts *parts, const sc_whole *whole);

@@ -142,7 +142,7 @@ sc_status sc_json_parse(sc_arena *arena, const char *text, size_t size, sc_json 
 
 const sc_json *sc_json_get(const sc_json *object, const char *key) {
     SC_JSON_EACH (child, object)
-        if (sc_equal(child->key, key)) return child;
+        if (child->key && child->key[0] == key[0] && strcmp(child->key, key) == 0) return child;
     return NULL;
 }
 

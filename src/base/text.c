@@ -172,6 +172,12 @@ size_t sc_scan_double(const char *text, size_t size, double *out) {
         size_t digits = end + 1 + (size_t)(text[end + 1] == '-' || text[end + 1] == '+');
         if (skip_digits(text, digits, size) > digits) end = skip_digits(text, digits, size);
     }
+    if (end == point && end - start <= 15) { /* an integer that a double holds exactly */
+        int64_t value = 0;
+        for (size_t i = start; i < end; i++) value = 10 * value + (text[i] - '0');
+        *out = text[0] == '-' ? -(double)value : (double)value;
+        return end;
+    }
     char copy[400];
     if (end >= sizeof copy) return 0;
     memcpy(copy, text, end);

@@ -31,7 +31,7 @@ static const sc_flag flags[] = {
     {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, check.timeout),
      "stop a launch that takes longer (default: no limit)"},
     {"--trace", "KIND", SC_FLAG_STRING, offsetof(options, check.trace),
-     "full, sketch, or auto: full while the traces are small (default)"},
+     "full, sketch, sketch+weights, or auto: full while small (default)"},
     {"--twins", "N", SC_FLAG_INTEGER, offsetof(options, check.twins),
      "reruns of the reference that measure its noise (default 1)"},
     {"--twin", "DIR", SC_FLAG_REPEATED, offsetof(options, stored_twins),

@@ -72,7 +72,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     if (!recording.plan.steer && (recording.plan.reference || recording.plan.twin))
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
                        "`--ref` and `--twin` are for steered runs");
-    if (!recording.plan.steer && sc_equal(recording.plan.trace, "sketch"))
+    if (!recording.plan.steer && sc_starts_with(recording.plan.trace, "sketch"))
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
                        "`--trace sketch` is for steered runs: only they know where each shard lies");
     if (recording.plan.watch_replicas && (recording.plan.steer || recording.plan.from_step))

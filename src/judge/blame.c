@@ -223,7 +223,7 @@ static void walk_back(sc_failure *failure) {
     if (sc_blame_forward(failure)) return;
     bool loss_wrong = !failure->loss.right && !failure->loss.by_weighting,
          weighted = weighted_by_batch(failure);
-    trial->forward_right = failure->loss.known && !loss_wrong && trial->limits.unit < 1e-6;
+    trial->forward_right = failure->loss.known && !loss_wrong && sc_is_wide(trial->limits.unit);
     for (size_t i = 0; i < failure->sites.count; i++) /* the last output that could be compared */
         if (!failure->sites.items[i].backward && failure->sites.items[i].output &&
             failure->sightings[i].type != SC_UNRELATED && !failure->sites.items[i].is_loss)

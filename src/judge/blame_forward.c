@@ -53,7 +53,7 @@ static bool is_forgiven(const sc_failure *f, size_t site) {
                              own[-1].ref.items[0]->hash == own->ref.items[0]->hash;
     if (only_feeds_the_loss && returned_as_it_is && f->loss.known && f->loss.right) return true;
     return (is_clean(&f->sightings[last]) || (only_feeds_the_loss && f->loss.known && f->loss.right)) &&
-           f->trial->limits.unit < 1e-6; /* in a wide type nothing real fades below the limit */
+           sc_is_wide(f->trial->limits.unit); /* in a wide type nothing real fades below the limit */
 }
 
 /* The start of the run of unreduced sums that leads up to a site, or -1. */

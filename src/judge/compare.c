@@ -43,8 +43,8 @@ static void check_twin_is_near(sc_trial *trial) {
         if (!trial->evidence[step].twin) continue;
         sc_loss ref = sc_loss_of(trial->ref, step, NULL),
                 twin = sc_loss_of(trial->evidence[step].twin->trace, step, NULL);
-        double limit =
-            trial->limits.unit < 1e-6 ? 1024 * fmax(trial->limits.unit, ref.unit) : 16 * trial->limits.unit;
+        double limit = sc_is_wide(trial->limits.unit) ? 1024 * fmax(trial->limits.unit, ref.unit)
+                                                      : 16 * trial->limits.unit;
         if (!(fabs(twin.mean - ref.mean) > limit * fmax(fabs(ref.mean), 1))) continue;
         SC_FIND(
             trial, SC_GAP, "unexplained", "loss", step, SC_PHASE_LOSS,
@@ -117,7 +117,7 @@ static void check_free_steps(sc_trial *trial) {
             const sc_gradient *gradient = &trial->evidence[step].gradients[whole];
             if (gradient->telling) errors[count++] = gradient->error / gradient->size;
         }
-        double typical = sc_median(errors, count), limit = trial->limits.unit < 1e-6 ? 0.02 : 0.25;
+        double typical = sc_median(errors, count), limit = sc_is_wide(trial->limits.unit) ? 0.02 : 0.25;
         if (typical <= limit) continue;
         sc_finding *finding = SC_FIND(trial, SC_GAP, "unexplained", NULL, step, SC_PHASE_GRAD,
                                       "the runs were only watched, and have parted by step %d: a bug, or "

@@ -23,6 +23,9 @@ typedef struct {
     bool test_twin;   /* the difference is small enough to be the noise of the test's own kernels */
     bool dropout_off; /* for that rerun: random numbers were drawn */
     bool unseeded;    /* and the reference does not repeat itself */
+    /* Where the reference kept only outlines of its starting weights: */
+    bool start_values; /* those are in question */
+    bool other_start;  /* and a pinned rerun needs them */
     /* With sketches: what to record in full, as in sc_plan. The verdict owns the texts; NULL if nothing. */
     const char *ref_focus, *test_focus;
     int focus_step;

@@ -2,23 +2,25 @@
  * faint one: while attention is nearly even, the values' gradient dwarfs the queries' and the keys'. */
 #include <math.h>
 
-#include "align/place.h"
+#include "align/bands.h"
 #include "judge/trial.h"
 
-enum { MOST_BANDS = 192, FEWEST_VALUES = 256 };
+enum { FEWEST_VALUES = 256 };
 
-static sc_diff measure_band(const sc_whole *whole, int axis, int band, int bands, const sc_values *ref,
-                            const sc_values *other) {
-    const int64_t *size = whole->start.tensor.shape.size;
-    int64_t first = size[axis] * band / bands, count = size[axis] * (band + 1) / bands - first;
-    sc_block block = axis ? (sc_block){whole->index, size[0], count, first, size[1], first, size[1], 1}
-                          : sc_block_run(whole->index, first * size[1], first * size[1], count * size[1]);
+static sc_diff measure_band(const sc_whole *whole, int band, const sc_values *ref, const sc_values *other) {
+    const sc_shape *shape = &ref->tensor.shape;
+    int64_t width = shape->size[1], first = whole->sketched ? band : sc_band_first(shape, band),
+            count = whole->sketched ? 1 : sc_band_first(shape, band + 1) - first;
+    sc_block block = sc_band_axis(shape) && !whole->sketched
+                         ? (sc_block){whole->index, shape->size[0], count, first, width, first, width, 1}
+                         : sc_block_run(whole->index, first * width, first * width, count * width);
     return sc_map_measure(&(sc_map){&block, 1, 1}, whole->index, ref, other);
 }
 
-static bool join(sc_arena *scratch, const sc_layout *layout, const sc_whole *whole, int step,
-                 sc_values *out) {
-    sc_parts parts = sc_whole_parts(scratch, layout, whole->index, SC_AT_GRAD, step);
+/* A gradient's values, or the sketches of its bands. */
+static bool join(sc_arena *scratch, const sc_layout *layout, const sc_whole *whole, sc_values *out) {
+    if (whole->sketched) return sc_gradient_bands(scratch, layout, whole, out);
+    sc_parts parts = sc_whole_parts(scratch, layout, whole->index, SC_AT_GRAD, SC_BANDED_STEP);
     SC_EACH (const sc_part, part, &parts)
         if (part->values.sketch || part->values.stored || part->values.scale != parts.items[0].values.scale)
             return false;
@@ -27,23 +29,22 @@ static bool join(sc_arena *scratch, const sc_layout *layout, const sc_whole *who
 }
 
 /* Only the error along the reference counts: noise, however lumpy, has little of that. */
-static bool check_axis(sc_trial *trial, int step, const sc_whole *whole, int axis, sc_arena *scratch) {
-    const sc_step_evidence *evidence = &trial->evidence[step];
+static bool check_whole(sc_trial *trial, const sc_whole *whole, sc_arena *scratch) {
+    const sc_step_evidence *evidence = &trial->evidence[SC_BANDED_STEP];
     const sc_gradient *gradient = &evidence->gradients[whole->index];
-    int bands = (int)SC_MIN(whole->start.tensor.shape.size[axis], MOST_BANDS), count = 0, faint[MOST_BANDS];
+    int bands = sc_band_count(&whole->start.tensor.shape), count = 0, faint[SC_MOST_BANDS];
     sc_values ref, twin, test;
-    if (!join(scratch, &trial->reference->layout, whole, step, &ref)) return true;
+    if (!join(scratch, &trial->reference->layout, whole, &ref)) return true;
     for (int band = 0; band < bands; band++)
-        if (16 * bands * measure_band(whole, axis, band, bands, &ref, &ref).ref2 <
-            gradient->size * gradient->size)
+        if (16 * bands * measure_band(whole, band, &ref, &ref).ref2 < gradient->size * gradient->size)
             faint[count++] = band;
-    if (4 * count < bands || !join(scratch, evidence->twin, whole, step, &twin) ||
-        !join(scratch, &trial->layout, whole, step, &test))
+    if (4 * count < bands || !join(scratch, evidence->twin, whole, &twin) ||
+        !join(scratch, &trial->layout, whole, &test))
         return true;
     sc_diff noise = {0}, error = {0};
     for (int i = 0; i < count; i++) {
-        sc_diff of_twin = measure_band(whole, axis, faint[i], bands, &ref, &twin),
-                of_test = measure_band(whole, axis, faint[i], bands, &ref, &test);
+        sc_diff of_twin = measure_band(whole, faint[i], &ref, &twin),
+                of_test = measure_band(whole, faint[i], &ref, &test);
         sc_diff_add(&noise, &of_twin);
         sc_diff_add(&error, &of_test);
     }
@@ -51,9 +52,10 @@ static bool check_axis(sc_trial *trial, int step, const sc_whole *whole, int axi
            limit = 2 * trial->limits.ratio * fmax(sc_diff_error(&noise), gradient->noise / gradient->size) *
                    hypot(1, evidence->weight_noise);
     if (error.count < FEWEST_VALUES || !(fabs(factor - 1) > limit)) return true;
-    sc_finding *finding = SC_FIND(trial, SC_FAILURE, "unexplained", whole->name, step, SC_PHASE_GRAD,
-                                  "the faint %s of its gradient are %.3g times the reference's",
-                                  axis ? "columns" : "rows", factor);
+    sc_finding *finding =
+        SC_FIND(trial, SC_FAILURE, "unexplained", whole->name, SC_BANDED_STEP, SC_PHASE_GRAD,
+                "the faint %s of its gradient are %.3g times the reference's",
+                sc_band_axis(&whole->start.tensor.shape) ? "columns" : "rows", factor);
     finding->error = fabs(factor - 1);
     finding->limit = limit;
     finding->next = "compare the code that reads this part of the output: in a fused attention weight, the "
@@ -63,16 +65,16 @@ static bool check_axis(sc_trial *trial, int step, const sc_whole *whole, int axi
 }
 
 /* Not in a vocabulary, whose faint rows all share the rounding of one probability. */
-bool sc_check_faint_parts(sc_trial *trial, int step) {
+bool sc_check_faint_parts(sc_trial *trial) {
     bool well = true;
-    if (trial->limits.unit < 1e-6 || !trial->evidence[step].twin) return true;
+    if (sc_is_wide(trial->limits.unit) || !trial->evidence[SC_BANDED_STEP].twin) return true;
     SC_EACH (const sc_whole, whole, &trial->reference->wholes) {
         const sc_shape *shape = &whole->start.tensor.shape;
-        if (!well || !whole->used || whole->table || whole->sketched || shape->axes != 2 ||
-            !trial->evidence[step].gradients[whole->index].telling)
+        if (!well || !whole->used || whole->table || shape->axes != 2 ||
+            !trial->evidence[SC_BANDED_STEP].gradients[whole->index].telling)
             continue;
         sc_arena scratch = {0};
-        well = check_axis(trial, step, whole, shape->size[1] > shape->size[0], &scratch);
+        well = check_whole(trial, whole, &scratch);
         sc_arena_free(&scratch);
     }
     return well;

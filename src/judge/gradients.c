@@ -218,7 +218,8 @@ static void set_limits(sc_trial *trial, int step, double *samples) {
                nearby = neighbours_size(trial, evidence->gradients, whole);
         g->noise = hypot(fmax(g->noise, relative * g->size), summing * g->size);
         if (!trial->has_twin)
-            g->noise = limits->assumed_noise * fmax(g->size, (limits->unit < 1e-6 ? 0.25 : 0.02) * nearby);
+            g->noise =
+                limits->assumed_noise * fmax(g->size, (sc_is_wide(limits->unit) ? 0.25 : 0.02) * nearby);
         g->telling = g->size > 0 && g->noise < fmin(SC_MOSTLY_NOISE, 1 / limits->ratio) * g->size;
         g->limit =
             limits->ratio * sc_few_values_allowance(sc_whole_count(sc_trial_whole(trial, whole))) * g->noise;
@@ -227,7 +228,7 @@ static void set_limits(sc_trial *trial, int step, double *samples) {
         /* A vector far noisier than the matrices was summed over tokens in the narrow type itself. Such a sum
          * stalls as it grows, by an amount that depends on how many tokens a rank has, and a twin stalls
          * alike. */
-        if (limits->unit > 1e-6 && trial->has_twin &&
+        if (!sc_is_wide(limits->unit) && trial->has_twin &&
             sc_is_vector(&sc_trial_whole(trial, whole)->start.tensor.shape) &&
             g->noise > 4 * fmax(typical, limits->unit) * g->size)
             g->limit *= 3;

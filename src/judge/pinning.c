@@ -4,7 +4,9 @@
 
 #include "align/align.h"
 #include "align/place.h"
+#include "align/start.h"
 #include "judge/settings.h"
+#include "judge/trial.h"
 
 typedef struct {
     sc_arena *arena;
@@ -142,15 +144,19 @@ static void put_run_settings(pinner *p) {
 }
 
 static bool starts_elsewhere(const pinner *p) {
-    for (int rank = 0; rank < p->target->trace->world; rank++)
-        SC_EACH (sc_piece *const, piece, &p->target->ranks[rank])
-            if ((*piece)->used && !sc_map_fits(p->source, *piece, &(*piece)->map)) return true;
-    return false;
+    bool differs = false;
+    SC_EACH (const sc_whole, whole, &p->source->wholes) {
+        sc_arena scratch = {0};
+        sc_parts parts = sc_start_parts(&scratch, p->target, whole->index);
+        differs = differs || sc_start_error(&scratch, p->source, p->target, whole, &parts) != 0;
+        sc_arena_free(&scratch);
+    }
+    return differs;
 }
 
 static sc_pinning write_pins(pinner *p) {
     const sc_trace *source = p->source->layout.trace, *target = p->target->trace;
-    bool weights = p->wanted & SC_PIN_WEIGHTS && (p->test || starts_elsewhere(p));
+    bool weights = p->wanted & SC_PIN_WEIGHTS && !source->outlined && (p->test || starts_elsewhere(p));
     const sc_batch_pins *batches =
         p->wanted & SC_PIN_BATCHES ? sc_batch_pins_new(p->arena, source, target, p->test) : NULL;
     sc_module_differences differences = {0};

@@ -13,13 +13,17 @@ static const sc_pass *first_random_pass(const sc_trace *trace, const sc_record *
     return NULL;
 }
 
-static const sc_entry *find_forward(const sc_record *record, const char *name, bool output) {
+static const sc_entry *find_tensor(const sc_record *record, sc_moment moment, const char *name, bool output) {
     SC_EACH (const sc_entry, entry, &record->steps.items[0].entries)
-        if (entry->moment == SC_AT_FORWARD && entry->output == output &&
-            record->passes.items[entry->pass].has_gradient &&
+        if (entry->moment == moment && entry->output == output &&
+            (moment == SC_AT_HEAD || record->passes.items[entry->pass].has_gradient) &&
             sc_equal(record->modules.items[entry->module].name, name))
             return entry;
     return NULL;
+}
+
+static const sc_entry *find_forward(const sc_record *record, const char *name, bool output) {
+    return find_tensor(record, SC_AT_FORWARD, name, output);
 }
 
 /* How many elements both ranks dropped, over how many either did; -1 if too few were dropped to tell. */
@@ -38,16 +42,18 @@ static double mask_agreement(const sc_entry *const in[2], const sc_entry *const 
 static bool is_split(const sc_trial *trial, const sc_entry *own, const sc_module *module) {
     const sc_entry *theirs =
         trial->ref->world == 1 ? find_forward(&trial->ref->ranks[0], module->name, true) : NULL;
-    return theirs && 1.5 * (double)sc_tensor_count(&own->tensor) * sc_micro_batches(trial->test, 1) *
-                             trial->evidence[1].data_groups <
-                         (double)sc_tensor_count(&theirs->tensor) * sc_micro_batches(trial->ref, 1);
+    return own && theirs &&
+           1.5 * (double)sc_tensor_count(&own->tensor) * sc_micro_batches(trial->test, 1) *
+                   trial->evidence[1].data_groups <
+               (double)sc_tensor_count(&theirs->tensor) * sc_micro_batches(trial->ref, 1);
 }
 
 static bool check_stream(sc_trial *trial, const sc_record *const pair[2], const sc_module *module) {
     const sc_entry *in[2], *out[2];
     for (int i = 0; i < 2; i++) {
-        in[i] = find_forward(pair[i], module->name, false);
-        out[i] = find_forward(pair[i], module->name, true);
+        sc_moment moment = pair[i]->sketched ? SC_AT_HEAD : SC_AT_FORWARD;
+        in[i] = find_tensor(pair[i], moment, module->name, false);
+        out[i] = find_tensor(pair[i], moment, module->name, true);
         if (!in[i] || !out[i] || !sc_shape_equal(&in[i]->tensor.shape, &out[0]->tensor.shape) ||
             !sc_shape_equal(&out[i]->tensor.shape, &out[0]->tensor.shape))
             return true;
@@ -56,7 +62,7 @@ static bool check_stream(sc_trial *trial, const sc_record *const pair[2], const 
     bool replicated = in[0]->hash == in[1]->hash;
     if (agreement < 0 || replicated == (agreement == 1)) return true;
     /* The terms of a sum rightly share a mask. Copies that part show in the gradients, which convict. */
-    if (!replicated && !is_split(trial, out[0], module)) return true;
+    if (!replicated && !is_split(trial, find_forward(pair[0], module->name, true), module)) return true;
     sc_finding *finding = SC_FIND(trial, replicated ? SC_OMEN : SC_PROOF, "dropout_seed_wrong_group",
                                   sc_module_name(module), 1, SC_PHASE_FORWARD,
                                   replicated ? "ranks drop different elements of one replicated activation"
@@ -123,7 +129,7 @@ static double twin_error(const sc_trial *trial, const sc_record *record, const s
 /* Without a seed a twin draws other masks, and would pass their effect off as rounding. */
 static bool twin_drew_alike(const sc_trial *trial, const sc_record *record, const sc_module *module) {
     if (!trial->twins.count) return true;
-    double growth = trial->limits.unit < 1e-6 ? 1024 : 16;
+    double growth = sc_is_wide(trial->limits.unit) ? 1024 : 16;
     return twin_error(trial, record, module, true) <=
            growth * fmax(twin_error(trial, record, module, false), trial->limits.unit);
 }

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "align/bands.h"
 #include "align/sketch.h"
 
 /* How many wholes, in the order of calls, are recorded in full before and after a suspect one. */
@@ -138,10 +139,33 @@ static void blame_output(sc_failure *f, int site) {
     suspect(f->trial, SC_MAX(right - BEFORE, latest - MOST_BEFORE), latest + 2, f->step);
 }
 
+/* Such as ", in rows 512 to 1023", if nearly all of the error lies in at most half of the bands. */
+static const char *wrong_lines(const sc_failure *f, const sc_whole *whole) {
+    const sc_shape *shape = &whole->start.tensor.shape;
+    sc_arena scratch = {0};
+    sc_values ref, test;
+    int first = -1, last = -1;
+    if (f->step == SC_BANDED_STEP && sc_gradient_bands(&scratch, &f->trial->reference->layout, whole, &ref) &&
+        sc_gradient_bands(&scratch, &f->trial->layout, whole, &test)) {
+        double mean = sc_values_measure(&ref, &test).diff2 / sc_band_count(shape);
+        for (int band = 0; band < sc_band_count(shape); band++) {
+            sc_block row = sc_block_run(0, (int64_t)band * SC_BAND_BUCKETS, (int64_t)band * SC_BAND_BUCKETS,
+                                        SC_BAND_BUCKETS);
+            if (sc_map_measure(&(sc_map){&row, 1, 1}, 0, &ref, &test).diff2 < mean / 50) continue;
+            first = first < 0 ? band : first;
+            last = band;
+        }
+    }
+    sc_arena_free(&scratch);
+    if (first < 0 || 2 * (last + 1 - first) > sc_band_count(shape)) return "";
+    return sc_format(f->trial->arena, ", in %s %lld to %lld", sc_band_axis(shape) ? "columns" : "rows",
+                     (long long)sc_band_first(shape, first), (long long)sc_band_first(shape, last + 1) - 1);
+}
+
 static void blame_last_gradient(sc_failure *f, int whole) {
     sc_trial *trial = f->trial;
     const sc_gradient *gradient = &trial->evidence[f->step].gradients[whole];
-    bool coarse = trial->limits.unit < 1e-6;
+    bool coarse = sc_is_wide(trial->limits.unit);
     for (int other = 0; other < sc_trial_wholes(trial); other++) {
         const sc_gradient *g = &trial->evidence[f->step].gradients[other];
         coarse &= !g->telling || g->error < 4 * sc_dtypes[SC_BF16].roundoff * g->size;
@@ -151,9 +175,10 @@ static void blame_last_gradient(sc_failure *f, int whole) {
                 "sketches cannot tell so small a difference from a reduction in a 16-bit type")
             ->next = "record all runs with `--trace full`";
     sc_finding *finding = SC_FIND(
-        trial, SC_FAILURE, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD, "%s",
+        trial, SC_FAILURE, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD, "%s%s",
         gradient->copies_gap > gradient->limit ? "the ranks' copies of its gradient disagree"
-                                               : "its gradient is the first wrong one that backward reaches");
+                                               : "its gradient is the first wrong one that backward reaches",
+        wrong_lines(f, sc_trial_whole(trial, whole)));
     finding->error = gradient->error / gradient->size;
     finding->limit = gradient->limit / gradient->size;
     finding->consequences = f->gradients - 1;
@@ -242,6 +267,12 @@ void sc_finish_sketches(sc_trial *trial) {
     verdict->evidence = "sketches";
     if (!verdict->findings.count) return;
     sc_finding *first = verdict->findings.items;
+    if (trial->ref->outlined) {
+        trial->follow_up.start_values = trial->follow_up.other_start =
+            !trial->same_start || trial->follow_up.unseeded;
+        SC_EACH (const sc_finding, finding, &verdict->findings)
+            trial->follow_up.start_values |= finding->phase == SC_PHASE_INIT;
+    }
     if (!trial->steps && verdict->answer == SC_INCONCLUSIVE)
         first->next = "sketches cannot judge a program that only infers: record all runs with `--trace full`";
     if (verdict->answer == SC_BUG && trial->suspects.count && sc_equal(first->kind, "unexplained"))

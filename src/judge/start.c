@@ -3,7 +3,7 @@
 
 #include "align/align.h"
 #include "align/place.h"
-#include "align/sketch.h"
+#include "align/start.h"
 #include "judge/trial.h"
 
 typedef struct {
@@ -158,18 +158,24 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
     }
 }
 
-static void check_values(const holding *h, sc_arena *scratch) {
+double sc_start_error(sc_arena *scratch, const sc_reference *reference, const sc_layout *layout,
+                      const sc_whole *whole, sc_parts *parts) {
+    sc_values ref;
+    if (!sc_starts_to_compare(scratch, reference, layout, whole, parts, &ref)) return 0;
+    sc_diff diff = sc_parts_measure(parts, whole->index, &ref, 1);
+    double error = sc_diff_error(&diff);
+    return error <= sc_cast_error(parts->items[0].values.tensor.dtype, ref.tensor.dtype) ? 0 : error;
+}
+
+static void check_values(holding *h, sc_arena *scratch) {
     sc_trial *trial = h->trial;
     const sc_whole *whole = h->whole;
-    sc_diff diff = sc_parts_measure(&h->parts, whole->index, &whole->start, 1);
-    sc_dtype own = h->parts.items[0].values.tensor.dtype, theirs = whole->start.tensor.dtype;
-    double error = sc_diff_error(&diff),
-           cast = own == theirs ? 0 : sc_dtypes[sc_coarser(own, theirs)].roundoff;
-    if (error <= cast) return;
-    trial->same_start = false;
-    int rank = 0;
     bool sure = true;
     SC_EACH (const sc_part, part, &h->parts) sure &= part->piece->placement != SC_BY_GUESS;
+    double error = sc_start_error(scratch, trial->reference, &trial->layout, whole, &h->parts);
+    if (error == 0) return;
+    trial->same_start = false;
+    int rank = 0;
     if (sure && sc_copies_gap(scratch, &h->parts, whole, &rank) > 0 && !sc_trial_first(trial, SC_UNMATCHED)) {
         sc_finding *finding = SC_FIND(trial, SC_PROOF, "replica_init_differs", whole->name, 1, SC_PHASE_INIT,
                                       "its copies differ between ranks before the first step");
@@ -186,22 +192,17 @@ static void check_values(const holding *h, sc_arena *scratch) {
 static int64_t check_whole(sc_trial *trial, const sc_whole *whole) {
     sc_arena scratch = {0};
     const uint8_t *covered = NULL;
-    holding h = {trial, whole, sc_whole_parts(&scratch, &trial->layout, whole->index, SC_AT_START, 0),
-                 .by_value = true};
-    size_t kept = 0;
+    holding h = {trial, whole, sc_start_parts(&scratch, &trial->layout, whole->index), .by_value = true};
     SC_EACH (const sc_part, part, &h.parts) {
-        if (!part->piece->used) continue;
-        h.parts.items[kept++] = *part;
         h.largest = SC_MAX(h.largest, sc_map_count(&part->map, whole->index));
         h.by_value &= part->piece->placement == SC_BY_VALUE;
     }
-    h.parts.count = kept;
     h.covered = sc_parts_cover(&scratch, &h.parts, whole, &covered);
     if (h.covered < sc_whole_count(whole))
         check_missing(&h, &scratch, covered);
     else
         check_test_padding(&h);
-    if (sc_parts_borrow_start(&scratch, trial->reference, &h.parts)) check_values(&h, &scratch);
+    check_values(&h, &scratch);
     sc_arena_free(&scratch);
     return h.covered;
 }

@@ -84,7 +84,7 @@ static void note_doubts(sc_trial *trial, int step) {
 /* Some kernels sum in the narrow type itself, and the test may use one that the reference does not. */
 static bool may_be_the_tests_noise(const sc_failure *failure) {
     const sc_trial *trial = failure->trial;
-    if (trial->limits.unit < 1e-6 || !trial->has_twin || trial->test_twin || !failure->gradients ||
+    if (sc_is_wide(trial->limits.unit) || !trial->has_twin || trial->test_twin || !failure->gradients ||
         !failure->sites.count)
         return false;
     const sc_finding *cause = sc_trial_first(trial, SC_FAILURE);
@@ -137,7 +137,7 @@ sc_status sc_check_step(sc_trial *trial, int step, bool *well, sc_error *err) {
         sc_verdict_note(trial->verdict,
                         "the losses are weighted differently before `backward`; the gradients agree");
     if (*well) {
-        *well = step > 1 || sc_check_faint_parts(trial, step); /* such a fault is there from the start */
+        *well = step > 1 || sc_check_faint_parts(trial); /* such a fault is there from the start */
         return SC_OK;
     }
     note_doubts(trial, step);

@@ -98,6 +98,11 @@ double sc_copies_gap(sc_arena *scratch, const sc_parts *parts, const sc_whole *w
 /* Compares parts with a whole. Where there are copies, the worst counts. */
 sc_diff sc_parts_measure(const sc_parts *parts, int whole, const sc_values *ref, double factor);
 
+/* How far a whole's starting parts are from the reference's; 0 if a cast explains it. It leaves in `parts`
+ * what it compared. */
+double sc_start_error(sc_arena *scratch, const sc_reference *reference, const sc_layout *layout,
+                      const sc_whole *whole, sc_parts *parts);
+
 /* The checks, in the order in which compare.c makes them. Those that return a bool say whether all was well.
  */
 void sc_check_start(sc_trial *trial);
@@ -108,7 +113,7 @@ void sc_check_randomness(sc_trial *trial);
 sc_status sc_measure_noise(sc_trial *trial, sc_error *err);
 sc_status sc_measure_gradients(sc_trial *trial, int step, double factor, sc_error *err);
 sc_status sc_check_step(sc_trial *trial, int step, bool *well, sc_error *err);
-bool sc_check_faint_parts(sc_trial *trial, int step);
+bool sc_check_faint_parts(sc_trial *trial);
 bool sc_check_weights(sc_trial *trial, int step);
 void sc_check_token_losses(sc_trial *trial, int step);
 void sc_check_copies(sc_trial *trial, int step);

@@ -91,15 +91,16 @@ static double update_limit(const sc_trial *trial, const sc_whole *whole, const w
     double unit =
         sc_dtypes[sc_coarser(reading->parts.items[0].values.tensor.dtype, whole->start.tensor.dtype)]
             .roundoff;
-    double rounding =
-        step * unit *
-        ((unit < 1e-6 ? 4 : 1) * sqrt(reading->diff.ref2) + (unit < 1e-6 ? 256 : 4) * reading->update);
+    double rounding = step * unit *
+                      ((sc_is_wide(unit) ? 4 : 1) * sqrt(reading->diff.ref2) +
+                       (sc_is_wide(unit) ? 256 : 4) * reading->update);
     if (!ours || !theirs) return rounding;
     if (!sc_is_element_wise(ours) || !sc_is_element_wise(theirs))
         return rounding + reading->update * (strstr(ours->class_name, "uon")
                                                  ? 0.05
                                                  : 16 * trial->limits.unit); /* Muon iterates in bf16 */
-    return sc_same_kernel(ours, theirs) && unit > 1e-6 ? fmin(rounding, 0.25 * reading->update) : rounding;
+    return sc_same_kernel(ours, theirs) && !sc_is_wide(unit) ? fmin(rounding, 0.25 * reading->update)
+                                                             : rounding;
 }
 
 static double update_of(sc_arena *scratch, const sc_trial *trial, const sc_whole *whole, int step) {
@@ -215,7 +216,7 @@ static void check_weight_copies(sc_trial *trial, const sc_whole *whole, int step
            unit = sc_dtypes[whole->start.tensor.dtype].roundoff;
     double size = gap > 0 ? sqrt(sc_values_measure(&parts.items[0].values, &parts.items[0].values).ref2) : 0;
     if (gap > 0 &&
-        gap > fmin(unit < 1e-6 ? 2 * unit * size : 0, 0.01 * update_of(&scratch, trial, whole, step)) &&
+        gap > fmin(sc_is_wide(unit) ? 2 * unit * size : 0, 0.01 * update_of(&scratch, trial, whole, step)) &&
         copies_must_be_equal(trial, whole, step)) {
         int first = parts.items[0].piece->record->rank;
         bool stale = kept_old_values(&scratch, trial, whole, step, rank) ||

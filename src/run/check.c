@@ -8,7 +8,7 @@ typedef struct {
     const sc_check_options *options;
     sc_launcher launcher;
     sc_baseline baseline;
-    sc_baseline unstirred; /* recorded once the first test needs it */
+    sc_baseline unstirred, weighty; /* each recorded once the first test needs it */
 } experiment;
 
 sc_status sc_check_steps(int64_t steps, sc_error *err) {
@@ -18,8 +18,10 @@ sc_status sc_check_steps(int64_t steps, sc_error *err) {
 }
 
 sc_status sc_check_trace_kind(const char *kind, sc_error *err) {
-    if (!kind || sc_equal(kind, "full") || sc_equal(kind, "sketch") || sc_equal(kind, "auto")) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `full`, `sketch` or `auto`"},
+    if (!kind || sc_equal(kind, "full") || sc_equal(kind, "sketch") || sc_equal(kind, "auto") ||
+        sc_equal(kind, SC_SKETCH_AND_WEIGHTS))
+        return SC_OK;
+    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `full`, `sketch`, `sketch+weights` or `auto`"},
                    "`--trace` cannot be `%s`", kind);
 }
 
@@ -86,6 +88,7 @@ static sc_status repeat_unstirred(experiment *self, sc_test_run *test, sc_error 
     if (!self->unstirred.trace) {
         sc_plan plan = self->baseline.plan;
         plan.stir = false;
+        if (self->baseline.trace->outlined) plan.trace = SC_SKETCH_AND_WEIGHTS; /* placing has failed once */
         SC_TRY(sc_baseline_record(launcher, "-unstirred", self->baseline.command, plan, twins,
                                   &self->unstirred, err));
     }
@@ -97,23 +100,23 @@ static sc_status repeat_unstirred(experiment *self, sc_test_run *test, sc_error 
 }
 
 static sc_status run_test(experiment *self, sc_test_run *test, sc_error *err) {
-    const sc_baseline *baseline = &self->baseline;
-    SC_TRY(sc_test_launch(&self->launcher, baseline, test, err));
-    if (test->follow_up.unstirred && baseline->plan.stir) {
-        if (baseline->command) {
+    sc_baseline baseline = self->baseline;
+    SC_TRY(sc_test_launch(&self->launcher, &baseline, test, err));
+    SC_TRY(sc_fetch_weights(&self->launcher, &baseline, &self->weighty, test, err));
+    if (test->follow_up.unstirred && baseline.plan.stir) {
+        if (baseline.command) {
             SC_TRY(repeat_unstirred(self, test, err));
-            baseline = &self->unstirred;
+            baseline = self->unstirred;
         } else {
             sc_verdict_note(test->verdict,
                             "this pair needs a reference that was stored with `--no-thorough`");
         }
     }
-    if (!baseline->command)
+    if (!baseline.command)
         sc_verdict_note(test->verdict,
                         "the reference is a stored trace: record it again when its code or data change");
-    sc_baseline fullest = *baseline;
-    SC_TRY(sc_look_closer(&self->launcher, &fullest, test, err));
-    return test->follow_up.pinned && self->options->pin ? sc_realign(&self->launcher, &fullest, test, err)
+    SC_TRY(sc_look_closer(&self->launcher, &baseline, test, err));
+    return test->follow_up.pinned && self->options->pin ? sc_realign(&self->launcher, &baseline, test, err)
                                                         : SC_OK;
 }
 

@@ -37,6 +37,10 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
 sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
                          sc_error *err);
 
+/* Where the judge asks for them, gives the baseline a reference that keeps its starting weights. `weighty`
+ * holds it for later tests. */
+sc_status sc_fetch_weights(sc_launcher *launcher, sc_baseline *baseline, sc_baseline *weighty,
+                           sc_test_run *test, sc_error *err);
 /* After a verdict from sketches other than `rounding`: may replace the baseline and the test with fuller
  * ones. */
 sc_status sc_look_closer(sc_launcher *launcher, sc_baseline *baseline, sc_test_run *test, sc_error *err);

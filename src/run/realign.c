@@ -136,6 +136,12 @@ sc_status sc_realign(sc_launcher *launcher, const sc_baseline *baseline, sc_test
                      sc_pin_test(launcher->arena, baseline->trace, test->trace, SC_PIN_ALL, 0),
                      .runner_up = NAN};
     const char *evidence = test->verdict->evidence;
+    if (test->follow_up.other_start) {
+        test->verdict->after_alignment = sc_verdict_unaligned(
+            evidence, "pinning needs the reference's starting weights, and its trace has only their outlines",
+            "give `--ref` the reference's command, or record it with `--trace sketch+weights`");
+        return SC_OK;
+    }
     if (!r.pins.pinned && !needs_new_baseline(&r)) {
         test->verdict->after_alignment =
             sc_verdict_unaligned(evidence, "this difference cannot be pinned, so a bug could hide behind it",

@@ -32,6 +32,12 @@ extern const sc_dtype_info sc_dtypes[SC_DTYPE_COUNT];
 static inline bool sc_is_float(sc_dtype dtype) { return dtype <= SC_F16; }
 bool sc_dtype_parse(const char *name_or_label, sc_dtype *out);
 sc_dtype sc_coarser(sc_dtype a, sc_dtype b);
+/* The most that the same values differ by, relatively, when they are held in these two types. */
+static inline double sc_cast_error(sc_dtype a, sc_dtype b) {
+    return a == b ? 0 : sc_dtypes[sc_coarser(a, b)].roundoff;
+}
+/* Whether a roundoff is that of fp32 or fp64, and not of a 16-bit type or TF32. */
+static inline bool sc_is_wide(double roundoff) { return roundoff < 1e-6; }
 
 static inline float sc_bf16_to_f32(uint16_t bits) {
     uint32_t wide = (uint32_t)bits << 16;

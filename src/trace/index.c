@@ -5,8 +5,9 @@
 
 #include "trace/sketches.h"
 
-const char *const sc_moment_names[SC_AT_COUNT] = {"start",     "weight",   "input", "label", "forward",
-                                                  "recompute", "backward", "loss",  "grad",  "route"};
+const char *const sc_moment_names[SC_AT_COUNT] = {"start",   "weight",    "input",    "label",
+                                                  "forward", "recompute", "backward", "loss",
+                                                  "grad",    "route",     "bands",    "head"};
 
 typedef struct {
     sc_arena *arena;
@@ -23,7 +24,8 @@ static const sc_json *field(const reader *r, const char *key) {
 }
 
 static const char *text(const reader *r, const char *key) {
-    return sc_strdup(r->arena, sc_json_string(field(r, key), ""));
+    const char *value = sc_json_string(field(r, key), "");
+    return *value ? sc_strdup(r->arena, value) : "";
 }
 
 static bool flag(const reader *r, const char *key) { return sc_json_true(field(r, key)); }
@@ -125,14 +127,15 @@ static const char *on_tensor(const reader *r) {
     const char *problem = read_entry(r, &entry);
     if (problem) return problem;
     entry.moment = SC_AT_WEIGHT;
-    while (entry.moment < SC_AT_COUNT &&
-           !sc_equal(sc_moment_names[entry.moment], sc_json_string(field(r, "phase"), "")))
-        entry.moment++;
+    const char *phase = sc_json_string(field(r, "phase"), "");
+    while (entry.moment < SC_AT_COUNT && !sc_equal(sc_moment_names[entry.moment], phase)) entry.moment++;
     switch (entry.moment) {
     case SC_AT_WEIGHT:
+    case SC_AT_BANDS:
     case SC_AT_GRAD: problem = check_parameter_tensor(r, &entry); break;
     case SC_AT_FORWARD:
     case SC_AT_RECOMPUTE:
+    case SC_AT_HEAD:
     case SC_AT_BACKWARD:
         problem = entry.module < 0 || entry.pass < 0 ? "unknown `module` or `pass`" : NULL;
         break;
@@ -160,8 +163,7 @@ static const char *on_parameter(const reader *r) {
                               .name = text(r, "name"),
                               .trainable = flag(r, "trainable"),
                               .gathered = flag(r, "gathered"),
-                              .split = field(r, "split"),
-                              .sure = true};
+                              .split = field(r, "split")};
     if (parameter.id < 0) return "parameter ids must count up from 0";
     sc_entry *start = &parameter.start;
     const char *problem = read_entry(r, start);
@@ -183,20 +185,31 @@ static const char *on_parameter(const reader *r) {
     return NULL;
 }
 
+/* What follows a `parameter` whose values were `absent`. */
+static const char *on_start(const reader *r) {
+    int id = id_below(field(r, "parameter"), r->record->parameters.count);
+    if (id < 0) return "unknown `parameter`";
+    sc_parameter *parameter = &r->record->parameters.items[id];
+    if (flag(r, "outline")) {
+        parameter->outline = SC_NEW(r->arena, sc_entry, 1);
+        const char *problem = read_entry(r, parameter->outline);
+        return problem || !parameter->outline->absent ? problem : "an outline has no bytes";
+    }
+    parameter->start.absent = false;
+    parameter->start.file = sc_json_integer(field(r, "file"), -1);
+    parameter->start.offset = sc_json_integer(field(r, "offset"), -1);
+    return NULL;
+}
+
 static const char *on_placed(const reader *r) {
     int id = id_below(field(r, "parameter"), r->record->parameters.count);
     if (id < 0) return "unknown `parameter`";
     sc_parameter *parameter = &r->record->parameters.items[id];
     parameter->stirred = flag(r, "stirred");
-    parameter->sure = flag(r, "sure");
     parameter->key = sc_index_hash(field(r, "key"));
     parameter->sketched = flag(r, "sketched");
     SC_JSON_EACH (number, field(r, "map")) SC_PUSH(r->arena, &parameter->map, sc_json_integer(number, -1));
-    if (!field(r, "file")) return NULL;
-    parameter->start.absent = false; /* the reference does not have its starting values after all */
-    parameter->start.file = sc_json_integer(field(r, "file"), -1);
-    parameter->start.offset = sc_json_integer(field(r, "offset"), -1);
-    return NULL;
+    return field(r, "file") ? on_start(r) : NULL; /* format 1 has no `start` event */
 }
 
 static const char *on_sketching(const reader *r) {
@@ -295,10 +308,14 @@ static const char *on_program(const reader *r) {
     return NULL;
 }
 
-static const char *remember(const reader *r, sc_strings *list) {
+void sc_index_remember(sc_arena *arena, sc_strings *list, const char *remark) {
     SC_EACH (const char *, earlier, list)
-        if (sc_equal(*earlier, sc_json_string(field(r, "text"), ""))) return NULL;
-    if (list->count < 20) SC_PUSH(r->arena, list, text(r, "text"));
+        if (sc_equal(*earlier, remark)) return;
+    if (list->count < 20) SC_PUSH(arena, list, sc_strdup(arena, remark));
+}
+
+static const char *remember(const reader *r, sc_strings *list) {
+    sc_index_remember(r->arena, list, sc_json_string(field(r, "text"), ""));
     return NULL;
 }
 
@@ -311,11 +328,11 @@ static const char *on_unsure(const reader *r) {
 static const struct {
     const char *event;
     const char *(*apply)(const reader *r);
-} events[] = {{"tensor", on_tensor},   {"parameter", on_parameter}, {"placed", on_placed},
-              {"module", on_module},   {"pass", on_pass},           {"random", on_random},
-              {"cleared", on_cleared}, {"optimizer", on_optimizer}, {"clip", on_clip},
-              {"step", on_step},       {"program", on_program},     {"note", on_note},
-              {"unsure", on_unsure},   {"sketching", on_sketching}, {"lead_in", on_lead_in}};
+} events[] = {
+    {"tensor", on_tensor}, {"parameter", on_parameter}, {"placed", on_placed},   {"module", on_module},
+    {"pass", on_pass},     {"random", on_random},       {"cleared", on_cleared}, {"optimizer", on_optimizer},
+    {"clip", on_clip},     {"step", on_step},           {"program", on_program}, {"note", on_note},
+    {"unsure", on_unsure}, {"sketching", on_sketching}, {"lead_in", on_lead_in}, {"start", on_start}};
 
 bool sc_index_keeps(const sc_json *line) {
     SC_JSON_EACH (value, line)
@@ -332,8 +349,9 @@ const char *sc_index_apply(sc_arena *arena, sc_trace *trace, sc_record *record, 
     while (record->steps.count < (size_t)r.step_number)
         SC_PUSH(arena, &record->steps, (sc_step){.loss_factor = 1, .max_norm = NAN});
     r.step = &record->steps.items[r.step_number - 1];
+    const char *event = sc_json_string(field(&r, "event"), "");
     for (size_t i = 0; i < SC_COUNT(events); i++)
-        if (sc_equal(events[i].event, sc_json_string(field(&r, "event"), ""))) return events[i].apply(&r);
+        if (sc_equal(events[i].event, event)) return events[i].apply(&r);
     return NULL;
 }
 

@@ -2,6 +2,7 @@
 #include <limits.h>
 
 #include "base/hash.h"
+#include "base/threads.h"
 #include "trace/index.h"
 #include "trace/sketches.h"
 
@@ -76,7 +77,7 @@ static sc_status map_step_file(opener *o, const sc_json *promise, sc_error *err)
     if (header > file.size - sizeof header ||
         sc_hash_bytes(file.data + sizeof header, header) != sc_index_hash(sc_json_get(promise, "header")))
         return sc_fail(err, SC_ERR_FORMAT, &place, "the file's header is corrupt");
-    sc_file_release(file.data, header);
+    sc_file_release(file.data, file.size);
     SC_PUSH(o->arena, &o->record->files,
             (sc_bytes){file.data + sizeof header + header, file.size - sizeof header - header});
     o->trace->bytes += file.size;
@@ -122,8 +123,11 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
         return damaged(o, "the closing mark does not fit the record", err);
     SC_JSON_EACH (promise, sc_json_get(line, "files")) SC_TRY(map_step_file(o, promise, err));
     bool inside = true;
-    SC_EACH (sc_parameter, parameter, &record->parameters)
+    SC_EACH (sc_parameter, parameter, &record->parameters) {
         inside &= sc_index_resolve(&parameter->start, &o->record->files);
+        if (parameter->outline) inside &= sc_index_resolve(parameter->outline, &o->record->files);
+        o->trace->outlined |= parameter->outline != NULL;
+    }
     SC_EACH (sc_module, module, &record->modules)
         drop_unknown_ids(&module->parameters, record->parameters.count);
     SC_EACH (sc_step, step, &record->steps) {
@@ -214,6 +218,62 @@ static sc_status open_rank(sc_arena *arena, sc_trace *trace, sc_record *record, 
     return status;
 }
 
+/* Some ranks, read by one thread. What their lines say of the whole run goes into a copy of the trace. */
+typedef struct {
+    sc_arena arena;
+    sc_trace trace;
+    sc_status status;
+    sc_error error;
+} share;
+
+enum { RANKS_IN_A_SHARE = 16 };
+
+static void free_share(void *context) { sc_arena_free(&((share *)context)->arena); }
+
+/* A failure is kept, not returned, so that the lowest rank's is the one reported. */
+static sc_status open_share(void *context, size_t index, sc_error *err) {
+    (void)err;
+    share *s = (share *)context + index;
+    int first = 1 + (int)index * RANKS_IN_A_SHARE, end = SC_MIN(first + RANKS_IN_A_SHARE, s->trace.world);
+    for (int rank = first; rank < end && s->status == SC_OK; rank++) {
+        s->trace.ranks[rank].rank = rank;
+        s->status = open_rank(&s->arena, &s->trace, &s->trace.ranks[rank], &s->error);
+    }
+    return SC_OK;
+}
+
+static void merge_share(sc_arena *arena, sc_trace *trace, const sc_trace *part) {
+    trace->steps = SC_MIN(trace->steps, part->steps);
+    trace->bytes += part->bytes;
+    trace->lead_in = SC_MAX(trace->lead_in, part->lead_in);
+    trace->focus_step = SC_MAX(trace->focus_step, part->focus_step);
+    trace->against = SC_MAX(trace->against, part->against);
+    trace->moved |= part->moved;
+    trace->sketched |= part->sketched;
+    trace->outlined |= part->outlined;
+    trace->random_forward |= part->random_forward;
+    SC_EACH (const char *, text, &part->notes) sc_index_remember(arena, &trace->notes, *text);
+    SC_EACH (const char *, text, &part->doubts) sc_index_remember(arena, &trace->doubts, *text);
+    SC_EACH (const char *, text, &part->stir_doubts) sc_index_remember(arena, &trace->stir_doubts, *text);
+}
+
+static sc_status open_other_ranks(sc_arena *arena, sc_trace *trace, sc_error *err) {
+    size_t count = (size_t)(trace->world - 1 + RANKS_IN_A_SHARE - 1) / RANKS_IN_A_SHARE;
+    share *shares = SC_NEW(arena, share, count);
+    for (share *s = shares; s < shares + count; s++) {
+        s->trace = (sc_trace){trace->folder, trace->run, .world = trace->world, .steps = INT_MAX,
+                              .ranks = trace->ranks};
+        sc_arena_defer(arena, free_share, s);
+    }
+    SC_TRY(sc_parallel_for(count, 0, open_share, shares, err));
+    for (const share *s = shares; s < shares + count; s++) {
+        if (s->status != SC_OK && err) *err = s->error;
+        SC_TRY(s->status);
+        merge_share(arena, trace, &s->trace);
+    }
+    return SC_OK;
+}
+
 sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err) {
     if (!sc_is_folder(folder))
         return sc_fail(err, SC_ERR_IO,
@@ -225,9 +285,5 @@ sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_
     SC_TRY(open_rank(arena, trace, &first, err));
     trace->ranks = SC_NEW(arena, sc_record, trace->world);
     trace->ranks[0] = first;
-    for (int rank = 1; rank < trace->world; rank++) {
-        trace->ranks[rank].rank = rank;
-        SC_TRY(open_rank(arena, trace, &trace->ranks[rank], err));
-    }
-    return SC_OK;
+    return open_other_ranks(arena, trace, err);
 }

@@ -6,6 +6,7 @@
 #include "base/arena.h"
 
 enum { SC_PLAN_VERSION = 1 };
+#define SC_SKETCH_AND_WEIGHTS "sketch+weights"
 #define SC_PLAN_VARIABLE "SHARDCHECK_PLAN"
 
 typedef struct {
@@ -23,7 +24,7 @@ typedef struct {
     const char *pins;       /* a file of pins, for a pinned rerun */
     bool dropout_off;
     const char *scratch; /* where a steered program's own writes go instead */
-    const char *trace;   /* for a reference: "full", "sketch" or "auto"; NULL is "full". Others follow it. */
+    const char *trace;   /* for a reference: as `--trace`; NULL is "full". Others follow it. */
     const char *focus;   /* with sketches: the modules whose weights are kept in full, a line each */
     int64_t focus_step;  /* and the step at which their activations are */
 } sc_plan;

@@ -37,7 +37,8 @@ const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line) {
     if (!of) return NULL;
     int64_t buckets = sc_shape_last(stored) - SC_DIGEST_FLOATS;
     if (entry->tensor.dtype != SC_F32 || stored->axes != 2 || stored->size[0] < 1 ||
-        stored->size[0] > INT32_MAX || (buckets != SC_BUCKETS && buckets != SC_ACTIVATION_BUCKETS))
+        stored->size[0] > INT32_MAX ||
+        (buckets != SC_BUCKETS && buckets != SC_ACTIVATION_BUCKETS && buckets != SC_BAND_BUCKETS))
         return "a sketch has an unknown form";
     entry->sketch_rows = (int32_t)stored->size[0];
     entry->buckets = (int32_t)buckets;
@@ -81,7 +82,9 @@ double sc_trace_full_bytes(const sc_trace *trace) {
         SC_EACH (const sc_step, step, &trace->ranks[rank].steps)
             SC_EACH (const sc_entry, entry, &step->entries) {
                 int copies = entry->moment == SC_AT_FORWARD ? 3 : 1; /* with inputs and gradients */
-                bytes += entry->absent ? copies * (double)sc_tensor_bytes(&entry->tensor) : 0;
+                bytes += entry->absent && entry->moment != SC_AT_BANDS
+                             ? copies * (double)sc_tensor_bytes(&entry->tensor)
+                             : 0;
             }
     return bytes;
 }

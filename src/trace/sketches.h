@@ -8,7 +8,7 @@
 #include "trace/trace.h"
 
 /* A stored sketch is a row of fp32: its buckets, then the digest in the room of two more. */
-enum { SC_DIGEST_FLOATS = 2, SC_ACTIVATION_BUCKETS = 128 };
+enum { SC_DIGEST_FLOATS = 2, SC_ACTIVATION_BUCKETS = 128, SC_BAND_BUCKETS = 16 };
 
 /* Stores a sketch as one row, folded down to `buckets`. */
 void sc_sketch_store(const sc_sketch *sketch, int buckets, float *row);

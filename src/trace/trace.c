@@ -66,6 +66,8 @@ sc_dtype sc_trace_compute(const sc_trace *trace) {
     return coarsest;
 }
 
+enum { WORTH_RELEASING = 64 << 10 }; /* bytes; the pages of smaller tensors go with their rank's */
+
 typedef struct {
     const sc_trace *trace;
     sc_arena arena;
@@ -85,7 +87,7 @@ static sc_status verify_entry(void *context, size_t index, sc_error *err) {
     const verification *v = context;
     const sc_entry *entry = v->entries.items[index];
     sc_tensor stored = sc_entry_stored(entry);
-    if (sc_trace_hash(&stored, true) == entry->hash) return SC_OK;
+    if (sc_trace_hash(&stored, sc_tensor_bytes(&stored) >= WORTH_RELEASING) == entry->hash) return SC_OK;
     sc_arena scratch = {0};
     sc_describe(
         err, SC_ERR_FORMAT,
@@ -97,17 +99,28 @@ static sc_status verify_entry(void *context, size_t index, sc_error *err) {
     return SC_ERR_FORMAT;
 }
 
-sc_status sc_trace_verify(const sc_trace *trace, sc_error *err) {
-    sc_status status = SC_OK;
-    for (int rank = 0; rank < trace->world && status == SC_OK; rank++) {
-        verification v = {.trace = trace};
-        const sc_record *record = &trace->ranks[rank];
-        SC_EACH (const sc_parameter, parameter, &record->parameters) queue_entry(&v, &parameter->start);
-        SC_EACH (const sc_step, step, &record->steps)
-            SC_EACH (const sc_entry, entry, &step->entries) queue_entry(&v, entry);
-        status = sc_parallel_for(v.entries.count, 0, verify_entry, &v, err);
-        sc_arena_free(&v.arena);
-        SC_EACH (const sc_bytes, file, &record->files) sc_file_release(file->data, file->size);
-    }
+static sc_status verify_rank(void *context, size_t rank, sc_error *err) {
+    verification v = {.trace = context};
+    const sc_record *record = &v.trace->ranks[rank];
+    SC_EACH (const sc_parameter, parameter, &record->parameters)
+        queue_entry(&v,
+                    parameter->outline && parameter->start.absent ? parameter->outline : &parameter->start);
+    SC_EACH (const sc_step, step, &record->steps)
+        SC_EACH (const sc_entry, entry, &step->entries) queue_entry(&v, entry);
+    sc_status status = sc_parallel_for(v.entries.count, 0, verify_entry, &v, err);
+    sc_arena_free(&v.arena);
+    sc_record_release(record);
     return status;
+}
+
+sc_status sc_trace_verify(const sc_trace *trace, sc_error *err) {
+    /* The cores share out the ranks if there are plenty, and else each rank's tensors. */
+    if (trace->world >= 4 * sc_core_count())
+        return sc_parallel_for((size_t)trace->world, 0, verify_rank, (void *)trace, err);
+    for (int rank = 0; rank < trace->world; rank++) SC_TRY(verify_rank((void *)trace, (size_t)rank, err));
+    return SC_OK;
+}
+
+void sc_record_release(const sc_record *record) {
+    SC_EACH (const sc_bytes, file, &record->files) sc_file_release(file->data, file->size);
 }

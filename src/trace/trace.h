@@ -6,7 +6,7 @@
 #include "base/json.h"
 #include "tensor/tensor.h"
 
-enum { SC_TRACE_FORMAT = 1, SC_MAX_RANKS = 1 << 16, SC_MAX_STEPS = 1000, SC_MAX_INDEX_LINE = 16 << 20 };
+enum { SC_TRACE_FORMAT = 2, SC_MAX_RANKS = 1 << 16, SC_MAX_STEPS = 1000, SC_MAX_INDEX_LINE = 16 << 20 };
 
 #define SC_TRACE_DAMAGED "the trace is damaged: record it again, or copy it again"
 
@@ -21,6 +21,8 @@ typedef enum {
     SC_AT_LOSS,
     SC_AT_GRAD,
     SC_AT_ROUTE,
+    SC_AT_BANDS,
+    SC_AT_HEAD,
     SC_AT_COUNT
 } sc_moment;
 extern const char *const sc_moment_names[SC_AT_COUNT];
@@ -63,9 +65,9 @@ typedef struct {
     sc_entry start; /* its `ranges` and `first` place it in `whole` */
     sc_shape whole; /* the part's own shape, unless declared */
     const sc_json *split;
-    bool stirred, sure; /* see the `placed` event */
+    bool stirred, sketched; /* see the `placed` event */
     uint64_t key;
-    bool sketched;
+    sc_entry *outline;   /* in place of the starting values, or NULL: see align/outline.h */
     SC_VEC(int64_t) map; /* where its run found it in the reference: the numbers of its blocks */
 } sc_parameter;
 
@@ -118,6 +120,7 @@ typedef struct {
     int64_t twin;
     bool of_test;       /* a twin of the test */
     bool sketched;      /* on any rank */
+    bool outlined;      /* some starting values were not kept */
     int64_t focus_step; /* at which some modules' activations were kept in full, or 0 */
     uint64_t against;   /* the reference that a test's sketches are keyed to, or 0 */
     uint64_t bytes;
@@ -130,6 +133,8 @@ typedef struct {
 sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err);
 /* Reads every tensor, and checks it against its hash. */
 sc_status sc_trace_verify(const sc_trace *trace, sc_error *err);
+/* Gives back the pages that reading a rank's tensors has mapped. They can be read again. */
+void sc_record_release(const sc_record *record);
 
 char *sc_trace_index_path(sc_arena *arena, const char *folder, int rank);
 char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step);

@@ -21,6 +21,6 @@ sc_status sc_writer_next_step(sc_writer *writer, sc_error *err);
 sc_status sc_writer_close(sc_writer *writer, const char *run, int world, sc_error *err);
 
 /* Maps the tensor data written so far, one item a step. It holds until the step ends. */
-sc_status sc_writer_map(const sc_writer *writer, sc_arena *arena, sc_step_files *out, sc_error *err);
+sc_status sc_writer_map(sc_writer *writer, sc_arena *arena, sc_step_files *out, sc_error *err);
 
 #endif
