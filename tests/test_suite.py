@@ -8,8 +8,6 @@ from tests.harness.cases import CASES, TENSOR_PARALLEL
 
 # Found and placed, but under another name.
 MISNAMED = {"moe-ep2-exchange_wrong_axis-experts", "llama-cp2-position_offset_missing-zigzag"}
-# Its effect on the update is less than one rounding of a bf16 weight.
-MISSED = {("llama-fsdp2-optimizer_sees_shard", "bf16")}
 
 
 def chosen():
@@ -22,11 +20,7 @@ def chosen():
             for precision in (precisions if case in TENSOR_PARALLEL else [precisions[number % len(precisions)]])
         ]
     pairs.sort(key=lambda pair: (pair[1], pair[0].ref.program, pair[0].ref.flags))
-    missed = pytest.mark.xfail(reason="a known miss")
-    return [
-        pytest.param(case, precision, id=f"{case.id}-{precision}", marks=[missed] * ((case.id, precision) in MISSED))
-        for case, precision in pairs
-    ]
+    return [pytest.param(case, precision, id=f"{case.id}-{precision}") for case, precision in pairs]
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,7 @@ static sc_status fill_on_device(void *context, sc_error *err) {
         sc_patches patches = sc_block_patches(&recorder->scratch, &fill->block, call->values, call->location);
         SC_EACH (const sc_patch, patch, &patches)
             SC_TRY(sc_cuda_fill(recorder->sketcher.cuda, call->location->stream, patch, call->values->dtype,
-                                fill->seed, fill->size, err));
+                                fill->seed, fill->size, &fill->corner, err));
     }
     return SC_OK;
 }

@@ -11,7 +11,8 @@
 static sc_steering steer_alone(sc_recorder *recorder, const sc_piece *piece) {
     const sc_parameter *parameter = piece->parameter;
     sc_treatment *treatment = SC_NEW(&recorder->arena, sc_treatment, 1);
-    *treatment = sc_treatment_of(parameter->name, &parameter->whole, piece->constant, recorder->plan.stir);
+    *treatment = sc_treatment_of(parameter->name, &parameter->whole, piece->constant, recorder->plan.stir,
+                                 recorder->reference ? recorder->reference->format : SC_TRACE_FORMAT);
     treatment->stirred &= sc_is_float(parameter->start.tensor.dtype);
     return (sc_steering){sc_map_declared(&recorder->arena, 0, &parameter->whole, &parameter->start),
                          treatment};

@@ -2,17 +2,21 @@
 
 #include "align/place.h"
 
-sc_treatment sc_treatment_of(const char *name, const sc_shape *whole, bool constant, bool stir) {
-    return (sc_treatment){.stirred = stir && constant && sc_is_vector(whole),
-                          .uniform = constant && !stir,
-                          .salt = sc_hash_string(name)};
+sc_treatment sc_treatment_of(const char *name, const sc_shape *whole, bool constant, bool stir, int format) {
+    sc_treatment treatment = {.stirred = stir && constant && sc_is_vector(whole),
+                              .uniform = constant && !stir,
+                              .salt = sc_hash_string(name)};
+    if (format >= 2 && !treatment.uniform)
+        treatment.corner = (sc_corner){sc_shape_count(whole) / 2, SC_MIN(sc_shape_last(whole), INT32_MAX)};
+    return treatment;
 }
 
 sc_treatment *sc_treatments_of(sc_arena *arena, const sc_reference *reference) {
     sc_treatment *treatments = SC_NEW(arena, sc_treatment, reference->wholes.count);
     SC_EACH (const sc_whole, whole, &reference->wholes) {
-        treatments[whole->index] = sc_treatment_of(whole->name, &whole->start.tensor.shape, whole->constant,
-                                                   reference->layout.trace->stir);
+        treatments[whole->index] =
+            sc_treatment_of(whole->name, &whole->start.tensor.shape, whole->constant,
+                            reference->layout.trace->stir, reference->layout.trace->format);
         treatments[whole->index].stirred = whole->stirred;
     }
     return treatments;
@@ -51,11 +55,12 @@ static void fill_run(sc_tensor *gradient, int64_t index, const sc_fill *fill, in
     if (gradient->dtype != SC_F32) {
         for (int64_t i = 0; i < count; i++)
             sc_store(gradient->data, gradient->dtype, index + i,
-                     fill->size * sc_pattern(fill->seed, at + i * stride));
+                     fill->size * sc_stand_in_at(fill->seed, fill->corner, at + i * stride));
         return;
     }
     float *out = (float *)gradient->data + index, size = fill->size;
-    for (int64_t i = 0; i < count; i++) out[i] = size * sc_pattern(fill->seed, at + i * stride);
+    for (int64_t i = 0; i < count; i++)
+        out[i] = size * sc_stand_in_at(fill->seed, fill->corner, at + i * stride);
 }
 
 sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int step, int64_t first,
@@ -69,7 +74,7 @@ sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int ste
                 (sc_fill){{0, 1, count, 0, count}, seed, steering->map.count ? 0 : STAND_IN_SIZE});
     SC_EACH (sc_block, b, &map) {
         if (steering->treatments[b->whole].uniform) b->at = b->at_row_stride = b->at_column_stride = 0;
-        SC_PUSH(arena, &fills, (sc_fill){*b, seed, STAND_IN_SIZE});
+        SC_PUSH(arena, &fills, (sc_fill){*b, seed, STAND_IN_SIZE, steering->treatments[b->whole].corner});
     }
     return fills;
 }
@@ -91,6 +96,8 @@ uint64_t sc_steering_key(const sc_steering *steering, int64_t count) {
         sc_place place = sc_map_find(&steering->map, i * (count - 1) / (SAMPLES - 1));
         bool keyed = place.whole >= 0 && !steering->treatments[place.whole].uniform;
         key = sc_hash_pair(key, keyed ? (uint64_t)place.at + 1 : 0);
+        sc_corner corner = keyed ? steering->treatments[place.whole].corner : (sc_corner){0};
+        if (corner.end) key = sc_hash_pair(key, sc_hash_pair((uint64_t)corner.end, (uint64_t)corner.width));
     }
     return key;
 }

@@ -7,11 +7,19 @@ typedef struct {
     double *norm2;               /* by rank, of all that it holds */
     sc_diff *pooled;             /* by rank */
     double lowest, highest;      /* factor of any part */
+    double sums_spread;          /* the least spread of factors that would explain the sketches */
     double unclipped2, clipped2; /* over parts whose norm after backward is known */
     const sc_whole *odd_one;     /* its factor is not that of its rank's other parts */
     bool parallel;
 } lengths;
 
+static bool is_sum_of_shards(const sc_part *part, const sc_whole *whole) {
+    return part->values.sketch && SC_MIN(sc_map_count(&part->piece->map, whole->index),
+                                         sc_tensor_count(&part->entry->tensor)) < sc_whole_count(whole);
+}
+
+/* Shards that are clipped by different factors add up to a sketch that is no multiple of the right one, so
+ * the other gradients must show how far the ranks' factors are apart. */
 static void measure_lengths(const sc_failure *f, const sc_whole *whole, lengths *l) {
     sc_arena scratch = {0};
     const sc_gradient *gradient = &f->trial->evidence[f->step].gradients[whole->index];
@@ -30,6 +38,14 @@ static void measure_lengths(const sc_failure *f, const sc_whole *whole, lengths 
             l->clipped2 += sc_diff_test2(&diff);
         }
         if (!gradient->telling || sqrt(diff.ref2) < 4 * gradient->limit) continue;
+        if (is_sum_of_shards(part, whole)) {
+            part->values.scale /= factor;
+            double left = sqrt(sc_map_measure(&part->map, whole->index, &ref, &part->values).diff2);
+            l->sums_spread = fmax(l->sums_spread, (left - gradient->limit) * factor / sqrt(diff.ref2));
+            l->parallel &= factor > 0;
+            if (left > gradient->limit) continue;
+            part->values.scale *= factor;
+        }
         if (l->pooled[rank].count && fabs(factor / sc_diff_scale(&l->pooled[rank]) - 1) >
                                          gradient->limit / sqrt(diff.ref2) + f->factor_limit)
             l->odd_one = whole;
@@ -78,7 +94,7 @@ bool sc_blame_clip(sc_failure *f) {
     lengths l = {SC_NEW(trial->arena, double, world), SC_NEW(trial->arena, sc_diff, world), INFINITY,
                  .parallel = true};
     SC_EACH (const sc_whole, whole, &trial->reference->wholes) measure_lengths(f, whole, &l);
-    if (!l.parallel || l.highest < l.lowest) return false;
+    if (!l.parallel || l.highest - l.lowest < l.sums_spread) return false;
     double tolerance = fmax(f->factor_limit / 2, 1e-4),
            threshold = evidence->ref_norm * sc_trace_step(trial->ref, 0, f->step)->loss_factor;
     double scale = threshold / evidence->ref_norm, own_norm = f->factor * threshold;

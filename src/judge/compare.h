@@ -22,6 +22,7 @@ typedef struct {
     bool pinned;      /* a set-up difference may hide a bug */
     bool test_twin;   /* the difference is small enough to be the noise of the test's own kernels */
     bool dropout_off; /* for that rerun: random numbers were drawn */
+    bool same_masks;  /* sketches show no sign of other random masks: a closer look can rule them out */
     bool unseeded;    /* and the reference does not repeat itself */
     /* Where the reference kept only outlines of its starting weights: */
     bool start_values; /* those are in question */

@@ -198,6 +198,7 @@ bool sc_blame_by_sketches(sc_failure *f) {
         whole--;
     bool loss_wrong = !f->loss.right && !f->loss.by_weighting;
     if (!loss_wrong && whole < 0) return false;
+    trial->follow_up.same_masks = site < 0 && !loss_wrong && sc_trial_first(trial, SC_RANDOM);
     if (site >= 0) {
         blame_output(f, site);
     } else if (loss_wrong) {

@@ -1,6 +1,7 @@
 /* The weights that each step starts from: steering must have held, updates must agree, and so must copies. */
 #include <math.h>
 
+#include "align/place.h"
 #include "align/steer.h"
 #include "judge/settings.h"
 #include "judge/sketches.h"
@@ -82,6 +83,13 @@ typedef struct {
     double update, limit; /* L2 norms */
 } weight_reading;
 
+/* Two runs that round alike part only where their drift carries a value over an edge, which happens with the
+ * probability of drift over spacing. Chance may add a few of the largest values. */
+static double flips_from(double drift, double unit, const sc_diff *weights) {
+    double spacings = 2 * unit * sqrt(weights->ref2);
+    return sqrt(drift * spacings + 64 * spacings * spacings / (double)weights->count);
+}
+
 /* Kernels of one rule differ by a few roundings of the weight. Rules that look at a whole matrix sum in their
  * own order. */
 static double update_limit(const sc_trial *trial, const sc_whole *whole, const weight_reading *reading,
@@ -95,12 +103,15 @@ static double update_limit(const sc_trial *trial, const sc_whole *whole, const w
                       ((sc_is_wide(unit) ? 4 : 1) * sqrt(reading->diff.ref2) +
                        (sc_is_wide(unit) ? 256 : 4) * reading->update);
     if (!ours || !theirs) return rounding;
-    if (!sc_is_element_wise(ours) || !sc_is_element_wise(theirs))
-        return rounding + reading->update * (strstr(ours->class_name, "uon")
-                                                 ? 0.05
-                                                 : 16 * trial->limits.unit); /* Muon iterates in bf16 */
-    return sc_same_kernel(ours, theirs) && !sc_is_wide(unit) ? fmin(rounding, 0.25 * reading->update)
-                                                             : rounding;
+    bool rounds_alike = sc_same_kernel(ours, theirs) && !sc_is_wide(unit);
+    if (sc_is_element_wise(ours) && sc_is_element_wise(theirs))
+        return rounds_alike ? fmin(rounding, 0.25 * reading->update) : rounding;
+    double share =
+        strstr(ours->class_name, "uon") ? 0.05 : 16 * trial->limits.unit; /* Muon iterates in bf16 */
+    double drift = share * reading->update;
+    if (rounds_alike && !sc_is_vector(&whole->start.tensor.shape))
+        rounding = fmin(rounding, step * flips_from(drift, unit, &reading->diff));
+    return rounding + drift;
 }
 
 static double update_of(sc_arena *scratch, const sc_trial *trial, const sc_whole *whole, int step) {

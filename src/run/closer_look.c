@@ -77,7 +77,8 @@ sc_status sc_look_closer(sc_launcher *launcher, sc_baseline *baseline, sc_test_r
     double own = sc_trace_full_bytes(baseline->trace), theirs = sc_trace_full_bytes(test->trace);
     bool whole = SC_MAX(own, theirs) <= TIMES_THE_USUAL_LIMIT * sc_full_trace_limit() &&
                  own * (double)(1 + twins) + theirs < sc_free_bytes(launcher->workspace->folder) / 2;
-    if (!whole && (!asked->ref_focus || test->verdict->answer == SC_SETUP)) return SC_OK;
+    if (!whole && (!asked->ref_focus || (test->verdict->answer == SC_SETUP && !asked->same_masks)))
+        return SC_OK;
     sc_plan plan = baseline->plan;
     plan.trace = whole ? "full" : baseline->trace->outlined ? "sketch" : SC_SKETCH_AND_WEIGHTS;
     plan.focus = whole ? NULL : sc_strdup(launcher->arena, asked->ref_focus);

@@ -248,26 +248,29 @@ sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patc
     return leave(cuda, status ? status : closed, err);
 }
 
-static sc_status change(sc_cuda *cuda, void *kernel, void *stream, sc_patch p, uint32_t seed, float size,
-                        sc_error *err) {
+/* The first of the kernel's arguments is the patch that it changes. */
+static sc_status change(sc_cuda *cuda, void *kernel, void *stream, void **arguments, sc_error *err) {
     enum { MOST_BLOCKS = 2048, EACH = 8 };
+    sc_patch p = *(const sc_patch *)arguments[0];
     int64_t across = SC_MIN(p.columns / cuda->tuning.threads / EACH + 1, MOST_BLOCKS),
             down = SC_MIN(p.rows, MOST_BLOCKS / across);
     SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
     return leave(cuda,
                  cuda->cu.launch(kernel, (unsigned)across, (unsigned)down, 1, (unsigned)cuda->tuning.threads,
-                                 1, 1, 0, stream, (void *[]){&p, &seed, &size}, NULL),
+                                 1, 1, 0, stream, arguments, NULL),
                  err);
 }
 
 sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype, uint32_t seed,
-                       float size, sc_error *err) {
-    return change(cuda, cuda->kernels[FILL][dtype - SC_F32], stream, *patch, seed, size, err);
+                       float size, const sc_corner *corner, sc_error *err) {
+    return change(cuda, cuda->kernels[FILL][dtype - SC_F32], stream,
+                  (void *[]){(void *)patch, &seed, &size, (void *)corner}, err);
 }
 
 sc_status sc_cuda_nudge(sc_cuda *cuda, void *stream, const sc_patch *run, sc_dtype dtype, uint32_t seed,
                         float unit, sc_error *err) {
-    return change(cuda, cuda->kernels[NUDGE][dtype - SC_F32], stream, *run, seed, unit, err);
+    return change(cuda, cuda->kernels[NUDGE][dtype - SC_F32], stream, (void *[]){(void *)run, &seed, &unit},
+                  err);
 }
 
 sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t bytes, size_t result,

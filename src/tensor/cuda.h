@@ -36,9 +36,9 @@ sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t byt
                        sc_error *err);
 /* Waits for the device, and reads the first `bytes` of the results. */
 SC_API sc_status sc_cuda_collect(sc_cuda *cuda, void *into, size_t bytes, sc_error *err);
-/* Sets each element to `size * sc_pattern(seed, place)`. `size` is a power of two, or zero. */
+/* Sets each element to `size * sc_stand_in_at(seed, corner, place)`. `size` is a power of two, or zero. */
 SC_API sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype,
-                              uint32_t seed, float size, sc_error *err);
+                              uint32_t seed, float size, const sc_corner *corner, sc_error *err);
 
 /* Moves each value of a contiguous row up or down by `unit` times its power of two. Zeros and subnormals
  * stay. */

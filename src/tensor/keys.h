@@ -9,6 +9,7 @@ typedef unsigned uint32_t;
 typedef long long int64_t;
 typedef unsigned long long uint64_t;
 #else
+#include <stdbool.h>
 #include <stdint.h>
 #define SC_KEY static inline
 #endif
@@ -48,6 +49,19 @@ SC_KEY uint64_t sc_digest_factor(uint32_t index) { return 1 + index * 0x3c6ef372
 SC_KEY float sc_pattern(uint32_t seed, int64_t place) {
     uint32_t x = sc_scramble((uint32_t)place ^ seed);
     return (float)(8 + (x >> 28 & 7)) * (x >> 31 ? -0.0625F : 0.0625F);
+}
+
+/* The places before `end` that lie in the first half of a row of `width`. All zeros for no corner. */
+typedef struct {
+    int64_t end, width;
+} sc_corner;
+
+/* The stand-in gradient. It is four times larger in its corner, so that no shard has the statistics of the
+ * whole: an optimizer that takes a shard's norm for the whole's then makes a plainly different update. */
+SC_KEY float sc_stand_in_at(uint32_t seed, sc_corner corner, int64_t place) {
+    if (!corner.end) return sc_pattern(seed, place);
+    bool inside = place < corner.end && (uint32_t)place % (uint32_t)corner.width * 2 < (uint32_t)corner.width;
+    return (inside ? 2.0F : 0.5F) * sc_pattern(seed, place);
 }
 
 #endif

@@ -221,12 +221,13 @@ template <class Type> static __device__ void nudge(sc_patch p, uint32_t seed, fl
     }
 }
 
-template <class Type> static __device__ void fill(sc_patch p, uint32_t seed, float size) {
+template <class Type> static __device__ void fill(sc_patch p, uint32_t seed, float size, sc_corner corner) {
     for (int64_t row = blockIdx.y; row < p.rows; row += gridDim.y) {
         typename Type::stored *line = (typename Type::stored *)p.data + row * p.row_stride;
         int64_t at = p.at + row * p.at_row_stride;
         for (int64_t j = blockIdx.x * THREADS + threadIdx.x; j < p.columns; j += gridDim.x * THREADS)
-            line[j * p.column_stride] = Type::narrow(size * sc_pattern(seed, at + j * p.at_column_stride));
+            line[j * p.column_stride] =
+                Type::narrow(size * sc_stand_in_at(seed, corner, at + j * p.at_column_stride));
     }
 }
 
@@ -235,10 +236,15 @@ template <class Type> static __device__ void fill(sc_patch p, uint32_t seed, flo
         name##_##Type(sc_patch p, uint32_t bands, result *shares) {                                          \
         sketch<Type, FORM>(p, bands, shares);                                                                \
     }
-#define CHANGE(name, Type)                                                                                   \
-    extern "C" __global__ void name##_##Type(sc_patch p, uint32_t seed, float size) { name<Type>(p, seed, size); }
+#define CHANGES(Type)                                                                                        \
+    extern "C" __global__ void fill_##Type(sc_patch p, uint32_t seed, float size, sc_corner corner) {        \
+        fill<Type>(p, seed, size, corner);                                                                   \
+    }                                                                                                        \
+    extern "C" __global__ void nudge_##Type(sc_patch p, uint32_t seed, float unit) {                         \
+        nudge<Type>(p, seed, unit);                                                                          \
+    }
 #define KERNELS(Type)                                                                                        \
-    SKETCH(run, Type, RUN) SKETCH(rows, Type, ROWS) SKETCH(any, Type, ANY) CHANGE(fill, Type) CHANGE(nudge, Type)
+    SKETCH(run, Type, RUN) SKETCH(rows, Type, ROWS) SKETCH(any, Type, ANY) CHANGES(Type)
 
 KERNELS(fp32)
 KERNELS(bf16)

@@ -50,6 +50,7 @@ static sc_status read_opening(opener *o, const sc_json *line, sc_error *err) {
     if (trace->run) return SC_OK;
     trace->run = sc_strdup(o->arena, run);
     trace->world = (int)world;
+    trace->format = (int)format;
     trace->steer = sc_json_true(sc_json_get(line, "steer"));
     trace->stir = sc_json_true(sc_json_get(line, "stir"));
     trace->pinned = sc_json_true(sc_json_get(line, "pinned"));

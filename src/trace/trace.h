@@ -118,7 +118,8 @@ typedef struct {
     bool moved;      /* and changed some weights */
     bool steer, stir, pinned, dropout_off;
     int64_t twin;
-    bool of_test;       /* a twin of the test */
+    bool of_test; /* a twin of the test */
+    int format;
     bool sketched;      /* on any rank */
     bool outlined;      /* some starting values were not kept */
     int64_t focus_step; /* at which some modules' activations were kept in full, or 0 */

@@ -67,7 +67,7 @@ static void check_cut(const cut *c, sc_dtype dtype) {
     sc_layout layout = sc_align(&arena, reference, record(&arena, folder, "piece", &piece), 0);
     const sc_map *map = &layout.ranks[0].items[0]->map;
 
-    sc_treatment keyed = {0};
+    sc_treatment keyed = sc_treatment_of("w", &whole.shape, false, false, SC_TRACE_FORMAT);
     sc_block all = sc_block_run(0, 0, 0, COUNT);
     sc_stand_in(&(sc_steering){{&all, 1, 1}, &keyed}, 2, 0, &whole);
     int64_t first = random_below(c->rows * c->columns),

@@ -49,8 +49,9 @@ class Gpu:
         patch = patch_of(matrix, at, at_strides)
         self.queue(LIBRARY.sc_cuda_sketch_patch, patch, matrix.dtype, c_size_t(slot * GPU_RESULT.itemsize), c_bool(add))
 
-    def fill(self, matrix, seed, at=0, at_strides=None):
-        self.queue(LIBRARY.sc_cuda_fill, patch_of(matrix, at, at_strides), matrix.dtype, c_uint32(seed), c_float(1))
+    def fill(self, matrix, seed, at=0, at_strides=None, corner=(0, 0)):
+        patch = patch_of(matrix, at, at_strides)
+        self.queue(LIBRARY.sc_cuda_fill, patch, matrix.dtype, c_uint32(seed), c_float(1), (c_int64 * 2)(*corner))
 
     def nudge(self, row, unit):
         self.queue(LIBRARY.sc_cuda_nudge, patch_of(row), row.dtype, c_uint32(7), c_float(unit))
@@ -72,11 +73,16 @@ def pattern(seed, places):
     return (8 + (x >> 28 & 7)) * torch.where(x >> 31 == 1, -0.0625, 0.0625)
 
 
+def stand_in(seed, places, end, width):
+    return pattern(seed, places) * torch.where((places < end) & ((places & WORD) % width * 2 < width), 2, 0.5)
+
+
 def terms(values, places):
     """Each value with its sign, and its term of the digest."""
     key, index, values = scramble(places // GROUP + 1 & WORD) | 1, places % GROUP, values.float()
-    signed = torch.where(key >> 15 + index % 2 * 16 - index // 2 & 1 == 1, -values, values)
-    return signed, (signed.view(torch.int32).long() & WORD) * key * (1 + index * 0x3C6EF372FE94F82A)
+    # Flips the bit itself: a compiler may turn a negated zero into a plain one.
+    bits = values.view(torch.int32) ^ (key >> 15 + index % 2 * 16 - index // 2 & 1).int() << 31
+    return bits.view(torch.float32), (bits.long() & WORD) * key * (1 + index * 0x3C6EF372FE94F82A)
 
 
 def band_start(band):

@@ -95,6 +95,9 @@ def test_the_gpu_kernels_give_the_cpus_values(gpu, name, dtype):
     assert_same(gpu.collect(), (2 * first[0], 2 * first[1] % 2**64), 1e-15)
     gpu.fill(view, 99, at, strides)
     assert torch.equal(view.cpu().float(), kernels.pattern(99, places_of(view, at, strides)))
+    corner = int(places_of(view, at, strides).median()) + 1, 100
+    gpu.fill(view, 99, at, strides, corner)
+    assert torch.equal(view.cpu().float(), kernels.stand_in(99, places_of(view, at, strides), *corner))
 
 
 @needs_gpu
