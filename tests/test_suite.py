@@ -7,7 +7,7 @@ from tests.harness.case import Shape
 from tests.harness.cases import CASES, TENSOR_PARALLEL
 
 # Found and placed, but under another name.
-MISNAMED = {"moe-ep2-exchange_wrong_axis-experts", "llama-cp2-position_offset_missing-zigzag"}
+MISNAMED = {"moe-ep2-exchange_wrong_axis-experts"}
 
 
 def chosen():

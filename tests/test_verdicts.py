@@ -31,8 +31,7 @@ def test_faults_in_a_random_job_are_found_and_placed():
     records = judged(pair for pair in engine_pairs.faults(SEED, 1) if pair.precision == "fp32")
     assert len(records) > 25
     assert [(r["id"], r["verdict"], r["said"]) for r in records if r["verdict"] != "bug"] == []
-    # docs/accuracy.md lists this miss.
-    assert {r["id"] for r in records if not r["placed"]} <= {"job0 accumulation_lost mb 1 fp32"}
+    assert [(r["id"], r["said"]) for r in records if not r["placed"]] == []
 
 
 def test_stirring_finds_what_zero_biases_hide():
@@ -89,7 +88,7 @@ def test_one_missed_pair_costs_its_kind():
 def test_a_run_resumes_where_it_stopped(tmp_path):
     file = tmp_path / "results.jsonl"
     for wanted in ("hidden_default fp32", "hidden_default"):
-        run_part(Namespace(file=file, seed=SEED, k=wanted, j=1, no_rules=True), "engine-setups", None)
+        run_part(Namespace(file=file, seed=SEED, k=wanted, j=1, no_rules=True, trace="full"), "engine-setups", None)
     assert [(r["id"], r["named"]) for r in read(file)] == [("hidden_default fp32", True), ("hidden_default bf16", True)]
 
 
@@ -97,3 +96,16 @@ def test_the_manual_explains_every_kind():
     kinds = set(re.findall(r'^    \{"(\w+)",', (ROOT / "src/judge/kinds.c").read_text(), re.MULTILINE))
     rows = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE))
     assert len(kinds) > 46 and kinds <= rows
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "job0 mean_of_means mb 1 fp32",  # a masked token, among rows that lie two apart in the reference
+        "job0 input_grad_not_reduced tp 4 sp fp32",  # one bias's wrong gradient is nearly another's right one
+        "job0 fused_weight_split_wrong tp 2 bf16",  # the stirred bias makes up most of the wrong output
+    ],
+)
+def test_look_alikes_in_a_fresh_model_do_not_mislead(name):
+    [record] = judged(pair for pair in engine_pairs.faults(12, 1, engine_pairs.FRESH) if pair.id == name)
+    assert summary.flaw(record) is None, record["said"]

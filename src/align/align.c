@@ -112,14 +112,47 @@ static void refine(choice *c) {
     }
 }
 
+/* A fault can make a gradient look like a neighbour's, as along a residual stream. That neighbour's own piece
+ * then fits clearly better. */
+static bool is_outbid(choice c, const sc_pieces *pieces) {
+    const sc_piece *moved = c.piece;
+    int whole = moved->map.items[0].whole;
+    c.step = telling_step(moved);
+    double misfit = 1 - cosine_under(&c, &moved->map, whole);
+    SC_EACH (sc_piece *const, other, pieces) {
+        c.piece = *other;
+        if (*other != moved && sc_map_count(&c.piece->map, whole) &&
+            sc_map_region(&c.piece->map, whole) == sc_map_region(&moved->map, whole) &&
+            1 - cosine_under(&c, &c.piece->map, whole) < CLEARLY_BETTER * CLEARLY_BETTER * misfit)
+            return true;
+    }
+    return false;
+}
+
+static void refine_rank(choice c, const sc_pieces *pieces) {
+    sc_arena scratch = {0};
+    sc_map *before = SC_NEW(&scratch, sc_map, pieces->count);
+    for (size_t i = 0; i < pieces->count; i++) {
+        c.piece = pieces->items[i];
+        before[i] = c.piece->map;
+        refine(&c);
+    }
+    for (size_t i = 0; i < pieces->count; i++) {
+        c.piece = pieces->items[i];
+        if (before[i].count && before[i].items[0].whole != c.piece->map.items[0].whole &&
+            is_outbid(c, pieces))
+            c.piece->map = before[i];
+    }
+    sc_arena_free(&scratch);
+}
+
 sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trace *test, unsigned fusions) {
     sc_layout layout = sc_layout_new(arena, test);
     sc_placer placer = sc_placer_new(arena, reference);
     for (int rank = 0; rank < test->world; rank++) {
         SC_EACH (sc_piece *, piece, &layout.ranks[rank]) sc_place_as_recorded(arena, reference, *piece);
         sc_place_rank(&placer, &layout.ranks[rank]);
-        SC_EACH (sc_piece *, piece, &layout.ranks[rank])
-            refine(&(choice){.arena = arena, .reference = reference, .layout = &layout, .piece = *piece});
+        refine_rank((choice){.arena = arena, .reference = reference, .layout = &layout}, &layout.ranks[rank]);
         sc_record_release(&test->ranks[rank]);
     }
     sc_pair_the_rest(&placer, &layout, fusions);

@@ -76,12 +76,45 @@ static int64_t find_row(matching *m, int64_t row, int64_t expected) {
     return found;
 }
 
-static void fill_gaps(int64_t *map, int64_t count, int64_t ref_count) {
+/* The step between most neighbours, by majority vote. It is not 1 where the sequence is the outer axis. */
+static int64_t usual_step(const int64_t *map, int64_t count) {
+    int64_t step = 1, lead = 0, votes = 0, pairs = 0;
+    for (int64_t row = 1; row < count; row++) {
+        if (map[row] < 0 || map[row - 1] < 0) continue;
+        step = lead ? step : map[row] - map[row - 1];
+        lead += map[row] - map[row - 1] == step ? 1 : -1;
+        pairs++;
+    }
+    for (int64_t row = 1; row < count; row++) votes += map[row - 1] >= 0 && map[row] - map[row - 1] == step;
+    return step > 0 && 2 * votes > pairs ? step : 1;
+}
+
+/* Samples that begin alike have equal rows until they part, so a run may have been found in the wrong
+ * sample. It moves to just before the next run, if all of it fits there too. */
+static void join_runs(const matching *m, int64_t *map, int64_t count, int64_t step) {
+    int64_t end = count - 1;
+    while (end > 0 && map[end] == map[end - 1] + step) end--;
+    while (end > 0) {
+        int64_t start = end - 1;
+        while (start > 0 && map[start - 1] >= 0 && map[start] == map[start - 1] + step) start--;
+        int64_t origin = map[end] - end * step;
+        bool fits = map[start] >= 0 && origin + start * step >= 0;
+        for (int64_t row = start; row < end && fits; row++) {
+            const float *own = m->test + row * PRINT;
+            fits = distance2(own, m->ref + (origin + row * step) * PRINT, INFINITY) <=
+                   4 * distance2(own, m->ref + map[row] * PRINT, INFINITY);
+        }
+        for (int64_t row = start; row < end && fits; row++) map[row] = origin + row * step;
+        end = start;
+    }
+}
+
+static void fill_gaps(int64_t *map, int64_t count, int64_t ref_count, int64_t step) {
     int64_t first = 0;
     while (map[first] < 0) first++;
-    for (int64_t row = first; row-- > 0;) map[row] = SC_MAX(map[row + 1] - 1, 0);
+    for (int64_t row = first; row-- > 0;) map[row] = SC_MAX(map[row + 1] - step, 0);
     for (int64_t row = first + 1; row < count; row++)
-        if (map[row] < 0) map[row] = SC_MIN(map[row - 1] + 1, ref_count - 1);
+        if (map[row] < 0) map[row] = SC_MIN(map[row - 1] + step, ref_count - 1);
 }
 
 const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows *test, const sc_map *columns,
@@ -105,16 +138,10 @@ const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows 
         found += map[row] >= 0;
         missed += map[row] < 0 && !is_blank(m.test + row * PRINT);
     }
-    for (int64_t row = test->count - 1;
-         found >= missed && row-- > 0;) { /* a row that begins a run may have met an equal one first */
-        const float *own = m.test + row * PRINT;
-        if (map[row] < 0 || map[row + 1] < 1 || (row && map[row] == map[row - 1] + 1)) continue;
-        if (distance2(own, m.ref + (map[row + 1] - 1) * PRINT, INFINITY) <=
-            4 * distance2(own, m.ref + map[row] * PRINT, INFINITY))
-            map[row] = map[row + 1] - 1;
-    }
+    int64_t step = usual_step(map, test->count);
+    if (found >= missed) join_runs(&m, map, test->count, step);
     sc_arena_free(&scratch);
     if (!found || found < missed) return NULL;
-    fill_gaps(map, test->count, ref->count);
+    fill_gaps(map, test->count, ref->count, step);
     return map;
 }

@@ -68,6 +68,7 @@ typedef struct {
     bool first_rank_right, others_wrong, sliced, rows_split, each_row_scaled;
     bool far_off;    /* as a whole, or in what varies from row to row: a bias can make up most of a tensor */
     double multiple; /* of the reference, but for a bias; 0 if it is none */
+    double likeness; /* how much of the reference it holds, as a whole or in what varies, whichever is less */
     double wrong_rows, offset_share, gap; /* the gap is an L2 norm */
 } pattern;
 
@@ -83,7 +84,9 @@ static bool rows_are_only_scaled(const sc_relation *relation, const sc_overlay *
 
 static pattern pattern_of(sc_failure *f, size_t site) {
     sc_relation relation = sc_relate(&f->relater, &f->sites.items[site], f->sightings[site].tolerance);
-    pattern p = {.first_rank_right = true, .far_off = f->sightings[site].error > FAR_OFF};
+    pattern p = {.first_rank_right = true,
+                 .far_off = f->sightings[site].error > FAR_OFF,
+                 .likeness = f->sightings[site].factor};
     int64_t first_rank_rows = 0;
     bool seen = false;
     SC_EACH (const sc_overlay, o, &relation.overlays) {
@@ -100,6 +103,7 @@ static pattern pattern_of(sc_failure *f, size_t site) {
                         o->diff.diff_ref - offset.diff_ref};
         p.offset_share = offset.diff2 / o->diff.diff2;
         p.far_off |= rest.ref2 > 1e-3 * o->diff.ref2 && rest.diff2 > FAR_OFF * FAR_OFF * rest.ref2;
+        if (rest.ref2 > 1e-3 * o->diff.ref2) p.likeness = fmin(p.likeness, sc_diff_scale(&rest));
         if (rest.diff_ref * rest.diff_ref > 0.99 * rest.diff2 * rest.ref2) p.multiple = sc_diff_scale(&rest);
         p.each_row_scaled = rows_are_only_scaled(&relation, o, f->sightings[site].tolerance);
     }
@@ -110,7 +114,7 @@ static pattern pattern_of(sc_failure *f, size_t site) {
 
 /* The nearest earlier weight that makes more features than reach this site, if the test cut it into plain
  * blocks. */
-static const sc_whole *miscut_fused_weight(const sc_failure *f, size_t site) {
+static const sc_whole *miscut_fused_weight(const sc_failure *f, size_t site, const pattern *p) {
     const sc_trial *trial = f->trial;
     for (size_t i = site, steps = 0; i-- > 0 && steps++ < 8;) {
         const sc_site *earlier = &f->sites.items[i];
@@ -132,8 +136,8 @@ static const sc_whole *miscut_fused_weight(const sc_failure *f, size_t site) {
             next++;
         bool narrows = sc_shape_last(&f->sites.items[next].ref.items[0]->tensor.shape) <
                        sc_shape_last(&earlier->ref.items[0]->tensor.shape);
-        return narrows && (map->count == 1 || f->sightings[site].factor < 0.5) &&
-                       own < sc_whole_count(whole) && f->sightings[i].type == SC_SLICES
+        return narrows && (map->count == 1 || p->likeness < 0.5) && own < sc_whole_count(whole) &&
+                       f->sightings[i].type == SC_SLICES
                    ? whole
                    : NULL;
     }
@@ -163,7 +167,7 @@ static bool blame_open_sum(sc_failure *f, size_t site, const pattern *p) {
 static bool blame_weight_layout(sc_failure *f, size_t site, const pattern *p) {
     bool made_by_weights = f->sites.items[site].output && f->sites.items[site].whole >= 0;
     const sc_whole *fused = !made_by_weights && p->far_off && !(p->first_rank_right && p->others_wrong)
-                                ? miscut_fused_weight(f, site)
+                                ? miscut_fused_weight(f, site, p)
                                 : NULL;
     if (!fused) return false;
     const char *what = sc_format(
@@ -223,7 +227,7 @@ static sc_signature of_output(const sc_sighting *seen, const sc_site *maker, con
     if (p->offset_share > 0.9 && p->sliced && maker->whole >= 0)
         return (sc_signature){"fused_weight_split_wrong",
                               "its weight and its bias are split in different ways"};
-    if (p->offset_share > 0.9 && p->wrong_rows > 0.9)
+    if (p->offset_share > 0.9 && p->wrong_rows > 0.9 && !p->sliced)
         return (sc_signature){"bias_added_n_times", "its output is off by the same vector for every token"};
     bool scaled_in_parts = p->each_row_scaled || (seen->error < 0.3 && seen->factor_spread > seen->error / 2);
     if (p->multiple == 0 && maker->whole >= 0 && scaled_in_parts)
@@ -236,7 +240,7 @@ static sc_signature of_shards(const sc_failure *f, const sc_site *maker, const p
     if (p->sliced && p->first_rank_right && p->others_wrong)
         return (sc_signature){"local_head_index",
                               "the first rank's heads are right, and the others' are not"};
-    if (by_position && p->wrong_rows < 0.5)
+    if (by_position && p->wrong_rows < 0.5 && (p->first_rank_right || !p->far_off))
         return (sc_signature){"cp_keys_dropped", "only rows near the end of a sequence shard are wrong"};
     if (by_position)
         return (sc_signature){"position_offset_missing",
