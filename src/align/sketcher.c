@@ -147,7 +147,9 @@ static sc_status write_line(sc_sketcher *sketcher, const waiting *item, sc_error
 }
 
 sc_status sc_sketcher_flush(sc_sketcher *sketcher, sc_error *err) {
-    char *results = sketcher->result_bytes ? sc_alloc(&sketcher->arena, sketcher->result_bytes, 1) : NULL;
+    if (sketcher->result_bytes && !sketcher->fetched)
+        sketcher->fetched = sc_alloc(&sketcher->lasting, SC_CUDA_RESULT_BYTES, 1);
+    char *results = sketcher->result_bytes ? sketcher->fetched : NULL;
     if (results) SC_TRY(sc_cuda_collect(sketcher->cuda, results, sketcher->result_bytes, err));
     SC_EACH (waiting, item, &sketcher->waiting) {
         if (results && !item->tensor.data) read_result(sketcher, item, results);
@@ -161,5 +163,6 @@ sc_status sc_sketcher_flush(sc_sketcher *sketcher, sc_error *err) {
 
 void sc_sketcher_free(sc_sketcher *sketcher) {
     sc_cuda_free(sketcher->cuda);
+    sc_arena_free(&sketcher->lasting);
     sc_arena_free(&sketcher->arena);
 }

@@ -16,6 +16,8 @@ typedef struct {
     sc_arena arena; /* of what waits */
     SC_VEC(struct sc_waiting) waiting;
     size_t result_bytes;
+    sc_arena lasting;
+    char *fetched; /* the results in main memory; fresh pages at each step would cost more than the copy */
 } sc_sketcher;
 
 /* What to write for a tensor. */

@@ -137,7 +137,7 @@ def _begin(session: Session, roots: list[Any], seeds: list[Tensor | None]) -> fl
     if any(_is_loss(root, seed) for root, seed in zip(roots, seeds, strict=False)):
         session.randomness.poll_outside_modules(in_loss=True)
     backwards.check_cleared()
-    weights.read(session, (p for p in session.structure.parameters if p.started))
+    weights.read(session, (p for p in session.structure.parameters if p.started), may_wait=True)
     weights.check_unread(session, roots)
     backwards.scale = backwards.loss_scale()
     factor = 1.0
@@ -162,6 +162,7 @@ def _end(session: Session) -> None:
     backwards = session.backwards
     for share in list(backwards.shares):
         graph.flush(session, share)
+    weights.read_after_backward(session)
     held = ((parameter, backwards.gradient(parameter)) for parameter in session.structure.parameters)
     gradients = {parameter: gradient for parameter, gradient in held if gradient is not None and has_values(gradient)}
     if session.recorder.sketches():

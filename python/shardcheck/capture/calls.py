@@ -16,6 +16,9 @@ from .session import Pass, Session, open_session
 from .structure import Node
 from .tensors import first_floating, has_values, overwrite, same, sample, walk
 
+# The commonest line, ready made.
+_OUTPUT = b'{"phase":"forward","pass":%d,"module":%d,"call":%d,"role":"out"}'
+
 
 @dataclass(eq=False)
 class Call:
@@ -119,10 +122,11 @@ def _enter(session: Session, module: nn.Module, args: tuple[Any, ...], kwargs: d
         if any(tensor.grad_fn is not None for _, tensor in walk((args, kwargs))):
             session.randomness.poll_outside_modules()
         frame.owner, frame.begins_pass = passes.begin(session, module, node, args, kwargs), True
-    session.randomness.poll(outer)
+    session.randomness.poll_at_call(outer, inner=outer is not None)
+    session.routine.recomputes |= again
     if node is None or not (node.module is module or compiled.is_compiled_module(module)):
         return frame
-    frame.input = first_floating(args)
+    frame.input = first_floating(args[0] if len(args) == 1 and type(args[0]) is Tensor else args)
     if frame.input is None:
         frame.input = first_floating(kwargs)
     if outer is not None and frame.input is not None:
@@ -134,7 +138,8 @@ def _enter(session: Session, module: nn.Module, args: tuple[Any, ...], kwargs: d
         if frame.input is not None and frame.owner.detailed:
             if not session.recorder.sketches(node.id):
                 graph.record(session, "forward", frame.call.fields("in"), frame.input)
-            frame.call.input_sample = sample(frame.input) if frame.owner.training else None
+            if frame.owner.training and (session.routine.recomputes or not session.routine.begun):
+                frame.call.input_sample = sample(frame.input)
     if frame.call and frame.input is not None and not session.recorder.sketches(node.id):
         frame.edge = graph.edge_of(frame.input)
     return frame
@@ -161,7 +166,7 @@ def _first_call(session: Session, node: Node, given: Tensor | None) -> Call | No
 @state.guarded
 def _leave(session: Session, frame: Frame, result: Any) -> Any:
     """Returns a result to use instead, or None."""
-    session.randomness.poll(frame)
+    session.randomness.poll_at_call(frame, inner=len(stack.frames) > 1)
     node, owner, call, replaced = frame.node, frame.owner, frame.call, None
     output = first_floating(result) if node and (call or (owner and owner.nudges)) else None
     if node and output is not None:
@@ -176,23 +181,28 @@ def _leave(session: Session, frame: Frame, result: Any) -> Any:
         if frame.edge is not None:
             graph.watch_input(session, call.fields("in"), frame.edge, result, frame.sequence)
     if node and owner and not frame.again and (owner.training or session.closing):
-        weights.read(session, node.parameters.values())
+        weights.read(session, node.parameters.values(), may_wait=True)
     if frame.begins_pass and owner:
         passes.end(session, owner, result if replaced is None else replaced)
     return replaced
 
 
 def _record_output(session: Session, frame: Frame, call: Call, output: Tensor) -> None:
+    sketched, routine = session.recorder.sketches(call.node.id), session.routine
     if not frame.again:
-        graph.record(session, "forward", call.fields("out"), output)
-        sampled = call.owner.training and not session.recorder.sketches(call.node.id)  # comparing waits for a GPU
+        if type(output) is Tensor:
+            session.recorder.encoded_tensor(_OUTPUT % (call.owner.id, call.node.id, call.number), output)
+        else:
+            graph.record(session, "forward", call.fields("out"), output)
+        sampled = call.owner.training and not sketched  # comparing waits for a GPU
         call.output_sample = sample(output) if sampled else None
     elif not call.recomputed:
         call.recomputed = True
         if not same(call.output_sample, sample(output)):
             graph.record(session, "recompute", call.fields("out"), output)
     # Gradients reach the first outputs or the recomputed ones, by the kind of checkpoint.
-    graph.watch_output(call.fields("out"), output, frame.sequence)
+    if not (sketched and routine.begun) or call.node.id in routine.first_in_backward:
+        graph.watch_output(call.fields("out"), output, frame.sequence)
 
 
 def _nudge(session: Session, frame: Frame, node: Node, output: Tensor) -> Tensor | None:

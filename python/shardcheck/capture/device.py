@@ -6,8 +6,8 @@ import ctypes
 import functools
 import glob
 import os
+import struct
 import sys
-from ctypes import c_char_p, c_int, c_int64, c_void_p
 
 import torch
 from torch import Tensor
@@ -23,26 +23,23 @@ def find_nvrtc() -> bytes | None:
     return next(map(os.fsencode, found), None)
 
 
-class Location(ctypes.Structure):
-    """An `sc_location`: the tensor is rows of its last axis."""
-
-    _fields_ = (
-        ("device", c_int),
-        ("stream", c_void_p),
-        ("nvrtc", c_char_p),
-        ("row_stride", c_int64),
-        ("column_stride", c_int64),
-    )
+# An `sc_location`: device, stream, NVRTC's path, and the strides of the tensor as rows of its last axis.
+_LOCATION_LAYOUT = struct.Struct("iPPqq")
 
 
-def locate(values: Tensor) -> Location | None:
+@functools.cache
+def _nvrtc_address() -> int:
+    return ctypes.cast(ctypes.c_char_p(find_nvrtc()), ctypes.c_void_p).value or 0  # the cache keeps those bytes alive
+
+
+def locate(values: Tensor) -> bytes | None:
     """None for a tensor that is on no NVIDIA GPU, or whose rows are not evenly spaced."""
     if not values.is_cuda or torch.version.hip or values.numel() == 0:
         return None
     width = values.shape[-1] if values.dim() else 1
     try:
-        strides = (width, 1) if values.is_contiguous() else values.view(-1, width).stride()
+        strides = (width, 1) if values.is_contiguous() else values.data.view(-1, width).stride()
     except RuntimeError:
         return None
-    index = values.device.index
-    return Location(index, torch._C._cuda_getCurrentRawStream(index), find_nvrtc(), *strides)
+    index = values.get_device()
+    return _LOCATION_LAYOUT.pack(index, torch._C._cuda_getCurrentRawStream(index), _nvrtc_address(), *strides)

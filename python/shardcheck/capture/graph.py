@@ -69,11 +69,12 @@ def watch_output(fields: Fields, output: Tensor, since: int) -> None:
 def _output_gradient(session: Session, fields: Fields, shape: torch.Size | None, gradient: Tensor | None) -> None:
     if gradient is None or not session.backwards.is_running or session.closing:
         return
-    if session.recorder.sketches(fields["module"]):
-        if fields["pass"] in session.backwards.sketched_passes:
-            return
+    if session.recorder.sketches() and fields["pass"] not in session.backwards.sketched_passes:
+        session.routine.first_in_backward.add(fields["module"])
         if gradient.numel() > 1:
             session.backwards.sketched_passes.add(fields["pass"])
+    elif session.recorder.sketches(fields["module"]):
+        return
     record(session, "backward", fields, gradient if shape is None else gradient.detach().reshape(shape))
 
 

@@ -105,6 +105,7 @@ class Step:
         self.groups: list[dict[str, Any]] | None = None  # their events; None if the step is not recorded
         self.collectives = 0
         self.undo = contextlib.ExitStack()
+        self.spent: list[Tensor] = []  # stand-ins that took the place of gradients which were not kept
 
 
 @state.guarded
@@ -200,7 +201,7 @@ def _steer(session: Session, step: Step, tensor: Tensor, own: Tensor, runs: list
         if misplaced:
             tensor.grad = own
         elif kept is None:
-            sketching.leave_something(given, session.backwards.latest_factor)
+            step.spent.append(given)
         elif bool(local(given).any()):  # some optimizers clear the gradient themselves
             overwrite(own, kept)
 
@@ -243,6 +244,7 @@ def _after(session: Session, step: Step) -> None:
         session.unsure("the optimizer never called its closure, so its gradients were not seen")
     if step.groups is None:
         return
+    sketching.leave_something(step.spent, session.backwards.latest_factor)
     reduces = _collectives() != step.collectives
     for group in step.groups:
         session.recorder.event("optimizer", group | {"reduces": reduces or None})

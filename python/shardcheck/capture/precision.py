@@ -69,6 +69,8 @@ def _decorated_types(forward: Any) -> Iterator[torch.dtype]:
 
 def observe(session: Session, current: Pass, output: Tensor) -> None:
     """A model may enter autocast, or cast, inside its own forward."""
+    if current.compute == FINE_TO_COARSE[-1]:
+        return
     compute = coarser(current.compute, output.dtype)
     if compute != torch.float64:
         compute = coarser(compute, autocast_type(output.device.type) or compute)

@@ -132,6 +132,11 @@ class Randomness:
         if moved and running is not None:
             self.blame(running, in_loss)
 
+    def poll_at_call(self, running: Frame | None, inner: bool) -> None:
+        routine = self.session.routine
+        if not inner or not routine.begun or routine.draws:
+            self.poll(running)
+
     def poll_outside_modules(self, in_loss: bool = False) -> None:
         """Before a result is used further: the program's own code may have added noise to it."""
         from .calls import Frame
@@ -146,4 +151,5 @@ class Randomness:
         key = frame.owner.id, self.session.structure.identify(frame.node or frame.owner.root)
         if key not in self._blamed:
             self._blamed.add(key)
+            self.session.routine.draws = True
             self.session.recorder.event("random", {"pass": key[0], "module": key[1], "in_loss": in_loss or None})

@@ -5,15 +5,16 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_void_p
+import struct
+from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..library import Failure
-from .device import Location, locate
-from .tensors import local, overwrite
+from .device import locate
+from .tensors import PLAIN, local, overwrite
 
 Fields = dict[str, Any]
 
@@ -40,17 +41,15 @@ class RecorderError(Exception):
         self.hint = hint
 
 
-class _Shape(ctypes.Structure):
-    _fields_ = (("axes", c_int32), ("size", c_int64 * MAX_AXES))
+# An `sc_tensor`. Packing takes a fraction of the time that a ctypes structure does, once for every module call.
+_TENSOR_LAYOUT = struct.Struct(f"Pi0qi{MAX_AXES}q")
+_NO_SIZES = (0,) * MAX_AXES
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("dtype", c_int), ("shape", _Shape))
-
-
-def _describe(values: Tensor) -> _Tensor:
+def _describe(values: Tensor) -> bytes:
     sizes = values.shape if values.dim() <= MAX_AXES else values.flatten(MAX_AXES - 1).shape
-    return _Tensor(values.data_ptr(), CODES[values.dtype], _Shape(len(sizes), (c_int64 * MAX_AXES)(*sizes)))
+    axes = len(sizes)
+    return _TENSOR_LAYOUT.pack(values.data_ptr(), CODES[values.dtype], axes, *sizes, *_NO_SIZES[axes:])
 
 
 class _Host:
@@ -62,10 +61,10 @@ class _Host:
         if dtype not in CODES:
             dtype = torch.float32 if values.is_floating_point() else torch.int64
         self.values = values.to("cpu", dtype, copy=private, memory_format=torch.contiguous_format).contiguous()
-        self._as_parameter_ = ctypes.pointer(_describe(self.values))
+        self._as_parameter_ = _describe(self.values)
 
 
-_TENSOR, _ERROR, _FLAG = POINTER(_Tensor), POINTER(Failure), POINTER(c_bool)
+_TENSOR, _LOCATION, _ERROR, _FLAG = c_char_p, c_char_p, POINTER(Failure), POINTER(c_bool)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "open": (c_int, c_char_p, c_int, c_int, POINTER(c_void_p), _ERROR),
     "event": (c_int, c_void_p, c_char_p, _ERROR),
@@ -74,9 +73,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "place": (c_int, c_void_p, _ERROR),
     "start": (c_int, c_void_p, c_int, c_int64, _TENSOR, _FLAG, _ERROR),
     "stand_in": (c_int, c_void_p, c_int, c_int64, _TENSOR, _ERROR),
-    "device_tensor": (c_int, c_void_p, c_char_p, _TENSOR, POINTER(Location), _FLAG, _ERROR),
-    "device_stand_in": (c_int, c_void_p, c_int, c_int64, _TENSOR, POINTER(Location), _FLAG, _ERROR),
-    "device_nudge": (c_int, c_void_p, c_int, _TENSOR, POINTER(Location), _FLAG, _ERROR),
+    "device_tensor": (c_int, c_void_p, c_char_p, _TENSOR, _LOCATION, _FLAG, _ERROR),
+    "device_stand_in": (c_int, c_void_p, c_int, c_int64, _TENSOR, _LOCATION, _FLAG, _ERROR),
+    "device_nudge": (c_int, c_void_p, c_int, _TENSOR, _LOCATION, _FLAG, _ERROR),
     "sketches": (c_bool, c_void_p, c_int),
     "keeps_start": (c_bool, c_void_p, c_int),
     "loss_factor": (c_double, c_void_p, c_int, c_bool),
@@ -104,6 +103,7 @@ class Recorder:
             self._functions[name].restype, self._functions[name].argtypes = result, arguments
         self._handle = c_void_p()
         self._error = Failure()
+        self._sketched: dict[int, bool] | None = None  # by module, for this step; in the first it can still change
         self._check(self._functions["open"](os.fsencode(plan_path), rank, world, byref(self._handle), self._error))
 
     def _check(self, status: int) -> None:
@@ -113,30 +113,36 @@ class Recorder:
             raise RecorderError(f"{file}: {message}" if file else message, hint)
 
     def _call(self, name: str, *arguments: Any) -> None:
-        self._check(self._functions[name](self._handle, *arguments, self._error))
+        if status := self._functions[name](self._handle, *arguments, self._error):
+            self._check(status)
 
     def event(self, event: str, fields: Fields) -> None:
         self._call("event", _encode({"event": event, **fields}))
 
     def tensor(self, phase: str, fields: Fields, tensor: Tensor) -> None:
-        text = _encode({"phase": phase, **fields})
+        self.encoded_tensor(_encode({"phase": phase, **fields}), tensor)
+
+    def encoded_tensor(self, text: bytes, tensor: Tensor) -> None:
         if not self._on_device("device_tensor", (text,), tensor, may_copy=True):
             self._call("tensor", text, _Host(tensor))
 
     def sketches(self, module: int = -1) -> bool:
         """Whether the run keeps sketches; or, given a module, whether it keeps no more of that one at this step."""
-        return bool(self._functions["sketches"](self._handle, module))
+        known = {} if self._sketched is None else self._sketched
+        if module not in known:
+            known[module] = self._functions["sketches"](self._handle, module)
+        return known[module]
 
     def _on_device(self, name: str, arguments: tuple[Any, ...], tensor: Tensor, may_copy: bool) -> bool:
         """Make a call that works on the tensor where it lies, if it can."""
         if not self.sketches():
             return False
-        values, done = local(tensor), c_bool()
+        values, done = tensor if type(tensor) in PLAIN and not tensor.is_sparse else local(tensor), c_bool()
         if values.dtype not in CODES or values.dim() > MAX_AXES:
             return False
         location = locate(values)
         if location is None and may_copy and values.is_cuda:
-            values = values.contiguous()
+            values = local(values).contiguous()
             location = locate(values)
         if location is not None:
             self._call(name, *arguments, _describe(values), location, done)
@@ -199,6 +205,7 @@ class Recorder:
 
     def end_step(self) -> None:
         self._call("end_step")
+        self._sketched = {}
 
     def close(self) -> None:
         self._call("close")

@@ -21,6 +21,7 @@ from .masters import Masters
 from .plan import Plan
 from .randomness import Randomness
 from .recorder import Recorder, RecorderError
+from .sketching import Routine
 from .structure import Node, Structure
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class Session:
         self.backwards = Backwards(self)
         self.by_hand = HandUpdates(self)
         self.randomness = Randomness(self)
+        self.routine = Routine()
         self.step = 1
         self.stepped = False  # an optimizer has run, so the next pass or backward ends the step
         self.trained = False  # a training pass has run
@@ -121,6 +123,7 @@ class Session:
         if not self.stepped and not self.by_hand.updated():
             return
         self.recorder.end_step()
+        self.routine.begun = self.recorder.sketches()
         self.step += 1
         self.stepped = False
         self.calls.clear()

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
 from .tensors import local
+
+if TYPE_CHECKING:
+    from .structure import Parameter
 
 K = TypeVar("K")
 
@@ -30,6 +34,18 @@ def norms(gradients: dict[K, Tensor], loss_factor: float) -> dict[K, Tensor]:
     return found
 
 
-def leave_something(stand_in: Tensor, loss_factor: float) -> None:
-    """The program's own gradient is gone. A small one takes its place, so that one never cleared still shows."""
-    local(stand_in).mul_(LEFTOVER * loss_factor)
+def leave_something(stand_ins: list[Tensor], loss_factor: float) -> None:
+    """The program's own gradients are gone. Small ones take their place, so that one never cleared still shows."""
+    if stand_ins:
+        torch._foreach_mul_([local(stand_in) for stand_in in stand_ins], LEFTOVER * loss_factor)
+
+
+@dataclass
+class Routine:
+    """What the first step needed. Later steps of a sketched run do only that, or the host falls behind its GPU."""
+
+    begun: bool = False
+    draws: bool = False  # some module drew random numbers; if none did, a later draw is put down to the whole pass
+    recomputes: bool = False
+    first_in_backward: set[int] = field(default_factory=set)  # the modules whose output's gradient was recorded
+    lasting: set[Parameter] = field(default_factory=set)  # weights that can wait until backward has been queued

@@ -15,24 +15,23 @@ SAMPLE_SIZE = 128
 SUMMED_AT_ONCE = 1 << 23
 MAX_NESTING = 3
 MAX_ITEMS = 64
+PLAIN = (Tensor, torch.nn.Parameter)
+_NOTHING = contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
+def quiet() -> contextlib.AbstractContextManager[Any]:
     """Hide our own operations from dispatch modes, which selective checkpointing uses to count the program's."""
-    if torch._C._len_torch_dispatch_stack():
-        with _disable_current_modes():
-            yield
-    else:
-        yield
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+    return type(tensor) not in PLAIN and hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's values as a plain tensor outside the graph. It shares memory, but not the version counter."""
+    if type(tensor) in PLAIN and not tensor.is_sparse:
+        return tensor.data
     if is_distributed(tensor):
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if type(tensor).__name__ == "AsyncCollectiveTensor":
@@ -44,9 +43,10 @@ def local(tensor: Tensor) -> Tensor:
 
 def has_values(tensor: Tensor) -> bool:
     """False for meta, fake, lazy, nested and quantised tensors, and for those whose memory was freed."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+    plain = type(tensor) in PLAIN and not tensor.is_sparse
+    if (not plain and torch.nn.parameter.is_lazy(tensor)) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
-    values = local(tensor)
+    values = tensor if plain else local(tensor)
     if type(values).__torch_dispatch__ is not Tensor.__torch_dispatch__ or values.layout != torch.strided:
         return False
     return not values.is_complex() and (values.numel() == 0 or values.untyped_storage().nbytes() > 0)
@@ -78,6 +78,8 @@ def walk(value: Any, path: str = "", depth: int = MAX_NESTING) -> Iterator[tuple
 
 
 def first_floating(value: Any) -> Tensor | None:
+    if type(value) is Tensor:
+        return value if value.is_floating_point() and has_values(value) else None
     return next((t for _, t in walk(value) if t.is_floating_point() and has_values(t)), None)
 
 

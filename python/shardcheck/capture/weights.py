@@ -56,10 +56,11 @@ def start(session: Session, parameters: Iterable[Parameter]) -> None:
     torch.clear_autocast_cache()
 
 
-def read(session: Session, parameters: Iterable[Parameter]) -> None:
+def read(session: Session, parameters: Iterable[Parameter], may_wait: bool = False) -> None:
     """Record the weights that this step has not recorded yet."""
+    waiting = session.routine.lasting if may_wait and session.routine.begun and not session.closing else ()
     for parameter in parameters:
-        if parameter.read_at == session.step or not has_values(parameter.part.read()):
+        if parameter in waiting or parameter.read_at == session.step or not has_values(parameter.part.read()):
             continue
         parameter.read_at = session.step
         session.recorder.tensor("weight", {"parameter": parameter.id}, parameter.values)
@@ -67,11 +68,22 @@ def read(session: Session, parameters: Iterable[Parameter]) -> None:
             check_lasted(session, parameter)
         elif session.step == 2:
             session.masters.lookalikes.check_update(parameter)
-            session.gathers_late |= parameter.before_forward not in ((), fingerprint(parameter.values))
+            if parameter.before_forward and not session.gathers_late:
+                session.gathers_late = parameter.before_forward != fingerprint(parameter.values)
 
 
 def read_tree(session: Session, root: Node) -> None:
-    read(session, (parameter for node in root.tree() for parameter in node.parameters.values()))
+    read(session, (parameter for node in root.tree() for parameter in node.parameters.values()), may_wait=True)
+
+
+def read_after_backward(session: Session) -> None:
+    """A GPU is now busy for a while. A weight can wait so long if, at the first step, it was still the same."""
+    routine, parameters = session.routine, session.structure.parameters
+    if routine.begun:
+        read(session, (parameter for parameter in parameters if parameter.started and parameter in routine.lasting))
+    elif session.recorder.sketches() and not session.stepped and not routine.lasting:
+        held = (p for p in parameters if p.started and p.read_at and has_values(p.part.read()))
+        routine.lasting = {p for p in held if fingerprint(p.values) == p.fingerprint}
 
 
 def check_lasted(session: Session, parameter: Parameter) -> None:
