@@ -72,7 +72,7 @@ def main():
         copy, whole = copy_rate(inputs), rate(gpu.sketch, inputs)
         shard = rate(lambda values: gpu.sketch(values, WIDTH, (2 * WIDTH, 1)), inputs)
         unaligned = rate(lambda values: gpu.sketch(values, 3), inputs)
-        rates = f"{copy:.2f} | {whole:.2f} | {whole / copy:.0%} | {shard:.2f} | {unaligned:.2f}"
+        rates = f"{copy:.2f} | {whole:.2f} | {whole / copy:.1%} | {shard:.2f} | {unaligned:.2f}"
         print(f"| {dtype} | {megabytes} | {rates} |", flush=True)
     for dtype in (torch.bfloat16, torch.float32):
         in_pytorch(gpu, dtype)

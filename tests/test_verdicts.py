@@ -12,6 +12,7 @@ import torch
 from bench.verdicts import engine_pairs, program_pairs, rules, runner, summary
 from bench.verdicts.__main__ import read, run_part
 from bench.verdicts.pair import Pair
+from tests.harness.cases import BY_ID
 
 ROOT = Path(__file__).resolve().parents[1]
 SEED = 7
@@ -109,3 +110,18 @@ def test_the_manual_explains_every_kind():
 def test_look_alikes_in_a_fresh_model_do_not_mislead(name):
     [record] = judged(pair for pair in engine_pairs.faults(12, 1, engine_pairs.FRESH) if pair.id == name)
     assert summary.flaw(record) is None, record["said"]
+
+
+@pytest.mark.parametrize(
+    ("name", "trace", "verdict"),
+    [
+        ("gpt-sp2-fp8-healthy", "full", "inconclusive"),  # one value lies on an edge of fp8
+        ("llama-tp2-replicated_grad_not_reduced", "full", "bug"),  # norms of 4 values look alike by chance
+        ("gpt-tp2-clip_threshold", "sketch", "setup"),  # a sketch's norm is no round number
+    ],
+)
+def test_chance_does_not_mislead(name, trace, verdict, launcher, monkeypatch):
+    monkeypatch.setenv("SHARDCHECK_FULL_MB", "0")
+    [record] = judged([replace(program_pairs.pair(BY_ID[name], "fp32", 21, launcher), trace=trace)])
+    # Another CPU's last bits may miss the edge.
+    assert summary.flaw(record) is None or record["verdict"] == verdict == "inconclusive", record["said"]

@@ -53,6 +53,11 @@ static void consider_shards(choice *c, const sc_whole *whole) {
     }
 }
 
+/* The cosine that unrelated vectors of so few values pass about once in 100,000 tries. */
+static double beyond_chance(int64_t count) {
+    return count < 2 ? 1 : sqrt(1 - pow(1e-5, 2 / (double)(count - 1)));
+}
+
 static void choose_by_gradient(choice *c, int whole) {
     const sc_whole *wholes = c->reference->wholes.items;
     const sc_ids *alike = sc_wholes_like(c->reference, wholes[whole].hash);
@@ -66,6 +71,8 @@ static void choose_by_gradient(choice *c, int whole) {
     if (present > 1 - 1e-3) return;
     c->best = c->piece->map;
     c->best_cosine = fmax(CLEARLY_SAME, 1 - CLEARLY_BETTER * CLEARLY_BETTER * (1 - present));
+    if (!shard && sc_equal(c->piece->parameter->name, wholes[whole].name))
+        c->best_cosine = fmax(c->best_cosine, beyond_chance(sc_map_count(&c->piece->map, whole)));
     SC_EACH (const int, rival, alike) {
         if (*rival != whole && !sc_map_count(&c->piece->map, *rival))
             consider(c, sc_map_retarget(c->arena, &c->piece->map, whole, *rival), *rival);

@@ -26,7 +26,7 @@ static const sc_flag flags[] = {
     {"--twin", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.twin),
      "with --steer: this is twin N of the reference, from 1"},
     {"--trace", "KIND", SC_FLAG_STRING, offsetof(options, recording.plan.trace),
-     "for a steered reference: full, sketch, or auto: full while it is small (default)"},
+     "for a steered reference: full, sketch, sketch+weights, or auto (default)"},
     {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough),
      "with --steer: leave the starting weights as they are"},
     {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout),

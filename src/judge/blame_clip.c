@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "judge/blame.h"
+#include "judge/sketches.h"
 
 typedef struct {
     double *norm2;               /* by rank, of all that it holds */
@@ -85,6 +86,13 @@ static void report(sc_failure *f, sc_standing standing, const char *kind, const 
     for (int rank = 0; rank < trial->test->world; rank++) sc_finding_add_rank(trial, finding, rank);
 }
 
+/* Sketches give the factor exactly, and a norm only to a few percent. So the reference's norm is taken to be
+ * a round threshold, if there is one nearby that makes the test's round too. */
+static double exact_threshold(const sc_failure *f, double estimate, double tolerance) {
+    double round = sc_round_near(estimate, 0.07);
+    return round > 0 && sc_round_near(round * f->factor, tolerance) > 0 ? round : estimate;
+}
+
 bool sc_blame_clip(sc_failure *f) {
     sc_trial *trial = f->trial;
     const sc_step_evidence *evidence = &trial->evidence[f->step];
@@ -97,7 +105,9 @@ bool sc_blame_clip(sc_failure *f) {
     if (!l.parallel || l.highest - l.lowest < l.sums_spread) return false;
     double tolerance = fmax(f->factor_limit / 2, 1e-4),
            threshold = evidence->ref_norm * sc_trace_step(trial->ref, 0, f->step)->loss_factor;
-    double scale = threshold / evidence->ref_norm, own_norm = f->factor * threshold;
+    double scale = threshold / evidence->ref_norm;
+    if (sc_trial_sketched(trial)) threshold = exact_threshold(f, threshold, tolerance);
+    double own_norm = f->factor * threshold;
     bool local = false, uniform = f->only_factor;
     for (int rank = 0; rank < world; rank++)
         local |= evidence->clip_acts && near(sqrt(l.norm2[rank]) * scale, threshold, tolerance);
@@ -119,7 +129,7 @@ bool sc_blame_clip(sc_failure *f) {
     } else if (unclipped) {
         report(f, SC_DIFFERENCE, "hidden_default", "grad_norm",
                "the reference clips its gradients, and the test does not");
-    } else if (!(ours_known && theirs_known) && sc_is_round(own_norm, tolerance) &&
+    } else if (!(ours_known && theirs_known) && sc_round_near(own_norm, tolerance) > 0 &&
                !(trial->test->world > 1 && sc_layout_explains(trial, f->factor * f->factor, tolerance))) {
         report(f, SC_DIFFERENCE, "hidden_default", "grad_norm",
                sc_format(trial->arena, "the test clips at %.2g, and the reference's norm is %.3g", own_norm,

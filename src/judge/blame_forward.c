@@ -268,6 +268,14 @@ static void blame_values(sc_failure *f, size_t site, const pattern *p) {
     if (scaled) finding->factor = p->multiple;
 }
 
+/* A wide program may round coarsely inside a module. A last bit then now and again sends one value the other
+ * way, which a twin that met no such value cannot show. A token that is mishandled is far more wrong. */
+static bool may_be_an_edge(const sc_failure *f, size_t site, const pattern *p) {
+    const sc_site *own = &f->sites.items[site];
+    return sc_is_wide(f->trial->limits.unit) && !own->lookup && p->wrong_rows > 0 && p->wrong_rows <= 0.05 &&
+           f->sightings[site].error < 0.02 * sqrt(p->wrong_rows);
+}
+
 bool sc_blame_forward(sc_failure *f) {
     size_t site = 0;
     while (is_forward(f, site) &&
@@ -283,6 +291,11 @@ bool sc_blame_forward(sc_failure *f) {
             ->next =
             "use `SyncBatchNorm` and one micro-batch, or put the batch norms in evaluation mode in both runs";
     pattern p = pattern_of(f, site);
+    if (may_be_an_edge(f, site, &p))
+        SC_FIND(f->trial, SC_DOUBT, "unexplained", sc_site_maker(&f->sites.items[site]), f->step,
+                SC_PHASE_FORWARD,
+                "a few rows are slightly off, as when a value lies on an edge of a coarser rounding")
+            ->next = "if this module casts to fp8 or quantises, turn that off in both runs, or check in bf16";
     if (!blame_open_sum(f, site, &p) && !blame_reordering(f, site, &p) && !blame_weight_layout(f, site, &p))
         blame_values(f, site, &p);
     return true;

@@ -240,7 +240,7 @@ static bool clipped_by_the_look_of_it(const sc_trial *trial, int step) {
     if (isfinite(recorded->max_norm))
         return trial->evidence[step].ref_norm * recorded->loss_factor > 0.98 * recorded->max_norm;
     return recorded->loss_factor == 1 &&
-           sc_is_round(trial->evidence[step].ref_norm, trial->limits.clipped_factor + 1e-5);
+           sc_round_near(trial->evidence[step].ref_norm, trial->limits.clipped_factor + 1e-5) > 0;
 }
 
 sc_status sc_measure_noise(sc_trial *trial, sc_error *err) {

@@ -96,12 +96,12 @@ double sc_copies_gap(sc_arena *scratch, const sc_parts *parts, const sc_whole *w
     return gap;
 }
 
-bool sc_is_round(double value, double tolerance) {
+double sc_round_near(double value, double tolerance) {
     static const double digits[] = {1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9, 10};
-    double scaled = value / pow(10, floor(log10(value)));
+    double power = pow(10, floor(log10(value))), nearest = 1;
     for (size_t i = 0; i < SC_COUNT(digits); i++)
-        if (fabs(scaled / digits[i] - 1) <= tolerance) return true;
-    return false;
+        if (fabs(value / power / digits[i] - 1) < fabs(value / power / nearest - 1)) nearest = digits[i];
+    return fabs(value / power / nearest - 1) <= tolerance ? nearest * power : 0;
 }
 
 bool sc_is_tied_across_stages(const sc_trial *trial, int whole) {

@@ -90,8 +90,9 @@ int sc_micro_batches(const sc_trace *trace, int step);
 bool sc_twin_holds(const sc_trial *trial, const sc_layout *twin,
                    int step); /* it shares the reference's weights and batch */
 bool sc_gradient_fails(const sc_trial *trial, int step, int whole);
-bool sc_is_round(double value, double tolerance); /* such as a person picks for a threshold */
-double sc_median(double *values, size_t count);   /* sorts them */
+/* The nearest number such as a person picks for a threshold, or 0 if none is within the tolerance. */
+double sc_round_near(double value, double tolerance);
+double sc_median(double *values, size_t count); /* sorts them */
 
 /* How far apart the copies among some parts are, as an L2 norm. `rank` gets one that disagrees. */
 double sc_copies_gap(sc_arena *scratch, const sc_parts *parts, const sc_whole *whole, int *rank);

@@ -9,6 +9,8 @@ import pytest
 from safetensors import safe_open
 
 from ..harness import run
+from ..harness.case import Shape
+from ..harness.cases import BY_ID
 
 JOB = (
     f"{shlex.quote(str(run.SHARDCHECK))} train --hidden-size 64 --num-layers 3 --num-attention-heads 4 --seq-length 16"
@@ -68,6 +70,53 @@ def test_other_starting_weights_are_pinned(tmp_path):
     report = check(tmp_path, TP, job=JOB.replace("--use-cpu-initialization", ""))
     assert (report["verdict"], report["findings"][0]["kind"]) == ("setup", "init_by_layout")
     assert (report["after_alignment"]["verdict"], report["evidence"]) == ("rounding", "sketches")
+
+
+def test_a_reference_keeps_only_outlines_of_its_starting_weights(tmp_path):
+    job = f"{JOB} --vocab-size 16384"
+    assert check(tmp_path / "outlines", TP, job=job)["verdict"] == "rounding"
+    assert check(tmp_path / "weights", TP, "--trace", "sketch+weights", job=job)["verdict"] == "rounding"
+    table = 16384 * 64 * 4
+    assert size(tmp_path / "weights/ref") - size(tmp_path / "outlines/ref") > 0.9 * table
+
+
+@pytest.mark.parametrize(("trace", "aligned"), [("sketch", "inconclusive"), ("sketch+weights", "rounding")])
+def test_a_stored_reference_can_pin_only_weights_that_it_kept(trace, aligned, tmp_path):
+    job = JOB.replace("--use-cpu-initialization", "")
+    check(tmp_path / "stored", "", "--trace", trace, job=job)
+    report = shardcheck("check", "-o", tmp_path / "out", "--ref", tmp_path / "stored", "--test", f"{job} {TP}")
+    assert (report["verdict"], report["after_alignment"]["verdict"]) == ("setup", aligned)
+    assert ("sketch+weights" in json.dumps(report["after_alignment"])) == (trace == "sketch")
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("llama_sliced-tp2-healthy", "bf16"),  # fused in the test alone
+        ("gpt-zero2-healthy", "fp32"),  # flat shards
+        ("llama-fsdp2-healthy", "bf16"),  # declared shards
+        ("gpt-tp2-recompute-healthy", "fp32"),
+        ("gpt-zero2-grad_norm_partial", "fp32"),
+        ("gpt-recompute-recompute_mismatch", "bf16"),
+        ("gpt-tp2-dropout_seed_wrong_group", "fp32"),
+        ("llama-fsdp2-optimizer_sees_shard", "bf16"),
+    ],
+)
+def test_programs_get_their_labels_from_sketches(name, precision, launcher, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDCHECK_FULL_MB", "0")
+    case, shape = BY_ID[name], Shape(precision)
+    report = run.check(case, shape, launcher, tmp_path)
+    assert (run.grade(case, shape, report), report["evidence"]) == ("ok", "sketches"), run.describe(report)
+    assert case.verdict != "rounding" or not (tmp_path / "test-closer").exists()
+
+
+def test_of_many_ranks_the_first_damaged_one_is_named(tmp_path):
+    job = f"{JOB} --global-batch-size 40"
+    assert check(tmp_path, "--data-parallel-size 20", job=job)["verdict"] == "rounding"
+    for rank in (19, 7):
+        path = tmp_path / f"test/rank{rank}.jsonl"
+        path.write_text(path.read_text().replace('"event"', '"event', 5))
+        assert shardcheck("compare", tmp_path, tmp_path / "test")["failure"]["file"].endswith(path.name)
 
 
 def test_sketches_are_judged_only_against_their_own_reference(tmp_path):
