@@ -149,7 +149,8 @@ static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, con
             keep_better(a, &best, columns, in_order(relater->arena, best.rows.count));
     for (size_t i = 0; i < SC_MIN(candidates.count, (size_t)2 * REMEMBERED) && !best.right; i++)
         keep_better(a, &best, &candidates.items[i],
-                    sc_rows_match(relater->arena, &a->ref, &best.rows, &candidates.items[i], a->tolerance));
+                    sc_rows_match(relater->arena, &a->ref, &best.rows, &candidates.items[i], a->tolerance,
+                                  a->site->backward));
     bool in_place = best.right && best.row_map[best.rows.count / 2] == best.rows.count / 2 &&
                     best.row_map[SC_MIN(1, best.rows.count - 1)] <= 1;
     best.reordered =

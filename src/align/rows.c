@@ -26,14 +26,23 @@ sc_diff sc_row_measure(const sc_rows *ref, int64_t ref_row, const sc_rows *test,
     return sc_map_measure(columns, 0, &theirs, &ours);
 }
 
-/* A few of each row's values, scaled to length 1; all zero for a row that is zero or not finite. */
-static float *prints_of(sc_arena *arena, const sc_rows *rows, const int64_t *columns, int count) {
+/* Each value of a print is the sum of every PRINT-th of these columns. */
+typedef struct {
+    int64_t *at;
+    int64_t count;
+} column_list;
+
+/* Scaled to length 1; all zero for a row that is zero or not finite. */
+static float *prints_of(sc_arena *arena, const sc_rows *rows, const column_list *columns) {
     float *prints = SC_NEW(arena, float, rows->count *PRINT);
     for (int64_t row = 0; row < rows->count; row++) {
-        double values[PRINT], size = 0;
-        for (int j = 0; j < count; j++) size += pow(values[j] = sc_row_value(rows, row, columns[j]), 2);
-        double scale = count > 2 ? 1 / sqrt(size) : 1; /* one or two values have no direction to speak of */
-        for (int j = 0; j < count && size > 0 && isfinite(size); j++)
+        double values[PRINT] = {0}, size = 0;
+        for (int64_t j = 0; j < columns->count; j++)
+            values[j % PRINT] += sc_row_value(rows, row, columns->at[j]);
+        for (int j = 0; j < PRINT; j++) size += values[j] * values[j];
+        double scale =
+            columns->count > 2 ? 1 / sqrt(size) : 1; /* one or two values have no direction to speak of */
+        for (int j = 0; j < PRINT && size > 0 && isfinite(size); j++)
             prints[row * PRINT + j] = (float)(values[j] * scale);
     }
     return prints;
@@ -117,19 +126,29 @@ static void fill_gaps(int64_t *map, int64_t count, int64_t ref_count, int64_t st
         if (map[row] < 0) map[row] = SC_MIN(map[row - 1] + step, ref_count - 1);
 }
 
+/* Padding gives rows of zeros, which have no direction. Any such row of the reference will do for one. */
+static void pair_blanks(const matching *m, int64_t *map, int64_t count) {
+    int64_t blank = 0;
+    while (blank < m->ref_count && !is_blank(m->ref + blank * PRINT)) blank++;
+    for (int64_t row = 0; row < count && blank < m->ref_count; row++)
+        if (is_blank(m->test + row * PRINT) && !is_blank(m->ref + map[row] * PRINT)) map[row] = blank;
+}
+
 const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows *test, const sc_map *columns,
-                             double tolerance) {
-    int64_t ours[PRINT], theirs[PRINT], mapped = sc_map_count(columns, 0), skipped = 0;
-    int count = 0, wanted = (int)SC_MIN(mapped, PRINT);
+                             double tolerance, bool sparse) {
+    sc_arena scratch = {0};
+    int64_t mapped = sc_map_count(columns, 0), skipped = 0, wanted = sparse ? mapped : SC_MIN(mapped, PRINT);
+    column_list ours = {SC_NEW(&scratch, int64_t, wanted), wanted},
+                theirs = {SC_NEW(&scratch, int64_t, wanted), wanted};
+    int64_t count = 0;
     SC_EACH (const sc_block, block, columns) {
         for (; count < wanted && count * mapped / wanted < skipped + block->columns; count++) {
-            ours[count] = block->first + count * mapped / wanted - skipped;
-            theirs[count] = block->at + count * mapped / wanted - skipped;
+            ours.at[count] = block->first + count * mapped / wanted - skipped;
+            theirs.at[count] = block->at + count * mapped / wanted - skipped;
         }
         skipped += block->columns;
     }
-    sc_arena scratch = {0};
-    matching m = {prints_of(&scratch, ref, theirs, count), prints_of(&scratch, test, ours, count), ref->count,
+    matching m = {prints_of(&scratch, ref, &theirs), prints_of(&scratch, test, &ours), ref->count,
                   MOST_COMPARISONS, (float)pow(fmin(fmax(4 * tolerance, 1e-3), 0.25), 2)};
     int64_t *map = SC_NEW(arena, int64_t, test->count), found = 0, missed = 0, last = -1;
     for (int64_t row = 0; row < test->count && missed <= 2 * found + 256; row++) {
@@ -139,9 +158,12 @@ const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows 
         missed += map[row] < 0 && !is_blank(m.test + row * PRINT);
     }
     int64_t step = usual_step(map, test->count);
-    if (found >= missed) join_runs(&m, map, test->count, step);
+    bool matched = found && found >= missed;
+    if (matched) {
+        join_runs(&m, map, test->count, step);
+        fill_gaps(map, test->count, ref->count, step);
+        pair_blanks(&m, map, test->count);
+    }
     sc_arena_free(&scratch);
-    if (!found || found < missed) return NULL;
-    fill_gaps(map, test->count, ref->count, step);
-    return map;
+    return matched ? map : NULL;
 }

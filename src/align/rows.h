@@ -23,8 +23,9 @@ sc_diff sc_row_measure(const sc_rows *ref, int64_t ref_row, const sc_rows *test,
                        const sc_map *columns);
 
 /* Finds each test row in the reference by its direction, so that a factor does not matter. Rows that are not
- * there continue their neighbours' order. NULL if most are not there. */
+ * there continue their neighbours' order. NULL if most are not there. A few values of each row are
+ * enough, unless it is `sparse`: in the gradient of logits only the label's value tells two rows apart. */
 const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows *test, const sc_map *columns,
-                             double tolerance);
+                             double tolerance, bool sparse);
 
 #endif

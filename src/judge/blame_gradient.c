@@ -75,6 +75,14 @@ static sc_signature of_disagreeing_copies(const sc_failure *f, int whole, bool m
                           "the ranks' copies of its gradient disagree"};
 }
 
+/* Gradients that are never cleared would have shown at step 2 already. */
+static bool begins_with_the_clip(const sc_failure *f) {
+    const sc_step *step = sc_trace_step(f->trial->test, 0, f->step);
+    return f->step > 2 && step->loss_factor == 1 && f->trial->test->steer && f->trial->test->world > 1 &&
+           (f->trial->evidence[f->step].clip_acts || step->max_value > 0) &&
+           2 * f->gradients > sc_trial_wholes(f->trial);
+}
+
 static sc_signature signature_of(const sc_failure *f, int whole, sc_arena *scratch) {
     const sc_trial *trial = f->trial;
     const sc_gradient *gradient = gradient_of(f, whole);
@@ -97,6 +105,10 @@ static sc_signature signature_of(const sc_failure *f, int whole, sc_arena *scrat
     if (factor > 1 && trial->evidence[f->step].data_groups < 2 && sc_layout_explains(trial, factor, 0.05))
         return (sc_signature){"grad_reduced_twice", scaled, factor};
     if (factor > 0) return (sc_signature){"grad_wrong_divisor", scaled, factor};
+    if (begins_with_the_clip(f))
+        return (sc_signature){"grad_norm_partial",
+                              "the gradients agree until they are large enough to be clipped, as if each "
+                              "rank clipped its own before they were summed"};
     if (most_fail && f->step > 1)
         return (sc_signature){"accumulation_lost", "the gradients still hold those of the step before"};
     if (most_fail && sc_micro_batches(trial->test, f->step) > 1)
@@ -130,6 +142,10 @@ void sc_blame_gradient(sc_failure *f, int whole) {
     const sc_gradient *gradient = gradient_of(f, whole);
     sc_finding *finding =
         SC_FIND(trial, SC_FAILURE, found.kind, name, f->step, SC_PHASE_GRAD, "%s", found.what);
+    if (sc_equal(found.kind, "grad_norm_partial")) {
+        finding->phase = SC_PHASE_NORM;
+        finding->next = "clip after the gradients are summed over the ranks, not before";
+    }
     finding->error = gradient->error / gradient->size;
     finding->limit = gradient->limit / gradient->size;
     if (found.factor > 0) finding->factor = found.factor;

@@ -86,6 +86,25 @@ static bool may_be_swamped(const sc_trial *trial, int step) {
            trial->evidence[step].clip_acts;
 }
 
+static int count_telling(const sc_trial *trial, int step) {
+    int telling = 0;
+    for (int whole = 0; whole < sc_trial_wholes(trial); whole++)
+        telling += trial->evidence[step].gradients[whole].telling;
+    return telling;
+}
+
+/* Code that bends large gradients, such as a clamp, acts otherwise on the twin's smaller loss. */
+static void check_last_step_was_tested(sc_trial *trial) {
+    int last = trial->steps;
+    if (trial->steered && last > 1 && trial->compared_steps == last &&
+        2 * count_telling(trial, last) < count_telling(trial, 1))
+        SC_FIND(trial, SC_GAP, "unexplained", NULL, last, SC_PHASE_NORM,
+                "once the gradients have their true size, the twin's differ too much to measure rounding; "
+                "the earlier steps agree")
+            ->next =
+            "if the program clamps its gradients, use `torch.nn.utils.clip_grad_value_` or turn that off";
+}
+
 /* A gradient that is zero throughout, or mostly noise, tests nothing. */
 static void check_enough_was_tested(sc_trial *trial) {
     int trained = 0, silent = 0;
@@ -105,6 +124,8 @@ static void check_enough_was_tested(sc_trial *trial) {
         SC_FIND(trial, SC_GAP, "zero_gradient", NULL, 1, SC_PHASE_GRAD,
                 "most gradients are zero or mostly noise, so their agreement shows nothing")
             ->next = "check with starting weights, data and a precision that give gradients";
+    else
+        check_last_step_was_tested(trial);
 }
 
 /* Free runs drift apart, so their later steps convict nobody. But a gross difference must not pass as
@@ -202,6 +223,9 @@ static void describe_evidence(sc_trial *trial) {
     if (trial->steered && !weights_moved(trial))
         sc_verdict_note(
             verdict, "the learning rate is too small to move most weights, so the updates were not tested");
+    else if (trial->steered && trial->updates_are_coarse)
+        sc_verdict_note(verdict, "16-bit weights round away much of this optimizer's update, so a fault in "
+                                 "it could hide: check in fp32 too");
     if (!trial->steered)
         sc_verdict_note(verdict,
                         "the runs were only watched, so only one step was compared, and no update; a "

@@ -7,6 +7,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "trace/replica_read.h"
+#include "trace/trace.h"
 
 enum { PROOFS_NEEDED = 2, NAMES_SHOWN = 3 };
 
@@ -133,8 +134,9 @@ static void report_parting(sc_arena *arena, sc_verdict *verdict, const members *
         finding->next = "that is right if the program averages its weights now and then; otherwise a later "
                         "broadcast hides a fault";
     else if (to)
-        finding->next =
-            sc_format(&verdict->arena, "find the cause with `shardcheck check --from-step %" PRId64 "`", to);
+        finding->next = sc_format(
+            &verdict->arena, "find the cause with `shardcheck check --from-step %" PRId64 "%s`", from,
+            to - from < 2 ? "" : sc_format(arena, " --steps %" PRId64, SC_MIN(to - from + 2, SC_MAX_STEPS)));
     verdict->summary = sc_format(&verdict->arena, "%sthe copies of `%s` part %s%s",
                                  first->rejoined ? "the evidence is not enough: " : "", name, when,
                                  first->rejoined ? ", and agree again later" : "");

@@ -174,7 +174,17 @@ static void check_optimizers(sc_trial *trial) {
     }
 }
 
+static void check_clip_by_value(sc_trial *trial) {
+    double theirs = sc_trace_step(trial->ref, 0, 1)->max_value,
+           ours = sc_trace_step(trial->test, 0, 1)->max_value;
+    if (theirs > 0 && ours > 0 && fabs(ours - theirs) > 1e-6 * theirs)
+        SC_FIND(trial, SC_DIFFERENCE, "hidden_default", NULL, 1, SC_PHASE_NORM,
+                "gradients are clipped by value at %g in the test and at %g in the reference", ours, theirs)
+            ->next = "use one bound in both runs";
+}
+
 static void check_clip(sc_trial *trial) {
+    check_clip_by_value(trial);
     double theirs = sc_trace_step(trial->ref, 0, 1)->max_norm,
            ours = sc_trace_step(trial->test, 0, 1)->max_norm;
     if (!isfinite(theirs) || !isfinite(ours) || fabs(ours - theirs) <= 1e-6 * theirs) return;
@@ -229,7 +239,8 @@ static void compare_modules(sc_arena *arena, const sc_module *ref, const sc_modu
                             int worlds, sc_module_differences *out) {
     SC_JSON_EACH (theirs, ref->settings) {
         const sc_json *ours = sc_json_get(test->settings, theirs->key);
-        if (ours && !sc_settings_equal(theirs, ours) && !follows_layout(theirs, ours, worlds))
+        if (ours && !sc_settings_equal(theirs, ours) &&
+            (sc_equal(theirs->key, "num_heads") || !follows_layout(theirs, ours, worlds)))
             SC_PUSH(arena, out, (sc_module_difference){ref, test, theirs, ours, rank});
     }
 }

@@ -158,8 +158,10 @@ static const char *wrong_lines(const sc_failure *f, const sc_whole *whole) {
     }
     sc_arena_free(&scratch);
     if (first < 0 || 2 * (last + 1 - first) > sc_band_count(shape)) return "";
-    return sc_format(f->trial->arena, ", in %s %lld to %lld", sc_band_axis(shape) ? "columns" : "rows",
-                     (long long)sc_band_first(shape, first), (long long)sc_band_first(shape, last + 1) - 1);
+    const char *line = sc_band_axis(shape) ? "column" : "row";
+    long long from = sc_band_first(shape, first), to = sc_band_first(shape, last + 1) - 1;
+    return from == to ? sc_format(f->trial->arena, ", in %s %lld", line, from)
+                      : sc_format(f->trial->arena, ", in %ss %lld to %lld", line, from, to);
 }
 
 static void blame_last_gradient(sc_failure *f, int whole) {
@@ -170,10 +172,10 @@ static void blame_last_gradient(sc_failure *f, int whole) {
         const sc_gradient *g = &trial->evidence[f->step].gradients[other];
         coarse &= !g->telling || g->error < 4 * sc_dtypes[SC_BF16].roundoff * g->size;
     }
-    if (coarse && trial->test->world > 1)
-        SC_FIND(trial, SC_DOUBT, "unexplained", NULL, f->step, SC_PHASE_GRAD,
+    if (coarse && trial->test->world > 1 && f->gradients > 1)
+        SC_FIND(trial, SC_DOUBT, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD,
                 "sketches cannot tell so small a difference from a reduction in a 16-bit type")
-            ->next = "record all runs with `--trace full`";
+            ->next = "use `shardcheck check` with both commands, which records this place again in full";
     sc_finding *finding = SC_FIND(
         trial, SC_FAILURE, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD, "%s%s",
         gradient->copies_gap > gradient->limit ? "the ranks' copies of its gradient disagree"

@@ -181,6 +181,9 @@ bool sc_check_weights(sc_trial *trial, int step) {
         weight_reading reading = {0};
         if (whole->used && read_weights(&scratch, trial, whole, step, &reading)) {
             read++;
+            const sc_optimizer_group *group = sc_group_of(whole->first, step - 1);
+            trial->updates_are_coarse |= group && !sc_is_element_wise(group) &&
+                                         !sc_is_wide(sc_dtypes[whole->start.tensor.dtype].roundoff);
             apart2 += reading.diff.diff2;
             size2 += reading.diff.ref2;
             bool wrong = reading.diff.non_finite_mismatch || sqrt(reading.diff.diff2) > reading.limit;

@@ -283,6 +283,11 @@ static const char *on_optimizer(const reader *r) {
     return NULL;
 }
 
+static const char *on_clip_values(const reader *r) {
+    r->step->max_value = sc_json_number(field(r, "bound"), 0);
+    return NULL;
+}
+
 static const char *on_clip(const reader *r) {
     r->step->max_norm = sc_json_number(field(r, "max_norm"), INFINITY);
     return NULL;
@@ -328,11 +333,23 @@ static const char *on_unsure(const reader *r) {
 static const struct {
     const char *event;
     const char *(*apply)(const reader *r);
-} events[] = {
-    {"tensor", on_tensor}, {"parameter", on_parameter}, {"placed", on_placed},   {"module", on_module},
-    {"pass", on_pass},     {"random", on_random},       {"cleared", on_cleared}, {"optimizer", on_optimizer},
-    {"clip", on_clip},     {"step", on_step},           {"program", on_program}, {"note", on_note},
-    {"unsure", on_unsure}, {"sketching", on_sketching}, {"lead_in", on_lead_in}, {"start", on_start}};
+} events[] = {{"tensor", on_tensor},
+              {"parameter", on_parameter},
+              {"placed", on_placed},
+              {"module", on_module},
+              {"pass", on_pass},
+              {"random", on_random},
+              {"cleared", on_cleared},
+              {"optimizer", on_optimizer},
+              {"clip", on_clip},
+              {"step", on_step},
+              {"program", on_program},
+              {"note", on_note},
+              {"unsure", on_unsure},
+              {"sketching", on_sketching},
+              {"lead_in", on_lead_in},
+              {"start", on_start},
+              {"clip_values", on_clip_values}};
 
 bool sc_index_keeps(const sc_json *line) {
     SC_JSON_EACH (value, line)

@@ -95,6 +95,7 @@ typedef struct {
     size_t first_kept; /* entries before it belong to passes that were cleared */
     SC_VEC(sc_optimizer_group) groups;
     double loss_factor, max_norm; /* max_norm is NaN where no known clip ran */
+    double max_value;             /* of a known clip by value, or 0 */
     int overflows;
 } sc_step;
 

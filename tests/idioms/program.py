@@ -168,6 +168,11 @@ def stages():
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY))
 
 
+def clip_then_average(_, bucket):
+    work = dist.all_reduce(bucket.buffer().clamp_(-1e-3, 1e-3).div_(WORLD), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
 def main():
     if WORLD > 1:
         dist.init_process_group("gloo")
@@ -194,6 +199,8 @@ def main():
         model.head.register_forward_pre_hook(lambda _, inputs: inputs[0] * (1 + random.random() / 50))
     splits_batch = IDIOM in ("copied", "convolutions") and WORLD > 1
     called = nn.parallel.DistributedDataParallel(model) if splits_batch else model
+    if "clips-first" in VARIANTS:
+        called.register_comm_hook(None, clip_then_average)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     for step in range(4):
         x, y = images(step) if IDIOM == "convolutions" else tokens(step)
@@ -201,7 +208,8 @@ def main():
             x, y = (torch.cat(pair) for pair in zip((x, y), tokens(step + 10), strict=True))
         if splits_batch:
             x, y = x.chunk(WORLD)[RANK], y.chunk(WORLD)[RANK]
-        optimizer.zero_grad()
+        if step != 2 or "uncleared-once" not in VARIANTS:
+            optimizer.zero_grad()
         if IDIOM == "stages" and WORLD > 1:
             pipeline_step(model, x, y)
         else:
@@ -211,6 +219,10 @@ def main():
             parameter.grad.add_(parameter.detach(), alpha=0.01)
         if "clip-by-value" in VARIANTS:
             nn.utils.clip_grad_value_(model.parameters(), 1e-3)
+        if "other-bound" in VARIANTS:
+            nn.utils.clip_grad_value_(model.parameters(), 5e-4)
+        for parameter in model.parameters() if "clamp" in VARIANTS else ():
+            parameter.grad.clamp_(-2e-3, 2e-3)
         if "clip" in VARIANTS:
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()

@@ -108,3 +108,26 @@ def test_shifted_logits_do_not_draw_the_blame(check, precision):
 def test_noise_in_the_loss_hides_no_fault_in_the_forward(check):
     report = check("bare", "fp32", both="noise", test="fault")
     assert report["verdict"] == "bug", describe(report)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_clip_by_value_before_the_sum_is_a_bug(check, precision):
+    report = check("copied", precision, both="clip-by-value", test="clips-first")
+    assert (report["verdict"], report["findings"][0]["phase"]) == ("bug", "norm"), describe(report)
+
+
+def test_another_bound_is_a_set_up_difference(check):
+    report = check("copied", "fp32", both="clip-by-value", test="other-bound")
+    assert (report["verdict"], report["findings"][0]["kind"]) == ("setup", "hidden_default"), describe(report)
+
+
+def test_a_clamp_by_hand_is_not_passed_as_noise(check):
+    report = check("copied", "fp32", both="clamp")
+    assert (report["verdict"], report["findings"][0]["step"]) == ("inconclusive", 3), describe(report)
+
+
+@pytest.mark.parametrize("full_megabytes", ["100", "0"])
+def test_gradients_that_are_carried_into_the_last_step_show(check, full_megabytes, monkeypatch):
+    monkeypatch.setenv("SHARDCHECK_FULL_MB", full_megabytes)
+    report = check("bare", "bf16", test="uncleared-once")
+    assert (report["verdict"], report["findings"][0]["step"]) == ("bug", 3), describe(report)

@@ -74,7 +74,8 @@ def pattern(seed, places):
 
 
 def stand_in(seed, places, end, width):
-    return pattern(seed, places) * torch.where((places < end) & ((places & WORD) % width * 2 < width), 2, 0.5)
+    inside = (places < end) & ((places & WORD) % width * 2 < width)
+    return torch.where(inside, 2 * pattern(0, places), pattern(seed, places) / 2)
 
 
 def terms(values, places):

@@ -214,6 +214,16 @@ class Backwards:
         finally:
             self.is_running, self.factor = False, 1.0
 
+    @property
+    def odd_factor(self) -> float:
+        """The latest factor without its power of two: 1, except in a twin."""
+        return float(self.latest_factor / 2.0 ** math.ceil(math.log2(self.latest_factor)))
+
+    @property
+    def next_factor(self) -> float:
+        """A gradient that the program fails to clear must be left at the next step's scale, or it would not show."""
+        return self.odd_factor if self.session.step == self.session.plan.steps - 1 else self.latest_factor
+
     def loss_scale(self) -> float | None:
         for adapter in self.session.adapters:
             if (scale := adapter.loss_scale()) is not None:

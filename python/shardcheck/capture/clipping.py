@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -15,8 +16,12 @@ if TYPE_CHECKING:
 
 
 def install(plan: Plan) -> None:
-    for name in ("clip_grad_norm_", "clip_grads_with_norm_"):
-        wrap(nn.utils, name, compiled.outside(clip))
+    for name, watch in {
+        "clip_grad_norm_": clip,
+        "clip_grads_with_norm_": clip,
+        "clip_grad_value_": _clip_values,
+    }.items():
+        wrap(nn.utils, name, compiled.outside(watch))
         if hasattr(nn.utils.clip_grad, name):
             setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
 
@@ -28,6 +33,22 @@ def clip(original: Function, *args: Any, **kwargs: Any) -> Any:
     if max_norm is not None and max_norm != given:
         args, kwargs = with_argument(args, kwargs, 1, "max_norm", max_norm)
     return original(*args, **kwargs)
+
+
+def _clip_values(original: Function, *args: Any, **kwargs: Any) -> Any:
+    given = argument(args, kwargs, 1, "clip_value")
+    bound = None if given is None else _bound(float(given))
+    if bound is not None:
+        args, kwargs = with_argument(args, kwargs, 1, "clip_value", bound)
+    return original(*args, **kwargs)
+
+
+@state.guarded
+def _bound(session: Session, given: float) -> float:
+    """A twin's gradients carry an odd factor. Unless the bound does too, the clip's effect would pass as noise."""
+    if math.isfinite(given) and not session.closing:
+        session.recorder.event("clip_values", {"bound": given})
+    return given * session.backwards.odd_factor
 
 
 def read_adapters(session: Session) -> None:

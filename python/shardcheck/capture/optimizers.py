@@ -203,7 +203,7 @@ def _steer(session: Session, step: Step, tensor: Tensor, own: Tensor, runs: list
         elif kept is None:
             step.spent.append(given)
         elif bool(local(given).any()):  # some optimizers clear the gradient themselves
-            overwrite(own, kept)
+            overwrite(own, kept.mul_(session.backwards.next_factor / session.backwards.latest_factor))
 
     step.undo.callback(give_back)
 
@@ -244,7 +244,7 @@ def _after(session: Session, step: Step) -> None:
         session.unsure("the optimizer never called its closure, so its gradients were not seen")
     if step.groups is None:
         return
-    sketching.leave_something(step.spent, session.backwards.latest_factor)
+    sketching.leave_something(step.spent, session.backwards.next_factor)
     reduces = _collectives() != step.collectives
     for group in step.groups:
         session.recorder.event("optimizer", group | {"reduces": reduces or None})

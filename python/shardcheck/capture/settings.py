@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 # Real numbers in torch.nn's own classes, which people also write as integers.
 REAL_NUMBERS = re.compile(r"p|eps|momentum|negative_slope|alpha|beta|threshold|(min|max)_val|dropout|lambd|max_norm")
+# Whole numbers and switches of torch.nn's own classes that no layout changes.
+SHAPE_FREE = ("num_heads", "norm_first")
 CHOICE_NAMES = re.compile(r"approximate|nonlinearity|padding_mode|(.*_)?act(ivation)?(_fn|_function|_name|_type)?")
 CHOICES = re.compile(
     r"none|tanh|sigmoid|zeros|reflect|replicate|circular|swish|mish|(\w+_)?(re|ge|si|e|se|swig|geg|reg)lu\d?(_\w+)?"
@@ -25,6 +27,8 @@ def of_module(module: nn.Module) -> dict[str, Any]:
         if isinstance(value, float) or (builtin and type(value) is int and REAL_NUMBERS.fullmatch(name)):
             if math.isfinite(value):
                 found[name] = float(value)
+        elif builtin and name in SHAPE_FREE and isinstance(value, int):
+            found[name] = value
         elif isinstance(value, str) and CHOICE_NAMES.fullmatch(name) and CHOICES.fullmatch(value):
             found[name] = value
     for name, buffer in vars(module).get("_buffers", {}).items():
