@@ -18,6 +18,10 @@ CHOICES = re.compile(
 )
 
 
+def _is_choice(name: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(CHOICE_NAMES.fullmatch(name) and CHOICES.fullmatch(value))
+
+
 def of_module(module: nn.Module) -> dict[str, Any]:
     builtin = type(module).__module__.startswith("torch.nn.")
     found: dict[str, Any] = {}
@@ -27,9 +31,7 @@ def of_module(module: nn.Module) -> dict[str, Any]:
         if isinstance(value, float) or (builtin and type(value) is int and REAL_NUMBERS.fullmatch(name)):
             if math.isfinite(value):
                 found[name] = float(value)
-        elif builtin and name in SHAPE_FREE and isinstance(value, int):
-            found[name] = value
-        elif isinstance(value, str) and CHOICE_NAMES.fullmatch(name) and CHOICES.fullmatch(value):
+        elif _is_choice(name, value) or (builtin and name in SHAPE_FREE and isinstance(value, int)):
             found[name] = value
     for name, buffer in vars(module).get("_buffers", {}).items():
         # With its shape in the key, a shard of a buffer is compared with nothing.
