@@ -44,7 +44,7 @@ sc_map sc_map_bands(sc_arena *arena, const sc_map *map, const sc_whole *wholes, 
     sc_map cut = {0};
     SC_EACH (const sc_block, b, map) {
         const sc_shape *matrix = wholes ? &wholes[b->whole].start.tensor.shape : own;
-        if (matrix->axes != 2) return (sc_map){0};
+        if (!matrix || matrix->axes != 2) return (sc_map){0};
         if (cut_rectangle(arena, b, matrix, &cut)) continue;
         if (b->at_column_stride != 1) return (sc_map){0};
         for (int64_t row = 0; row < b->rows; row++)

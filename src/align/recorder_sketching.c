@@ -11,7 +11,7 @@ enum { LARGEST_QUEUED = 1 << 20 };
 enum { HEAD_VALUES = 8192, MOST_HEADED = 6 };
 
 static void choose_headed(sc_recorder *recorder) {
-    if (!recorder->placer.reference) return;
+    if (!recorder->reference || !recorder->placer.reference) return;
     const sc_record *record = &recorder->reference->ranks[0];
     SC_EACH (const sc_pass, pass, &record->passes)
         SC_EACH (const int, id, &pass->random_modules)
