@@ -224,8 +224,8 @@ static void describe_evidence(sc_trial *trial) {
         sc_verdict_note(
             verdict, "the learning rate is too small to move most weights, so the updates were not tested");
     else if (trial->steered && trial->updates_are_coarse)
-        sc_verdict_note(verdict, "16-bit weights round away much of this optimizer's update, so a fault in "
-                                 "it could hide: check in fp32 too");
+        sc_verdict_note(verdict, "narrow weights or state round away much of this optimizer's update, so a "
+                                 "fault in it could hide: check with both in fp32 too");
     if (!trial->steered)
         sc_verdict_note(verdict,
                         "the runs were only watched, so only one step was compared, and no update; a "

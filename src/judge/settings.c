@@ -29,9 +29,7 @@ static const char *rule_of(const sc_optimizer_group *group) {
     return NULL;
 }
 
-bool sc_is_element_wise(const sc_optimizer_group *group) {
-    return rule_of(group) && !strcasestr(group->class_name, "8bit");
-}
+bool sc_is_element_wise(const sc_optimizer_group *group) { return rule_of(group) != NULL; }
 
 bool sc_settings_equal(const sc_json *a, const sc_json *b) {
     if (!a || !b) return a == b;

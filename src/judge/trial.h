@@ -59,7 +59,7 @@ typedef struct {
     int lock_steps;  /* steps that start from the same weights, if the runs are right */
     int sound_steps; /* steps in which steering has kept the test's copies equal */
     bool same_start;
-    bool updates_are_coarse;    /* an optimizer that looks at whole matrices updates narrow weights */
+    bool updates_are_coarse;    /* narrow weights or state give the updates a loose limit */
     bool maybe_unreduced;       /* gradients may still be summed after they were read */
     sc_step_evidence *evidence; /* by step, from 1 */
     sc_verdict *verdict;

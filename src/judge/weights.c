@@ -90,6 +90,11 @@ static double flips_from(double drift, double unit, const sc_diff *weights) {
     return sqrt(drift * spacings + 64 * spacings * spacings / (double)weights->count);
 }
 
+/* State is quantised in blocks, and a shard has other blocks than the whole. Each step adds its error. */
+static double quantised_share(const sc_optimizer_group *group, int step) {
+    return group->state_bits ? step / (group->state_bits > 4 ? 32.0 : 8.0) : 0;
+}
+
 /* Kernels of one rule differ by a few roundings of the weight. Rules that look at a whole matrix sum in their
  * own order. */
 static double update_limit(const sc_trial *trial, const sc_whole *whole, const weight_reading *reading,
@@ -103,11 +108,14 @@ static double update_limit(const sc_trial *trial, const sc_whole *whole, const w
                       ((sc_is_wide(unit) ? 4 : 1) * sqrt(reading->diff.ref2) +
                        (sc_is_wide(unit) ? 256 : 4) * reading->update);
     if (!ours || !theirs) return rounding;
-    bool rounds_alike = sc_same_kernel(ours, theirs) && !sc_is_wide(unit);
-    if (sc_is_element_wise(ours) && sc_is_element_wise(theirs))
+    bool draws = ours->draws || theirs->draws;
+    if (draws) rounding *= 2; /* stochastic rounding errs by up to a whole spacing */
+    bool rounds_alike = sc_same_kernel(ours, theirs) && !sc_is_wide(unit) && !draws;
+    double share = fmax(quantised_share(ours, step), quantised_share(theirs, step));
+    if (sc_is_element_wise(ours) && sc_is_element_wise(theirs) && share == 0)
         return rounds_alike ? fmin(rounding, 0.25 * reading->update) : rounding;
-    double share =
-        strstr(ours->class_name, "uon") ? 0.05 : 16 * trial->limits.unit; /* Muon iterates in bf16 */
+    if (!sc_is_element_wise(ours) || !sc_is_element_wise(theirs))
+        share += strstr(ours->class_name, "uon") ? 0.05 : 16 * trial->limits.unit; /* Muon iterates in bf16 */
     double drift = share * reading->update;
     if (rounds_alike && !sc_is_vector(&whole->start.tensor.shape))
         rounding = fmin(rounding, step * flips_from(drift, unit, &reading->diff));
@@ -153,8 +161,8 @@ static bool kept_old_values(sc_arena *scratch, const sc_trial *trial, const sc_w
     return run >= SC_MIN(count, 256);
 }
 
-static void report_update(sc_arena *scratch, sc_trial *trial, const sc_whole *whole, int step,
-                          const weight_reading *reading) {
+static sc_finding *report_update(sc_arena *scratch, sc_trial *trial, const sc_whole *whole, int step,
+                                 const weight_reading *reading) {
     const char *kind = "unexplained", *what = "the same gradient gave another update";
     const sc_optimizer_group *group = sc_group_of(whole->first, step - 1);
     if (group && !sc_is_element_wise(group)) kind = "optimizer_sees_shard";
@@ -163,35 +171,49 @@ static void report_update(sc_arena *scratch, sc_trial *trial, const sc_whole *wh
             kind = "stale_params";
             what = "some of it still has the values from before the step";
         }
-    sc_finding *finding =
-        SC_FIND(trial, SC_FAILURE, kind, whole->name, step - 1, SC_PHASE_UPDATE, "%s", what);
+    bool is_noise =
+        group && group->draws && !sc_equal(kind, "stale_params") && !reading->diff.non_finite_mismatch;
+    if (is_noise) {
+        kind = "unexplained";
+        what = "the optimizer draws random numbers, so its other update proves nothing";
+    }
+    sc_finding *finding = SC_FIND(trial, is_noise ? SC_GAP : SC_FAILURE, kind, whole->name, step - 1,
+                                  SC_PHASE_UPDATE, "%s", what);
     double size = reading->update > 0 ? reading->update : sqrt(reading->diff.ref2);
     finding->error = reading->diff.non_finite_mismatch ? INFINITY : sqrt(reading->diff.diff2) / size;
     finding->limit = reading->limit / size;
     if (sc_equal(kind, "unexplained"))
-        finding->next = "compare the optimizers, and any code that changes this weight between steps";
+        finding->next = is_noise
+                            ? "switch the optimizer's noise off for the check"
+                            : "compare the optimizers, and any code that changes this weight between steps";
     sc_finding_add_holders(trial, finding, whole->index);
+    return finding;
+}
+
+static bool update_is_coarse(const sc_whole *whole, int step) {
+    const sc_optimizer_group *group = sc_group_of(whole->first, step);
+    bool narrow = !sc_is_wide(sc_dtypes[whole->start.tensor.dtype].roundoff);
+    return group && (group->state_bits || (narrow && (group->draws || !sc_is_element_wise(group))));
 }
 
 bool sc_check_weights(sc_trial *trial, int step) {
     int failures = 0, read = 0;
+    sc_finding *first = NULL;
     double apart2 = 0, size2 = 0;
     SC_EACH (const sc_whole, whole, &trial->reference->wholes) {
         sc_arena scratch = {0};
         weight_reading reading = {0};
         if (whole->used && read_weights(&scratch, trial, whole, step, &reading)) {
             read++;
-            const sc_optimizer_group *group = sc_group_of(whole->first, step - 1);
-            trial->updates_are_coarse |= group && !sc_is_element_wise(group) &&
-                                         !sc_is_wide(sc_dtypes[whole->start.tensor.dtype].roundoff);
+            trial->updates_are_coarse |= update_is_coarse(whole, step - 1);
             apart2 += reading.diff.diff2;
             size2 += reading.diff.ref2;
             bool wrong = reading.diff.non_finite_mismatch || sqrt(reading.diff.diff2) > reading.limit;
-            if (wrong && !failures++) report_update(&scratch, trial, whole, step, &reading);
+            if (wrong && !failures++) first = report_update(&scratch, trial, whole, step, &reading);
         }
         sc_arena_free(&scratch);
     }
-    if (failures) sc_trial_first(trial, SC_FAILURE)->consequences += failures - 1;
+    if (first) first->consequences += failures - 1;
     if (!read && step <= 2)
         SC_FIND(trial, SC_GAP, "unexplained", NULL, step - 1, SC_PHASE_UPDATE,
                 "the weights after this step were not recorded")

@@ -276,8 +276,13 @@ static const char *on_cleared(const reader *r) {
 }
 
 static const char *on_optimizer(const reader *r) {
-    sc_optimizer_group group = {text(r, "class"), field(r, "settings"), read_ids(r, "parameters"), SC_F32,
-                                flag(r, "reduces")};
+    sc_optimizer_group group = {.class_name = text(r, "class"),
+                                .settings = field(r, "settings"),
+                                .parameters = read_ids(r, "parameters"),
+                                .reduces = flag(r, "reduces"),
+                                .draws = flag(r, "draws"),
+                                .state_bits =
+                                    (int)SC_MIN(SC_MAX(sc_json_integer(field(r, "state_bits"), 0), 0), 8)};
     if (!sc_dtype_parse(sc_json_string(field(r, "dtype"), NULL), &group.dtype)) return "unknown `dtype`";
     SC_PUSH(r->arena, &r->step->groups, group);
     return NULL;

@@ -87,7 +87,8 @@ typedef struct {
     const sc_json *settings;
     sc_ids parameters;
     sc_dtype dtype;
-    bool reduces;
+    bool reduces, draws;
+    int state_bits; /* 0 unless the state is quantised */
 } sc_optimizer_group;
 
 typedef struct {

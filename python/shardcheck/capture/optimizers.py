@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import compiled, masters, placements, settings, sketching, state, unrecorded, weights
+from . import compiled, inexact_updates, masters, placements, settings, sketching, state, unrecorded, weights
 from .patching import Function, argument, with_argument, wrap
 from .plan import Plan
 from .recorder import LABELS, Fields
@@ -102,7 +102,8 @@ class Step:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.begun = False
-        self.groups: list[dict[str, Any]] | None = None  # their events; None if the step is not recorded
+        self.groups: list[tuple[dict[str, Any], Fields]] | None = None  # with their events; None if not recorded
+        self.draws: inexact_updates.Draws | None = None
         self.collectives = 0
         self.undo = contextlib.ExitStack()
         self.spent: list[Tensor] = []  # stand-ins that took the place of gradients which were not kept
@@ -139,8 +140,9 @@ def _before(session: Session, step: Step) -> None:
         shared = {"class": type(optimizer).__name__, "settings": settings.of_group(group)}
         for dtype, ids in by_type.items():
             if ids and dtype in LABELS:
-                step.groups.append(shared | {"parameters": list(dict.fromkeys(ids)), "dtype": LABELS[dtype]})
+                step.groups.append((group, shared | {"parameters": list(dict.fromkeys(ids)), "dtype": LABELS[dtype]}))
     step.collectives = _collectives()
+    step.draws = inexact_updates.Draws(optimizer)
 
 
 def _start_late(session: Session) -> None:
@@ -242,10 +244,14 @@ def _pinned_groups(session: Session, optimizer: Optimizer) -> Iterator[None]:
 def _after(session: Session, step: Step) -> None:
     if not step.begun:
         session.unsure("the optimizer never called its closure, so its gradients were not seen")
-    if step.groups is None:
+    if step.groups is None or step.draws is None:
         return
+    draws = step.draws.happened()
     sketching.leave_something(step.spent, session.backwards.next_factor)
     reduces = _collectives() != step.collectives
-    for group in step.groups:
-        session.recorder.event("optimizer", group | {"reduces": reduces or None})
+    for group, event in step.groups:
+        bits = inexact_updates.state_bits(step.optimizer, group)
+        session.recorder.event(
+            "optimizer", event | {"reduces": reduces or None, "draws": draws or None, "state_bits": bits}
+        )
     session.stepped = True

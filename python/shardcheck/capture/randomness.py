@@ -27,6 +27,7 @@ DROPOUTS: tuple[tuple[Any, str, tuple[int, str, float], tuple[int, str, bool]], 
     (_F, "scaled_dot_product_attention", (4, "dropout_p", 0), (99, "", True)),
     (_F, "multi_head_attention_forward", (10, "dropout_p", 0), (13, "training", True)),
 )
+_own_stream_draws = 0  # calls of `randint` with a generator of the caller's
 
 
 def install(plan: Plan) -> None:
@@ -89,6 +90,8 @@ def _set_generator(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _draw_integers(original: Function, *args: Any, **kwargs: Any) -> Any:
     """One large integer is a seed for a stream of its own, and only what that stream draws counts."""
+    global _own_stream_draws
+    _own_stream_draws += kwargs.get("generator") is not None
     size = kwargs.get("size", args[-1] if args else None)
     is_seed = size in ((), (1,), [], [1]) and any(isinstance(bound, int) and bound >= 1 << 16 for bound in args)
     picks_samples = state.active() is not None and _innermost() is None  # as in fetching the next batch early
@@ -106,6 +109,16 @@ def _position(generator: torch.Generator) -> Any:
     return generator.get_state()
 
 
+def _device_generators() -> list[torch.Generator]:
+    return [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+
+
+def mark(held: list[torch.Generator]) -> list[Any]:
+    """A value that changes with any draw from `held` or from a default generator."""
+    positions = [_position(generator) for generator in (torch.default_generator, *_device_generators(), *held)]
+    return [_own_stream_draws, *(at if isinstance(at, int) else bytes(at.tolist()) for at in positions)]
+
+
 class Randomness:
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -118,13 +131,10 @@ class Randomness:
 
     def poll(self, running: Frame | None, in_loss: bool = False) -> None:
         """Blame `running`, the call whose own code has run since the last poll, if a generator has moved."""
-        generators = self._generators
-        if torch.cuda.is_initialized():
-            generators = [*generators, torch.cuda.default_generators[torch.cuda.current_device()]]
         if running is None:
             self._positions.clear()
         moved = False
-        for generator in generators:
+        for generator in (*self._generators, *_device_generators()):
             key, now = (id(generator), generator.initial_seed()), _position(generator)
             before = self._positions.get(key, now)
             moved |= before != now if isinstance(now, int) else not torch.equal(before, now)
