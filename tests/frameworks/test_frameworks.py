@@ -99,6 +99,14 @@ def test_the_compiled_code_runs_and_is_compiled_once(launcher, tmp_path, where):
     assert int(recorded[2]) - int(recorded[0]) <= int(plain[2]) - int(plain[0])
 
 
+def test_capture_breaks_no_compiled_graph(launcher, tmp_path):
+    words = command(launcher, 1, "compiled_operators.py")
+    run = subprocess.run(
+        [SHARDCHECK, "record", "-o", tmp_path / "trace", "--", *words], capture_output=True, text=True, check=False
+    )
+    assert run.returncode == 0, run.stderr
+
+
 @functools.cache
 def final_loss(launcher, ranks, words):
     output = subprocess.check_output(command(launcher, ranks, words), text=True, timeout=600)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from . import naming, state
-from .patching import Function, wrap
+from .patching import Function, replaced_operators, wrap
 from .plan import Plan
 
 _plain_call = _usual_call = nn.Module.__call__
@@ -59,6 +59,8 @@ def _compile(original: Function, model: Any = None, **options: Any) -> Any:
         return functools.partial(_compile, original, **options)
     if state.is_compiling():
         return original(model, **options)
+    while replaced_operators:  # the compiler knows them by their names, which now lead to our wrappers
+        torch.compiler.allow_in_graph(replaced_operators.pop())  # type: ignore[no-untyped-call]
     result = run(original, model, **options)
     if isinstance(result, (nn.Module, type)) or result is model:
         return result

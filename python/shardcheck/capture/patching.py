@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 Function = Callable[..., Any]
+
+replaced_operators: list[Function] = []
 
 
 def wrap(owner: Any, name: str, around: Function) -> None:
@@ -28,6 +31,8 @@ def wrap(owner: Any, name: str, around: Function) -> None:
         torch.jit._builtins._register_builtin(wrapper, operator)
     if dispatch := torch._jit_internal.boolean_dispatched.get(original) if hasattr(original, "__code__") else None:
         torch._jit_internal.boolean_dispatched[wrapper] = dispatch
+    if owner is torch and inspect.isbuiltin(original):
+        replaced_operators.append(original)
     setattr(owner, name, wrapper)
 
 
