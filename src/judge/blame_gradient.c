@@ -96,7 +96,7 @@ static sc_signature signature_of(const sc_failure *f, int whole, sc_arena *scrat
         return (sc_signature){"unexplained", "it gets a gradient only in the test"};
     if (gradient->diff.non_finite_mismatch)
         return (sc_signature){"unexplained", "its gradient is not finite in one of the runs"};
-    if (gradient->copies_gap > gradient->limit) return of_disagreeing_copies(f, whole, most_fail);
+    if (gradient->copies_gap > gradient->copies_limit) return of_disagreeing_copies(f, whole, most_fail);
     double factor = multiple_of_reference(f, &parts, whole, &ref);
     const char *scaled =
         sc_format(trial->arena, "its gradient is %.4g times the reference's, unlike other weights'", factor);

@@ -221,10 +221,11 @@ static void set_limits(sc_trial *trial, int step, double *samples) {
             g->noise =
                 limits->assumed_noise * fmax(g->size, (sc_is_wide(limits->unit) ? 0.25 : 0.02) * nearby);
         g->telling = g->size > 0 && g->noise < fmin(SC_MOSTLY_NOISE, 1 / limits->ratio) * g->size;
-        g->limit =
-            limits->ratio * sc_few_values_allowance(sc_whole_count(sc_trial_whole(trial, whole))) * g->noise;
+        int64_t values = sc_whole_count(sc_trial_whole(trial, whole));
+        g->limit = limits->ratio * sc_few_values_allowance(values) * g->noise;
         if (!g->telling) g->limit = fmax(4 * g->limit, limits->ratio * limits->unit * nearby);
-        g->copies_limit = g->limit;
+        /* Copies share their inputs, so they see little of the noise, and need no allowance for its doubt. */
+        g->copies_limit = g->telling && values >= 4 ? limits->ratio * g->noise : g->limit;
         /* A vector far noisier than the matrices was summed over tokens in the narrow type itself. Such a sum
          * stalls as it grows, by an amount that depends on how many tokens a rank has, and a twin stalls
          * alike. */

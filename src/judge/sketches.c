@@ -176,11 +176,12 @@ static void blame_last_gradient(sc_failure *f, int whole) {
         SC_FIND(trial, SC_DOUBT, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD,
                 "sketches cannot tell so small a difference from a reduction in a 16-bit type")
             ->next = "use `shardcheck check` with both commands, which records this place again in full";
-    sc_finding *finding = SC_FIND(
-        trial, SC_FAILURE, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD, "%s%s",
-        gradient->copies_gap > gradient->limit ? "the ranks' copies of its gradient disagree"
-                                               : "its gradient is the first wrong one that backward reaches",
-        wrong_lines(f, sc_trial_whole(trial, whole)));
+    sc_finding *finding = SC_FIND(trial, SC_FAILURE, "unexplained", sc_trial_whole(trial, whole)->name,
+                                  f->step, SC_PHASE_GRAD, "%s%s",
+                                  gradient->copies_gap > gradient->copies_limit
+                                      ? "the ranks' copies of its gradient disagree"
+                                      : "its gradient is the first wrong one that backward reaches",
+                                  wrong_lines(f, sc_trial_whole(trial, whole)));
     finding->error = gradient->error / gradient->size;
     finding->limit = gradient->limit / gradient->size;
     finding->consequences = f->gradients - 1;

@@ -92,7 +92,7 @@ static bool may_be_the_tests_noise(const sc_failure *failure) {
         sc_equal(cause->kind, "unexplained") || (cause->phase == SC_PHASE_GRAD && !isfinite(cause->factor));
     for (int whole = 0; whole < sc_trial_wholes(trial) && vague; whole++) {
         const sc_gradient *g = &trial->evidence[failure->step].gradients[whole];
-        vague = g->copies_gap <= g->limit &&
+        vague = g->copies_gap <= g->copies_limit &&
                 (!g->telling || g->error <= fmax(g->limit, 2 * SC_MOSTLY_NOISE * g->size));
     }
     SC_EACH (const sc_pass, pass, &trial->test->ranks[0].passes)
