@@ -1,37 +1,16 @@
 """Small programs in idioms that tests/programs does not use: program.py IDIOM PRECISION [VARIANT...]."""
 
-import os
 import random
 import sys
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ranks import RANK, WORLD, Exchange
 from torch import nn
 
-RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 IDIOM, DTYPE, VARIANTS = sys.argv[1], {"fp32": torch.float32, "bf16": torch.bfloat16}[sys.argv[2]], sys.argv[3:]
 WIDTH, VOCABULARY, ROWS, LENGTH = 32, 50, 4, 600 if IDIOM == "noisy" else 12
-
-
-class Exchange(torch.autograd.Function):
-    """Sums over the ranks in one direction."""
-
-    @staticmethod
-    def forward(ctx, x, forward):
-        ctx.forward = forward
-        return summed(x) if forward else x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return (gradient if ctx.forward else summed(gradient)), None
-
-
-def summed(x):
-    x = x.clone(memory_format=torch.contiguous_format)
-    if WORLD > 1:
-        dist.all_reduce(x)
-    return x
 
 
 def own(tensor, axis=0):

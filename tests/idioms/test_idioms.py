@@ -1,5 +1,3 @@
-import json
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -8,19 +6,6 @@ import pytest
 from tests.harness.run import SHARDCHECK, describe
 
 PROGRAM = str(Path(__file__).with_name("program.py"))
-
-
-@pytest.fixture
-def check(launcher, tmp_path):
-    def run(idiom, precision, both="", test=""):
-        ref, test = (
-            shlex.join([*launcher(n), PROGRAM, idiom, precision, *more.split()])
-            for n, more in ((1, both), (2, f"{both} {test}"))
-        )
-        command = [SHARDCHECK, "check", "--json", "-o", tmp_path / "out", "--ref", ref, "--test", test]
-        return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
-
-    return run
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -48,7 +33,7 @@ def test_a_healthy_pair_and_a_fault(check, idiom, precision):
     ],
 )
 def test_a_set_up_difference(check, idiom, both, test, kind, aligned):
-    report = check(idiom, "fp32", both, test)
+    report = check(idiom, "fp32", both=both, test=test)
     assert report.get("verdict") == "setup", describe(report)
     assert (report["findings"][0]["kind"], report["after_alignment"]["verdict"]) == (kind, aligned)
     assert bool(report["after_alignment"].get("shares")) == (idiom != "convolutions")

@@ -1,11 +1,8 @@
-import json
-import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.harness.run import SHARDCHECK, describe
+from tests.harness.run import describe
 
 PROGRAM = str(Path(__file__).with_name("updates.py"))
 
@@ -21,10 +18,8 @@ PROGRAM = str(Path(__file__).with_name("updates.py"))
         ("Langevin fp32 1e-3", "", "inconclusive", "update"),
     ],
 )
-def test_an_inexact_update(launcher, tmp_path, both, test, verdict, phase):
-    ref, test = (shlex.join([*launcher(n), PROGRAM, *more.split()]) for n, more in ((1, both), (2, f"{both} {test}")))
-    command = [SHARDCHECK, "check", "--json", "-o", tmp_path / "out", "--ref", ref, "--test", test]
-    report = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+def test_an_inexact_update(check, both, test, verdict, phase):
+    report = check(both=both, test=test)
     assert report.get("verdict") == verdict, describe(report)
     if phase:
         assert report["findings"][0]["phase"] == phase

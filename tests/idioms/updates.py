@@ -1,35 +1,16 @@
 """A tensor-parallel MLP under optimizers with inexact updates: updates.py OPTIMIZER PRECISION RATE [FLAG ...]."""
 
-import os
 import sys
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ranks import RANK, WORLD, Exchange
 from torch import nn
 
-RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 NAME, DTYPE, RATE = sys.argv[1], {"fp32": torch.float32, "bf16": torch.bfloat16}[sys.argv[2]], float(sys.argv[3])
 FLAGS = sys.argv[4:]
 WIDTH, VOCABULARY = 96, 50
-
-
-def summed(x):
-    x = x.clone(memory_format=torch.contiguous_format)
-    if WORLD > 1:
-        dist.all_reduce(x)
-    return x
-
-
-class Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, forward):
-        ctx.forward = forward
-        return summed(x) if forward else x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return (gradient if ctx.forward else summed(gradient)), None
 
 
 def shard(rows, columns, axis):
