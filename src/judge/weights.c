@@ -112,9 +112,9 @@ static double update_limit(const sc_trial *trial, const sc_whole *whole, const w
     if (draws) rounding *= 2; /* stochastic rounding errs by up to a whole spacing */
     bool rounds_alike = sc_same_kernel(ours, theirs) && !sc_is_wide(unit) && !draws;
     double share = fmax(quantised_share(ours, step), quantised_share(theirs, step));
-    if (sc_is_element_wise(ours) && sc_is_element_wise(theirs) && share == 0)
-        return rounds_alike ? fmin(rounding, 0.25 * reading->update) : rounding;
-    if (!sc_is_element_wise(ours) || !sc_is_element_wise(theirs))
+    bool element_wise = sc_is_element_wise(ours) && sc_is_element_wise(theirs);
+    if (element_wise && share == 0) return rounds_alike ? fmin(rounding, 0.25 * reading->update) : rounding;
+    if (!element_wise)
         share += strstr(ours->class_name, "uon") ? 0.05 : 16 * trial->limits.unit; /* Muon iterates in bf16 */
     double drift = share * reading->update;
     if (rounds_alike && !sc_is_vector(&whole->start.tensor.shape))

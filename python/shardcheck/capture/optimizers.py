@@ -102,8 +102,8 @@ class Step:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.begun = False
-        self.groups: list[tuple[dict[str, Any], Fields]] | None = None  # with their events; None if not recorded
-        self.draws: inexact_updates.Draws | None = None
+        self.groups: list[tuple[dict[str, Any], Fields]] = []  # with their events
+        self.draws: inexact_updates.Draws | None = None  # None if the step is not recorded
         self.collectives = 0
         self.undo = contextlib.ExitStack()
         self.spent: list[Tensor] = []  # stand-ins that took the place of gradients which were not kept
@@ -127,7 +127,6 @@ def _before(session: Session, step: Step) -> None:
     scale = None if grad_scale is None else float(grad_scale)
     if scale is not None and session.plan.steer:
         optimizer.grad_scale = None  # type: ignore[attr-defined]
-    step.groups = []
     for group in optimizer.param_groups:
         by_type: dict[torch.dtype, list[int]] = {}
         for tensor in group["params"]:
@@ -244,7 +243,7 @@ def _pinned_groups(session: Session, optimizer: Optimizer) -> Iterator[None]:
 def _after(session: Session, step: Step) -> None:
     if not step.begun:
         session.unsure("the optimizer never called its closure, so its gradients were not seen")
-    if step.groups is None or step.draws is None:
+    if step.draws is None:
         return
     draws = step.draws.happened()
     sketching.leave_something(step.spent, session.backwards.next_factor)
