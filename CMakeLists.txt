@@ -42,11 +42,11 @@ add_custom_command(OUTPUT python_files.c
 add_custom_command(OUTPUT cuda_source.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src/tensor -DOUTPUT=cuda_source.c -P ${PROJECT_SOURCE_DIR}/cmake/embed_cuda.cmake
   DEPENDS src/tensor/keys.h src/tensor/sketch.cu cmake/embed_cuda.cmake)
-set_source_files_properties(src/run/runtime.c PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(src/launch/runtime.c PROPERTIES COMPILE_DEFINITIONS
   "SC_PREFIX=\"${CMAKE_INSTALL_PREFIX}\";SC_LIBRARY_FOLDER=\"${CMAKE_INSTALL_LIBDIR}\"")
 
 # The engine's kernels are plain loops that the compiler must vectorise. Neither option changes a result.
-file(GLOB engine_kernels src/engine/kernels/*.c)
+file(GLOB engine_kernels src/lab/engine/kernels/*.c)
 set_source_files_properties(${engine_kernels} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 add_library(objects OBJECT ${library_sources} python_files.c cuda_source.c)
@@ -64,12 +64,12 @@ if(SHARDCHECK_TESTS)
   find_library(CMOCKA cmocka)
   find_path(CMOCKA_HEADERS cmocka.h)
   if(NOT CMOCKA OR NOT CMOCKA_HEADERS)
-    message(STATUS "cmocka is not installed: the C tests use the stand-in in tests/c/cross")
+    message(STATUS "cmocka is not installed: the C tests use the stand-in in tests/unit/c/cross")
     set(CMOCKA "")
-    set(CMOCKA_HEADERS tests/c/cross)
+    set(CMOCKA_HEADERS tests/unit/c/cross)
   endif()
   add_custom_target(c_tests)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/c/test_*.c)
   foreach(source ${test_sources})
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})

@@ -52,7 +52,7 @@ format: $(VENV)/.installed
 	@$(TOOLS)/clang-format -i $(C_FILES)
 
 # The C tests under AddressSanitizer and UBSan, then those with threads under ThreadSanitizer.
-THREADED_TESTS = $(basename $(notdir $(wildcard tests/c/test_base.c tests/c/test_engine*.c)))
+THREADED_TESTS = $(basename $(notdir $(wildcard tests/unit/c/test_base.c tests/unit/c/test_engine*.c)))
 sanitize:
 	cmake -S . -B build-asan -DSHARDCHECK_SANITIZE=address,undefined $(CMAKE_FLAGS)
 	cmake --build build-asan -j $(JOBS) --target c_tests

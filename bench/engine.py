@@ -19,7 +19,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from tests.engine import torch_gpt  # noqa: E402
+from tests.e2e.engine import torch_gpt  # noqa: E402
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "align/recorder.h"
 #include "base/hash.h"
+#include "record/recorder.h"
 #include "trace/plan.h"
 
 enum {

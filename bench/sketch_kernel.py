@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from tests.sketch import kernels
+from tests.e2e.sketch import kernels
 
 WIDTH = 4096
 # Threads in a block, blocks on a multiprocessor, bytes in flight for each thread, and stages.

@@ -1,4 +1,4 @@
-# cmake -DROOT=python -DOUTPUT=python_files.c -P embed.cmake: the Python sources as the table of src/run/runtime.h.
+# cmake -DROOT=python -DOUTPUT=python_files.c -P embed.cmake: the Python sources as the table of src/launch/runtime.h.
 file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/shardcheck/*.py)
 list(SORT files)
 set(arrays "")
@@ -11,4 +11,4 @@ foreach(file ${files})
   string(APPEND rows "    {\"${file}\", file${number}, sizeof file${number} - 1},\n")
   math(EXPR number "${number} + 1")
 endforeach()
-file(WRITE ${OUTPUT} "#include \"run/runtime.h\"\n${arrays}const sc_embedded_file sc_python_files[] = {\n${rows}    {0}};\n")
+file(WRITE ${OUTPUT} "#include \"launch/runtime.h\"\n${arrays}const sc_embedded_file sc_python_files[] = {\n${rows}    {0}};\n")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.harness.launchers import fork_server
+from tests.support.harness.launchers import fork_server
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ MODEL = """--num-layers 8 --hidden-size 512 --num-attention-heads 8 --seq-length
     --vocab-size 4000 --micro-batch-size 2 --global-batch-size 4 --lr 1e-4 --clip-grad 0.1"""
 SAME_START = f"{MODEL} {NO_DROPOUT} --use-cpu-initialization"
 LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 4"
-# Each reference's flags, and the changes of tests/megatron/planted.py that both sides get.
+# Each reference's flags, and the changes of tests/frameworks/megatron/planted.py that both sides get.
 REFERENCES = {
     "minimal_single_layer": (
         f"""--num-layers 1 --hidden-size 64 --num-attention-heads 2 --seq-length 32 --max-position-embeddings 32
@@ -97,9 +97,9 @@ def command(args, case, stored):
     changes = ",".join(filter(None, (shared_changes, case.changes)))
     program = [args.checkout / "pretrain_gpt.py"]
     if changes:
-        program = [ROOT / "tests/megatron/planted.py", changes, *program]
+        program = [ROOT / "tests/frameworks/megatron/planted.py", changes, *program]
     if args.on_cpu:
-        program = [ROOT / "tests/megatron/on_cpu.py", *program]
+        program = [ROOT / "tests/frameworks/megatron/on_cpu.py", *program]
     check = [args.shardcheck, "check", "--json", "--timeout", args.timeout, "-o", args.output / case.name]
     check += ["--trace", args.trace, *case.layout.split(), *(["--ref", stored] if stored else [])]
     return [*map(str, [*check, "--", *program]), *f"{COMMON} {flags} {case.flags}".split(), *args.flags]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "python"))
 
-from tests.harness.launchers import fork_server
+from tests.support.harness.launchers import fork_server
 
 from . import engine_pairs, program_pairs, runner, summary
 from .pair import Pair
@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     flags.add_argument("--jobs", type=int, default=3, metavar="N", help="engine jobs to plant each fault in")
     flags.add_argument("--trace", choices=["full", "sketch"], default="full", help="give each its own FILE")
     flags.add_argument("--no-rules", action="store_true", help="do not score the other rules")
+    flags.add_argument("--keep", type=Path, metavar="DIR", help="keep traces and reports, for bench/same_verdicts.py")
     flags.add_argument("-k", metavar="REGEX", default="", help="only pairs whose id matches")
     flags.add_argument("-j", type=int, default=1, metavar="N", help="pairs to run at once")
     return flags.parse_args()
@@ -58,7 +59,7 @@ def run_part(args: argparse.Namespace, part: str, launcher: program_pairs.Launch
     numbers, writing = itertools.count(1), threading.Lock()
 
     def run_group(group: list[Pair]) -> None:
-        for record in runner.judge(group, with_rules):
+        for record in runner.judge(group, with_rules, args.keep and args.keep / part):
             with writing, args.file.open("a") as file:
                 file.write(json.dumps({"part": part, "seed": args.seed} | record) + "\n")
                 print(

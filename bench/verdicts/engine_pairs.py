@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tests.engine.runs import NO_DROPOUT, SHARDCHECK, words
-from tests.engine.test_faults import FAULTS
+from tests.e2e.engine.runs import NO_DROPOUT, SHARDCHECK, words
+from tests.e2e.engine.test_faults import FAULTS
 
 from .pair import Pair
 

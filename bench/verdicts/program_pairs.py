@@ -1,4 +1,4 @@
-"""The labelled pairs of PyTorch programs from tests/harness, in shapes that the seed picks."""
+"""The labelled pairs of PyTorch programs from tests/support/harness, in shapes that the seed picks."""
 
 import random
 import shlex
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tests.harness.case import Case, Shape
-from tests.harness.cases import BY_ID, CASES
+from tests.support.harness.case import Case, Shape
+from tests.support.harness.cases import BY_ID, CASES
 
 from .pair import Pair
 

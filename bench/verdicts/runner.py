@@ -1,6 +1,8 @@
-"""Judges pairs, and makes one record of each. Traces last only while their reference is in use."""
+"""Judges pairs, and makes one record of each. Traces that are not kept go with their reference."""
 
+import contextlib
 import json
+import re
 import shutil
 import subprocess
 import tempfile
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardcheck import Error
-from tests.harness.run import SHARDCHECK, first_cause
+from tests.support.harness.run import SHARDCHECK, first_cause
 
 from . import rules
 from .pair import Pair
@@ -46,17 +48,22 @@ def record_of(pair: Pair, report: Record) -> Record:
     }
 
 
+def file_name(pair: Pair) -> str:
+    return re.sub(r"[^\w.+-]+", "_", pair.id)[:200]
+
+
 class Reference:
     """One reference, recorded by the first pair that needs it."""
 
-    def __init__(self, first: Pair, folder: Path) -> None:
-        self.first, self.folder, self.stored = first, folder, folder / "stored"
+    def __init__(self, first: Pair, folder: Path, keep: bool) -> None:
+        self.first, self.folder, self.stored, self.keep = first, folder, folder / "stored", keep
 
     def check(self, pair: Pair) -> tuple[Record, Path, Path]:
         """The report, and the two traces that it was made from."""
         flags = ["--test", pair.test, "--steps", pair.steps, "--trace", pair.trace]
         flags += [] if pair.thorough else ["--no-thorough"]
-        output = self.folder / "latest" if (self.stored / "twin1").is_dir() else self.stored
+        latest = self.folder / (file_name(pair) if self.keep else "latest")
+        output = latest if (self.stored / "twin1").is_dir() else self.stored
         shutil.rmtree(output, ignore_errors=True)
         looks_closer = pair.trace == "sketch" and pair.expected != "rounding"
         if output != self.stored and pair.expected != "setup" and not looks_closer:
@@ -96,13 +103,18 @@ def by_reference(pairs: Iterable[Pair]) -> list[list[Pair]]:
     return list(groups.values())
 
 
-def judge(pairs: list[Pair], with_rules: bool = False) -> Iterator[Record]:
-    """The pairs share their reference."""
-    with tempfile.TemporaryDirectory(prefix="verdicts-") as folder:
-        reference = Reference(pairs[0], Path(folder))
+def judge(pairs: list[Pair], with_rules: bool = False, keep: Path | None = None) -> Iterator[Record]:
+    """The pairs share their reference. With `keep`, their traces and reports stay in a folder under it."""
+    with contextlib.nullcontext(keep) if keep else tempfile.TemporaryDirectory(prefix="verdicts-") as root:
+        folder = Path(root) / file_name(pairs[0])
+        folder.mkdir(parents=True, exist_ok=True)
+        reference = Reference(pairs[0], folder, bool(keep))
         for pair in pairs:
             if pair.by_logs:
-                yield record_of(pair, reference.compare_logs(pair))
-                continue
-            report, ref, test = reference.check(pair)
-            yield record_of(pair, report) | {"alarms": reference.alarms(pair, ref, test) if with_rules else None}
+                report, alarms = reference.compare_logs(pair), None
+            else:
+                report, ref, test = reference.check(pair)
+                alarms = reference.alarms(pair, ref, test) if with_rules else None
+            if keep:
+                (folder / f"{file_name(pair)}.json").write_text(json.dumps(report))
+            yield record_of(pair, report) | {"alarms": alarms}

@@ -1,4 +1,4 @@
-"""`scale_gradients.py FACTOR PROGRAM FLAGS...` runs one of tests/programs with its gradients, not its loss, scaled."""
+"""`scale_gradients.py FACTOR PROGRAM FLAGS...` runs one of the test programs with only its gradients scaled."""
 
 import os
 import runpy

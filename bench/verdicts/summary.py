@@ -6,7 +6,7 @@ from typing import Any
 
 Record = dict[str, Any]
 PRECISIONS = ("fp32", "bf16", "fp16")
-# Faults of tests/programs beyond the 35 kinds from public reports. They count as pairs, and not as kinds.
+# Faults of tests/support/programs beyond the 35 kinds from public reports. They count as pairs, and not as kinds.
 FURTHER_KINDS = {"output_not_reduced", "output_reduced_twice", "embedding_mask_edge", "unexplained"}
 
 

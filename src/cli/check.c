@@ -1,6 +1,6 @@
-#include "run/check.h"
+#include "check/check.h"
+#include "check/megatron_layout.h"
 #include "cli/cli.h"
-#include "run/megatron_layout.h"
 
 typedef struct {
     const char *ref;

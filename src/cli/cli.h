@@ -3,7 +3,7 @@
 #define SC_CLI_CLI_H
 
 #include "base/text.h"
-#include "judge/verdict.h"
+#include "verdict/verdict.h"
 
 typedef enum {
     SC_FLAG_SWITCH,   /* bool */

@@ -1,5 +1,5 @@
+#include "check/check.h"
 #include "cli/cli.h"
-#include "run/check.h"
 
 static const sc_flag flags[] = {{"--twin", "DIR", SC_FLAG_REPEATED, 0,
                                  "a twin of the reference, which measures its noise; may be repeated"},

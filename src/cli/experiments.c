@@ -7,8 +7,8 @@
 
 #include "base/json.h"
 #include "cli/cli.h"
-#include "run/experiment_analysis.h"
-#include "run/workspace.h"
+#include "lab/experiments/analysis.h"
+#include "launch/workspace.h"
 
 static const char DEFAULT_OUTPUT[] = "shardcheck-experiments", ANALYSIS_FILE[] = "softmax_tp_analysis.json";
 

@@ -8,8 +8,8 @@
 
 #include "base/json.h"
 #include "cli/flags.h"
+#include "launch/workspace.h"
 #include "report/report.h"
-#include "run/workspace.h"
 
 bool sc_cli_colour(int file) {
     const char *refusal = getenv("NO_COLOR");

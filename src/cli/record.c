@@ -1,4 +1,4 @@
-#include "run/record.h"
+#include "check/record.h"
 #include "cli/cli.h"
 #include "judge/replicas.h"
 #include "report/overview.h"

@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "cli/cli.h"
-#include "engine/engine.h"
+#include "lab/engine/engine.h"
 #include "trace/plan.h"
 
 extern const sc_command sc_train_command;

@@ -3,7 +3,7 @@
 #define SC_JUDGE_ALIGNED_VERDICT_H
 
 #include "judge/pinning.h"
-#include "judge/verdict.h"
+#include "verdict/verdict.h"
 
 /* Whether a rerun's fault is of the sort that a wrongly guessed layout would cause too. */
 bool sc_layout_may_be_wrong(const sc_verdict *rerun);

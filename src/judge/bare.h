@@ -2,7 +2,7 @@
 #ifndef SC_JUDGE_BARE_H
 #define SC_JUDGE_BARE_H
 
-#include "judge/verdict.h"
+#include "verdict/verdict.h"
 
 /* Call it under sc_guard(). The files are mapped into `arena`; the verdict needs nothing from it. */
 sc_status sc_judge_bare(sc_arena *arena, const char *ref_path, const char *test_path, sc_verdict **out,

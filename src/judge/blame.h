@@ -2,7 +2,7 @@
 #ifndef SC_JUDGE_BLAME_H
 #define SC_JUDGE_BLAME_H
 
-#include "align/relate.h"
+#include "align/activations/relate.h"
 #include "judge/loss.h"
 
 /* A site, as the walk found it. */

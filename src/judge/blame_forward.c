@@ -1,7 +1,7 @@
 /* The first activation that is wrong, and what its error looks like. */
 #include <math.h>
 
-#include "align/place.h"
+#include "align/weights/place.h"
 #include "judge/blame.h"
 
 /* Values that were mixed up are off by about their own size. */

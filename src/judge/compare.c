@@ -1,7 +1,7 @@
 /* The verdict from two traces: what is checked, in which order, and what the report says of the evidence. */
 #include <math.h>
 
-#include "align/align.h"
+#include "align/weights/align.h"
 #include "judge/late.h"
 #include "judge/loss.h"
 #include "judge/settings.h"

@@ -2,8 +2,8 @@
 #ifndef SC_JUDGE_COMPARE_H
 #define SC_JUDGE_COMPARE_H
 
-#include "judge/verdict.h"
 #include "trace/trace.h"
+#include "verdict/verdict.h"
 
 /* Opened and verified traces. Twins are optional. */
 typedef struct {

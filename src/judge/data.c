@@ -1,5 +1,5 @@
 /* Did each step see the same batch, and was it dealt to the ranks soundly? */
-#include "align/place.h"
+#include "align/weights/place.h"
 #include "judge/trial.h"
 
 typedef struct {

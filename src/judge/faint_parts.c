@@ -2,7 +2,7 @@
  * faint one: while attention is nearly even, the values' gradient dwarfs the queries' and the keys'. */
 #include <math.h>
 
-#include "align/bands.h"
+#include "align/weights/bands.h"
 #include "judge/trial.h"
 
 enum { FEWEST_VALUES = 256 };

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "align/place.h"
+#include "align/weights/place.h"
 #include "base/threads.h"
 #include "judge/settings.h"
 #include "judge/trial.h"

@@ -1,7 +1,7 @@
 /* Where in the first wrong tensor the error lies. */
 #include <math.h>
 
-#include "align/place.h"
+#include "align/weights/place.h"
 #include "judge/blame.h"
 
 enum { MOST_CELLS = 64, MOST_SAMPLES = 1 << 22 };

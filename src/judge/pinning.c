@@ -2,9 +2,9 @@
 
 #include <math.h>
 
-#include "align/align.h"
-#include "align/place.h"
-#include "align/start.h"
+#include "align/weights/align.h"
+#include "align/weights/place.h"
+#include "align/weights/start.h"
 #include "judge/settings.h"
 #include "judge/trial.h"
 

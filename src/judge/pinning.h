@@ -2,7 +2,7 @@
 #ifndef SC_JUDGE_PINNING_H
 #define SC_JUDGE_PINNING_H
 
-#include "align/layout.h"
+#include "align/weights/layout.h"
 
 /* In the order in which their shares of the loss gap are measured. */
 enum { SC_PIN_WEIGHTS = 1, SC_PIN_BATCHES = 2, SC_PIN_SETTINGS = 4, SC_PIN_PADDING = 8, SC_PIN_ALL = 15 };

@@ -1,5 +1,5 @@
 /* Deals the source's rows to the target's ranks and passes, in order. A larger batch gets them over again. */
-#include "align/batch.h"
+#include "align/activations/batch.h"
 #include "judge/pinning.h"
 
 typedef struct {

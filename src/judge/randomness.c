@@ -1,7 +1,7 @@
 /* Random masks: they differ by layout, but within one run they must be drawn soundly. */
 #include <math.h>
 
-#include "align/sites.h"
+#include "align/activations/sites.h"
 #include "judge/trial.h"
 
 static const sc_pass *first_random_pass(const sc_trace *trace, const sc_record **record) {

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "align/sites.h"
+#include "align/activations/sites.h"
 #include "judge/trial.h"
 
 const sc_optimizer_group *sc_group_of(const sc_piece *piece, int step) {

@@ -2,7 +2,7 @@
 #ifndef SC_JUDGE_SETTINGS_H
 #define SC_JUDGE_SETTINGS_H
 
-#include "align/layout.h"
+#include "align/weights/layout.h"
 
 /* The group that updated a piece at this step, or NULL. */
 const sc_optimizer_group *sc_group_of(const sc_piece *piece, int step);

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "align/bands.h"
-#include "align/sketch.h"
+#include "align/weights/bands.h"
+#include "align/weights/sketch.h"
 
 /* How many wholes, in the order of calls, are recorded in full before and after a suspect one. */
 enum { BEFORE = 3, AFTER = 4, MOST_BEFORE = 12 };

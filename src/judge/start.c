@@ -1,9 +1,9 @@
 /* Do the runs start from the same weights, and was every one of them found? */
 #include <math.h>
 
-#include "align/align.h"
-#include "align/place.h"
-#include "align/start.h"
+#include "align/weights/align.h"
+#include "align/weights/place.h"
+#include "align/weights/start.h"
 #include "judge/trial.h"
 
 typedef struct {

@@ -2,8 +2,8 @@
 #ifndef SC_JUDGE_TRIAL_H
 #define SC_JUDGE_TRIAL_H
 
-#include "align/batch.h"
-#include "align/layout.h"
+#include "align/activations/batch.h"
+#include "align/weights/layout.h"
 #include "judge/compare.h"
 #include "judge/limits.h"
 

@@ -1,8 +1,8 @@
 /* The weights that each step starts from: steering must have held, updates must agree, and so must copies. */
 #include <math.h>
 
-#include "align/place.h"
-#include "align/steer.h"
+#include "align/weights/place.h"
+#include "align/weights/steer.h"
 #include "judge/settings.h"
 #include "judge/sketches.h"
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
-#include "logs/settings.h"
+#include "logs/formats/settings.h"
 #include "report/plot.h"
 
 enum { EDGE_STEPS = 10, PLOTTED = 2048, PIECE = 64 << 10 };

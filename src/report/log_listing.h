@@ -3,7 +3,7 @@
 #define SC_REPORT_LOG_LISTING_H
 
 #include "base/text.h"
-#include "logs/log.h"
+#include "logs/formats/log.h"
 
 void sc_list_log_text(sc_text *out, const sc_log *log, bool with_plot);
 void sc_list_log_csv(sc_text *out, const sc_log *log);

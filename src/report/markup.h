@@ -4,7 +4,7 @@
 #define SC_REPORT_MARKUP_H
 
 #include "base/text.h"
-#include "judge/verdict.h"
+#include "verdict/verdict.h"
 
 /* Safe as an element's text and in a quoted attribute. NULL gives "". */
 const char *sc_markup(sc_arena *arena, const char *text);

@@ -3,7 +3,7 @@
 #define SC_REPORT_PLOT_H
 
 #include "base/text.h"
-#include "judge/verdict.h"
+#include "verdict/verdict.h"
 
 /* Both losses, and under them the size of their gap on a logarithmic scale. With `single`, the reference
  * alone. Plain ASCII, so that it survives a job's log file. Adds nothing for fewer than two losses. */

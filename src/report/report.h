@@ -3,7 +3,7 @@
 #define SC_REPORT_REPORT_H
 
 #include "base/text.h"
-#include "judge/verdict.h"
+#include "verdict/verdict.h"
 
 /* The verdicts of one call: several where several tests met one reference. Never empty. */
 typedef struct {

@@ -2,7 +2,7 @@
 #ifndef SC_REPORT_WORDING_H
 #define SC_REPORT_WORDING_H
 
-#include "judge/verdict.h"
+#include "verdict/verdict.h"
 
 const char *sc_answer_label(sc_answer answer); /* "BUG" */
 /* "`layers.1.up`, step 1, backward, ranks 0-3" */

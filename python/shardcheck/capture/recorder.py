@@ -1,4 +1,4 @@
-"""The C recorder (src/align/recorder.h). Tensors enter and leave it through `_Host`, or stay on their GPU."""
+"""The C recorder (src/record/recorder.h). Tensors enter and leave it through `_Host`, or stay on their GPU."""
 
 from __future__ import annotations
 

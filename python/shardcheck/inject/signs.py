@@ -1,4 +1,4 @@
-"""Small files beside the plan that tell the launcher how far the program got; src/run/outcome.c reads them."""
+"""Small files beside the plan that tell the launcher how far the program got; src/launch/outcome.c reads them."""
 
 import contextlib
 import os

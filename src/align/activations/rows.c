@@ -1,0 +1,169 @@
+#include "align/activations/rows.h"
+
+#include <math.h>
+
+enum { PRINT = 24, MOST_COMPARISONS = 1 << 26 };
+
+sc_rows sc_rows_of(sc_arena *arena, const sc_tensor *tensors, size_t count, double scale) {
+    sc_rows rows = {
+        .width = SC_MAX(sc_shape_last(&tensors[0].shape), 1), .dtype = tensors[0].dtype, .scale = scale};
+    int64_t most = 0;
+    for (size_t i = 0; i < count; i++) most += sc_tensor_count(&tensors[i]) / rows.width;
+    rows.row = SC_NEW(arena, const char *, most);
+    for (size_t i = 0; i < count; i++) {
+        if (sc_shape_last(&tensors[i].shape) != rows.width || tensors[i].dtype != rows.dtype) continue;
+        for (size_t at = 0; at < sc_tensor_bytes(&tensors[i]);
+             at += (size_t)rows.width * sc_dtypes[rows.dtype].size)
+            rows.row[rows.count++] = (const char *)tensors[i].data + at;
+    }
+    return rows;
+}
+
+sc_diff sc_row_measure(const sc_rows *ref, int64_t ref_row, const sc_rows *test, int64_t row,
+                       const sc_map *columns) {
+    sc_values theirs = {{(void *)ref->row[ref_row], ref->dtype, {1, {ref->width}}}, ref->scale, false};
+    sc_values ours = {{(void *)test->row[row], test->dtype, {1, {test->width}}}, test->scale, false};
+    return sc_map_measure(columns, 0, &theirs, &ours);
+}
+
+/* Each value of a print is the sum of every PRINT-th of these columns. */
+typedef struct {
+    int64_t *at;
+    int64_t count;
+} column_list;
+
+/* Scaled to length 1; all zero for a row that is zero or not finite. */
+static float *prints_of(sc_arena *arena, const sc_rows *rows, const column_list *columns) {
+    float *prints = SC_NEW(arena, float, rows->count *PRINT);
+    for (int64_t row = 0; row < rows->count; row++) {
+        double values[PRINT] = {0}, size = 0;
+        for (int64_t j = 0; j < columns->count; j++)
+            values[j % PRINT] += sc_row_value(rows, row, columns->at[j]);
+        for (int j = 0; j < PRINT; j++) size += values[j] * values[j];
+        double scale =
+            columns->count > 2 ? 1 / sqrt(size) : 1; /* one or two values have no direction to speak of */
+        for (int j = 0; j < PRINT && size > 0 && isfinite(size); j++)
+            prints[row * PRINT + j] = (float)(values[j] * scale);
+    }
+    return prints;
+}
+
+static float distance2(const float *a, const float *b, float enough) {
+    float sum = 0;
+    for (int j = 0; j < PRINT && sum <= enough; j += 4)
+        for (int k = j; k < j + 4; k++) sum += (a[k] - b[k]) * (a[k] - b[k]);
+    return sum;
+}
+
+static bool is_blank(const float *print) { return distance2(print, (const float[PRINT]){0}, 0) == 0; }
+
+typedef struct {
+    const float *ref, *test;
+    int64_t ref_count, budget;
+    float near2;
+} matching;
+
+/* The expected row wins unless another is clearly nearer: equal tokens give equal rows. */
+static int64_t find_row(matching *m, int64_t row, int64_t expected) {
+    const float *own = m->test + row * PRINT;
+    if (is_blank(own)) return -1;
+    float best = m->near2;
+    int64_t found = -1;
+    if (expected >= 0 && expected < m->ref_count && distance2(own, m->ref + expected * PRINT, best) <= best) {
+        found = expected;
+        best = distance2(own, m->ref + expected * PRINT, best) / 4;
+    }
+    if (m->budget < m->ref_count || best == 0 || (found >= 0 && m->budget < MOST_COMPARISONS / 2))
+        return found;
+    m->budget -= m->ref_count;
+    for (int64_t other = 0; other < m->ref_count; other++) {
+        float distance = distance2(own, m->ref + other * PRINT, best);
+        if (distance >= best) continue;
+        best = distance;
+        found = other;
+    }
+    return found;
+}
+
+/* The step between most neighbours, by majority vote. It is not 1 where the sequence is the outer axis. */
+static int64_t usual_step(const int64_t *map, int64_t count) {
+    int64_t step = 1, lead = 0, votes = 0, pairs = 0;
+    for (int64_t row = 1; row < count; row++) {
+        if (map[row] < 0 || map[row - 1] < 0) continue;
+        step = lead ? step : map[row] - map[row - 1];
+        lead += map[row] - map[row - 1] == step ? 1 : -1;
+        pairs++;
+    }
+    for (int64_t row = 1; row < count; row++) votes += map[row - 1] >= 0 && map[row] - map[row - 1] == step;
+    return step > 0 && 2 * votes > pairs ? step : 1;
+}
+
+/* Samples that begin alike have equal rows until they part, so a run may have been found in the wrong
+ * sample. It moves to just before the next run, if all of it fits there too. */
+static void join_runs(const matching *m, int64_t *map, int64_t count, int64_t step) {
+    int64_t end = count - 1;
+    while (end > 0 && map[end] == map[end - 1] + step) end--;
+    while (end > 0) {
+        int64_t start = end - 1;
+        while (start > 0 && map[start - 1] >= 0 && map[start] == map[start - 1] + step) start--;
+        int64_t origin = map[end] - end * step;
+        bool fits = map[start] >= 0 && origin + start * step >= 0;
+        for (int64_t row = start; row < end && fits; row++) {
+            const float *own = m->test + row * PRINT;
+            fits = distance2(own, m->ref + (origin + row * step) * PRINT, INFINITY) <=
+                   4 * distance2(own, m->ref + map[row] * PRINT, INFINITY);
+        }
+        for (int64_t row = start; row < end && fits; row++) map[row] = origin + row * step;
+        end = start;
+    }
+}
+
+static void fill_gaps(int64_t *map, int64_t count, int64_t ref_count, int64_t step) {
+    int64_t first = 0;
+    while (map[first] < 0) first++;
+    for (int64_t row = first; row-- > 0;) map[row] = SC_MAX(map[row + 1] - step, 0);
+    for (int64_t row = first + 1; row < count; row++)
+        if (map[row] < 0) map[row] = SC_MIN(map[row - 1] + step, ref_count - 1);
+}
+
+/* Padding gives rows of zeros, which have no direction. Any such row of the reference will do for one. */
+static void pair_blanks(const matching *m, int64_t *map, int64_t count) {
+    int64_t blank = 0;
+    while (blank < m->ref_count && !is_blank(m->ref + blank * PRINT)) blank++;
+    for (int64_t row = 0; row < count && blank < m->ref_count; row++)
+        if (is_blank(m->test + row * PRINT) && !is_blank(m->ref + map[row] * PRINT)) map[row] = blank;
+}
+
+const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows *test, const sc_map *columns,
+                             double tolerance, bool sparse) {
+    sc_arena scratch = {0};
+    int64_t mapped = sc_map_count(columns, 0), skipped = 0, wanted = sparse ? mapped : SC_MIN(mapped, PRINT);
+    column_list ours = {SC_NEW(&scratch, int64_t, wanted), wanted},
+                theirs = {SC_NEW(&scratch, int64_t, wanted), wanted};
+    int64_t count = 0;
+    SC_EACH (const sc_block, block, columns) {
+        for (; count < wanted && count * mapped / wanted < skipped + block->columns; count++) {
+            ours.at[count] = block->first + count * mapped / wanted - skipped;
+            theirs.at[count] = block->at + count * mapped / wanted - skipped;
+        }
+        skipped += block->columns;
+    }
+    matching m = {prints_of(&scratch, ref, &theirs), prints_of(&scratch, test, &ours), ref->count,
+                  MOST_COMPARISONS, (float)pow(fmin(fmax(4 * tolerance, 1e-3), 0.25), 2)};
+    int64_t *map = SC_NEW(arena, int64_t, test->count), found = 0, missed = 0, last = -1;
+    for (int64_t row = 0; row < test->count && missed <= 2 * found + 256; row++) {
+        map[row] = find_row(&m, row, last + 1);
+        last = map[row] >= 0 ? map[row] : last + 1;
+        found += map[row] >= 0;
+        missed += map[row] < 0 && !is_blank(m.test + row * PRINT);
+    }
+    int64_t step = usual_step(map, test->count);
+    bool matched = found && found >= missed;
+    if (matched) {
+        join_runs(&m, map, test->count, step);
+        fill_gaps(map, test->count, ref->count, step);
+        pair_blanks(&m, map, test->count);
+    }
+    sc_arena_free(&scratch);
+    return matched ? map : NULL;
+}

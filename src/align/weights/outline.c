@@ -1,0 +1,172 @@
+#include "align/weights/outline.h"
+
+#include "align/weights/place.h"
+
+/* Signs are read a word at a time, from any bit of a byte on, so there is room past the last. */
+enum { AT_ONCE = 56, SPARE_BYTES = 8, NARROWEST = 32 };
+
+static size_t sign_bytes(int64_t count) { return (size_t)(count + 7) / 8 + SPARE_BYTES; }
+
+static uint64_t word_at(const uint8_t *bytes) {
+    uint64_t word = 0;
+    memcpy(&word, bytes, sizeof word);
+    return word;
+}
+
+static uint64_t signs_from(const uint8_t *signs, int64_t at, int64_t count) {
+    return word_at(signs + at / 8) >> at % 8 & ((UINT64_C(1) << count) - 1);
+}
+
+/* The top bits of four 16-bit values. */
+static unsigned four_signs(uint64_t word) {
+    return (unsigned)((word >> 15 & 0x0001000100010001U) * 0x0001000200040008U >> 48);
+}
+
+static void write_signs(const sc_tensor *values, uint8_t *signs) {
+    const uint8_t *bytes = values->data;
+    int64_t count = sc_tensor_count(values), size = (int64_t)sc_dtypes[values->dtype].size, done = 0;
+    for (; done + 8 <= count; done += 8) {
+        const uint8_t *group = bytes + done * size;
+        unsigned bits = size == 2 ? four_signs(word_at(group)) | four_signs(word_at(group + 8)) << 4 : 0;
+        for (int i = 0; size != 2 && i < 8; i++) bits |= (unsigned)(group[(i + 1) * size - 1] >> 7) << i;
+        signs[done / 8] = (uint8_t)bits;
+    }
+    for (; done < count; done++) signs[done / 8] |= (uint8_t)(bytes[(done + 1) * size - 1] >> 7 << done % 8);
+}
+
+uint8_t *sc_signs_of(sc_arena *arena, const sc_tensor *values) {
+    uint8_t *signs = sc_alloc(arena, sign_bytes(sc_tensor_count(values)), 1);
+    write_signs(values, signs);
+    return signs;
+}
+
+static size_t edge_count(const sc_shape *whole) {
+    return (size_t)(sc_row_length(whole) + sc_shape_count(whole) / sc_row_length(whole));
+}
+
+/* Sets the keys of a whole's first row, and after them of its first column, that a declared part has. */
+static void write_edges(const sc_parameter *parameter, uint16_t *keys) {
+    sc_arena scratch = {0};
+    const sc_tensor *values = &parameter->start.tensor;
+    int64_t width = sc_row_length(&parameter->whole);
+    sc_map map = sc_map_declared(&scratch, 0, &parameter->whole, &parameter->start);
+    SC_EACH (const sc_block, b, &map)
+        for (int64_t row = 0; row < b->rows; row++) {
+            int64_t first = b->first + row * b->row_stride, at = b->at + row * b->at_row_stride;
+            for (int64_t j = 0; j < b->columns && at + j < width; j++)
+                keys[at + j] = sc_edge_key(values, first + j);
+            for (int64_t j = (width - at % width) % width; j < b->columns; j += width)
+                keys[width + (at + j) / width] = sc_edge_key(values, first + j);
+        }
+    sc_arena_free(&scratch);
+}
+
+static size_t outline_bytes(const sc_parameter *parameter) {
+    return edge_count(&parameter->whole) * sizeof(uint16_t) +
+           sign_bytes(sc_tensor_count(&parameter->start.tensor));
+}
+
+bool sc_outline_make(sc_arena *arena, const sc_parameter *parameter, sc_tensor *out) {
+    int64_t count = sc_tensor_count(&parameter->start.tensor), changes = 0;
+    if (sc_row_length(&parameter->whole) < NARROWEST) return false;
+    *out = sc_tensor_new(arena, SC_U8, &(sc_shape){1, {(int64_t)outline_bytes(parameter)}});
+    uint8_t *signs = (uint8_t *)out->data + edge_count(&parameter->whole) * sizeof(uint16_t);
+    write_edges(parameter, out->data);
+    write_signs(&parameter->start.tensor, signs);
+    for (int64_t at = 0; at + 1 < count; at += AT_ONCE)
+        changes += __builtin_popcountll(signs_from(signs, at, AT_ONCE) ^ signs_from(signs, at + 1, AT_ONCE));
+    return 3 * changes > count; /* random signs change at every second value */
+}
+
+/* A piece's stored outline, or NULL if it kept its values instead. */
+static const uint8_t *stored_outline(const sc_parameter *parameter) {
+    const sc_entry *outline = parameter->outline;
+    bool fits =
+        outline && parameter->start.absent && sc_tensor_bytes(&outline->tensor) == outline_bytes(parameter);
+    return fits ? outline->tensor.data : NULL;
+}
+
+static const sc_pieces *pieces_of(const sc_reference *reference, const sc_whole *whole) {
+    return &reference->layout.by_whole[whole->index];
+}
+
+const sc_edges *sc_whole_edges(const sc_reference *reference, const sc_whole *whole) {
+    const sc_edges **known = &whole->read->edges;
+    if (*known) return *known;
+    const sc_shape *shape = &whole->start.tensor.shape;
+    sc_arena scratch = {0};
+    size_t count = edge_count(shape);
+    uint16_t *keys = SC_NEW(reference->arena, uint16_t, count), *own = SC_NEW(&scratch, uint16_t, count);
+    if (!whole->outlined)
+        write_edges(&(sc_parameter){.start = {whole->start.tensor, .first = -1}, .whole = *shape}, keys);
+    if (!whole->outlined && whole->start.mapped)
+        sc_file_release(whole->start.tensor.data, sc_tensor_bytes(&whole->start.tensor));
+    SC_EACH (sc_piece *const, piece, pieces_of(reference, whole)) {
+        const sc_parameter *parameter = (*piece)->parameter;
+        if (!whole->outlined || !sc_shape_equal(&parameter->whole, shape)) continue;
+        if (stored_outline(parameter))
+            memcpy(own, stored_outline(parameter), count * sizeof *own);
+        else
+            write_edges(parameter, own);
+        for (size_t i = 0; i < count; i++) keys[i] |= own[i];
+    }
+    sc_arena_free(&scratch);
+    sc_edges *edges = SC_NEW(reference->arena, sc_edges, 1);
+    *edges = (sc_edges){keys, keys + sc_row_length(shape)};
+    return *known = edges;
+}
+
+static void copy_signs(uint8_t *to, int64_t at, const uint8_t *from, int64_t first, int64_t count) {
+    for (int64_t done = 0; done < count; done += AT_ONCE) {
+        uint8_t *place = to + (at + done) / 8;
+        uint64_t word = word_at(place) | signs_from(from, first + done, SC_MIN(count - done, AT_ONCE))
+                                             << (at + done) % 8;
+        memcpy(place, &word, sizeof word);
+    }
+}
+
+static const uint8_t *signs_of_piece(sc_arena *arena, const sc_parameter *parameter) {
+    const uint8_t *stored = stored_outline(parameter);
+    return stored ? stored + edge_count(&parameter->whole) * sizeof(uint16_t)
+                  : sc_signs_of(arena, &parameter->start.tensor);
+}
+
+const uint8_t *sc_whole_signs(const sc_reference *reference, const sc_whole *whole) {
+    const uint8_t **known = &whole->read->signs;
+    if (*known) return *known;
+    if (!sc_piece_declared(whole->first))
+        return *known = signs_of_piece(reference->arena, whole->first->parameter);
+    uint8_t *joined = sc_alloc(reference->arena, sign_bytes(sc_whole_count(whole)), 1);
+    sc_arena scratch = {0};
+    sc_table seen = {0};
+    SC_EACH (sc_piece *const, piece, pieces_of(reference, whole)) {
+        uint64_t region = sc_map_region(&(*piece)->map, whole->index);
+        if (sc_table_get(&seen, region)) continue;
+        sc_table_put(&scratch, &seen, region, *piece);
+        const uint8_t *own = signs_of_piece(&scratch, (*piece)->parameter);
+        SC_EACH (const sc_block, b, &(*piece)->map)
+            for (int64_t row = 0; row < b->rows; row++)
+                copy_signs(joined, b->at + row * b->at_row_stride, own, b->first + row * b->row_stride,
+                           b->columns);
+    }
+    sc_arena_free(&scratch);
+    return *known = joined;
+}
+
+int64_t sc_sign_run(const sc_reference *reference, const uint8_t *own, const sc_block *block, int64_t row,
+                    int64_t most) {
+    const sc_whole *whole = &reference->wholes.items[block->whole];
+    const uint8_t *theirs = sc_whole_signs(reference, whole);
+    int64_t first = block->first + row * block->row_stride, at = block->at + row * block->at_row_stride,
+            stride = block->at_column_stride, length = 0;
+    if (at < 0 || at >= sc_whole_count(whole)) return 0;
+    if (stride) most = SC_MIN(most, (sc_whole_count(whole) - 1 - at) / stride + 1);
+    for (; stride == 1 && length < most; length += AT_ONCE) {
+        int64_t count = SC_MIN(most - length, AT_ONCE);
+        uint64_t differ = signs_from(own, first + length, count) ^ signs_from(theirs, at + length, count);
+        if (differ) return length + __builtin_ctzll(differ);
+    }
+    while (length < most && sc_sign_at(own, first + length) == sc_sign_at(theirs, at + length * stride))
+        length++;
+    return SC_MIN(length, most);
+}

@@ -1,0 +1,135 @@
+#include <inttypes.h>
+
+#include "check/check.h"
+#include "judge/bare.h"
+
+static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
+    return (sc_plan){.steps = steps,
+                     .from_step = reference->lead_in + 1,
+                     .steer = reference->steer,
+                     .stir = reference->stir,
+                     .dropout_off = reference->dropout_off,
+                     .reference = reference->folder};
+}
+
+sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
+                             int twins, sc_baseline *out, sc_error *err) {
+    sc_arena *arena = launcher->arena;
+    const char *name = sc_format(arena, "ref%s", suffix);
+    sc_trace *trace = NULL;
+    plan = (sc_plan){.steps = plan.steps,
+                     .from_step = plan.from_step,
+                     .steer = true,
+                     .stir = plan.stir,
+                     .pins = plan.pins,
+                     .dropout_off = plan.dropout_off,
+                     .trace = plan.trace,
+                     .focus = plan.focus,
+                     .focus_step = plan.focus_step};
+    SC_TRY(sc_launch(launcher, name, "the reference", command, plan, &trace, err));
+    if (trace->steps > 0 && trace->steps < plan.steps) {
+        sc_emitf(&launcher->progress,
+                 "the reference ends after step %" PRId64
+                 ": one more launch, so that this step tests the clipping\n",
+                 trace->lead_in + trace->steps);
+        plan.steps = trace->steps;
+        launcher->planned++;
+        SC_TRY(sc_launch(launcher, name, "the reference", command, plan, &trace, err));
+    }
+    plan.reference = trace->folder;
+    *out = (sc_baseline){.command = command, .plan = plan, .trace = trace};
+    for (plan.twin = 1; plan.twin <= twins; plan.twin++) {
+        const char *role = twins == 1 ? "the twin" : sc_format(arena, "twin %" PRId64, plan.twin);
+        SC_TRY(sc_launch(launcher, sc_format(arena, "twin%" PRId64 "%s", plan.twin, suffix), role, command,
+                         plan, &trace, err));
+        SC_PUSH(arena, &out->twins, trace);
+    }
+    return SC_OK;
+}
+
+static sc_status read_trace(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err) {
+    SC_TRY(sc_trace_open(arena, folder, out, err));
+    return sc_trace_verify(*out, err);
+}
+
+sc_status sc_baseline_load(sc_arena *arena, const char *folder, const sc_strings *more_twins,
+                           sc_baseline *out, sc_error *err) {
+    sc_strings twins = {0};
+    SC_EACH (const char *, twin, more_twins) SC_PUSH(arena, &twins, *twin);
+    if (sc_is_folder(sc_path_join(arena, folder, "ref"))) {
+        for (int number = 1; sc_is_folder(sc_format(arena, "%s/twin%d", folder, number)); number++)
+            SC_PUSH(arena, &twins, sc_format(arena, "%s/twin%d", folder, number));
+        folder = sc_path_join(arena, folder, "ref");
+    }
+    sc_trace *trace = NULL;
+    SC_TRY(read_trace(arena, folder, &trace, err));
+    *out = (sc_baseline){.plan = plan_for_tests(trace, SC_MAX(trace->steps, 1)), .trace = trace};
+    out->plan.reference = sc_path_absolute(arena, folder);
+    SC_EACH (const char *, twin, &twins) {
+        SC_TRY(read_trace(arena, *twin, &trace, err));
+        SC_PUSH(arena, &out->twins, trace);
+    }
+    return SC_OK;
+}
+
+sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out,
+                            sc_follow_up *follow_up, sc_error *err) {
+    const sc_runs runs = {.ref = baseline->trace,
+                          .test = test,
+                          .twins = baseline->twins.items,
+                          .twin_count = baseline->twins.count,
+                          .test_twin = baseline->test_twin,
+                          .unpinned = baseline->unpinned};
+    SC_TRY(sc_judge_traces(&runs, out, follow_up, err));
+    (*out)->ref = sc_strdup(&(*out)->arena, baseline->command ? baseline->command : baseline->trace->folder);
+    (*out)->test = sc_strdup(&(*out)->arena, test->folder);
+    return SC_OK;
+}
+
+static sc_status judge_with_test_twin(sc_launcher *launcher, sc_baseline baseline, sc_plan plan,
+                                      sc_test_run *test, sc_error *err) {
+    sc_trace *twin = NULL;
+    plan.twin = 1;
+    plan.of_test = true;
+    launcher->planned++;
+    SC_TRY(sc_launch(launcher, sc_format(launcher->arena, "%s-twin", test->name),
+                     sc_format(launcher->arena, "a twin of %s", test->role), test->command, plan, &twin,
+                     err));
+    baseline.test_twin = twin;
+    sc_verdict_free(test->verdict);
+    return sc_baseline_judge(&baseline, test->trace, &test->verdict, &test->follow_up, err);
+}
+
+sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
+                         sc_error *err) {
+    sc_plan plan = baseline->plan;
+    plan.pins = test->pins;
+    SC_TRY(sc_launch(launcher, test->name, test->role, test->command, plan, &test->trace, err));
+    SC_TRY(sc_baseline_judge(baseline, test->trace, &test->verdict, &test->follow_up, err));
+    if (test->follow_up.test_twin) SC_TRY(judge_with_test_twin(launcher, *baseline, plan, test, err));
+    test->verdict->test = sc_strdup(&test->verdict->arena, test->command);
+    return SC_OK;
+}
+
+sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
+                           sc_verdict **out, sc_error *err) {
+    if (!sc_path_exists(ref)) return sc_fail_errno(err, "open the reference", ref);
+    if (!sc_path_exists(test)) return sc_fail_errno(err, "open the test", test);
+    if (sc_is_folder(ref) != sc_is_folder(test))
+        return sc_fail(err, SC_ERR_USAGE,
+                       (&(sc_diag){.file = sc_is_folder(ref) ? test : ref,
+                                   .hint = "name two trace folders, or two safetensors files"}),
+                       "a file cannot be compared with a trace");
+    if (!sc_is_folder(ref)) {
+        if (twins->count)
+            return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "leave out `--twin`"},
+                           "safetensors files have no twin");
+        return sc_judge_bare(arena, ref, test, out, err);
+    }
+    sc_baseline baseline;
+    sc_trace *trace = NULL;
+    sc_follow_up unused = {0};
+    SC_TRY(sc_baseline_load(arena, ref, twins, &baseline, err));
+    SC_TRY(read_trace(arena, test, &trace, err));
+    return sc_baseline_judge(&baseline, trace, out, &unused, err);
+}

@@ -1,0 +1,103 @@
+#include "check/record.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "check/check.h"
+#include "launch/outcome.h"
+
+/* An id that the scheduler gives all tasks of one launch, or NULL. Ranks that share a PyTorch store need
+ * none: they agree there (python/shardcheck/inject/peers.py). */
+static const char *schedulers_id(sc_arena *arena) {
+    const char *chosen = getenv("SHARDCHECK_RUN"), *job = getenv("SLURM_JOB_ID"),
+               *step = getenv("SLURM_STEP_ID");
+    const char *tasks = getenv("SLURM_NTASKS"), *restarts = getenv("SLURM_RESTART_COUNT");
+    if (chosen && *chosen) return chosen;
+    if (!job || !step || sc_equal(tasks, "1")) return NULL;
+    return sc_format(arena, "slurm-%s.%s.%s", job, step, restarts ? restarts : "0");
+}
+
+/* A writer that comes late must not clear what its own launch has already recorded. */
+static sc_status clear_unless_joined(const sc_workspace *workspace, const char *shared_id,
+                                     const sc_strings *kept, sc_error *err) {
+    const char *stamp = sc_path_join(workspace->arena, workspace->hidden, "run");
+    const char *id = shared_id ? shared_id : "";
+    sc_workspace view = *workspace;
+    view.alone &= !shared_id || !sc_equal(sc_file_tail(workspace->arena, stamp, 1, 1024), id);
+    SC_TRY(sc_workspace_clear(&view, kept, err));
+    if (view.alone) SC_TRY(sc_file_write(stamp, id, strlen(id), 0666, err));
+    sc_workspace_admit(workspace);
+    return SC_OK;
+}
+
+static sc_status follow_reference(sc_arena *arena, sc_plan *plan, sc_error *err) {
+    const char *folder = plan->reference, *inner = sc_path_join(arena, folder, "ref");
+    sc_trace *trace = NULL;
+    SC_TRY(sc_trace_open(arena, sc_is_folder(inner) ? inner : folder, &trace, err));
+    if (!trace->steer)
+        return sc_fail(err, SC_ERR_USAGE,
+                       (&(sc_diag){.file = folder, .hint = "record the reference with `--steer`"}),
+                       "a steered run needs a steered reference, and this one was only watched");
+    SC_TRY(sc_check_first_step(plan->from_step, trace, err));
+    *plan = (sc_plan){.steps = SC_MAX(trace->steps, 1),
+                      .from_step = trace->lead_in + 1,
+                      .steer = true,
+                      .stir = trace->stir,
+                      .dropout_off = trace->dropout_off,
+                      .twin = plan->twin,
+                      .reference = sc_path_absolute(arena, trace->folder)};
+    return SC_OK;
+}
+
+/* The ranks that ran under this writer, each of which left a sign `rankN`. */
+static sc_status own_ranks(sc_arena *arena, const sc_job *job, sc_recorded *out, sc_error *err) {
+    sc_strings names;
+    SC_TRY(sc_folder_list(arena, job->signs, &names, err));
+    SC_EACH (const char *, name, &names) {
+        int64_t rank = 0;
+        if (!sc_starts_with(*name, "rank") || !sc_parse_integer(*name + 4, &rank)) continue;
+        const sc_json *mark = sc_closing_mark(arena, job->plan.folder, rank);
+        if (!mark)
+            return sc_fail(err, SC_ERR_COMMAND,
+                           (&(sc_diag){.file = job->plan.folder,
+                                       .hint = "look in the command's output for why it ended early"}),
+                           "rank %" PRId64 " did not finish its record", rank);
+        out->world = (int)sc_json_integer(sc_json_get(mark, "world"), 0);
+        SC_PUSH(arena, &out->ranks, (int)rank);
+    }
+    return SC_OK;
+}
+
+sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_recorded *out, sc_error *err) {
+    sc_launcher launcher = {.arena = arena,
+                            .progress = recording->progress,
+                            .interrupt = recording->interrupt,
+                            .timeout = recording->timeout};
+    sc_job job = {.role = "the command",
+                  .words = recording->words,
+                  .plan = recording->plan,
+                  .keep_stdout = recording->keep_stdout,
+                  .has_peers = true};
+    sc_strings kept = {0};
+    SC_TRY(sc_check_steps(job.plan.steps, err));
+    SC_TRY(sc_check_trace_kind(job.plan.trace, err));
+    SC_TRY(sc_check_first_step(job.plan.from_step, NULL, err));
+    if (job.plan.reference) {
+        SC_TRY(follow_reference(arena, &job.plan, err));
+        SC_PUSH(arena, &kept, job.plan.reference);
+    }
+    const char *shared_id = schedulers_id(arena);
+    SC_TRY(sc_workspace_open(arena, recording->output, true, &launcher.workspace, err));
+    SC_TRY(clear_unless_joined(launcher.workspace, shared_id, &kept, err));
+    SC_TRY(sc_runtime_install(launcher.workspace, &launcher.runtime, err));
+    job.plan.folder = launcher.workspace->folder;
+    job.plan.run = shared_id ? shared_id : sc_unique_id(arena);
+    job.plan.stop = job.plan.steer;
+    job.plan.scratch = job.plan.steer ? launcher.workspace->scratch : NULL;
+    SC_TRY(sc_job_run(&launcher, &job, err));
+    *out = (sc_recorded){0};
+    if (job.plan.watch_replicas) return SC_OK;
+    SC_TRY(own_ranks(arena, &job, out, err));
+    if (out->ranks.count && out->ranks.count < (size_t)out->world) return SC_OK;
+    return sc_trace_open(arena, recording->output, &out->trace, err);
+}

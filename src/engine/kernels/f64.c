@@ -1,6 +1,0 @@
-typedef double real;
-#define EXP exp
-#define SQRT sqrt
-#define TARGET
-#define TABLE sc_kernels_f64
-#include "engine/kernels/body.h"

@@ -1,0 +1,42 @@
+/* Launching a user's command under a plan. Everything here lives as long as the workspace's arena. */
+#ifndef SC_LAUNCH_LAUNCH_H
+#define SC_LAUNCH_LAUNCH_H
+
+#include "launch/runtime.h"
+#include "trace/plan.h"
+#include "trace/trace.h"
+
+typedef struct {
+    sc_arena *arena;
+    sc_workspace *workspace; /* its `own` folder is the place for files such as pins */
+    sc_runtime runtime;
+    sc_sink progress;
+    const volatile int *interrupt; /* NULL, or where a signal's number appears */
+    double timeout;                /* seconds for each launch; 0 for no limit */
+    int launched, planned;         /* add to `planned` before launches that were not announced */
+    bool warned_of_disk;
+} sc_launcher;
+
+/* Runs a shell command until the plan's steps are recorded, and gives its verified trace.
+ * The trace goes to the folder `name` and the output to `name.log`. Messages call the launch `role` ("the
+ * twin"). Fills in the plan's folder, run, stop and scratch. */
+sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, const char *command,
+                    sc_plan plan, sc_trace **out, sc_error *err);
+
+/* The parts of sc_launch() that `record` shares. */
+typedef struct {
+    const char *role;
+    sc_strings words;
+    sc_plan plan;
+    const char *log;  /* NULL: the command keeps our standard files */
+    bool keep_stdout; /* ours stays clear, and its output goes to stderr */
+    bool has_peers;   /* other writers may record the rest of its ranks */
+    const char
+        *signs; /* filled in: the folder of the plan, where python/shardcheck/inject says how far it got */
+} sc_job;
+
+sc_strings sc_shell_words(sc_arena *arena, const char *command);
+/* Fails unless the command succeeded and recorded something. */
+sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err);
+
+#endif

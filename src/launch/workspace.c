@@ -1,0 +1,164 @@
+#include "launch/workspace.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/hash.h"
+#include "base/text.h"
+
+/* These belong to the open file, not the process, so they also keep two threads apart. */
+#ifdef F_OFD_SETLK
+enum { TRY_LOCK = F_OFD_SETLK, AWAIT_LOCK = F_OFD_SETLKW };
+#else
+enum { TRY_LOCK = F_SETLK, AWAIT_LOCK = F_SETLKW };
+#endif
+
+/* Two bytes of one file: every user shares the first, and one who must be alone takes the second as well. */
+enum { USERS, SOLE_USER };
+
+const char *sc_unique_id(sc_arena *arena) {
+    static atomic_uint counter;
+    char host[256] = "";
+    struct timespec now;
+    gethostname(host, sizeof host - 1);
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t time = sc_hash_pair((uint64_t)now.tv_sec, (uint64_t)now.tv_nsec);
+    uint64_t place = sc_hash_pair(sc_hash_string(host), (uint64_t)getpid());
+    return sc_format(arena, "%016" PRIx64, sc_hash_pair(sc_hash_pair(time, place), counter++));
+}
+
+bool sc_same_file(const char *a, const char *b) {
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+/* False only if another process holds the byte: some cluster file systems have no locks, and we go on
+ * without. */
+static bool take(int file, int command, int type, int byte) {
+    struct flock range = {.l_type = (short)type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+    return fcntl(file, command, &range) == 0 || (errno != EAGAIN && errno != EACCES);
+}
+
+static void release(void *context) {
+    const sc_workspace *workspace = context;
+    sc_tree_remove(workspace->own);
+    take(workspace->lock, TRY_LOCK, F_UNLCK,
+         USERS); /* first, or two who leave at once would each see the other */
+    if (take(workspace->lock, TRY_LOCK, F_WRLCK, USERS)) sc_tree_remove(workspace->scratch);
+    close(workspace->lock);
+}
+
+static sc_status mark_as_ours(sc_workspace *workspace, sc_error *err) {
+    sc_strings names;
+    SC_TRY(sc_folder_make(workspace->shown, err));
+    SC_TRY(sc_folder_list(workspace->arena, workspace->shown, &names, err));
+    char *resolved = realpath(workspace->shown, NULL);
+    if (!resolved) return sc_fail_errno(err, "open the folder", workspace->shown);
+    sc_arena_defer(workspace->arena, free, resolved);
+    workspace->folder = resolved;
+    workspace->hidden = sc_path_join(workspace->arena, resolved, ".shardcheck");
+    if (names.count && !sc_is_folder(workspace->hidden))
+        return sc_fail(err, SC_ERR_USAGE,
+                       (&(sc_diag){.file = workspace->shown, .hint = "name a new or empty folder with `-o`"}),
+                       "the output folder holds files that shardcheck did not make, such as `%s`",
+                       names.items[0]);
+    return sc_folder_make(workspace->hidden, err);
+}
+
+sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc_workspace **out,
+                            sc_error *err) {
+    sc_workspace *workspace = SC_NEW(arena, sc_workspace, 1);
+    *workspace = (sc_workspace){.arena = arena, .shown = folder};
+    SC_TRY(mark_as_ours(workspace, err));
+    workspace->scratch = sc_path_join(arena, workspace->hidden, "scratch");
+    workspace->own = sc_format(arena, "%s/writer-%s", workspace->hidden, sc_unique_id(arena));
+    const char *lock_path = sc_path_join(arena, workspace->hidden, "lock");
+    workspace->lock = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (workspace->lock < 0) return sc_fail_errno(err, "create the file", lock_path);
+    sc_arena_defer(arena, release, workspace);
+    if (!take(workspace->lock, TRY_LOCK, shared ? F_RDLCK : F_WRLCK, SOLE_USER))
+        return sc_fail(err, SC_ERR_USAGE,
+                       (&(sc_diag){.file = folder, .hint = "wait for it, or name another folder with `-o`"}),
+                       "another shardcheck is using the output folder");
+    workspace->alone = take(workspace->lock, TRY_LOCK, F_WRLCK, USERS);
+    if (!workspace->alone)
+        take(workspace->lock, AWAIT_LOCK, F_RDLCK, USERS); /* until the first has cleared it */
+    *out = workspace;
+    return sc_folder_make(workspace->own, err);
+}
+
+static bool is_trace_file(const char *name) {
+    if (!sc_starts_with(name, "rank") || name[4] < '0' || name[4] > '9') return false;
+    return sc_ends_with(name, ".jsonl") || sc_ends_with(name, ".safetensors") ||
+           sc_ends_with(name, ".failed");
+}
+
+static sc_status remove_trace(sc_arena *arena, const char *folder, sc_error *err) {
+    struct stat info;
+    if (lstat(folder, &info) != 0 || !S_ISDIR(info.st_mode)) return SC_OK;
+    sc_strings names;
+    SC_TRY(sc_folder_list(arena, folder, &names, err));
+    SC_EACH (const char *, name, &names) {
+        const char *path = sc_path_join(arena, folder, *name);
+        if (is_trace_file(*name) && unlink(path) != 0 && errno != ENOENT)
+            return sc_fail_errno(err, "remove the old trace", path);
+    }
+    return SC_OK;
+}
+
+static sc_status remove_launches(const sc_workspace *workspace, const sc_strings *kept, sc_error *err) {
+    sc_arena *arena = workspace->arena;
+    const char *list = sc_path_join(arena, workspace->hidden, "launches");
+    sc_strings names = {0};
+    if (sc_is_folder(list)) SC_TRY(sc_folder_list(arena, list, &names, err));
+    SC_EACH (const char *, name, &names) {
+        const char *folder = sc_path_join(arena, workspace->folder, *name);
+        bool keep = false;
+        SC_EACH (const char *, trace, kept) keep |= sc_same_file(*trace, folder);
+        if (keep) continue;
+        SC_TRY(remove_trace(arena, folder, err));
+        unlink(sc_format(arena, "%s.log", folder));
+        if (rmdir(folder) == 0 || errno == ENOENT) unlink(sc_path_join(arena, list, *name));
+    }
+    return SC_OK;
+}
+
+sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *kept, sc_error *err) {
+    SC_EACH (const char *, trace, kept)
+        if (sc_same_file(*trace, workspace->folder))
+            return sc_fail(err, SC_ERR_USAGE,
+                           (&(sc_diag){.file = workspace->shown, .hint = "name another folder with `-o`"}),
+                           "the output folder is the reference's trace, and would replace it");
+    if (!workspace->alone) return SC_OK;
+    SC_TRY(remove_trace(workspace->arena, workspace->folder, err));
+    SC_TRY(remove_launches(workspace, kept, err));
+    sc_tree_remove(workspace->scratch);
+    return SC_OK;
+}
+
+void sc_workspace_admit(const sc_workspace *workspace) { take(workspace->lock, TRY_LOCK, F_RDLCK, USERS); }
+
+sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *name, const char **folder,
+                                  sc_error *err) {
+    sc_arena *arena = workspace->arena;
+    const char *list = sc_path_join(arena, workspace->hidden, "launches"),
+               *entry = sc_path_join(arena, list, name);
+    *folder = sc_path_join(arena, workspace->folder, name);
+    if (!sc_path_exists(entry) &&
+        (sc_path_exists(*folder) || sc_path_exists(sc_format(arena, "%s.log", *folder))))
+        return sc_fail(
+            err, SC_ERR_USAGE,
+            (&(sc_diag){.file = workspace->shown, .hint = "move it, or name another folder with `-o`"}),
+            "the output folder holds a `%s` or `%s.log` that `check` did not make", name, name);
+    SC_TRY(sc_folder_make(list, err));
+    SC_TRY(sc_file_write(entry, "", 0, 0666, err));
+    SC_TRY(remove_trace(arena, *folder, err));
+    return sc_folder_make(*folder, err);
+}

@@ -1,0 +1,37 @@
+/* The output folder. Only files that shardcheck made are ever removed from it.
+ *
+ *     NAME/, NAME.log           a launch of `check`; `record` puts its trace in the folder itself
+ *     .shardcheck/              marks the folder as ours
+ *         launches/NAME         the launches that it holds
+ *         runtime-HASH/         the Python code and the library that programs load
+ *         scratch/              where steered programs write
+ *         writer-ID/            one process's plans and pins; gone when it ends */
+#ifndef SC_LAUNCH_WORKSPACE_H
+#define SC_LAUNCH_WORKSPACE_H
+
+#include "base/file.h"
+
+typedef struct {
+    sc_arena *arena;
+    const char *shown;  /* the folder as the user named it */
+    const char *folder; /* this and the rest are absolute */
+    const char *hidden, *scratch, *own;
+    int lock;
+    bool alone; /* no other process was using it */
+} sc_workspace;
+
+/* Claims the folder until the arena is freed. With `shared`, other writers of the same job may do so too. */
+sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc_workspace **out,
+                            sc_error *err);
+/* Removes earlier traces and logs, except the traces in `kept`. */
+sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *kept, sc_error *err);
+/* Lets in the other writers, who wait while the first clears the folder. */
+void sc_workspace_admit(const sc_workspace *workspace);
+/* Makes an empty folder for a launch's trace. */
+sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *name, const char **folder,
+                                  sc_error *err);
+
+bool sc_same_file(const char *a, const char *b);
+const char *sc_unique_id(sc_arena *arena);
+
+#endif

@@ -1,0 +1,82 @@
+/* A training log, whatever wrote it. */
+#ifndef SC_LOGS_FORMATS_LOG_H
+#define SC_LOGS_FORMATS_LOG_H
+
+#include "base/file.h"
+#include "base/hash.h"
+
+enum {
+    SC_STEP_HAS_LOSS = 1,
+    SC_STEP_HAS_NORM = 2,
+    SC_STEP_HAS_RATE = 4,
+    SC_STEP_HIDDEN_NAN = 8,   /* the step ran and its loss was left out, as Megatron-LM does with NaN */
+    SC_STEP_SPAN_UNSURE = 16, /* the loss may be this step's own, or a mean since the line before */
+    SC_STEP_MAYBE_CUT = 32    /* the file ends with this step's last digit */
+};
+
+enum { SC_ALL_DECIMALS = 127 }; /* a binary value: no digit was lost */
+
+typedef struct {
+    int64_t step;           /* as the file writes it */
+    double loss, grad_norm; /* NaN where absent; `flags` tells that from a logged NaN */
+    float rate;
+    float to_mean;   /* added to `loss`, the mean of all the copies of this step */
+    uint16_t span;   /* the loss is a mean over this many steps, ending here */
+    uint8_t skipped; /* of those steps */
+    uint8_t copies;
+    int8_t loss_decimals, norm_decimals, rate_decimals; /* the last printed digit is worth 10^-decimals */
+    uint8_t flags;
+} sc_log_step;
+
+typedef struct {
+    int64_t step; /* -1 where the log gives none */
+    double loss;
+} sc_log_loss;
+
+typedef struct {
+    const char *name;  /* in Megatron-LM's spelling; NULL for a setting that we don't know */
+    const char *value; /* in lower case. It can hold a secret: print it only through sc_setting_shown() */
+    uint64_t key;
+    bool doubtful; /* its line was cut, or it appears with several values */
+    bool certain;  /* it came from a dump of the arguments, or an override */
+} sc_log_setting;
+
+typedef struct {
+    const char *path, *format;
+    const char *loss_name; /* the column, tag or field that was read */
+    struct {
+        sc_log_step *items;
+        size_t count;
+    } steps;                        /* in order, each step once */
+    int first_step;                 /* what the format calls the first step: 0, 1, or -1 if unknown */
+    bool steps_guessed;             /* the file has no true step numbers */
+    bool ranks_differ;              /* each rank logged a loss of its own */
+    bool one_rank_loss;             /* the format logs one rank's loss, not the whole batch's */
+    SC_VEC(sc_log_loss) validation; /* validation and test losses, in the file's order */
+    SC_VEC(sc_log_setting *) settings;
+    sc_table settings_by_key;
+    bool all_settings;                  /* the program printed its whole configuration */
+    bool loaded_checkpoint;             /* the weights did not come from the seed */
+    const char *crash;                  /* the error line after the last step, safe to print; or NULL */
+    bool stopped;                       /* `crash` is a signal or a time limit, not a failure */
+    sc_strings notes;                   /* what the reader chose, guessed or dropped */
+    const char *missing, *missing_hint; /* what to say if there are no steps */
+} sc_log;
+
+typedef struct {
+    const char *loss_key, *step_key; /* NULL: choose by name */
+} sc_log_keys;
+
+/* Reads a file, a folder, or standard input for "-". `keys` may be NULL. Everything lives in `arena`.
+ * A log with no steps is no failure here, so that its crash line and settings can be read. */
+sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys, sc_log **out,
+                      sc_error *err);
+
+/* Fails, and says why, unless the log has a training step. */
+sc_status sc_log_require_steps(const sc_log *log, sc_error *err);
+
+/* The value of a known setting, such as "tensor_model_parallel_size" or "padded_vocab_size". */
+const char *sc_log_setting_text(const sc_log *log, const char *name);               /* NULL where absent */
+double sc_log_setting_number(const sc_log *log, const char *name, double fallback); /* true is 1 */
+
+#endif

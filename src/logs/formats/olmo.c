@@ -1,0 +1,48 @@
+/* OLMo and OLMo-core. A record is a header and the indented lines under it:
+ *   [step=10/500,epoch=0]
+ *       train/CrossEntropyLoss=9.123 */
+#include <string.h>
+
+#include "logs/formats/reader.h"
+
+static const sc_log_format olmo = {"olmo", .trust = 4, .first_step = 1};
+
+struct sc_olmo {
+    sc_value step;
+};
+
+bool sc_olmo_line(sc_reader *reader, const sc_line *line) {
+    const char *header = strstr(line->text, "[step=");
+    if (header && strchr(header, '/') && !strstr(header, "loss")) {
+        if (!reader->state.olmo) reader->state.olmo = SC_NEW(reader->arena, struct sc_olmo, 1);
+        reader->state.olmo->step = sc_value_after(header, "[step=");
+        return true;
+    }
+    const char *equals = reader->state.olmo ? strchr(line->text, '=') : NULL, *name = equals;
+    if (!equals || strchr(equals + 1, '=') || !sc_value_is_step(reader->state.olmo->step)) return false;
+    while (name > line->text && name[-1] != '\t' && name[-1] != ':' &&
+           !(name - line->text >= 2 && name[-1] == ' ' && name[-2] == ' '))
+        name--;
+    sc_field field = {0};
+    if (!memchr(name, '/', (size_t)(equals - name)) || !sc_split_fields(name, strlen(name), &field, 1))
+        return false;
+    if (memchr(name, '(', (size_t)(equals - name)))
+        field.value = sc_value_after(equals, "="); /* `optim/LR (group 0)` */
+    field.name = (sc_bytes){name, (size_t)(equals - name)};
+    sc_meaning meaning = sc_meaning_of(reader, field.name);
+    sc_record record = {.step = (int64_t)reader->state.olmo->step.number};
+    if (meaning.role == SC_ROLE_VALIDATION) sc_add_validation(reader, reader->state.olmo->step, field.value);
+    if (meaning.role == SC_ROLE_LOSS)
+        record.loss = field.value;
+    else if (meaning.role == SC_ROLE_NORM)
+        record.norm = field.value;
+    else if (meaning.role == SC_ROLE_RATE)
+        record.rate = field.value;
+    else
+        return true;
+    if (strstr(name, "zloss")) meaning.fit = 1;
+    sc_track_add(reader,
+                 sc_track_for(reader, &olmo, sc_strndup(&reader->scratch, name, field.name.size), meaning),
+                 &record);
+    return true;
+}

@@ -1,0 +1,164 @@
+#include "logs/formats/value.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/text.h"
+
+enum { EXACT_DIGITS = 15, EXACT_POWER = 22, NAME_WORDS = 4, LONGEST_NAME = 96, LONGEST_REMARK = 24 };
+
+char *sc_lower_copy(sc_arena *arena, const char *text, size_t size) {
+    char *copy = sc_strndup(arena, text, size);
+    for (size_t i = 0; i < size; i++) copy[i] = sc_lower(copy[i]);
+    return copy;
+}
+
+static const char *scan_exponent(const char *at, const char *end, int *exponent) {
+    if (end - at < 2 || (*at != 'e' && *at != 'E')) return at;
+    const char *digit = at + 1 + (at[1] == '-' || at[1] == '+');
+    if (digit == end || !sc_is_digit(*digit)) return at;
+    for (; digit < end && sc_is_digit(*digit); digit++)
+        *exponent = SC_MIN(*exponent * 10 + (*digit - '0'), 9999);
+    if (at[1] == '-') *exponent = -*exponent;
+    return digit;
+}
+
+const char *sc_value_scan(const char *at, const char *end, sc_value *out) {
+    static const double powers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
+                                    1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
+    const char *start = at, *first = at += at < end && (*at == '-' || *at == '+');
+    uint64_t whole = 0;
+    for (; at < end && sc_is_digit(*at); at++) whole = whole * 10 + (uint64_t)(*at - '0');
+    ptrdiff_t digits = at - first, decimals = 0;
+    if (at < end && *at == '.') {
+        for (first = ++at; at < end && sc_is_digit(*at); at++) whole = whole * 10 + (uint64_t)(*at - '0');
+        decimals = at - first;
+        digits += decimals;
+    }
+    int exponent = 0;
+    at = scan_exponent(at, end, &exponent);
+    decimals -= exponent;
+    *out = (sc_value){.decimals = (int8_t)SC_MAX(SC_MIN(decimals, 100), -100), .present = true};
+    if (digits && digits <= EXACT_DIGITS && decimals >= 0 && decimals <= EXACT_POWER) {
+        /* Both operands are exact, so the quotient is the correctly rounded value. */
+        out->number = (double)(int64_t)whole / powers[decimals];
+        if (*start == '-') out->number = -out->number;
+        return at;
+    }
+    size_t size = sc_scan_double(start, (size_t)(end - start), &out->number);
+    out->present = size > 0;
+    return size ? start + size : NULL;
+}
+
+static bool is_glued(const char *after) {
+    return sc_is_word(*after) || (*after == '.' && sc_is_digit(after[1]));
+}
+
+sc_value sc_value_after(const char *text, const char *label) {
+    sc_value value = {0};
+    const char *at = strstr(text, label);
+    if (!at) return value;
+    at += strlen(label);
+    at += strspn(at, " :=");
+    const char *after = sc_value_scan(at, at + strnlen(at, 64), &value);
+    if (!after || is_glued(after)) return (sc_value){0};
+    value.ends_line = !*after;
+    return value;
+}
+
+sc_value sc_value_of(const char *text, size_t size) {
+    const char *end = text + size;
+    while (text < end && *text == ' ') text++;
+    while (end > text && end[-1] == ' ') end--;
+    bool tensor = end - text > 7 && memcmp(text, "tensor(", 7) == 0;
+    sc_value value = {0};
+    const char *after = sc_value_scan(tensor ? text + 7 : text, end, &value);
+    return after && (after == end || (tensor && (*after == ')' || *after == ','))) ? value : (sc_value){0};
+}
+
+bool sc_value_is_step(sc_value value) {
+    return value.present && value.number >= 0 && value.number < 1e15 &&
+           value.number == (double)(int64_t)value.number;
+}
+
+static bool is_name_character(char c) {
+    return sc_is_word(c) || c == '/' || c == '-' || c == '.' || c == '|' || c == '@';
+}
+
+/* The words before the number at `at`, going back no further than `floor`. */
+static sc_bytes name_before(const char *floor, const char *at) {
+    static const char *const wrappers[] = {"tensor(", "tensor([", "np.float32(", "np.float64(", "array("};
+    for (size_t i = 0; i < SC_COUNT(wrappers) && at > floor && (at[-1] == '(' || at[-1] == '['); i++) {
+        size_t size = strlen(wrappers[i]);
+        if ((size_t)(at - floor) >= size && memcmp(at - size, wrappers[i], size) == 0) at -= size;
+    }
+    while (at > floor && strchr(" \t:='\"[(#>", at[-1])) at--;
+    if (at - floor > 2 && at[-1] == '-' && (at[-2] == ' ' || at[-2] == '-')) at -= 2; /* `loss -> 2.3` */
+    if (at - floor > 3 && memcmp(at - 3, " is", 3) == 0) at -= 3;
+    while (at > floor && at[-1] == ' ') at--;
+    const char *start = at;
+    if (at > floor && at[-1] == ')') { /* `loss (train): 2.3` */
+        while (start > floor && *start != '(' && at - start < LONGEST_REMARK) start--;
+        if (*start != '(') return (sc_bytes){at, 0};
+        while (start > floor && start[-1] == ' ') start--;
+    }
+    for (int words = 0; words < NAME_WORDS && at - start < LONGEST_NAME; words++) {
+        const char *end = words && start > floor && start[-1] == ' ' ? start - 1 : start, *word = end;
+        while (word > floor && is_name_character(word[-1]) && word[-1] != '|') word--;
+        while (word < end && !sc_is_word(*word)) word++;
+        if (word == end || sc_is_digit(*word)) break;
+        start = word;
+    }
+    if (start == at) /* a name in another script */
+        while (start > floor && (start[-1] & 0x80) && at - start < LONGEST_NAME) start--;
+    return (sc_bytes){start, (size_t)(at - start)};
+}
+
+/* A decimal comma cannot be told from a list, but `1,000` after a name is a count. */
+static const char *add_thousands(const char *after, const char *end, sc_value *value) {
+    while (value->decimals == 0 && value->number > 0 && end - after >= 4 && after[0] == ',' &&
+           sc_is_digit(after[1]) && sc_is_digit(after[2]) && sc_is_digit(after[3]) &&
+           !sc_is_digit(after[4])) {
+        double leading = value->number;
+        after = sc_value_scan(after + 1, end, value);
+        value->number += leading * 1000;
+    }
+    return after;
+}
+
+static bool may_start_number(const char *text, const char *at) {
+    if (!sc_is_digit(*at) && *at != '-' && *at != '+' && *at != '.' && *at != 'n' && *at != 'i') return false;
+    if (at == text || !(sc_is_word(at[-1]) || at[-1] == '.' || at[-1] == '-')) return true;
+    return at - text >= 4 && sc_is_digit(*at) &&
+           (memcmp(at - 4, "step", 4) == 0 || memcmp(at - 4, "iter", 4) == 0);
+}
+
+size_t sc_split_fields(const char *text, size_t size, sc_field *fields, size_t room) {
+    size_t count = 0;
+    const char *end = text + size, *floor = text;
+    for (const char *at = text; at < end && count < room;) {
+        sc_value value = {0};
+        const char *after =
+            may_start_number(text, at) ? sc_value_scan(at, SC_MIN(end, at + 64), &value) : NULL;
+        if (!after || (!isfinite(value.number) && sc_is_word(*after))) {
+            at++;
+            continue;
+        }
+        after = add_thousands(after, end, &value);
+        value.ends_line = after == end;
+        bool decimal_comma = value.decimals == 0 && after[0] == ',' && sc_is_digit(after[1]);
+        if (decimal_comma) { /* only a whole number's own digits follow its comma with no space */
+            char copy[64] = {0};
+            memcpy(copy, at, SC_MIN((size_t)(end - at), sizeof copy - 1));
+            if (after - at < (ptrdiff_t)sizeof copy - 1) copy[after - at] = '.';
+            const char *stop = sc_value_scan(copy, copy + strlen(copy), &value);
+            after = stop ? SC_MAX(after, at + (stop - copy)) : after;
+            value.ends_line = after == end;
+        }
+        sc_bytes name = name_before(floor, at);
+        if (name.size && !is_glued(after)) fields[count++] = (sc_field){name, value};
+        while (after < end && (sc_is_word(*after) || *after == '.')) after++;
+        at = floor = after;
+    }
+    return count;
+}

@@ -1,0 +1,143 @@
+#include "logs/judge/limits.h"
+
+#include <string.h>
+#include <strings.h>
+
+#include "base/text.h"
+
+enum { FP64, FP32, TF32, FP16, BF16, FP8 };
+
+/* A gradient is off by a few roundoffs in each element, mostly across its own direction, so its norm moves by
+ * less. In fp32 the sum of squares itself is the weak part: on a CPU, PyTorch's norm of a GPT-2 embedding can
+ * move by 1e-3 when the tensor is cut in two. */
+static const sc_log_precision precisions[] = {
+    [FP64] = {"fp64", 0x1p-40, 1e-9, false},       [FP32] = {"fp32", 0x1p-24, 1.5e-3, false},
+    [TF32] = {"tf32", 0x1p-11, 6 * 0x1p-11, true}, [FP16] = {"fp16", 0x1p-11, 6 * 0x1p-11, true},
+    [BF16] = {"bf16", 0x1p-8, 3 * 0x1p-8, true},   [FP8] = {"fp8", 0x1p-5, 2 * 0x1p-5, true},
+};
+
+/* A baseline is one draw of the noise, and may come from a quieter layout than the test's. */
+static const double BASELINE_MARGIN = 6, BASELINE_FLOOR = 1.0 / 8;
+
+const sc_log_precision *sc_precision_named(const char *name) {
+    static const char *const long_names[] = {[FP64] = "float64", [FP32] = "float32",  [TF32] = "tfloat32",
+                                             [FP16] = "float16", [BF16] = "bfloat16", [FP8] = "float8"};
+    for (size_t i = 0; i < SC_COUNT(precisions); i++)
+        if (strcasecmp(name, precisions[i].name) == 0 || strcasecmp(name, long_names[i]) == 0)
+            return &precisions[i];
+    return NULL;
+}
+
+static bool is_on(const sc_log *log, const char *name) { return sc_log_setting_number(log, name, 0) != 0; }
+
+const sc_log_precision *sc_precision_of(const sc_log *log) {
+    const char *fp8 = sc_log_setting_text(log, "fp8"), *type = sc_log_setting_text(log, "params_dtype");
+    if (fp8 && (is_on(log, "fp8") || sc_equal(fp8, "e4m3") || sc_equal(fp8, "hybrid")))
+        return &precisions[FP8];
+    /* A bare `dtype` may be that of the weights alone, under autocast: believe it only if it is narrow. */
+    const char *weights = sc_log_setting_text(log, "dtype");
+    if (!type && weights && strstr(weights, "16")) type = weights;
+    if (is_on(log, "bf16") || (type && (strstr(type, "bf16") || strstr(type, "bfloat16"))))
+        return &precisions[BF16];
+    if (is_on(log, "fp16") || (type && (strstr(type, "16") || strstr(type, "half"))))
+        return &precisions[FP16];
+    SC_EACH (sc_log_setting *, setting, &log->settings)
+        if (sc_equal((*setting)->name, "params_dtype") && (*setting)->doubtful && !(*setting)->certain)
+            return NULL;
+    if (!type || is_on(log, "autocast")) return NULL;
+    if (strstr(type, "64")) return &precisions[FP64];
+    if (!strstr(type, "32")) return NULL;
+    return &precisions[is_on(log, "tf32") || strstr(type, "tf32") ? TF32 : FP32];
+}
+
+/* Each token's loss is off by some roundoffs times the spread of its logits, and the mean of T tokens by
+ * 1/sqrt(T) of that. From random weights the spread shows in the loss itself, which is ln(vocabulary) +
+ * spread^2 / 2. */
+static double first_loss_limit(const sc_log_precision *precision, const sc_log *ref, double loss) {
+    double roundoff = precision->roundoff;
+    if (!precision->narrow) return 32 * roundoff * fmax(loss, sqrt(loss));
+    double tokens =
+        sc_log_setting_number(ref, "global_batch_size", 0) * sc_log_setting_number(ref, "seq_length", 0);
+    double excess = loss - log(sc_log_setting_number(ref, "padded_vocab_size", NAN));
+    if (tokens >= 1 && excess > -1 && excess < 4) {
+        double spread = sqrt(fmax(2 * excess, 0.25));
+        return roundoff * fmax(fmax(spread, 1) / 4, 32 * spread / sqrt(tokens));
+    }
+    /* A low loss means a trained model, whose logits are large. A very high one is no cross entropy. */
+    if (loss < 4) return 2 * roundoff * fmin(sqrt(loss), 1);
+    return loss < 13 ? roundoff : roundoff * loss / 4;
+}
+
+sc_log_limits sc_log_limits_for(const sc_log_series *series, const sc_log_precision *given) {
+    const sc_log_precision *ref = sc_precision_of(series->ref), *test = sc_precision_of(series->test);
+    sc_log_limits limits = {.precision = ref && (!test || ref->roundoff > test->roundoff) ? ref : test};
+    if (given) limits.precision = given;
+    limits.assumed = !limits.precision && !series->coarse_values;
+    if (!limits.precision) limits.precision = &precisions[BF16];
+    const sc_log_point *first = sc_first_loss(series);
+    limits.first_loss = first ? fabs(first->loss.ref) : 1;
+    /* A near tie can send a token to another expert, which changes its loss by far more than a roundoff. */
+    bool experts = sc_log_setting_number(series->ref, "num_experts", 0) > 1;
+    limits.loss =
+        first_loss_limit(limits.precision, series->ref, fmax(limits.first_loss, 1e-30)) * (experts ? 4 : 1);
+    limits.norm = limits.precision->norm_limit * (experts ? 2 : 1);
+    return limits;
+}
+
+static int age_group(int64_t age) { return 63 - __builtin_clzll((uint64_t)age); }
+
+void sc_log_limits_add_baseline(sc_log_limits *limits, const sc_log_series *healthy) {
+    bool differs = false;
+    for (const sc_log_point *point = healthy->points; point < healthy->points + healthy->count; point++) {
+        double *loss = &limits->healthy_loss[age_group(point->age)],
+               *norm = &limits->healthy_norm[age_group(point->age)];
+        if (sc_pair_finite(&point->loss)) *loss = fmax(*loss, fabs(point->loss.test - point->loss.ref));
+        if (sc_pair_finite(&point->norm)) *norm = fmax(*norm, sc_pair_relative_gap(&point->norm));
+        differs |= *loss > 0;
+    }
+    limits->baselines += differs;
+    limits->baseline_age =
+        SC_MAX(limits->baseline_age, differs ? healthy->points[healthy->count - 1].age : 0);
+}
+
+static double around(const double *groups, int64_t age) {
+    int group = age_group(age);
+    return fmax(groups[group],
+                fmax(groups[SC_MAX(group - 1, 0)], groups[SC_MIN(group + 1, SC_AGE_GROUPS - 1)]));
+}
+
+double sc_healthy_gap(const sc_log_limits *limits, int64_t age) { return around(limits->healthy_loss, age); }
+
+/* Each update adds its own rounding. In the wide types that starts so low that it has long to compound. */
+static double growth(const sc_log_limits *limits, int64_t age) {
+    return limits->precision->narrow ? (double)age : (double)age * sqrt((double)age);
+}
+
+static double limit_at(const sc_log_limits *limits, double first, const double *healthy, int64_t age) {
+    if (age > limits->baseline_age) return first * growth(limits, age);
+    double least = first * (limits->precision->narrow ? BASELINE_FLOOR : 1) * fmin(growth(limits, age), 16);
+    return fmax(BASELINE_MARGIN * around(healthy, age), least);
+}
+
+double sc_loss_limit(const sc_log_limits *limits, int64_t age) {
+    return limit_at(limits, limits->loss, limits->healthy_loss, age);
+}
+
+double sc_norm_limit(const sc_log_limits *limits, int64_t age) {
+    return limit_at(limits, limits->norm, limits->healthy_norm, age);
+}
+
+double sc_chaos_limit(const sc_log_limits *limits, double loss, double roughness) {
+    return 0.1 * fabs(loss) + 0.02 * limits->first_loss + 2 * roughness;
+}
+
+double sc_drift_limit(const sc_log_limits *limits, double loss, int64_t age) {
+    return fmin(0.03 * fabs(loss) + 0.01 * limits->first_loss, 4 * sc_loss_limit(limits, age));
+}
+
+sc_status sc_precision_option(const char *name, const sc_log_precision **out, sc_error *err) {
+    *out = name ? sc_precision_named(name) : NULL;
+    if (!name || *out) return SC_OK;
+    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use fp64, fp32, tf32, fp16, bf16 or fp8"},
+                   "there is no precision `%s`", name);
+}

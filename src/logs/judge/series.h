@@ -1,0 +1,58 @@
+/* Two logs side by side, step by step. */
+#ifndef SC_LOGS_JUDGE_SERIES_H
+#define SC_LOGS_JUDGE_SERIES_H
+
+#include <math.h>
+
+#include "logs/formats/log.h"
+
+/* One quantity in both runs. */
+typedef struct {
+    double ref, test;
+    float slack; /* how far apart printing alone can put two equal values */
+    bool in_ref, in_test;
+} sc_log_pair;
+
+typedef struct {
+    int64_t step; /* from 1 */
+    int64_t age;  /* 1 plus the updates since the runs began: rounding has had that long to grow */
+    sc_log_pair loss, norm;
+    bool ref_skipped, test_skipped;
+} sc_log_point;
+
+typedef struct {
+    const sc_log *ref, *test;
+    sc_log_point *points;
+    size_t count, losses, norms; /* the last two count the pairs that can be compared */
+    size_t means_apart;          /* steps whose losses are means over different steps */
+    int shift; /* added to the test's steps, as its file writes them, to meet the reference's */
+    bool shift_guessed, ages_unknown, resumed;
+    bool coarse_values; /* the loss or the norm was rounded to bf16 before it was printed */
+    const sc_log *placeholder_norm;
+    size_t skips_part; /* the first point where only one run skipped; `count` if there is none */
+    int64_t ref_skips, test_skips;
+    struct {
+        const sc_log_point *at; /* where the logged learning rates first differ, or NULL */
+        double ref, test;
+        bool compared;
+    } rate;
+} sc_log_series;
+
+sc_status sc_log_align(sc_arena *arena, const sc_log *ref, const sc_log *test, sc_log_series *out,
+                       sc_error *err);
+
+static inline bool sc_pair_finite(const sc_log_pair *pair) {
+    return pair->in_ref && pair->in_test && isfinite(pair->ref) && isfinite(pair->test);
+}
+/* The part of the gap that printing does not explain. */
+static inline double sc_pair_gap(const sc_log_pair *pair) {
+    return fmax(fabs(pair->test - pair->ref) - pair->slack, 0);
+}
+static inline double sc_pair_relative_gap(const sc_log_pair *pair) {
+    return sc_pair_gap(pair) > 0 ? sc_pair_gap(pair) / fmax(fabs(pair->ref), pair->slack + 1e-300) : 0;
+}
+
+/* The first point with a finite loss in both runs, or NULL. */
+const sc_log_point *sc_first_loss(const sc_log_series *series);
+
+#endif

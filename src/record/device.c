@@ -1,0 +1,68 @@
+/* The recorder's calls on tensors that stay on their GPU. */
+#include "record/recorder_state.h"
+
+/* Sets the call's `changed` if its tensor can be worked on where it lies. */
+static sc_status find_kernels(sc_recorder_call *call, sc_dtype dtype, sc_error *err) {
+    if (!call->recorder->sketching || !sc_can_sketch(dtype)) return SC_OK;
+    return sc_sketcher_reaches(&call->recorder->sketcher, call->location, &call->changed, err);
+}
+
+static sc_status write_from_device(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    SC_TRY(find_kernels(call, call->tensor->dtype, err));
+    return call->changed ? sc_sketching_write(call, err) : SC_OK;
+}
+
+sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
+                                    const sc_location *location, bool *done, sc_error *err) {
+    return sc_recorder_run_and_tell(
+        write_from_device, &(sc_recorder_call){recorder, fields, tensor, .location = location}, done, err);
+}
+
+static sc_status fill_on_device(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
+    const sc_steered_parameter *steered = NULL;
+    SC_TRY(find_kernels(call, call->values->dtype, err));
+    if (!call->changed) return SC_OK;
+    SC_TRY(sc_recorder_steered(call, &steered, err));
+    sc_fills fills =
+        sc_stand_in_fills(&recorder->scratch, &steered->steering, sc_writer_step(recorder->writer),
+                          call->first, sc_tensor_count(call->values));
+    SC_EACH (const sc_fill, fill, &fills) {
+        sc_patches patches = sc_block_patches(&recorder->scratch, &fill->block, call->values, call->location);
+        SC_EACH (const sc_patch, patch, &patches)
+            SC_TRY(sc_cuda_fill(recorder->sketcher.cuda, call->location->stream, patch, call->values->dtype,
+                                fill->seed, fill->size, &fill->corner, err));
+    }
+    return SC_OK;
+}
+
+sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int64_t first,
+                                      sc_tensor *gradient, const sc_location *location, bool *done,
+                                      sc_error *err) {
+    return sc_recorder_run_and_tell(fill_on_device,
+                                    &(sc_recorder_call){recorder, .values = gradient, .location = location,
+                                                        .parameter = parameter, .first = first},
+                                    done, err);
+}
+
+static sc_status nudge_on_device(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
+    const sc_tensor *values = call->values;
+    SC_TRY(find_kernels(call, values->dtype, err));
+    if (!call->changed) return SC_OK;
+    return sc_cuda_nudge(recorder->sketcher.cuda, call->location->stream,
+                         &(sc_patch){values->data, 1, sc_tensor_count(values)}, values->dtype,
+                         (uint32_t)sc_hash_pair((uint64_t)recorder->plan.twin, recorder->nudges++),
+                         (float)(2 * sc_dtypes[sc_coarser(values->dtype, call->compute)].roundoff), err);
+}
+
+sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype compute, sc_tensor *contiguous,
+                                   const sc_location *location, bool *done, sc_error *err) {
+    return sc_recorder_run_and_tell(
+        nudge_on_device,
+        &(sc_recorder_call){recorder, .values = contiguous, .location = location, .compute = compute}, done,
+        err);
+}

@@ -1,0 +1,206 @@
+/* The recorder's calls that change what a program computes. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "record/recorder_state.h"
+#include "record/route.h"
+#include "trace/index.h"
+#include "trace/sketches.h"
+
+/* A reference or a twin is its own measure: its pieces lie where they say. */
+static sc_steering steer_alone(sc_recorder *recorder, const sc_piece *piece) {
+    const sc_parameter *parameter = piece->parameter;
+    sc_treatment *treatment = SC_NEW(&recorder->arena, sc_treatment, 1);
+    *treatment = sc_treatment_of(parameter->name, &parameter->whole, piece->constant, recorder->plan.stir,
+                                 recorder->reference ? recorder->reference->format : SC_TRACE_FORMAT);
+    treatment->stirred &= sc_is_float(parameter->start.tensor.dtype);
+    return (sc_steering){sc_map_declared(&recorder->arena, 0, &parameter->whole, &parameter->start),
+                         treatment};
+}
+
+static sc_status write_placed(sc_recorder *recorder, const sc_piece *piece, const sc_steering *steering,
+                              sc_error *err) {
+    bool stirred = false;
+    SC_EACH (const sc_block, block, &steering->map) stirred |= steering->treatments[block->whole].stirred;
+    sc_text *line = sc_writer_begin(recorder->writer, "placed", NULL);
+    sc_json_put_integer(line, "parameter", piece->parameter->id);
+    sc_json_put_bool(line, "stirred", stirred);
+    sc_json_put_string(line, "key",
+                       sc_format(&recorder->scratch, "%016" PRIx64,
+                                 sc_steering_key(steering, sc_tensor_count(sc_piece_start(piece)))));
+    return sc_sketching_place(recorder, piece, line, err);
+}
+
+static sc_status place(void *context, sc_error *err) {
+    sc_recorder *recorder = ((sc_recorder_call *)context)->recorder;
+    sc_step_files files;
+    if (!recorder->plan.steer) return SC_OK;
+    SC_TRY(sc_writer_map(recorder->writer, &recorder->scratch, &files, err));
+    SC_EACH (sc_parameter, parameter, &recorder->record.parameters)
+        if (!sc_index_resolve(&parameter->start, &files))
+            return sc_fail(err, SC_ERR_IO, NULL, "the record of `%s` is gone", parameter->name);
+    SC_TRY(sc_sketching_choose(recorder, err));
+    sc_record_blank(&recorder->scratch, &recorder->record);
+    SC_EACH (sc_parameter, parameter, &recorder->record.parameters) {
+        const char *held = recorder->parameters.items[parameter->id].held.data;
+        if (held) parameter->start.tensor.data = (void *)held;
+    }
+    sc_pieces pieces = sc_pieces_of(&recorder->scratch, &recorder->own, &recorder->record);
+    SC_EACH (sc_piece *, piece, &pieces) {
+        const sc_steered_parameter *steered = &recorder->parameters.items[(*piece)->parameter->id];
+        if (!steered->placed || (*piece)->constant || !steered->steering.map.count) continue;
+        (*piece)->map = steered->steering.map; /* no second search for it */
+        (*piece)->placement = SC_BY_VALUE;
+    }
+    if (recorder->treatments) sc_place_rank(&recorder->placer, &pieces);
+    SC_EACH (sc_piece *, piece, &pieces) {
+        sc_steered_parameter *steered = &recorder->parameters.items[(*piece)->parameter->id];
+        if (steered->placed) continue;
+        steered->placed = true;
+        steered->steering = recorder->treatments ? (sc_steering){(*piece)->map, recorder->treatments}
+                                                 : steer_alone(recorder, *piece);
+        SC_TRY(write_placed(recorder, *piece, &steered->steering, err));
+        if (steered->steering.map.count) sc_sketching_let_go(steered);
+    }
+    return SC_OK;
+}
+
+sc_status sc_recorder_place(sc_recorder *recorder, sc_error *err) {
+    return sc_recorder_run(place, &(sc_recorder_call){recorder}, err);
+}
+
+sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err) {
+    const sc_recorder *recorder = call->recorder;
+    size_t id = (size_t)call->parameter;
+    if (id >= recorder->parameters.count || call->first < 0 ||
+        call->first + sc_tensor_count(call->values) >
+            sc_tensor_count(&recorder->record.parameters.items[id].start.tensor))
+        return sc_fail(err, SC_ERR_USAGE, NULL,
+                       "the capture steered elements that parameter %d does not have", call->parameter);
+    *out = &recorder->parameters.items[id];
+    return (*out)->placed ? SC_OK : place(call, err);
+}
+
+static sc_status start(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    const sc_steered_parameter *steered = NULL;
+    SC_TRY(sc_recorder_steered(call, &steered, err));
+    call->changed = sc_pins_weights(call->recorder->pins, &steered->pinned, call->first, call->values);
+    if (sc_is_float(call->values->dtype))
+        call->changed |= sc_stir(&steered->steering, call->first, call->values);
+    return SC_OK;
+}
+
+sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call,
+                                   bool *changed, sc_error *err) {
+    sc_status status = sc_recorder_run(work, call, err);
+    if (changed) *changed = call->changed;
+    return status;
+}
+
+sc_status sc_recorder_start(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *values,
+                            bool *changed, sc_error *err) {
+    return sc_recorder_run_and_tell(
+        start, &(sc_recorder_call){recorder, .values = values, .parameter = parameter, .first = first},
+        changed, err);
+}
+
+static sc_status stand_in(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    const sc_steered_parameter *steered = NULL;
+    SC_TRY(sc_recorder_steered(call, &steered, err));
+    if (call->recorder->plan.steer)
+        sc_stand_in(&steered->steering, sc_writer_step(call->recorder->writer), call->first, call->values);
+    return SC_OK;
+}
+
+sc_status sc_recorder_stand_in(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *gradient,
+                               sc_error *err) {
+    return sc_recorder_run(
+        stand_in, &(sc_recorder_call){recorder, .values = gradient, .parameter = parameter, .first = first},
+        err);
+}
+
+/* As small as the type's range allows: in fp16 a small gradient underflows. */
+static double idle_factor(sc_dtype compute, bool loss_scaled) {
+    if (compute != SC_F16) return 0x1p-16;
+    return loss_scaled ? 0x1p-6 : 0x1p-2;
+}
+
+double sc_recorder_loss_factor(sc_recorder *recorder, sc_dtype compute, bool loss_scaled) {
+    /* Exact in bf16. Below 1, so that a twin does not overflow where the reference did not. */
+    static const double odd_factors[] = {0.6875, 0.8125, 0.59375, 0.90625};
+    const sc_plan *plan = &recorder->plan;
+    int step = sc_writer_step(recorder->writer);
+    if (!plan->steer) return 1;
+    recorder->loss_factor = step < plan->steps ? idle_factor(compute, loss_scaled) : 1;
+    const sc_trace *reference = recorder->reference;
+    if (reference && step <= reference->steps && sc_trace_compute(reference) == compute)
+        recorder->loss_factor = sc_trace_step(reference, 0, step)->loss_factor;
+    if (plan->twin) recorder->loss_factor *= odd_factors[(size_t)(plan->twin - 1) % SC_COUNT(odd_factors)];
+    return recorder->loss_factor;
+}
+
+void sc_recorder_nudge(sc_recorder *recorder, sc_tensor *activation, sc_dtype compute) {
+    if (!recorder->plan.twin || !sc_is_float(activation->dtype)) return;
+    /* The same on every rank, so that copies stay copies. */
+    uint64_t seed = sc_hash_pair((uint64_t)recorder->plan.twin, recorder->nudges++);
+    double roundoff = sc_dtypes[sc_coarser(activation->dtype, compute)].roundoff;
+    for (int64_t i = 0, count = sc_tensor_count(activation); i < count; i++) {
+        double value = sc_tensor_at(activation, i);
+        if (value == 0 || !isfinite(value)) continue;
+        double unit = ldexp(2 * roundoff, ilogb(value));
+        sc_store(activation->data, activation->dtype, i,
+                 sc_mix(seed + (uint64_t)i) & 1 ? value + unit : value - unit);
+    }
+}
+
+static sc_status batch(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
+    call->changed =
+        sc_pins_batch(recorder->pins, sc_writer_step(recorder->writer), recorder->batches++, call->values);
+    return sc_recorder_write(recorder, call->text, NULL, call->values, err);
+}
+
+sc_status sc_recorder_batch(sc_recorder *recorder, const char *fields, sc_tensor *values, bool *changed,
+                            sc_error *err) {
+    return sc_recorder_run_and_tell(batch, &(sc_recorder_call){recorder, fields, .values = values}, changed,
+                                    err);
+}
+
+static sc_status route(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
+    if (recorder->reference)
+        call->changed = sc_replay_routes(recorder->reference, sc_writer_step(recorder->writer), call->tensor,
+                                         call->features, call->values, call->compute) > 0;
+    SC_TRY(sc_recorder_write(recorder, call->text, "scores", call->tensor, err));
+    SC_TRY(sc_recorder_write(recorder, call->text, "features", call->features, err));
+    return sc_recorder_write(recorder, call->text, "choices", call->values, err);
+}
+
+sc_status sc_recorder_route(sc_recorder *recorder, const char *fields, const sc_tensor *scores,
+                            const sc_tensor *features, sc_tensor *choices, sc_dtype compute, bool *changed,
+                            sc_error *err) {
+    return sc_recorder_run_and_tell(
+        route, &(sc_recorder_call){recorder, fields, scores, features, choices, .compute = compute}, changed,
+        err);
+}
+
+static sc_status write_settings(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
+    (void)err;
+    const sc_json *settings =
+        sc_pins_settings(recorder->pins, call->text, call->parameter, sc_writer_step(recorder->writer));
+    sc_text json = {.arena = &recorder->arena};
+    if (settings) sc_json_put_value(&json, NULL, settings);
+    call->text = json.data;
+    return SC_OK;
+}
+
+const char *sc_recorder_pinned(sc_recorder *recorder, const char *what, int id) {
+    sc_recorder_call call = {recorder, what, .parameter = id};
+    return sc_recorder_run(write_settings, &call, NULL) == SC_OK ? call.text : NULL;
+}

@@ -1,0 +1,1 @@
+"""Runs the programs under tests/support/programs in pairs, and knows the right answer for each pair."""
