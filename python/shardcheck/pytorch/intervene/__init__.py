@@ -1,0 +1,1 @@
+"""What a steered run, a twin or a pinned rerun changes in the program."""

@@ -1,0 +1,1 @@
+"""What the program trains: its modules, parameters and master copies."""

@@ -1,0 +1,218 @@
+"""The program's modules and parameters, as the trace declares them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from .. import placements
+from ..adapters.base import Part
+from ..observe import randomness
+from ..tensors import fingerprint, has_values, local
+from . import naming, settings
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+
+@dataclass(eq=False)
+class Parameter:
+    id: int
+    name: str
+    part: Part
+    holders: list[Node] = field(default_factory=list)
+    fingerprint: tuple[Any, ...] = ()
+    before_forward: tuple[Any, ...] = ()  # the fingerprint when the second step's first pass began
+    started: bool = False
+    stirred: bool = False  # starting changed its values
+    stirred_at: int = 0  # autograd's counter then
+    read_at: int = 0  # the last step that recorded its weight
+
+    @property
+    def values(self) -> Tensor:
+        return local(self.part.read())
+
+
+@dataclass(eq=False)
+class Node:
+    """A module in its model. It gets an id once the trace needs it."""
+
+    module: nn.Module | None  # None for a tap
+    name: str
+    parent: Node | None
+    children: list[Node] = field(default_factory=list)
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    has_parameters: bool = False  # here or below
+    id: int = -1
+    written: tuple[int, ...] | None = None  # the parameters that its `module` event listed
+
+    def tree(self) -> Iterator[Node]:
+        yield self
+        for child in self.children:
+            yield from child.tree()
+
+    def join(self, name: str) -> str:
+        return f"{self.name}.{name}" if self.name else name
+
+
+class Structure:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.tops: list[Node] = []
+        self.parameters: list[Parameter] = []
+        self._nodes: dict[int, tuple[nn.Module, Node]] = {}  # wrappers lead to what they wrap
+        self._by_tensor: dict[int, Parameter] = {}
+        self._taps: dict[tuple[Node | None, str], Node] = {}
+        self._module_count = 0
+
+    def node(self, module: nn.Module) -> Node | None:
+        found = self._nodes.get(id(module))
+        return found[1] if found else None
+
+    def parameter(self, tensor: Tensor) -> Parameter | None:
+        return self._by_tensor.get(id(tensor))
+
+    def adopt(self, module: nn.Module, models: list[list[nn.Module]] | None = None) -> Node:
+        """Name `module` and the rest of its model."""
+        top = naming.top_of(module, naming.live_models() if models is None else models)
+        node = self._grow(top, self._top_name(top), None)
+        if node.parent is None and node not in self.tops:
+            self.tops.append(node)
+        return self.node(module) or node
+
+    def _top_name(self, top: nn.Module) -> str:
+        while inner := naming.wrapped(top, at_top=True):
+            top = inner
+        names = {name for name, _ in naming.children(top)}
+        if (names or not self.tops) and not any(child.name in names for other in self.tops for child in other.children):
+            return ""
+        name = naming.class_name(top)
+        taken = sum(other.name.partition("#")[0] == name for other in self.tops)
+        return self._name(top, f"{name}#{taken + 1}" if taken else name)
+
+    def _name(self, module: nn.Module, name: str) -> str:
+        for adapter in self.session.adapters:
+            name = adapter.name(module, name)
+        return name
+
+    def _grow(self, module: nn.Module, name: str, parent: Node | None) -> Node:
+        for adapter in self.session.adapters:
+            adapter.meet(module)
+        node = self.node(module)
+        inner = naming.wrapped(module, at_top=parent is None)
+        if inner is not None:
+            node = self._grow(inner, name, parent)
+        else:
+            if node is None:
+                node = Node(module, name, parent)
+                if parent:
+                    parent.children.append(node)
+            self._nodes[id(module)] = module, node
+            for child_name, child in naming.children(module):
+                known = self.node(child)
+                if known is None or known.parent is node:
+                    self._grow(child, node.join(self._name(child, child_name)), node)
+            node.has_parameters = bool(self.parts(module)) or any(child.has_parameters for child in node.children)
+        self._nodes[id(module)] = module, node
+        return node
+
+    def regrow(self, node: Node) -> None:
+        """Take in modules that were attached since the model was named."""
+        if node.module is not None:
+            self._grow(node.module, node.name, node.parent)
+
+    def parts(self, module: nn.Module | None) -> dict[str, Part]:
+        """The parameters that `module` holds itself."""
+        if module is None:
+            return {}
+        # `functional_call` puts computed tensors here for the length of a call.
+        own = vars(module)["_parameters"].items()
+        held = {name: plain_part(tensor) for name, tensor in own if isinstance(tensor, nn.Parameter)}
+        for adapter in self.session.adapters:
+            held = adapter.parts(module, held)
+        return held
+
+    def declare(self, nodes: Iterable[Node], only: set[int] | None = None) -> list[Parameter]:
+        """Declare the parameters of `nodes` that are new or were replaced, or just those tensors in `only`."""
+        found: dict[int, Parameter] = {}
+        for node in nodes:
+            for name, part in self.parts(node.module).items():
+                if (only is None or id(part.tensor) in only) and (parameter := self._hold(node, name, part)):
+                    found[parameter.id] = parameter
+            if node.parameters:
+                self.identify(node)
+        return list(found.values())
+
+    def _hold(self, node: Node, name: str, part: Part) -> Parameter | None:
+        if not has_values(part.read()):
+            self.session.note(f"`{node.join(name)}` was not captured: its values cannot be read")
+            return None
+        parameter = self.parameter(part.tensor)
+        if parameter is None and name in node.parameters:
+            parameter = node.parameters[name]
+            if self.session.step == 1:
+                self._by_tensor.pop(id(parameter.part.tensor))
+                parameter.part = part
+                self._by_tensor[id(part.tensor)] = parameter
+                self.write(parameter)
+        parameter = parameter or self.declare_tensor(node.join(name), part)
+        node.parameters[name] = parameter
+        if node not in parameter.holders:
+            parameter.holders.append(node)
+        return parameter
+
+    def declare_tensor(self, name: str, part: Part) -> Parameter:
+        parameter = self._by_tensor[id(part.tensor)] = Parameter(len(self.parameters), name, part)
+        self.parameters.append(parameter)
+        self.write(parameter)
+        return parameter
+
+    def write(self, parameter: Parameter) -> None:
+        """Declare a parameter, or declare it again, with the values that it has now."""
+        part = parameter.part
+        fields = {"id": parameter.id, "name": parameter.name, "trainable": part.tensor.requires_grad}
+        if held := placements.ranges(part.read()):
+            fields |= {"whole": list(part.read().shape), "ranges": held}
+        self.session.recorder.parameter(fields | part.fields, parameter.values)
+        parameter.fingerprint = fingerprint(parameter.values)
+        parameter.started = parameter.stirred = False
+        parameter.read_at = 0
+
+    def identify(self, node: Node) -> int:
+        """The module's id. Its event is written at the first use, and again if it has gained a parameter."""
+        held = tuple(dict.fromkeys(parameter.id for parameter in node.parameters.values()))
+        if node.written == held:
+            return node.id
+        parent = self.identify(node.parent) if node.parent else -1
+        if node.id < 0:
+            node.id = self._module_count
+            self._module_count += 1
+            self._pin(node)
+        node.written = held
+        fields = {"id": node.id, "name": node.name, "class": "tap", "parent": parent, "parameters": held}
+        if node.module is not None:
+            fields |= {"class": naming.class_name(node.module), "settings": settings.of_module(node.module) or None}
+        self.session.recorder.event("module", fields)
+        return node.id
+
+    def _pin(self, node: Node) -> None:
+        if node.module is None:
+            return
+        for name, value in (self.session.pinned("module", node.id) or {}).items():
+            if name in vars(node.module):
+                setattr(node.module, name, value)
+        if self.session.plan.dropout_off:
+            randomness.switch_off(node.module)
+        self.session.randomness.watch(node.module)
+
+    def tap(self, name: str, parent: Node | None) -> Node:
+        if (parent, name) not in self._taps:
+            self._taps[parent, name] = Node(None, parent.join(name) if parent else name, parent)
+        return self._taps[parent, name]
+
+
+def plain_part(tensor: Tensor) -> Part:
+    return Part(tensor, lambda: tensor)

@@ -1,0 +1,1 @@
+"""What the program does: its passes, gradients and updates."""

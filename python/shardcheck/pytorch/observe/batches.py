@@ -1,0 +1,188 @@
+"""Records batch data: a pass's arguments, the targets of loss functions, and the caller's variables."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ...recorder.plan import Plan
+from .. import state
+from ..patches import Function, argument, wrap
+from ..tensors import has_values, local, memory_of, walk
+
+if TYPE_CHECKING:
+    from ..model.structure import Node
+    from ..session import Pass, Session
+
+LOSSES = (
+    *("cross_entropy", "nll_loss", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"),
+    *("soft_margin_loss", "multilabel_soft_margin_loss", "multi_margin_loss"),
+)
+NO_SETTINGS = ("reduction", "size_average", "reduce")
+MAX_FRAMES = 4
+MAX_LOCALS = 8
+MAX_LOCAL_ELEMENTS = 1 << 22
+REMEMBERED = 512
+
+LIBRARIES = (
+    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    sysconfig.get_path("stdlib") + os.sep,
+    "<frozen",
+)
+
+_received: set[int] = set()  # the sizes of floating tensors that came from other ranks
+_in_loss = False
+
+
+def install(plan: Plan) -> None:
+    for name in LOSSES:
+        signature = inspect.signature(getattr(nn.functional, name))
+        wrap(nn.functional, name, functools.partial(_loss, name, signature))
+    if dist.is_available():
+        for name in ("recv", "irecv"):
+            wrap(dist.distributed_c10d, name, _receive)
+            setattr(dist, name, getattr(dist.distributed_c10d, name))  # P2POp compares the two
+
+
+def was_received(count: int) -> bool:
+    """Whether a floating tensor of this many values has come from another rank."""
+    return count in _received
+
+
+def _receive(original: Function, *args: Any, **kwargs: Any) -> Any:
+    tensor = argument(args, kwargs, 0, "tensor")
+    if not state.is_compiling() and isinstance(tensor, Tensor) and tensor.is_floating_point():
+        _received.add(tensor.numel())
+    return original(*args, **kwargs)
+
+
+def _loss(name: str, signature: inspect.Signature, original: Function, *args: Any, **kwargs: Any) -> Any:
+    global _in_loss
+    if state.active() is None or _in_loss:  # a tensor subclass calls the function a second time
+        return original(*args, **kwargs)
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError:
+        return original(*args, **kwargs)
+    bound.apply_defaults()
+    _label(name, bound.arguments)
+    _in_loss = True
+    try:
+        return original(*bound.args, **bound.kwargs)
+    finally:
+        _in_loss = False
+
+
+@state.guarded
+def _label(session: Session, name: str, arguments: dict[str, Any]) -> None:
+    names = [key for key, value in arguments.items() if isinstance(value, (int, float)) and key not in NO_SETTINGS]
+    arguments.update({key: value for key, value in (session.pinned("label") or {}).items() if key in names})
+    current, scores, target = session.latest, arguments["input"], arguments["target"]
+    if current is None or current.id < 0 or session.stepped or state.in_backward():
+        return
+    if isinstance(target, Tensor) and session.batches.is_data(target, trusted=session.batches.roots == 1):
+        classes = scores.shape[min(1, scores.dim() - 1)] if name in ("cross_entropy", "nll_loss") else None
+        settings = {key: arguments[key] for key in names}
+        fields = {"pass": current.id, "slot": name, "classes": classes, "settings": settings or None}
+        session.recorder.batch("label", fields, target)
+
+
+def _user_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not path.startswith(LIBRARIES) and "-packages" + os.sep not in path:
+            yield frame
+        frame = frame.f_back
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    values = local(tensor)
+    return values.data_ptr(), values.shape, values.stride(), values.dtype
+
+
+class _Storages:
+    """Recently seen memory, held weakly so that an address is never mistaken for a later tensor's."""
+
+    def __init__(self) -> None:
+        self._references: deque[StorageWeakRef] = deque(maxlen=REMEMBERED)
+
+    def add(self, tensor: Tensor) -> None:
+        self._references.append(StorageWeakRef(local(tensor).untyped_storage()))
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        memory = memory_of(tensor)
+        return any(reference.cdata == memory for reference in self._references)
+
+
+class Batches:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.roots = 0  # since the batch entered: the passes that began with no gradient, such as a teacher's
+        self._entries: set[Node] = set()
+        self._expects_entry = True
+        self._data, self._computed = _Storages(), _Storages()
+
+    def expect_entry(self) -> None:
+        """A backward has run, so the next pass starts from a batch."""
+        self._expects_entry = True
+
+    def enters(self, root: Node, fresh: bool) -> bool:
+        """Whether this pass is where a batch enters the model. `fresh`: none of its arguments needs a gradient."""
+        if self._expects_entry and fresh:
+            self._entries.add(root)
+        self._expects_entry = False
+        self.roots = 1 if root in self._entries else self.roots + fresh
+        return root in self._entries
+
+    def is_data(self, tensor: Tensor, trusted: bool) -> bool:
+        """A floating tensor may come from modules by way of other operations, so it needs a reason to be `trusted`."""
+        if tensor.requires_grad or isinstance(tensor, nn.Parameter) or not has_values(tensor):
+            return False
+        if not tensor.is_floating_point():
+            return True
+        if tensor in self._computed or tensor.numel() in _received:
+            return False
+        return trusted or tensor in self._data
+
+    def remember_outputs(self, result: Any) -> None:
+        for _, tensor in walk(result):
+            if tensor.is_floating_point() and has_values(tensor) and tensor not in self._data:
+                self._computed.add(tensor)
+
+    def record_inputs(self, current: Pass, arguments: list[tuple[str, Tensor]], at_entry: bool) -> None:
+        given = [(slot, tensor) for slot, tensor in arguments if tensor.dim() and self.is_data(tensor, at_entry)]
+        leading = next((t for _, t in given or arguments if t.dim() and has_values(t)), None)
+        if leading is not None and (at_entry or not self._entries):
+            given += self._locals(len(local(leading)), {_identity(tensor) for _, tensor in given})
+        for slot, tensor in given:
+            self._data.add(tensor)
+            self.session.recorder.batch("input", {"pass": current.id, "slot": slot}, tensor)
+
+    def _locals(self, rows: int, seen: set[tuple[Any, ...]]) -> list[tuple[str, Tensor]]:
+        """This is how the labels of a hand-written loss are seen, and pinned."""
+        found: dict[str, Tensor] = {}
+        for frame, _ in zip(_user_frames(), range(MAX_FRAMES), strict=False):
+            for name, value in list(frame.f_locals.items()):
+                for path, tensor in () if name.startswith("_") else walk(value, name, depth=1):
+                    if len(found) == MAX_LOCALS or f"local:{path}" in found or not self.is_data(tensor, trusted=True):
+                        continue
+                    fits = tensor.dim() and len(local(tensor)) == rows and tensor.numel() <= MAX_LOCAL_ELEMENTS
+                    if fits and _identity(tensor) not in seen:
+                        seen.add(_identity(tensor))
+                        found[f"local:{path}"] = tensor
+        return list(found.items())

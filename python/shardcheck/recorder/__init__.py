@@ -1,0 +1,1 @@
+"""One rank's record, for any framework: the plan, the C recorder and the end of the process."""
