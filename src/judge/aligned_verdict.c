@@ -6,13 +6,14 @@
 
 bool sc_layout_may_be_wrong(const sc_verdict *rerun) {
     /* Each of these needs some of the module's result to be right, which a wrong layout would not leave. */
-    static const char *const structural[] = {"output_not_reduced", "output_reduced_twice",
-                                             "bias_added_n_times", "embedding_mask_edge", "local_head_index"};
+    static const sc_kind structural[] = {SC_KIND_OUTPUT_NOT_REDUCED, SC_KIND_OUTPUT_REDUCED_TWICE,
+                                         SC_KIND_BIAS_ADDED_N_TIMES, SC_KIND_EMBEDDING_MASK_EDGE,
+                                         SC_KIND_LOCAL_HEAD_INDEX};
     if (rerun->answer != SC_BUG || rerun->findings.items[0].phase > SC_PHASE_LOSS) return false;
     for (size_t i = 0; i < SC_COUNT(structural); i++)
-        if (sc_equal(rerun->findings.items[0].kind, structural[i])) return false;
+        if (rerun->findings.items[0].kind == structural[i]) return false;
     return rerun->findings.items[0].phase != SC_PHASE_LOSS ||
-           sc_equal(rerun->findings.items[0].kind, "unexplained");
+           (rerun->findings.items[0].kind == SC_KIND_UNEXPLAINED);
 }
 
 bool sc_came_nearer(const sc_verdict *rerun, const sc_verdict *other) {
@@ -42,7 +43,7 @@ static void make_inconclusive(sc_verdict *rerun, const char *why) {
 static bool rests_on_counts(const sc_finding *cause) {
     double large = fmax(cause->factor, 1 / cause->factor);
     if (cause->phase == SC_PHASE_GRAD && isfinite(large)) return large < 1.5;
-    return cause->phase == SC_PHASE_LOSS && !sc_equal(cause->kind, "vocab_loss_local");
+    return cause->phase == SC_PHASE_LOSS && !(cause->kind == SC_KIND_VOCAB_LOSS_LOCAL);
 }
 
 static void apply_doubts(sc_verdict *rerun, const sc_pinning *pins, double runner_up) {
@@ -56,7 +57,7 @@ static void apply_doubts(sc_verdict *rerun, const sc_pinning *pins, double runne
         (pins->ambiguous & SC_AMBIGUOUS_ORDER || (pins->ambiguous && !stands_out)))
         make_inconclusive(rerun, "the layout of the pinned weights had to be guessed, and may be wrong");
     else if (pins->labels_unseen && (cause->phase == SC_PHASE_LOSS || (cause->phase == SC_PHASE_BACKWARD &&
-                                                                       sc_equal(cause->kind, "unexplained"))))
+                                                                       (cause->kind == SC_KIND_UNEXPLAINED))))
         make_inconclusive(rerun, "the inputs were pinned, but no labels were seen to pin with them");
     else if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < 0.02)
         make_inconclusive(rerun, "the test's larger batch explains this if the loss is a sum over the batch");

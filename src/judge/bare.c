@@ -92,8 +92,8 @@ static void draw_map(sc_verdict *verdict, const pair *both, const sc_diff *whole
 /* NULL once there are too many to list. */
 static sc_finding *convict(comparison *self, const pair *both, const char *what) {
     if (self->failed++ >= MOST_FINDINGS) return NULL;
-    sc_finding *finding = sc_verdict_find(self->verdict, SC_BUG, "unexplained", both->ref->name, 1,
-                                          SC_PHASE_FORWARD, "`%s` %s", both->ref->name, what);
+    sc_finding *finding = sc_find(&self->verdict->findings, SC_PROVES_BUG, SC_KIND_UNEXPLAINED,
+                                  both->ref->name, 1, SC_PHASE_FORWARD, "`%s` %s", both->ref->name, what);
     finding->next = "find the first place where the two programs part with `shardcheck check`; if they "
                     "computed in a coarser "
                     "type than they saved, save in that type";
@@ -220,13 +220,13 @@ static void judge_files(comparison *self, const sc_named_tensors *ref, const sc_
         else
             leave_out(self->verdict, item->name);
     }
-    SC_EACH (const sc_named_tensor, other, test) { /* after the bugs, which come first among the findings */
+    SC_EACH (const sc_named_tensor, other, test) {
         const sc_named_tensor *item = sc_table_get(&refs, sc_hash_string(other->name));
         if (!item) leave_out(self->verdict, other->name);
         if (!item || comparable(item, other) || self->reshaped++ >= MOST_FINDINGS) continue;
-        sc_verdict_find(self->verdict, SC_SETUP, "unexplained", item->name, 1, SC_PHASE_FORWARD,
-                        "`%s` is %s in the reference and %s in the test", item->name,
-                        describe(self->arena, item), describe(self->arena, other))
+        sc_find(&self->verdict->findings, SC_JOBS_DIFFER, SC_KIND_UNEXPLAINED, item->name, 1,
+                SC_PHASE_FORWARD, "`%s` is %s in the reference and %s in the test", item->name,
+                describe(self->arena, item), describe(self->arena, other))
             ->next = "save whole tensors of one shape: join the shards, and drop any padding";
     }
 }
@@ -241,8 +241,8 @@ static void conclude(const comparison *self, size_t ref_count) {
         sc_verdict_fact(verdict, "largest", "%.1e in `%s`, against a limit of %.1e", self->worst.error,
                         self->worst.tensor, self->worst.limit);
     sc_verdict_note(verdict, "bare files have no twin, so the limits come from the type alone");
+    sc_verdict_decide(verdict, !left_out && self->informative);
     if (verdict->findings.count) {
-        verdict->answer = verdict->findings.items[0].answer;
         verdict->summary = verdict->findings.items[0].what;
     } else if (left_out) {
         verdict->summary =
@@ -253,7 +253,6 @@ static void conclude(const comparison *self, size_t ref_count) {
         verdict->summary = "the files hold no finite value to compare";
         verdict->next = "save the results that must agree";
     } else {
-        verdict->answer = SC_ROUNDING;
         verdict->summary = "every tensor agrees within the limit of its type";
     }
 }

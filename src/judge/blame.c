@@ -77,7 +77,7 @@ const char *sc_site_maker(const sc_site *site) {
     return sc_module_name(up >= 0 && !is_root ? &site->record->modules.items[up] : site->module);
 }
 
-sc_finding *sc_blame_site(sc_failure *failure, size_t site, const char *tensor, const char *kind,
+sc_finding *sc_blame_site(sc_failure *failure, size_t site, const char *tensor, sc_kind kind,
                           const char *what) {
     sc_trial *trial = failure->trial;
     const sc_sighting *seen = &failure->sightings[site];
@@ -165,10 +165,12 @@ static sc_signature loss_signature(const sc_failure *failure, bool weighted) {
                            ? "the model's outputs agree, but ranks with the same batch get different losses"
                            : "the model's outputs agree, but the loss does not";
     if (weighted)
-        return (sc_signature){"mean_of_means", "each micro-batch or rank weighs its tokens by its own count"};
-    if (has_routes(failure->trial->ref) && failure->gradients) return (sc_signature){"aux_loss_scale", what};
+        return (sc_signature){SC_KIND_MEAN_OF_MEANS,
+                              "each micro-batch or rank weighs its tokens by its own count"};
+    if (has_routes(failure->trial->ref) && failure->gradients)
+        return (sc_signature){SC_KIND_AUX_LOSS_SCALE, what};
     bool local = sc_trial_wholes(failure->trial) && (disagree || sc_vocabulary_is_split(failure));
-    return (sc_signature){local ? "vocab_loss_local" : "unexplained", what};
+    return (sc_signature){local ? SC_KIND_VOCAB_LOSS_LOCAL : SC_KIND_UNEXPLAINED, what};
 }
 
 static void blame_loss(sc_failure *failure, bool weighted) {
@@ -181,7 +183,7 @@ static void blame_loss(sc_failure *failure, bool weighted) {
         finding->limit = failure->loss.limit;
     }
     finding->consequences = failure->gradients;
-    if (sc_equal(found.kind, "unexplained"))
+    if ((found.kind == SC_KIND_UNEXPLAINED))
         finding->next =
             "compare the code that turns the outputs into the loss, and the labels and masks that it reads";
     for (int rank = 0; rank < trial->test->world; rank++)
@@ -200,9 +202,10 @@ static void blame_factor(sc_failure *failure) {
         if (trial->evidence[failure->step].gradients[whole].size >
             trial->evidence[failure->step].gradients[largest].size)
             largest = whole;
-    sc_finding *finding = SC_FIND(trial, SC_FAILURE, undivided ? "loss_not_divided" : "grad_wrong_divisor",
-                                  sc_trial_whole(trial, largest)->name, failure->step, SC_PHASE_GRAD,
-                                  "this gradient and all others are %.5g times the reference's", factor);
+    sc_finding *finding =
+        SC_FIND(trial, SC_FAILURE, undivided ? SC_KIND_LOSS_NOT_DIVIDED : SC_KIND_GRAD_WRONG_DIVISOR,
+                sc_trial_whole(trial, largest)->name, failure->step, SC_PHASE_GRAD,
+                "this gradient and all others are %.5g times the reference's", factor);
     finding->error = fabs(factor - 1);
     finding->limit = failure->factor_limit;
     finding->factor = factor;
@@ -244,7 +247,8 @@ void sc_blame(sc_failure *failure) {
     sc_trial *trial = failure->trial;
     if (sc_trial_first(trial, SC_PROOF) ||
         sc_trial_first(trial, SC_DIFFERENCE)) { /* the cause is known, so spare the walk */
-        SC_FIND(trial, SC_FAILURE, "unexplained", NULL, failure->step, SC_PHASE_GRAD, "the gradients differ")
+        SC_FIND(trial, SC_FAILURE, SC_KIND_UNEXPLAINED, NULL, failure->step, SC_PHASE_GRAD,
+                "the gradients differ")
             ->consequences = failure->gradients;
         return;
     }

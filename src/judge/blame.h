@@ -26,7 +26,8 @@ typedef struct {
 
 /* What an error looks like. */
 typedef struct {
-    const char *kind, *what;
+    sc_kind kind;
+    const char *what;
     double factor; /* 0 where there is none */
 } sc_signature;
 
@@ -41,7 +42,7 @@ bool sc_blame_clip(sc_failure *failure);
 void sc_blame_gradient(sc_failure *failure, int whole);
 
 /* A finding at a site, with its numbers, ranks and heat map. The place may be a neighbouring site's. */
-sc_finding *sc_blame_site(sc_failure *failure, size_t site, const char *tensor, const char *kind,
+sc_finding *sc_blame_site(sc_failure *failure, size_t site, const char *tensor, sc_kind kind,
                           const char *what);
 /* The module whose own code made a site's tensor. */
 const char *sc_site_maker(const sc_site *site);

@@ -40,10 +40,10 @@ static bool crosses_ranks(const sc_failure *f, size_t site) {
 
 static void blame_scaled(sc_failure *f, size_t site, double base) {
     double factor = f->sightings[site].factor / base;
-    const char *kind = "unexplained";
-    if (factor > 1 && sc_layout_explains(f->trial, factor, 0.05)) kind = "grad_reduced_twice";
-    if (factor < 1 && sc_layout_explains(f->trial, factor, 0.05)) kind = "grad_wrong_divisor";
-    if (site > 0 && crosses_ranks(f, site)) kind = "stage_grad_rescaled";
+    sc_kind kind = SC_KIND_UNEXPLAINED;
+    if (factor > 1 && sc_layout_explains(f->trial, factor, 0.05)) kind = SC_KIND_GRAD_REDUCED_TWICE;
+    if (factor < 1 && sc_layout_explains(f->trial, factor, 0.05)) kind = SC_KIND_GRAD_WRONG_DIVISOR;
+    if (site > 0 && crosses_ranks(f, site)) kind = SC_KIND_STAGE_GRAD_RESCALED;
     const sc_site *own = &f->sites.items[site];
     const char *what = sc_format(f->trial->arena, "the gradient of its %s is %.4g times the right one",
                                  own->output ? "output" : "input", factor);
@@ -73,22 +73,22 @@ static void blame_wrong(sc_failure *f, size_t site, size_t first) {
     bool one_term = !own->output && site > 0 && own[-1].module == own->module && seen[-1].type == SC_SLICES &&
                     own->whole >= 0 && seen->factor > 0.5 / f->trial->test->world && seen->factor < 0.9;
     if (site == first) {
-        sc_finding *finding =
-            sc_blame_site(f, site, "loss", sc_vocabulary_is_split(f) ? "vocab_loss_local" : "unexplained",
-                          "the model's outputs agree, but the loss's gradient does not");
+        sc_finding *finding = sc_blame_site(
+            f, site, "loss", sc_vocabulary_is_split(f) ? SC_KIND_VOCAB_LOSS_LOCAL : SC_KIND_UNEXPLAINED,
+            "the model's outputs agree, but the loss's gradient does not");
         finding->phase = SC_PHASE_LOSS;
     } else if (draws_random_numbers(own)) {
-        sc_blame_site(f, site, sc_site_maker(own), "recompute_mismatch",
+        sc_blame_site(f, site, sc_site_maker(own), SC_KIND_RECOMPUTE_MISMATCH,
                       "its backward uses another random mask than its forward did");
     } else if (one_term) {
-        sc_blame_site(f, site, sc_site_maker(own), "input_grad_not_reduced",
+        sc_blame_site(f, site, sc_site_maker(own), SC_KIND_INPUT_GRAD_NOT_REDUCED,
                       "each rank's gradient of its input is only a part of the right value");
     } else if (router) {
-        sc_blame_site(f, site, sc_module_name(own->module), "aux_loss_scale",
+        sc_blame_site(f, site, sc_module_name(own->module), SC_KIND_AUX_LOSS_SCALE,
                       "the gradient of the router's scores is wrong");
     } else {
         sc_blame_site(f, site, sc_site_maker(own),
-                      split && f->trial->test->world > 1 ? "backward_wrong_shard" : "unexplained",
+                      split && f->trial->test->world > 1 ? SC_KIND_BACKWARD_WRONG_SHARD : SC_KIND_UNEXPLAINED,
                       "the gradient that it gets is right, and the one that it passes on is not");
     }
 }
@@ -133,7 +133,7 @@ bool sc_blame_backward(sc_failure *f, int whole) {
         const char *what = "each rank's gradient of its input is one term of the right value, and the terms "
                            "are never summed";
         sc_finding *finding = sc_blame_site(f, (size_t)terms, sc_module_name(f->sites.items[terms].module),
-                                            "input_grad_not_reduced", what);
+                                            SC_KIND_INPUT_GRAD_NOT_REDUCED, what);
         const sc_gradient *gradient = &f->trial->evidence[f->step].gradients[whole];
         finding->error =
             gradient->error / gradient->size; /* the terms' sum is right: the harm shows in the next weight */

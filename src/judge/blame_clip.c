@@ -74,8 +74,7 @@ static bool counts_every_copy(const sc_failure *f, const lengths *l, double thre
     return false;
 }
 
-static void report(sc_failure *f, sc_standing standing, const char *kind, const char *tensor,
-                   const char *what) {
+static void report(sc_failure *f, sc_standing standing, sc_kind kind, const char *tensor, const char *what) {
     sc_trial *trial = f->trial;
     sc_finding *finding = SC_FIND(trial, standing, kind, tensor, f->step, SC_PHASE_NORM, "%s", what);
     finding->factor = f->factor;
@@ -117,26 +116,27 @@ bool sc_blame_clip(sc_failure *f) {
         !ours_known && l.unclipped2 > 0 && near(sqrt(l.clipped2), sqrt(l.unclipped2), 0.05) && f->factor > 1;
     if (l.odd_one && !after_idle_step) return false;
     if (l.odd_one) {
-        report(f, SC_FAILURE, "clip_on_one_rank", l.odd_one->name,
+        report(f, SC_FAILURE, SC_KIND_CLIP_ON_ONE_RANK, l.odd_one->name,
                "on some ranks this gradient is not clipped by the same factor as the others");
     } else if (!uniform || (local && f->factor > 1)) {
-        report(f, SC_FAILURE, "grad_norm_partial", "grad_norm",
+        report(f, SC_FAILURE, SC_KIND_GRAD_NORM_PARTIAL, "grad_norm",
                "the gradients are right, but each rank clips by the norm of its own part");
     } else if (f->factor < 1 && evidence->clip_acts &&
                counts_every_copy(f, &l, threshold / scale, tolerance)) {
-        report(f, SC_FAILURE, "grad_norm_counts_replicas", "grad_norm",
+        report(f, SC_FAILURE, SC_KIND_GRAD_NORM_COUNTS_REPLICAS, "grad_norm",
                "the gradients are right, but the clipping norm counts every copy of a replicated weight");
     } else if (unclipped) {
-        report(f, SC_DIFFERENCE, "hidden_default", "grad_norm",
+        report(f, SC_DIFFERENCE, SC_KIND_HIDDEN_DEFAULT, "grad_norm",
                "the reference clips its gradients, and the test does not");
     } else if (!(ours_known && theirs_known) && sc_round_near(own_norm, tolerance) > 0 &&
                !(trial->test->world > 1 && sc_layout_explains(trial, f->factor * f->factor, tolerance))) {
-        report(f, SC_DIFFERENCE, "hidden_default", "grad_norm",
+        report(f, SC_DIFFERENCE, SC_KIND_HIDDEN_DEFAULT, "grad_norm",
                sc_format(trial->arena, "the test clips at %.2g, and the reference's norm is %.3g", own_norm,
                          threshold));
     } else if (after_idle_step) {
         report(
-            f, SC_FAILURE, f->factor > 1 ? "grad_norm_partial" : "grad_norm_counts_replicas", "grad_norm",
+            f, SC_FAILURE, f->factor > 1 ? SC_KIND_GRAD_NORM_PARTIAL : SC_KIND_GRAD_NORM_COUNTS_REPLICAS,
+            "grad_norm",
             sc_format(
                 trial->arena,
                 "the gradients are right, but they are clipped as if their norm were %.4g times what it is",

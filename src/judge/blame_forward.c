@@ -150,13 +150,13 @@ static bool blame_open_sum(sc_failure *f, size_t site, const pattern *p) {
     const char *name = sc_module_name(f->sites.items[sum].module);
     double times = p->gap / f->sightings[sum].size + 1;
     if (f->sightings[site].copies_disagree)
-        sc_blame_site(f, site, name, "output_not_reduced",
+        sc_blame_site(f, site, name, SC_KIND_OUTPUT_NOT_REDUCED,
                       "each rank's output is one term of the right value, and the terms are never summed");
     else if (p->offset_share > 0.9)
-        sc_blame_site(f, site, name, "bias_added_n_times",
+        sc_blame_site(f, site, name, SC_KIND_BIAS_ADDED_N_TIMES,
                       "its output is off by the same vector for every token");
     else if (sc_layout_explains(f->trial, times, 0.05))
-        sc_blame_site(f, site, name, "output_reduced_twice",
+        sc_blame_site(f, site, name, SC_KIND_OUTPUT_REDUCED_TWICE,
                       "its output is summed over the ranks more than once")
             ->factor = round(times);
     else
@@ -173,7 +173,7 @@ static bool blame_weight_layout(sc_failure *f, size_t site, const pattern *p) {
     const char *what = sc_format(
         f->trial->arena, "`%s` is not cut as its parts lie, so each rank reads rows of one part as another",
         fused->name);
-    sc_blame_site(f, site, sc_site_maker(&f->sites.items[site]), "fused_weight_split_wrong", what);
+    sc_blame_site(f, site, sc_site_maker(&f->sites.items[site]), SC_KIND_FUSED_WEIGHT_SPLIT_WRONG, what);
     return true;
 }
 
@@ -185,7 +185,7 @@ static bool blame_reordering(sc_failure *f, size_t site, const pattern *p) {
         if (first < 0 && site - i > 6) break;
     }
     if (first < 0 || !p->far_off) return false;
-    sc_blame_site(f, site, sc_module_name(f->sites.items[first].module), "exchange_wrong_axis",
+    sc_blame_site(f, site, sc_module_name(f->sites.items[first].module), SC_KIND_EXCHANGE_WRONG_AXIS,
                   "its rows have the right values in the wrong order");
     return true;
 }
@@ -212,42 +212,46 @@ static bool mixes_batches(const sc_failure *f, size_t site) {
 
 static sc_signature of_lookup(const sc_failure *f, size_t site, const sc_site *maker, const pattern *p) {
     if (maker == &f->sites.items[site] && mixes_batches(f, site))
-        return (sc_signature){"batch_wrong_rank",
+        return (sc_signature){SC_KIND_BATCH_WRONG_RANK,
                               "ranks with different batches sum their lookups into one output"};
     if (p->rows_split && p->first_rank_right && p->others_wrong && p->wrong_rows > 0.9)
-        return (sc_signature){"position_offset_missing",
+        return (sc_signature){SC_KIND_POSITION_OFFSET_MISSING,
                               "the first sequence shard is right, and the later ones are not"};
     if (p->wrong_rows < 0.9)
-        return (sc_signature){"embedding_mask_edge",
+        return (sc_signature){SC_KIND_EMBEDDING_MASK_EDGE,
                               "some tokens get a wrong or empty row, and the others are right"};
     return (sc_signature){0};
 }
 
 static sc_signature of_output(const sc_sighting *seen, const sc_site *maker, const pattern *p) {
     if (p->offset_share > 0.9 && p->sliced && maker->whole >= 0)
-        return (sc_signature){"fused_weight_split_wrong",
+        return (sc_signature){SC_KIND_FUSED_WEIGHT_SPLIT_WRONG,
                               "its weight and its bias are split in different ways"};
     if (p->offset_share > 0.9 && p->wrong_rows > 0.9 && !p->sliced)
-        return (sc_signature){"bias_added_n_times", "its output is off by the same vector for every token"};
+        return (sc_signature){SC_KIND_BIAS_ADDED_N_TIMES,
+                              "its output is off by the same vector for every token"};
     bool scaled_in_parts = p->each_row_scaled || (seen->error < 0.3 && seen->factor_spread > seen->error / 2);
     if (p->multiple == 0 && maker->whole >= 0 && scaled_in_parts)
-        return (sc_signature){"fp8_scale_not_shared", "each sequence shard is off by a factor of its own"};
+        return (sc_signature){SC_KIND_FP8_SCALE_NOT_SHARED,
+                              "each sequence shard is off by a factor of its own"};
     return (sc_signature){0};
 }
 
 static sc_signature of_shards(const sc_failure *f, const sc_site *maker, const pattern *p) {
     bool by_position = p->rows_split && !p->sliced && f->trial->evidence[f->step].sequence_split;
     if (p->sliced && p->first_rank_right && p->others_wrong)
-        return (sc_signature){"local_head_index",
+        return (sc_signature){SC_KIND_LOCAL_HEAD_INDEX,
                               "the first rank's heads are right, and the others' are not"};
     if (by_position && p->wrong_rows < 0.5 && (p->first_rank_right || !p->far_off))
-        return (sc_signature){"cp_keys_dropped", "only rows near the end of a sequence shard are wrong"};
+        return (sc_signature){SC_KIND_CP_KEYS_DROPPED,
+                              "only rows near the end of a sequence shard are wrong"};
     if (by_position)
-        return (sc_signature){"position_offset_missing",
+        return (sc_signature){SC_KIND_POSITION_OFFSET_MISSING,
                               "the sequence shards are wrong where their positions matter"};
     bool computed_here = maker->output || !sc_equal(sc_site_maker(maker), sc_module_name(maker->module));
-    return (sc_signature){"unexplained", computed_here ? "its inputs agree, but what it computes does not"
-                                                       : "its input is wrong, though all before it is right"};
+    return (sc_signature){SC_KIND_UNEXPLAINED, computed_here
+                                                   ? "its inputs agree, but what it computes does not"
+                                                   : "its input is wrong, though all before it is right"};
 }
 
 static void blame_values(sc_failure *f, size_t site, const pattern *p) {
@@ -255,11 +259,12 @@ static void blame_values(sc_failure *f, size_t site, const pattern *p) {
     bool scaled = sc_layout_explains(f->trial, p->multiple, 0.05);
     sc_signature found = {0};
     if (scaled && p->multiple > 1)
-        found = (sc_signature){"output_reduced_twice", "its output is a whole multiple of the right one"};
-    if (!found.kind && maker->lookup && maker->whole >= 0) found = of_lookup(f, site, maker, p);
-    if (!found.kind && maker->output) found = of_output(&f->sightings[site], maker, p);
-    if (!found.kind) found = of_shards(f, maker, p);
-    if (sc_equal(found.kind, "unexplained") && !maker->lookup && maker > f->sites.items &&
+        found =
+            (sc_signature){SC_KIND_OUTPUT_REDUCED_TWICE, "its output is a whole multiple of the right one"};
+    if (!found.what && maker->lookup && maker->whole >= 0) found = of_lookup(f, site, maker, p);
+    if (!found.what && maker->output) found = of_output(&f->sightings[site], maker, p);
+    if (!found.what) found = of_shards(f, maker, p);
+    if ((found.kind == SC_KIND_UNEXPLAINED) && !maker->lookup && maker > f->sites.items &&
         maker != &f->sites.items[site] && f->sightings[maker - 1 - f->sites.items].type == SC_UNRELATED) {
         maker = &f->sites.items[site]; /* the producer's input was not seen, and may be wrong already */
         found = of_shards(f, maker, p);
@@ -286,13 +291,13 @@ bool sc_blame_forward(sc_failure *f) {
     if (strstr(module->class_name, "BatchNorm") && f->sites.items[site].output &&
         (f->trial->evidence[f->step].data_groups > 1 ||
          sc_micro_batches(f->trial->test, f->step) != sc_micro_batches(f->trial->ref, f->step)))
-        SC_FIND(f->trial, SC_DIFFERENCE, "global_batch", sc_module_name(module), f->step, SC_PHASE_FORWARD,
-                "it normalises each rank's or micro-batch's rows by their own statistics")
+        SC_FIND(f->trial, SC_DIFFERENCE, SC_KIND_GLOBAL_BATCH, sc_module_name(module), f->step,
+                SC_PHASE_FORWARD, "it normalises each rank's or micro-batch's rows by their own statistics")
             ->next =
             "use `SyncBatchNorm` and one micro-batch, or put the batch norms in evaluation mode in both runs";
     pattern p = pattern_of(f, site);
     if (may_be_an_edge(f, site, &p))
-        SC_FIND(f->trial, SC_DOUBT, "unexplained", sc_site_maker(&f->sites.items[site]), f->step,
+        SC_FIND(f->trial, SC_IN_DOUBT, SC_KIND_UNEXPLAINED, sc_site_maker(&f->sites.items[site]), f->step,
                 SC_PHASE_FORWARD,
                 "a few rows are slightly off, as when a value lies on an edge of a coarser rounding")
             ->next = "if this module casts to fp8 or quantises, turn that off in both runs, or check in bf16";

@@ -66,12 +66,13 @@ static sc_signature of_disagreeing_copies(const sc_failure *f, int whole, bool m
     double sum = sc_copies_add_up(f, whole);
     const char *adds_up = "the ranks' copies of its gradient disagree, and add up to the right one";
     if (sc_is_tied_across_stages(f->trial, whole) && f->gradients < 3)
-        return (sc_signature){"tied_grad_not_synced",
+        return (sc_signature){SC_KIND_TIED_GRAD_NOT_SYNCED,
                               sum > 0 ? adds_up : "the gradients of its tied copies disagree"};
     if (f->trial->evidence[f->step].data_groups > 1 && most_fail)
-        return (sc_signature){"dp_grad_not_synced", "each data-parallel rank keeps a gradient of its own"};
-    if (sum > 0) return (sc_signature){"replicated_grad_not_reduced", adds_up};
-    return (sc_signature){f->step > 1 || !most_fail ? "buffer_race" : "unexplained",
+        return (sc_signature){SC_KIND_DP_GRAD_NOT_SYNCED,
+                              "each data-parallel rank keeps a gradient of its own"};
+    if (sum > 0) return (sc_signature){SC_KIND_REPLICATED_GRAD_NOT_REDUCED, adds_up};
+    return (sc_signature){f->step > 1 || !most_fail ? SC_KIND_BUFFER_RACE : SC_KIND_UNEXPLAINED,
                           "the ranks' copies of its gradient disagree"};
 }
 
@@ -91,31 +92,31 @@ static sc_signature signature_of(const sc_failure *f, int whole, sc_arena *scrat
     bool most_fail = 4 * f->gradients > 3 * telling;
     sc_parts parts = sc_whole_parts(scratch, &trial->layout, whole, SC_AT_GRAD, f->step);
     sc_values ref;
-    if (!parts.count) return (sc_signature){"unexplained", "it gets no gradient in the test"};
+    if (!parts.count) return (sc_signature){SC_KIND_UNEXPLAINED, "it gets no gradient in the test"};
     if (!sc_whole_values(scratch, trial->reference, whole, SC_AT_GRAD, f->step, &ref))
-        return (sc_signature){"unexplained", "it gets a gradient only in the test"};
+        return (sc_signature){SC_KIND_UNEXPLAINED, "it gets a gradient only in the test"};
     if (gradient->diff.non_finite_mismatch)
-        return (sc_signature){"unexplained", "its gradient is not finite in one of the runs"};
+        return (sc_signature){SC_KIND_UNEXPLAINED, "its gradient is not finite in one of the runs"};
     if (gradient->copies_gap > gradient->copies_limit) return of_disagreeing_copies(f, whole, most_fail);
     double factor = multiple_of_reference(f, &parts, whole, &ref);
     const char *scaled =
         sc_format(trial->arena, "its gradient is %.4g times the reference's, unlike other weights'", factor);
     if (factor > 0 && held_by_fewer_ranks_than_others(f, whole))
-        return (sc_signature){"expert_grad_scale", scaled, factor};
+        return (sc_signature){SC_KIND_EXPERT_GRAD_SCALE, scaled, factor};
     if (factor > 1 && trial->evidence[f->step].data_groups < 2 && sc_layout_explains(trial, factor, 0.05))
-        return (sc_signature){"grad_reduced_twice", scaled, factor};
-    if (factor > 0) return (sc_signature){"grad_wrong_divisor", scaled, factor};
+        return (sc_signature){SC_KIND_GRAD_REDUCED_TWICE, scaled, factor};
+    if (factor > 0) return (sc_signature){SC_KIND_GRAD_WRONG_DIVISOR, scaled, factor};
     if (begins_with_the_clip(f))
-        return (sc_signature){"grad_norm_partial",
+        return (sc_signature){SC_KIND_GRAD_NORM_PARTIAL,
                               "the gradients agree until they are large enough to be clipped, as if each "
                               "rank clipped its own before they were summed"};
     if (most_fail && f->step > 1)
-        return (sc_signature){"accumulation_lost", "the gradients still hold those of the step before"};
+        return (sc_signature){SC_KIND_ACCUMULATION_LOST, "the gradients still hold those of the step before"};
     if (most_fail && sc_micro_batches(trial->test, f->step) > 1)
-        return (sc_signature){"accumulation_lost",
+        return (sc_signature){SC_KIND_ACCUMULATION_LOST,
                               "each micro-batch's backward is right, but their sum is not"};
     bool shared = !most_fail && parts.count > 1 && trial->evidence[f->step].data_groups > 1;
-    return (sc_signature){shared ? "buffer_race" : "unexplained",
+    return (sc_signature){shared ? SC_KIND_BUFFER_RACE : SC_KIND_UNEXPLAINED,
                           "the gradient of its output is right, but its own is not"};
 }
 
@@ -134,7 +135,7 @@ void sc_blame_gradient(sc_failure *f, int whole) {
     sc_arena scratch = {0};
     const char *name = sc_trial_whole(trial, whole)->name;
     if (is_coarse_reduction(f, whole, &scratch))
-        SC_FIND(trial, SC_DIFFERENCE, "precision_flags", name, f->step, SC_PHASE_GRAD,
+        SC_FIND(trial, SC_DIFFERENCE, SC_KIND_PRECISION_FLAGS, name, f->step, SC_PHASE_GRAD,
                 "one run sums its gradients in a 16-bit type")
             ->next = "reduce and accumulate gradients in the same type in both runs";
     sc_signature found = signature_of(f, whole, &scratch);
@@ -142,7 +143,7 @@ void sc_blame_gradient(sc_failure *f, int whole) {
     const sc_gradient *gradient = gradient_of(f, whole);
     sc_finding *finding =
         SC_FIND(trial, SC_FAILURE, found.kind, name, f->step, SC_PHASE_GRAD, "%s", found.what);
-    if (sc_equal(found.kind, "grad_norm_partial")) {
+    if ((found.kind == SC_KIND_GRAD_NORM_PARTIAL)) {
         finding->phase = SC_PHASE_NORM;
         finding->next = "clip after the gradients are summed over the ranks, not before";
     }

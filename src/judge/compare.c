@@ -15,7 +15,7 @@ typedef struct {
 static void note_capture(sc_trial *trial, const sc_trace *trace) {
     SC_EACH (const char *, note, &trace->notes) sc_verdict_note(trial->verdict, "%s", *note);
     SC_EACH (const char *, doubt, &trace->doubts)
-        SC_FIND(trial, SC_DOUBT, "unexplained", NULL, 1, SC_PHASE_GRAD, "%s", *doubt)->next =
+        SC_FIND(trial, SC_IN_DOUBT, SC_KIND_UNEXPLAINED, NULL, 1, SC_PHASE_GRAD, "%s", *doubt)->next =
             "see docs/support.md for what can be captured";
     for (int rank = 0; trace->steps && rank < trace->world; rank++) {
         const sc_step *step = sc_trace_step(trace, rank, 1);
@@ -31,7 +31,7 @@ static void note_capture(sc_trial *trial, const sc_trace *trace) {
 static void check_step_counts(sc_trial *trial) {
     if (trial->ref->steps == trial->test->steps) return;
     if (trial->steps && !trial->steered) return; /* only the first is compared */
-    SC_FIND(trial, SC_GAP, "unexplained", NULL, trial->steps + 1, SC_PHASE_UPDATE,
+    SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, NULL, trial->steps + 1, SC_PHASE_UPDATE,
             "the reference took %d optimizer steps and the test %d", trial->ref->steps, trial->test->steps)
         ->next = "let both programs take as many steps as `--steps` asks for";
 }
@@ -47,7 +47,7 @@ static void check_twin_is_near(sc_trial *trial) {
                                                       : 16 * trial->limits.unit;
         if (!(fabs(twin.mean - ref.mean) > limit * fmax(fabs(ref.mean), 1))) continue;
         SC_FIND(
-            trial, SC_GAP, "unexplained", "loss", step, SC_PHASE_LOSS,
+            trial, SC_GAP, SC_KIND_UNEXPLAINED, "loss", step, SC_PHASE_LOSS,
             "two runs of the reference differ by far more than rounding, so its noise could not be measured")
             ->next = "seed every generator that the program uses: PyTorch's, NumPy's and Python's";
         return;
@@ -70,7 +70,7 @@ static void check_twins(sc_trial *trial) {
     sc_verdict_note(
         trial->verdict,
         "two runs of the reference differ in their weights or data: it sets no seed, or not every one");
-    SC_FIND(trial, SC_GAP, "unexplained", NULL, 1, SC_PHASE_INIT,
+    SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, NULL, 1, SC_PHASE_INIT,
             "the reference does not repeat itself, so its noise could not be measured")
         ->next = "seed the weights and the data (`torch.manual_seed`)";
     sc_finding *difference = sc_trial_first(trial, SC_DIFFERENCE);
@@ -98,7 +98,7 @@ static void check_last_step_was_tested(sc_trial *trial) {
     int last = trial->steps;
     if (trial->steered && last > 1 && trial->compared_steps == last &&
         2 * count_telling(trial, last) < count_telling(trial, 1))
-        SC_FIND(trial, SC_GAP, "unexplained", NULL, last, SC_PHASE_NORM,
+        SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, NULL, last, SC_PHASE_NORM,
                 "once the gradients have their true size, the twin's differ too much to measure rounding; "
                 "the earlier steps agree")
             ->next =
@@ -121,7 +121,7 @@ static void check_enough_was_tested(sc_trial *trial) {
         sc_verdict_note(trial->verdict, "%d of %d gradients are zero or mostly noise, and test nothing: %s%s",
                         silent, trained, names.data, silent > 3 ? ", ..." : "");
     if (2 * silent >= trained)
-        SC_FIND(trial, SC_GAP, "zero_gradient", NULL, 1, SC_PHASE_GRAD,
+        SC_FIND(trial, SC_GAP, SC_KIND_ZERO_GRADIENT, NULL, 1, SC_PHASE_GRAD,
                 "most gradients are zero or mostly noise, so their agreement shows nothing")
             ->next = "check with starting weights, data and a precision that give gradients";
     else
@@ -140,7 +140,7 @@ static void check_free_steps(sc_trial *trial) {
         }
         double typical = sc_median(errors, count), limit = sc_is_wide(trial->limits.unit) ? 0.02 : 0.25;
         if (typical <= limit) continue;
-        sc_finding *finding = SC_FIND(trial, SC_GAP, "unexplained", NULL, step, SC_PHASE_GRAD,
+        sc_finding *finding = SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, NULL, step, SC_PHASE_GRAD,
                                       "the runs were only watched, and have parted by step %d: a bug, or "
                                       "rounding that training has blown up",
                                       step);
@@ -168,7 +168,7 @@ static sc_status check_training(sc_trial *trial, sc_error *err) {
     if (well && trial->compared_steps) check_enough_was_tested(trial);
     if (trial->maybe_unreduced && sc_trial_first(trial, SC_FAILURE) &&
         sc_trial_first(trial, SC_FAILURE)->phase == SC_PHASE_GRAD)
-        SC_FIND(trial, SC_DOUBT, "unexplained", NULL, 1, SC_PHASE_GRAD,
+        SC_FIND(trial, SC_IN_DOUBT, SC_KIND_UNEXPLAINED, NULL, 1, SC_PHASE_GRAD,
                 "the gradients may be reduced after they were read, inside the update")
             ->next = "reduce the gradients before the step of a `torch.optim` optimizer";
     return SC_OK;
@@ -290,7 +290,7 @@ static sc_status hear(void *context, sc_error *err) {
         sc_check_outputs(trial);
     check_twins(trial);
     describe_curve(trial);
-    sc_decide(trial);
+    sc_weigh(trial);
     describe_evidence(trial);
     sc_finish_sketches(trial);
     sc_allow_for_lead_in(trial);

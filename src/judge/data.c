@@ -107,7 +107,7 @@ static void report_other_data(dealing *d, const sc_slot *ref, const sc_slot *tes
     int repeating = ours < theirs && theirs % SC_MAX(ours, 1) == 0 ? rank_repeating_another(d) : -1;
     if (repeating >= 0) {
         sc_finding *finding =
-            SC_FIND(trial, SC_PROOF, "batch_wrong_rank", "input", d->step, SC_PHASE_INPUT,
+            SC_FIND(trial, SC_PROOF, SC_KIND_BATCH_WRONG_RANK, "input", d->step, SC_PHASE_INPUT,
                     "data-parallel ranks got the same batch, so the step saw 1/%zu of its data",
                     theirs / SC_MAX(ours, 1));
         sc_finding_add_rank(trial, finding, repeating);
@@ -117,11 +117,11 @@ static void report_other_data(dealing *d, const sc_slot *ref, const sc_slot *tes
      */
     sc_standing standing = test->key == ref->key && ours == theirs ? SC_DIFFERENCE : SC_SUSPICION;
     if (ours == theirs) {
-        SC_FIND(trial, standing, "data_order", "input", d->step, SC_PHASE_INPUT,
+        SC_FIND(trial, standing, SC_KIND_DATA_ORDER, "input", d->step, SC_PHASE_INPUT,
                 "the runs read different samples");
         return;
     }
-    sc_finding *finding = SC_FIND(trial, standing, "global_batch", "input", d->step, SC_PHASE_INPUT,
+    sc_finding *finding = SC_FIND(trial, standing, SC_KIND_GLOBAL_BATCH, "input", d->step, SC_PHASE_INPUT,
                                   "the step has %zu input %s in the test and %zu in the reference", ours,
                                   ref->integer ? "tokens" : "rows", theirs);
     finding->factor = (double)ours / (double)theirs;
@@ -140,12 +140,13 @@ static bool check_labels(dealing *d, const sc_slot *input, bool sequence_split) 
             sc_shape_last(&ref->entries.items[0]->tensor.shape) > 64)
             continue; /* a teacher's output, which rounding moves */
         if (sequence_split && ref->integer)
-            SC_FIND(d->trial, ref->local ? SC_OMEN : SC_PROOF, "label_shift_after_split", "loss", d->step,
-                    SC_PHASE_LOSS,
+            SC_FIND(d->trial, ref->local ? SC_OMEN : SC_PROOF, SC_KIND_LABEL_SHIFT_AFTER_SPLIT, "loss",
+                    d->step, SC_PHASE_LOSS,
                     "the tokens are the same, but the sequence shards' labels are not the reference's");
         else
-            SC_FIND(d->trial, SC_SUSPICION, "data_order", ref->moment == SC_AT_LABEL ? "labels" : "input",
-                    d->step, SC_PHASE_INPUT, "the inputs are the same, but `%s` differs",
+            SC_FIND(d->trial, SC_SUSPICION, SC_KIND_DATA_ORDER,
+                    ref->moment == SC_AT_LABEL ? "labels" : "input", d->step, SC_PHASE_INPUT,
+                    "the inputs are the same, but `%s` differs",
                     ref->moment == SC_AT_LABEL ? "labels" : ref->name + (ref->local ? strlen("local:") : 0))
                 ->next = "give both runs the same labels and masks";
         return false;
@@ -157,7 +158,7 @@ static bool lost_micro_batches(dealing *d, const sc_slot *input) {
     sc_batch with_cleared = sc_batch_of(&d->scratch, d->trial->test, d->step, true);
     if (sc_trace_step(d->trial->test, 0, d->step)->overflows || !same_data(&with_cleared, input))
         return false;
-    SC_FIND(d->trial, SC_PROOF, "accumulation_lost",
+    SC_FIND(d->trial, SC_PROOF, SC_KIND_ACCUMULATION_LOST,
             sc_trial_wholes(d->trial) ? sc_trial_whole(d->trial, 0)->name : NULL, d->step, SC_PHASE_GRAD,
             "the gradients were cleared between micro-batches, so the optimizer got only the last ones'");
     return true;
@@ -171,7 +172,7 @@ static bool check_dealing(dealing *d) {
     if (!test) {
         sc_verdict_note(trial->verdict, "the batch was not seen in both runs, so it was not compared");
         if (input)
-            SC_FIND(trial, SC_DOUBT, "unexplained", "input", d->step, SC_PHASE_INPUT,
+            SC_FIND(trial, SC_IN_DOUBT, SC_KIND_UNEXPLAINED, "input", d->step, SC_PHASE_INPUT,
                     "the test's batch was not seen, so the runs may have read other data")
                 ->next = "pass the batch to a module as an argument";
         return false;
@@ -183,8 +184,8 @@ static bool check_dealing(dealing *d) {
     if (torn) {
         bool sure = !same && sc_slot_overlap(input, test) == SC_MORE_ITEMS;
         sc_finding *finding =
-            SC_FIND(trial, sure ? SC_PROOF : SC_OMEN, "batch_wrong_rank", "input", d->step, SC_PHASE_INPUT,
-                    "ranks that split `%s` between them got different batches", torn->name);
+            SC_FIND(trial, sure ? SC_PROOF : SC_OMEN, SC_KIND_BATCH_WRONG_RANK, "input", d->step,
+                    SC_PHASE_INPUT, "ranks that split `%s` between them got different batches", torn->name);
         sc_finding_add_holders(trial, finding, torn->index);
     }
     if (same) return check_labels(d, input, is_cut_along_rows(input, test)) && !torn;
@@ -200,7 +201,7 @@ static bool check_skips(sc_trial *trial, int step) {
     for (int rank = 1; rank < trial->test->world; rank++) {
         if (sc_trace_step(trial->test, rank, step)->overflows == ours) continue;
         sc_finding *finding =
-            SC_FIND(trial, SC_PROOF, "overflow_skip_not_shared", "loss", step, SC_PHASE_UPDATE,
+            SC_FIND(trial, SC_PROOF, SC_KIND_OVERFLOW_SKIP_NOT_SHARED, "loss", step, SC_PHASE_UPDATE,
                     "some ranks skipped the step for an overflow, and others took it");
         sc_finding_add_rank(trial, finding, 0);
         sc_finding_add_rank(trial, finding, rank);
@@ -208,7 +209,7 @@ static bool check_skips(sc_trial *trial, int step) {
     }
     if (ours == theirs) return true;
     trial->comparable_steps = step - 1;
-    SC_FIND(trial, SC_GAP, "loss_scale_skip", "loss", step, SC_PHASE_UPDATE,
+    SC_FIND(trial, SC_GAP, SC_KIND_LOSS_SCALE_SKIP, "loss", step, SC_PHASE_UPDATE,
             "the test skipped %d steps for overflow here and the reference %d, so they went on with "
             "different batches",
             ours, theirs)

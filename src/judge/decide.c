@@ -15,8 +15,7 @@ static void take(sc_trial *trial, findings *kept, sc_standing standing, sc_answe
         sc_finding finding = trial->verdict->findings.items[i], *same = NULL;
         if (trial->standings.items[i] != standing) continue;
         SC_EACH (sc_finding, earlier, kept)
-            if (sc_equal(earlier->kind, finding.kind) && earlier->phase == finding.phase &&
-                earlier->answer == answer)
+            if (earlier->kind == finding.kind && earlier->phase == finding.phase && earlier->answer == answer)
                 same = earlier;
         finding.answer = answer;
         if (same)
@@ -34,7 +33,7 @@ static void take_setup(sc_trial *trial, findings *kept, bool failed) {
     /* In the order in which they take effect. Padding goes first: it can be why the other weights differ. */
     for (size_t i = first + 1; i < kept->count; i++)
         for (sc_finding *f = &kept->items[i];
-             f > kept->items + first && (sc_equal(f->kind, "vocab_padding") || f->phase < f[-1].phase); f--) {
+             f > kept->items + first && ((f->kind == SC_KIND_VOCAB_PADDING) || f->phase < f[-1].phase); f--) {
             sc_finding moved = f[0];
             f[0] = f[-1];
             f[-1] = moved;
@@ -46,10 +45,10 @@ static bool suspicion_stands(const sc_trial *trial) {
         const sc_finding *finding = &trial->verdict->findings.items[i];
         /* Other inputs, weights or masks would have shown in the forward. Labels and frozen weights would
          * not. */
-        bool shows_in_forward = sc_equal(finding->kind, "global_batch") || finding->phase == SC_PHASE_INIT ||
+        bool shows_in_forward = (finding->kind == SC_KIND_GLOBAL_BATCH) || finding->phase == SC_PHASE_INIT ||
                                 finding->phase == SC_PHASE_FORWARD;
-        bool moot = trial->forward_right && shows_in_forward && !sc_equal(finding->kind, "global_batch") &&
-                    !sc_equal(finding->kind, "vocab_padding");
+        bool moot = trial->forward_right && shows_in_forward && !(finding->kind == SC_KIND_GLOBAL_BATCH) &&
+                    !(finding->kind == SC_KIND_VOCAB_PADDING);
         /* And numbers that are drawn for the loss alone explain only a failure there. */
         moot |= trial->standings.items[i] == SC_RANDOM && finding->phase == SC_PHASE_LOSS &&
                 sc_trial_first(trial, SC_FAILURE)->phase != SC_PHASE_LOSS;
@@ -62,8 +61,8 @@ static bool suspicion_stands(const sc_trial *trial) {
 static sc_answer weigh(sc_trial *trial, findings *kept) {
     bool failed = has(trial, SC_FAILURE),
          differs = has(trial, SC_DIFFERENCE) || (failed && suspicion_stands(trial));
-    bool unmatched = has(trial, SC_UNMATCHED),
-         in_doubt = has(trial, SC_DOUBT) ||
+    bool unmatched = has(trial, SC_NO_MATCH),
+         in_doubt = has(trial, SC_IN_DOUBT) ||
                     (unmatched && !(trial->forward_right && sc_trial_first(trial, SC_FAILURE)->step == 1));
     bool split = has(trial, SC_SPLIT) && !in_doubt, convicted = failed && !differs && !in_doubt;
     if (has(trial, SC_PROOF) || convicted || split) {
@@ -79,8 +78,8 @@ static sc_answer weigh(sc_trial *trial, findings *kept) {
         trial->follow_up.pinned = true;
         return SC_SETUP;
     }
-    take(trial, kept, SC_UNMATCHED, SC_INCONCLUSIVE);
-    if (failed && !unmatched) take(trial, kept, SC_DOUBT, SC_INCONCLUSIVE);
+    take(trial, kept, SC_NO_MATCH, SC_INCONCLUSIVE);
+    if (failed && !unmatched) take(trial, kept, SC_IN_DOUBT, SC_INCONCLUSIVE);
     if (failed && !differs) take(trial, kept, SC_FAILURE, SC_INCONCLUSIVE);
     take(trial, kept, SC_GAP, SC_INCONCLUSIVE);
     if (differs) take_setup(trial, kept, failed);
@@ -113,7 +112,7 @@ const char *sc_summary_of(sc_arena *arena, const sc_finding *finding) {
     return sc_format(arena, "%s: %s", opening, finding->what);
 }
 
-void sc_decide(sc_trial *trial) {
+void sc_weigh(sc_trial *trial) {
     sc_verdict *verdict = trial->verdict;
     findings kept = {0};
     verdict->answer = weigh(trial, &kept);

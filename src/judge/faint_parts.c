@@ -53,7 +53,7 @@ static bool check_whole(sc_trial *trial, const sc_whole *whole, sc_arena *scratc
                    hypot(1, evidence->weight_noise);
     if (error.count < FEWEST_VALUES || !(fabs(factor - 1) > limit)) return true;
     sc_finding *finding =
-        SC_FIND(trial, SC_FAILURE, "unexplained", whole->name, SC_BANDED_STEP, SC_PHASE_GRAD,
+        SC_FIND(trial, SC_FAILURE, SC_KIND_UNEXPLAINED, whole->name, SC_BANDED_STEP, SC_PHASE_GRAD,
                 "the faint %s of its gradient are %.3g times the reference's",
                 sc_band_axis(&whole->start.tensor.shape) ? "columns" : "rows", factor);
     finding->error = fabs(factor - 1);

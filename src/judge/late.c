@@ -19,7 +19,8 @@ static void withdraw(sc_verdict *verdict, const char *what, const char *next) {
     verdict->answer = SC_INCONCLUSIVE;
     verdict->findings.count = 0;
     verdict->heat_map = NULL;
-    sc_verdict_find(verdict, SC_INCONCLUSIVE, "unexplained", NULL, 1, SC_PHASE_INIT, "%s", what)->next = next;
+    sc_find(&verdict->findings, SC_VOIDS, SC_KIND_UNEXPLAINED, NULL, 1, SC_PHASE_INIT, "%s", what)->next =
+        next;
 }
 
 /* Weights that have moved differ by rounding at least, and their values no longer say where a piece lies. */

@@ -40,15 +40,15 @@ static void judge_output(sc_failure *f, int output) {
     if (seen->type == SC_WRONG || seen->type == SC_TERMS) {
         if (!trial->has_twin && seen->error < trial->limits.assumed_doubt * seen->tolerance &&
             seen->type == SC_WRONG)
-            SC_FIND(trial, SC_DOUBT, "unexplained", name, 1, SC_PHASE_FORWARD,
+            SC_FIND(trial, SC_IN_DOUBT, SC_KIND_UNEXPLAINED, name, 1, SC_PHASE_FORWARD,
                     "with no twin, a difference of this size may still be rounding")
                 ->next = "use `shardcheck check`";
         if (!sc_blame_forward(f))
             sc_blame_site(f, (size_t)output, name,
-                          seen->type == SC_TERMS ? "output_not_reduced" : "unexplained",
+                          seen->type == SC_TERMS ? SC_KIND_OUTPUT_NOT_REDUCED : SC_KIND_UNEXPLAINED,
                           "the model's outputs differ");
     } else if (seen->coverage < 1 || (any_reordered(f) && seen->reordered)) {
-        SC_FIND(trial, SC_GAP, "unexplained", name, 1, SC_PHASE_FORWARD,
+        SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, name, 1, SC_PHASE_FORWARD,
                 seen->coverage < 1
                     ? "only %.0f%% of the reference's outputs were found in the test"
                     : "%.0f%% of the outputs were found, but in another order than their inputs",
@@ -73,7 +73,7 @@ void sc_check_outputs(sc_trial *trial) {
     if (output >= 0 && f.sightings[output].type != SC_UNRELATED)
         judge_output(&f, output);
     else
-        SC_FIND(trial, SC_GAP, "unexplained", NULL, 1, SC_PHASE_FORWARD,
+        SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, NULL, 1, SC_PHASE_FORWARD,
                 "the runs took no optimizer step, and their outputs could not be compared")
             ->next = "let both programs train for a few steps, or return their outputs from a module";
     sc_arena_free(&scratch);

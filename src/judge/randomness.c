@@ -63,7 +63,7 @@ static bool check_stream(sc_trial *trial, const sc_record *const pair[2], const 
     if (agreement < 0 || replicated == (agreement == 1)) return true;
     /* The terms of a sum rightly share a mask. Copies that part show in the gradients, which convict. */
     if (!replicated && !is_split(trial, find_forward(pair[0], module->name, true), module)) return true;
-    sc_finding *finding = SC_FIND(trial, replicated ? SC_OMEN : SC_PROOF, "dropout_seed_wrong_group",
+    sc_finding *finding = SC_FIND(trial, replicated ? SC_OMEN : SC_PROOF, SC_KIND_DROPOUT_SEED_WRONG_GROUP,
                                   sc_module_name(module), 1, SC_PHASE_FORWARD,
                                   replicated ? "ranks drop different elements of one replicated activation"
                                              : "every shard of this activation gets the same dropout mask");
@@ -103,9 +103,10 @@ static void check_recomputation(sc_trial *trial, const sc_record *record) {
         double error = entry->moment == SC_AT_RECOMPUTE ? nearest_forward(&record->steps.items[0], entry) : 0,
                limit = trial->limits.ratio * trial->limits.assumed_noise;
         if (error <= limit) continue;
-        sc_finding *finding = SC_FIND(
-            trial, SC_PROOF, "recompute_mismatch", sc_module_name(&record->modules.items[entry->module]), 1,
-            SC_PHASE_BACKWARD, "computed again for backward, its output is not what the forward gave");
+        sc_finding *finding =
+            SC_FIND(trial, SC_PROOF, SC_KIND_RECOMPUTE_MISMATCH,
+                    sc_module_name(&record->modules.items[entry->module]), 1, SC_PHASE_BACKWARD,
+                    "computed again for backward, its output is not what the forward gave");
         finding->error = error;
         finding->limit = limit;
         sc_finding_add_rank(trial, finding, record->rank);
@@ -145,12 +146,12 @@ void sc_check_randomness(sc_trial *trial) {
     const sc_module *module = theirs ? &ref_record->modules.items[theirs->random_modules.items[0]]
                                      : &test_record->modules.items[ours->random_modules.items[0]];
     bool in_forward = trial->ref->random_forward || trial->test->random_forward;
-    SC_FIND(trial, SC_RANDOM, "dropout_streams", in_forward ? sc_module_name(module) : "loss", 1,
+    SC_FIND(trial, SC_RANDOM, SC_KIND_DROPOUT_STREAMS, in_forward ? sc_module_name(module) : "loss", 1,
             in_forward ? SC_PHASE_FORWARD : SC_PHASE_LOSS, "%s",
             theirs && ours ? "it draws random numbers, and the two layouts draw different ones"
                            : "it draws random numbers in one run only");
     if (theirs && !twin_drew_alike(trial, ref_record, module))
-        SC_FIND(trial, SC_DIFFERENCE, "dropout_streams", sc_module_name(module), 1, SC_PHASE_FORWARD,
+        SC_FIND(trial, SC_DIFFERENCE, SC_KIND_DROPOUT_STREAMS, sc_module_name(module), 1, SC_PHASE_FORWARD,
                 "it draws other random numbers in every run")
             ->next = "set a seed (`torch.manual_seed`), or set dropout to 0 in both runs";
     if (ours) check_streams(trial, test_record, ours);

@@ -125,11 +125,11 @@ static void report_parting(sc_arena *arena, sc_verdict *verdict, const members *
     const char *when = !to          ? "before the first step"
                        : from == to ? sc_format(arena, "in step %" PRId64, to)
                                     : sc_format(arena, "in one of steps %" PRId64 " to %" PRId64, from, to);
-    verdict->answer = first->rejoined ? SC_INCONCLUSIVE : SC_BUG;
     sc_finding *finding =
-        sc_verdict_find(verdict, verdict->answer, to ? "unexplained" : "replica_init_differs", name,
-                        SC_MAX(to, 1), to ? SC_PHASE_UPDATE : SC_PHASE_INIT, "its copies parted %s%s", when,
-                        first->rejoined ? ", and were equal again later" : "");
+        sc_find(&verdict->findings, first->rejoined ? SC_NOT_COMPARED : SC_PROVES_BUG,
+                to ? SC_KIND_UNEXPLAINED : SC_KIND_REPLICA_INIT_DIFFERS, name, SC_MAX(to, 1),
+                to ? SC_PHASE_UPDATE : SC_PHASE_INIT, "its copies parted %s%s", when,
+                first->rejoined ? ", and were equal again later" : "");
     if (first->rejoined)
         finding->next = "that is right if the program averages its weights now and then; otherwise a later "
                         "broadcast hides a fault";
@@ -186,6 +186,7 @@ sc_status sc_judge_replicas(sc_arena *arena, const char *folder, sc_verdict **ou
     verdict->test = sc_strdup(&verdict->arena, folder);
     const member *first = first_to_part(&all);
     if (first) report_parting(arena, verdict, &all, first);
+    sc_verdict_decide(verdict, false); /* one run cannot show `rounding` */
     describe(arena, verdict, &reader, &all);
     return SC_OK;
 }

@@ -88,29 +88,28 @@ static const char *shown(sc_arena *arena, const sc_json *value) {
     return text.data;
 }
 
-static void report_setting(sc_trial *trial, const char *kind, const char *tensor, int step, sc_phase phase,
+static void report_setting(sc_trial *trial, sc_kind kind, const char *tensor, int step, sc_phase phase,
                            const char *owner, const sc_json *theirs, const sc_json *ours) {
     sc_finding *finding = SC_FIND(trial, SC_DIFFERENCE, kind, tensor, step, phase,
                                   "%s `%s` is %s in the test and %s in the reference", owner, theirs->key,
                                   shown(trial->arena, ours), shown(trial->arena, theirs));
-    if (sc_equal(kind, "hidden_default"))
+    if ((kind == SC_KIND_HIDDEN_DEFAULT))
         finding->next =
             sc_format(&trial->verdict->arena, "give `%s` the same value in both runs", theirs->key);
 }
 
-static const char *kind_of_optimizer_setting(const sc_trial *trial, const sc_json *theirs,
-                                             const sc_json *ours, const sc_piece *piece,
-                                             const sc_whole *whole) {
+static sc_kind kind_of_optimizer_setting(const sc_trial *trial, const sc_json *theirs, const sc_json *ours,
+                                         const sc_piece *piece, const sc_whole *whole) {
     if (sc_equal(theirs->key, "weight_decay") && (theirs->number == 0 || ours->number == 0))
-        return "weight_decay_groups";
+        return SC_KIND_WEIGHT_DECAY_GROUPS;
     if (!sc_equal(theirs->key, "lr") || trial->steps < 2 || trial->test->world == trial->ref->world)
-        return "hidden_default";
+        return SC_KIND_HIDDEN_DEFAULT;
     const sc_optimizer_group *first = sc_group_of(piece, 1),
                              *their_first = sc_group_of_whole(&trial->reference->layout, whole->index, 1);
     bool start_alike =
         first && their_first &&
         sc_settings_equal(sc_json_get(first->settings, "lr"), sc_json_get(their_first->settings, "lr"));
-    return start_alike ? "lr_schedule_by_world" : "hidden_default";
+    return start_alike ? SC_KIND_LR_SCHEDULE_BY_WORLD : SC_KIND_HIDDEN_DEFAULT;
 }
 
 static bool check_group(sc_trial *trial, const sc_whole *whole, const sc_piece *piece, int step,
@@ -118,14 +117,14 @@ static bool check_group(sc_trial *trial, const sc_whole *whole, const sc_piece *
     const sc_optimizer_group *ours = sc_group_of(piece, step);
     if (!ours) return true;
     if (rule_of(ours) != rule_of(theirs) && rule_of(ours) && rule_of(theirs)) {
-        SC_FIND(trial, SC_DIFFERENCE, "hidden_default", whole->name, step, SC_PHASE_UPDATE,
+        SC_FIND(trial, SC_DIFFERENCE, SC_KIND_HIDDEN_DEFAULT, whole->name, step, SC_PHASE_UPDATE,
                 "the optimizer is %s in the test and %s in the reference", ours->class_name,
                 theirs->class_name)
             ->next = "use the same optimizer in both runs";
         return false;
     }
     if (ours->dtype != theirs->dtype && sc_piece_start(piece)->dtype == whole->start.tensor.dtype) {
-        SC_FIND(trial, SC_DIFFERENCE, "master_precision", whole->name, step, SC_PHASE_UPDATE,
+        SC_FIND(trial, SC_DIFFERENCE, SC_KIND_MASTER_PRECISION, whole->name, step, SC_PHASE_UPDATE,
                 "the optimizer updates %s weights in the test and %s in the reference",
                 sc_dtypes[ours->dtype].label, sc_dtypes[theirs->dtype].label);
         return false;
@@ -154,8 +153,8 @@ static bool check_trained(sc_trial *trial, const sc_whole *whole, const sc_optim
         sc_trace_step(trial->ref, 0, 1)->groups.count && sc_trace_step(trial->test, 0, 1)->groups.count;
     if (in_ref == in_test || !pieces->count || !seen || trial->test->doubts.count || trial->ref->doubts.count)
         return true;
-    SC_FIND(trial, SC_SUSPICION, "hidden_default", whole->name, 1, SC_PHASE_UPDATE, "only the %s trains it",
-            in_ref ? "reference" : "test")
+    SC_FIND(trial, SC_SUSPICION, SC_KIND_HIDDEN_DEFAULT, whole->name, 1, SC_PHASE_UPDATE,
+            "only the %s trains it", in_ref ? "reference" : "test")
         ->next = "freeze the same weights in both runs, and give all others to the optimizer";
     return false;
 }
@@ -176,7 +175,7 @@ static void check_clip_by_value(sc_trial *trial) {
     double theirs = sc_trace_step(trial->ref, 0, 1)->max_value,
            ours = sc_trace_step(trial->test, 0, 1)->max_value;
     if (theirs > 0 && ours > 0 && fabs(ours - theirs) > 1e-6 * theirs)
-        SC_FIND(trial, SC_DIFFERENCE, "hidden_default", NULL, 1, SC_PHASE_NORM,
+        SC_FIND(trial, SC_DIFFERENCE, SC_KIND_HIDDEN_DEFAULT, NULL, 1, SC_PHASE_NORM,
                 "gradients are clipped by value at %g in the test and at %g in the reference", ours, theirs)
             ->next = "use one bound in both runs";
 }
@@ -186,7 +185,7 @@ static void check_clip(sc_trial *trial) {
     double theirs = sc_trace_step(trial->ref, 0, 1)->max_norm,
            ours = sc_trace_step(trial->test, 0, 1)->max_norm;
     if (!isfinite(theirs) || !isfinite(ours) || fabs(ours - theirs) <= 1e-6 * theirs) return;
-    SC_FIND(trial, SC_DIFFERENCE, "hidden_default", NULL, 1, SC_PHASE_NORM,
+    SC_FIND(trial, SC_DIFFERENCE, SC_KIND_HIDDEN_DEFAULT, NULL, 1, SC_PHASE_NORM,
             "gradients are clipped at %g in the test and at %g in the reference", ours, theirs)
         ->next = "use one clipping threshold (Megatron-LM: `--clip-grad`)";
 }
@@ -202,18 +201,18 @@ static void check_precision(sc_trial *trial) {
     trial->compute = sc_coarser(theirs, ours);
     trial->limits = sc_limits_for(trial->compute, uses_tf32(trial->ref) || uses_tf32(trial->test));
     if (theirs != ours)
-        SC_FIND(trial, SC_DIFFERENCE, "precision_flags", NULL, 1, SC_PHASE_FORWARD,
+        SC_FIND(trial, SC_DIFFERENCE, SC_KIND_PRECISION_FLAGS, NULL, 1, SC_PHASE_FORWARD,
                 "the test computes in %s and the reference in %s", sc_dtypes[ours].label,
                 sc_dtypes[theirs].label);
     else if (uses_tf32(trial->ref) != uses_tf32(trial->test))
-        SC_FIND(trial, SC_DIFFERENCE, "precision_flags", NULL, 1, SC_PHASE_FORWARD,
+        SC_FIND(trial, SC_DIFFERENCE, SC_KIND_PRECISION_FLAGS, NULL, 1, SC_PHASE_FORWARD,
                 "only the %s multiplies in TF32", uses_tf32(trial->ref) ? "reference" : "test");
     SC_EACH (const sc_whole, whole, &trial->reference->wholes) {
         const sc_pieces *pieces = &trial->layout.by_whole[whole->index];
         if (theirs != ours || !whole->used || !pieces->count ||
             sc_piece_start(pieces->items[0])->dtype == whole->start.tensor.dtype)
             continue;
-        SC_FIND(trial, SC_DIFFERENCE, "master_precision", whole->name, 1, SC_PHASE_INIT,
+        SC_FIND(trial, SC_DIFFERENCE, SC_KIND_MASTER_PRECISION, whole->name, 1, SC_PHASE_INIT,
                 "it is kept in %s in the test and in %s in the reference",
                 sc_dtypes[sc_piece_start(pieces->items[0])->dtype].label,
                 sc_dtypes[whole->start.tensor.dtype].label);
@@ -288,21 +287,21 @@ static void check_modules(sc_trial *trial) {
             bool at_start = !trial->ref->lead_in; /* later on it may only have drifted */
             if (at_start &&
                 fabs(d->ours->number - d->theirs->number) > 4 * trial->limits.unit * d->theirs->number)
-                SC_FIND(trial, SC_SUSPICION, "hidden_default", sc_module_name(d->ref), 1, SC_PHASE_FORWARD,
-                        "its `%s` has other values", d->theirs->key + strlen("buffer "))
+                SC_FIND(trial, SC_SUSPICION, SC_KIND_HIDDEN_DEFAULT, sc_module_name(d->ref), 1,
+                        SC_PHASE_FORWARD, "its `%s` has other values", d->theirs->key + strlen("buffer "))
                     ->next = "build this buffer from the same settings and seed in both runs";
             continue;
         }
         bool dropout = strcasestr(d->ref->class_name, "drop") || strcasestr(d->theirs->key, "drop");
-        report_setting(trial, dropout ? "dropout_streams" : "hidden_default", sc_module_name(d->ref), 1,
-                       SC_PHASE_FORWARD, "its setting", d->theirs, d->ours);
+        report_setting(trial, dropout ? SC_KIND_DROPOUT_STREAMS : SC_KIND_HIDDEN_DEFAULT,
+                       sc_module_name(d->ref), 1, SC_PHASE_FORWARD, "its setting", d->theirs, d->ours);
     }
     SC_JSON_EACH (theirs, sc_loss_settings(trial->ref)) {
         const sc_json *ours = sc_json_get(sc_loss_settings(trial->test), theirs->key);
         /* Which index marks padding may differ: the labels themselves are compared. */
         if (ours && !sc_equal(theirs->key, "ignore_index") && !sc_settings_equal(theirs, ours))
-            report_setting(trial, "hidden_default", "loss", 1, SC_PHASE_LOSS, "the loss function's", theirs,
-                           ours);
+            report_setting(trial, SC_KIND_HIDDEN_DEFAULT, "loss", 1, SC_PHASE_LOSS, "the loss function's",
+                           theirs, ours);
     }
 }
 

@@ -53,7 +53,7 @@ void sc_check_sketches(sc_trial *trial) {
         if (!whole->used || sc_sketches_add_up(trial, whole)) continue;
         trial->lock_steps = trial->sound_steps = 0;
         if (!trial->same_start) return; /* the pinned rerun's will */
-        SC_FIND(trial, SC_GAP, "unexplained", whole->name, 1, SC_PHASE_INIT,
+        SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, whole->name, 1, SC_PHASE_INIT,
                 "the test's pieces do not make up exactly this weight, so their sketches cannot be compared")
             ->next = "record all runs with `--trace full`";
         suspect(trial, whole->index, whole->index, 0);
@@ -129,8 +129,8 @@ static void blame_output(sc_failure *f, int site) {
         if (f->sightings[i].type == SC_COPIES) right = latest;
     }
     sc_finding *finding =
-        SC_FIND(f->trial, SC_FAILURE, "unexplained", sc_module_name(f->sites.items[site].module), f->step,
-                SC_PHASE_FORWARD, "its output is the first whose sketch is wrong");
+        SC_FIND(f->trial, SC_FAILURE, SC_KIND_UNEXPLAINED, sc_module_name(f->sites.items[site].module),
+                f->step, SC_PHASE_FORWARD, "its output is the first whose sketch is wrong");
     finding->error = f->sightings[site].error;
     finding->limit = f->sightings[site].tolerance;
     finding->consequences = f->gradients;
@@ -173,10 +173,10 @@ static void blame_last_gradient(sc_failure *f, int whole) {
         coarse &= !g->telling || g->error < 4 * sc_dtypes[SC_BF16].roundoff * g->size;
     }
     if (coarse && trial->test->world > 1 && f->gradients > 1)
-        SC_FIND(trial, SC_DOUBT, "unexplained", sc_trial_whole(trial, whole)->name, f->step, SC_PHASE_GRAD,
-                "sketches cannot tell so small a difference from a reduction in a 16-bit type")
+        SC_FIND(trial, SC_IN_DOUBT, SC_KIND_UNEXPLAINED, sc_trial_whole(trial, whole)->name, f->step,
+                SC_PHASE_GRAD, "sketches cannot tell so small a difference from a reduction in a 16-bit type")
             ->next = "use `shardcheck check` with both commands, which records this place again in full";
-    sc_finding *finding = SC_FIND(trial, SC_FAILURE, "unexplained", sc_trial_whole(trial, whole)->name,
+    sc_finding *finding = SC_FIND(trial, SC_FAILURE, SC_KIND_UNEXPLAINED, sc_trial_whole(trial, whole)->name,
                                   f->step, SC_PHASE_GRAD, "%s%s",
                                   gradient->copies_gap > gradient->copies_limit
                                       ? "the ranks' copies of its gradient disagree"
@@ -205,7 +205,7 @@ bool sc_blame_by_sketches(sc_failure *f) {
     if (site >= 0) {
         blame_output(f, site);
     } else if (loss_wrong) {
-        sc_finding *finding = SC_FIND(trial, SC_FAILURE, "unexplained", "loss", f->step, SC_PHASE_LOSS,
+        sc_finding *finding = SC_FIND(trial, SC_FAILURE, SC_KIND_UNEXPLAINED, "loss", f->step, SC_PHASE_LOSS,
                                       "the losses differ, and no sketch of an earlier output does");
         finding->error = f->loss.error;
         finding->limit = f->loss.limit;
@@ -215,8 +215,9 @@ bool sc_blame_by_sketches(sc_failure *f) {
                4 * f->gradients > sc_trial_wholes(trial)) {
         /* Shards that are clipped by different factors add up to a sketch that is no multiple of the right
          * one. */
-        sc_finding *finding = SC_FIND(trial, SC_FAILURE, "unexplained", "grad_norm", f->step, SC_PHASE_NORM,
-                                      "the gradients agree while the clip is idle, and differ once it acts");
+        sc_finding *finding =
+            SC_FIND(trial, SC_FAILURE, SC_KIND_UNEXPLAINED, "grad_norm", f->step, SC_PHASE_NORM,
+                    "the gradients agree while the clip is idle, and differ once it acts");
         finding->consequences = f->gradients;
         finding->next = "check that every rank clips by the norm of the whole model's gradient";
     } else {
@@ -279,14 +280,14 @@ void sc_finish_sketches(sc_trial *trial) {
     }
     if (!trial->steps && verdict->answer == SC_INCONCLUSIVE)
         first->next = "sketches cannot judge a program that only infers: record all runs with `--trace full`";
-    if (verdict->answer == SC_BUG && trial->suspects.count && sc_equal(first->kind, "unexplained"))
+    if (verdict->answer == SC_BUG && trial->suspects.count && (first->kind == SC_KIND_UNEXPLAINED))
         first->next =
             "sketches locate a fault only roughly: `shardcheck check` with both commands records this place "
             "again in full, and names it";
     if (!trial->suspects.count && first->tensor && first->phase != SC_PHASE_INIT &&
         verdict->answer != SC_SETUP)
         SC_EACH (const int, whole, sc_wholes_named(trial->reference, first->tensor))
-            if (first->phase == SC_PHASE_UPDATE || sc_equal(first->kind, "unexplained"))
+            if (first->phase == SC_PHASE_UPDATE || (first->kind == SC_KIND_UNEXPLAINED))
                 suspect(trial, *whole, *whole, (int)first->step);
     if (!trial->suspects.count) return;
     trial->follow_up.ref_focus = focus_of(trial, &trial->reference->layout);

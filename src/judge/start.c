@@ -37,11 +37,11 @@ static void list_unmatched(sc_trial *trial, const char *name, const char *why) {
     SC_EACH (const char *, earlier, &verdict->unmatched)
         if (sc_equal(*earlier, line)) return;
     SC_PUSH(&verdict->arena, &verdict->unmatched, line);
-    sc_finding *first = sc_trial_first(trial, SC_UNMATCHED);
+    sc_finding *first = sc_trial_first(trial, SC_NO_MATCH);
     if (first)
         first->consequences++;
     else
-        SC_FIND(trial, SC_UNMATCHED, "unexplained", name, 1, SC_PHASE_INIT, "%s", why)->next =
+        SC_FIND(trial, SC_NO_MATCH, SC_KIND_UNEXPLAINED, name, 1, SC_PHASE_INIT, "%s", why)->next =
             "check that both runs build the same model; docs/support.md lists the layouts that can be "
             "aligned";
 }
@@ -66,7 +66,8 @@ static void report_padding(const holding *h, int64_t extra, bool matters) {
         return;
     }
     sc_finding *finding = SC_FIND(
-        h->trial, matters ? SC_DIFFERENCE : SC_SUSPICION, "vocab_padding", h->whole->name, 1, SC_PHASE_INIT,
+        h->trial, matters ? SC_DIFFERENCE : SC_SUSPICION, SC_KIND_VOCAB_PADDING, h->whole->name, 1,
+        SC_PHASE_INIT,
         "it has %lld rows in the test and %lld in the reference, and the extra ones enter the softmax",
         (long long)(lines + extra / line), (long long)lines);
     sc_finding_add_holders(h->trial, finding, h->whole->index);
@@ -136,8 +137,8 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
         h->parts.count > 1 && h->largest * (int64_t)h->parts.count >= count && missing >= h->largest / 2 + 1;
     if (repeated && !whole->constant) {
         sc_finding *finding =
-            SC_FIND(trial, SC_PROOF, h->by_value ? "wrong_slice_loaded" : "shards_same_init", whole->name, 1,
-                    SC_PHASE_INIT,
+            SC_FIND(trial, SC_PROOF, h->by_value ? SC_KIND_WRONG_SLICE_LOADED : SC_KIND_SHARDS_SAME_INIT,
+                    whole->name, 1, SC_PHASE_INIT,
                     h->by_value ? "several ranks hold the same slice of it, and %.0f%% of it is on none"
                                 : "its shards are copies of each other, so %.0f%% of it is repeated",
                     100.0 * (double)missing / (double)count);
@@ -149,7 +150,7 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
         report_padding(h, -missing, matters);
     } else if (!h->covered && !whole->constant && !sc_trial_first(trial, SC_PROOF) &&
                trial->verdict->unmatched.count < 8 && another_is_held_instead(h, scratch)) {
-        SC_FIND(trial, SC_PROOF, "wrong_slice_loaded", whole->name, 1, SC_PHASE_INIT,
+        SC_FIND(trial, SC_PROOF, SC_KIND_WRONG_SLICE_LOADED, whole->name, 1, SC_PHASE_INIT,
                 "no rank holds it, and another layer's values are used twice");
     } else {
         list_unmatched(trial, whole->name,
@@ -176,14 +177,14 @@ static void check_values(holding *h, sc_arena *scratch) {
     if (error == 0) return;
     trial->same_start = false;
     int rank = 0;
-    if (sure && sc_copies_gap(scratch, &h->parts, whole, &rank) > 0 && !sc_trial_first(trial, SC_UNMATCHED)) {
-        sc_finding *finding = SC_FIND(trial, SC_PROOF, "replica_init_differs", whole->name, 1, SC_PHASE_INIT,
-                                      "its copies differ between ranks before the first step");
+    if (sure && sc_copies_gap(scratch, &h->parts, whole, &rank) > 0 && !sc_trial_first(trial, SC_NO_MATCH)) {
+        sc_finding *finding = SC_FIND(trial, SC_PROOF, SC_KIND_REPLICA_INIT_DIFFERS, whole->name, 1,
+                                      SC_PHASE_INIT, "its copies differ between ranks before the first step");
         sc_finding_add_rank(trial, finding, h->parts.items[0].piece->record->rank);
         sc_finding_add_rank(trial, finding, rank);
         return;
     }
-    sc_finding *finding = SC_FIND(trial, SC_DIFFERENCE, "init_by_layout", whole->name, 1, SC_PHASE_INIT,
+    sc_finding *finding = SC_FIND(trial, SC_DIFFERENCE, SC_KIND_INIT_BY_LAYOUT, whole->name, 1, SC_PHASE_INIT,
                                   "the runs start from different weights");
     finding->error = error;
     sc_finding_add_holders(trial, finding, whole->index);
@@ -226,7 +227,7 @@ void sc_check_start(sc_trial *trial) {
         }
     const sc_piece *foreign = trial->layout.foreign;
     if (foreign)
-        SC_FIND(trial, SC_SUSPICION, "init_by_layout", foreign->parameter->name, 1, SC_PHASE_INIT,
+        SC_FIND(trial, SC_SUSPICION, SC_KIND_INIT_BY_LAYOUT, foreign->parameter->name, 1, SC_PHASE_INIT,
                 "it starts from the values that the reference gives `%s`",
                 sc_trial_whole(trial, foreign->map.items[0].whole)->name);
     trial->verdict->parameter_coverage = total > 0 ? covered / total : NAN;

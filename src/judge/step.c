@@ -75,7 +75,7 @@ static void note_doubts(sc_trial *trial, int step) {
         if (g->limit > 0) worst = fmax(worst, g->error / g->limit);
     }
     if (!trial->has_twin && worst > 1 && worst < trial->limits.assumed_doubt)
-        SC_FIND(trial, SC_DOUBT, "unexplained", NULL, step, SC_PHASE_GRAD,
+        SC_FIND(trial, SC_IN_DOUBT, SC_KIND_UNEXPLAINED, NULL, step, SC_PHASE_GRAD,
                 "with no twin, a difference of this size may still be rounding")
             ->next =
             "use `shardcheck check`, or record a twin (`--steer --twin 1`) and pass it with `--twin`";
@@ -89,7 +89,7 @@ static bool may_be_the_tests_noise(const sc_failure *failure) {
         return false;
     const sc_finding *cause = sc_trial_first(trial, SC_FAILURE);
     bool vague =
-        sc_equal(cause->kind, "unexplained") || (cause->phase == SC_PHASE_GRAD && !isfinite(cause->factor));
+        (cause->kind == SC_KIND_UNEXPLAINED) || (cause->phase == SC_PHASE_GRAD && !isfinite(cause->factor));
     for (int whole = 0; whole < sc_trial_wholes(trial) && vague; whole++) {
         const sc_gradient *g = &trial->evidence[failure->step].gradients[whole];
         vague = g->copies_gap <= g->copies_limit &&
@@ -103,7 +103,7 @@ static bool may_be_the_tests_noise(const sc_failure *failure) {
 static void ask_for_test_twin(sc_trial *trial, int step) {
     trial->follow_up.test_twin = true;
     if (sc_trial_first(trial, SC_FAILURE)->phase != SC_PHASE_GRAD) return;
-    SC_FIND(trial, SC_DOUBT, "unexplained", NULL, step, SC_PHASE_GRAD,
+    SC_FIND(trial, SC_IN_DOUBT, SC_KIND_UNEXPLAINED, NULL, step, SC_PHASE_GRAD,
             "a few gradients are off by an amount that noisier kernels in the test could cause")
         ->next = "use `shardcheck check`, which then measures the test's own noise";
 }

@@ -42,7 +42,7 @@ void sc_check_token_losses(sc_trial *trial, int step) {
         double gap = sc_diff_error(&diff);
         if (!(gap > SMALLEST_GAP && gap < LARGEST_GAP)) continue;
         sc_finding *finding =
-            SC_FIND(trial, SC_SPLIT, "vocab_loss_local", "loss", step, SC_PHASE_LOSS,
+            SC_FIND(trial, SC_SPLIT, SC_KIND_VOCAB_LOSS_LOCAL, "loss", step, SC_PHASE_LOSS,
                     "ranks that split the vocabulary get different losses for the same tokens");
         finding->error = gap;
         finding->limit = SMALLEST_GAP;

@@ -16,9 +16,9 @@ typedef enum {
     SC_DIFFERENCE, /* the jobs differ */
     SC_SUSPICION,  /* the jobs may differ: it counts only if an invariant failed */
     SC_RANDOM,     /* the same, and only if the forward differs */
-    SC_UNMATCHED,  /* rules out `rounding`, and any failure that it could explain */
+    SC_NO_MATCH,   /* rules out `rounding`, and any failure that it could explain */
     SC_GAP,        /* something was not compared: rules out `rounding` */
-    SC_DOUBT,      /* a failure may be our own doing: rules out `bug` */
+    SC_IN_DOUBT,   /* a failure may be our own doing: rules out `bug` */
     SC_STANDINGS
 } sc_standing;
 
@@ -71,7 +71,8 @@ typedef struct {
 } sc_trial;
 
 /* SC_FIND(trial, standing, kind, tensor, step, phase, what, ...) gives the new finding. */
-#define SC_FIND(trial, standing, ...) sc_verdict_find(sc_trial_stand(trial, standing), SC_BUG, __VA_ARGS__)
+#define SC_FIND(trial, standing, ...)                                                                        \
+    sc_find(&sc_trial_stand(trial, standing)->findings, SC_MISMATCH, __VA_ARGS__)
 sc_verdict *sc_trial_stand(sc_trial *trial, sc_standing standing);
 sc_finding *sc_trial_first(const sc_trial *trial, sc_standing standing); /* NULL if there is none */
 void sc_finding_add_rank(sc_trial *trial, sc_finding *finding, int rank);
@@ -120,7 +121,7 @@ bool sc_check_weights(sc_trial *trial, int step);
 void sc_check_token_losses(sc_trial *trial, int step);
 void sc_check_copies(sc_trial *trial, int step);
 void sc_check_outputs(sc_trial *trial);
-void sc_decide(sc_trial *trial);
+void sc_weigh(sc_trial *trial);
 const char *sc_summary_of(sc_arena *arena, const sc_finding *finding);
 
 #endif

@@ -25,7 +25,7 @@ static void steering_failed(sc_trial *trial, const char *name, int lock_steps) {
     trial->lock_steps = SC_MIN(trial->lock_steps, lock_steps);
     trial->follow_up.unstirred |= trial->test->stir;
     if (sc_trial_first(trial, SC_GAP)) return;
-    SC_FIND(trial, SC_GAP, "unexplained", name, 1, SC_PHASE_INIT,
+    SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, name, 1, SC_PHASE_INIT,
             "while the test ran it could not tell where this weight lies, so the runs were not in lock step")
         ->next = trial->test->stir ? "record all runs again with `--no-thorough`"
                                    : "give this weight starting values that are not all equal";
@@ -163,18 +163,19 @@ static bool kept_old_values(sc_arena *scratch, const sc_trial *trial, const sc_w
 
 static sc_finding *report_update(sc_arena *scratch, sc_trial *trial, const sc_whole *whole, int step,
                                  const weight_reading *reading) {
-    const char *kind = "unexplained", *what = "the same gradient gave another update";
+    sc_kind kind = SC_KIND_UNEXPLAINED;
+    const char *what = "the same gradient gave another update";
     const sc_optimizer_group *group = sc_group_of(whole->first, step - 1);
-    if (group && !sc_is_element_wise(group)) kind = "optimizer_sees_shard";
+    if (group && !sc_is_element_wise(group)) kind = SC_KIND_OPTIMIZER_SEES_SHARD;
     SC_EACH (const sc_part, part, &reading->parts)
         if (kept_old_values(scratch, trial, whole, step, part->piece->record->rank)) {
-            kind = "stale_params";
+            kind = SC_KIND_STALE_PARAMS;
             what = "some of it still has the values from before the step";
         }
     bool is_noise =
-        group && group->draws && !sc_equal(kind, "stale_params") && !reading->diff.non_finite_mismatch;
+        group && group->draws && !(kind == SC_KIND_STALE_PARAMS) && !reading->diff.non_finite_mismatch;
     if (is_noise) {
-        kind = "unexplained";
+        kind = SC_KIND_UNEXPLAINED;
         what = "the optimizer draws random numbers, so its other update proves nothing";
     }
     sc_finding *finding = SC_FIND(trial, is_noise ? SC_GAP : SC_FAILURE, kind, whole->name, step - 1,
@@ -182,7 +183,7 @@ static sc_finding *report_update(sc_arena *scratch, sc_trial *trial, const sc_wh
     double size = reading->update > 0 ? reading->update : sqrt(reading->diff.ref2);
     finding->error = reading->diff.non_finite_mismatch ? INFINITY : sqrt(reading->diff.diff2) / size;
     finding->limit = reading->limit / size;
-    if (sc_equal(kind, "unexplained"))
+    if ((kind == SC_KIND_UNEXPLAINED))
         finding->next = is_noise
                             ? "switch the optimizer's noise off for the check"
                             : "compare the optimizers, and any code that changes this weight between steps";
@@ -215,7 +216,7 @@ bool sc_check_weights(sc_trial *trial, int step) {
     }
     if (first) first->consequences += failures - 1;
     if (!read && step <= 2)
-        SC_FIND(trial, SC_GAP, "unexplained", NULL, step - 1, SC_PHASE_UPDATE,
+        SC_FIND(trial, SC_GAP, SC_KIND_UNEXPLAINED, NULL, step - 1, SC_PHASE_UPDATE,
                 "the weights after this step were not recorded")
             ->next = "let the program run for one more step";
     if (!read && step > 2)
@@ -258,8 +259,8 @@ static void check_weight_copies(sc_trial *trial, const sc_whole *whole, int step
         bool stale = kept_old_values(&scratch, trial, whole, step, rank) ||
                      kept_old_values(&scratch, trial, whole, step, first);
         sc_finding *finding =
-            SC_FIND(trial, SC_SPLIT, stale ? "stale_params" : "unexplained", whole->name, step - 1,
-                    SC_PHASE_UPDATE, "its copies differ between ranks after the step");
+            SC_FIND(trial, SC_SPLIT, stale ? SC_KIND_STALE_PARAMS : SC_KIND_UNEXPLAINED, whole->name,
+                    step - 1, SC_PHASE_UPDATE, "its copies differ between ranks after the step");
         finding->error = gap / size;
         sc_finding_add_rank(trial, finding, first);
         sc_finding_add_rank(trial, finding, rank);
@@ -272,9 +273,9 @@ static void check_gradient_copies(sc_trial *trial, const sc_whole *whole, int st
     /* The test may be another job, so the limit follows its own gradient's size. */
     double size = sqrt(sc_diff_test2(&gradient->diff)), limit = gradient->copies_limit / gradient->size;
     if (trial->maybe_unreduced || !gradient->telling || !(gradient->copies_gap > limit * size)) return;
-    const char *kind =
-        trial->evidence[step].data_groups > 1 ? "dp_grad_not_synced" : "replicated_grad_not_reduced";
-    if (sc_is_tied_across_stages(trial, whole->index)) kind = "tied_grad_not_synced";
+    sc_kind kind = trial->evidence[step].data_groups > 1 ? SC_KIND_DP_GRAD_NOT_SYNCED
+                                                         : SC_KIND_REPLICATED_GRAD_NOT_REDUCED;
+    if (sc_is_tied_across_stages(trial, whole->index)) kind = SC_KIND_TIED_GRAD_NOT_SYNCED;
     sc_finding *finding = SC_FIND(trial, SC_SPLIT, kind, whole->name, step, SC_PHASE_GRAD,
                                   "the ranks' copies of its gradient disagree");
     finding->error = gradient->copies_gap / size;
@@ -283,7 +284,7 @@ static void check_gradient_copies(sc_trial *trial, const sc_whole *whole, int st
 }
 
 void sc_check_copies(sc_trial *trial, int step) {
-    if (step > trial->sound_steps || sc_trial_first(trial, SC_DOUBT)) return;
+    if (step > trial->sound_steps || sc_trial_first(trial, SC_IN_DOUBT)) return;
     for (int gradients = step == 1; gradients < (step > trial->steps ? 1 : 2); gradients++)
         for (int index = sc_trial_wholes(trial); index-- > 0 && !sc_trial_first(trial, SC_SPLIT);) {
             const sc_whole *whole = sc_trial_whole(trial, index);

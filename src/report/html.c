@@ -39,7 +39,8 @@ static void add_findings(sc_text *out, const sc_verdict *verdict, bool set_up, c
             sc_text_printf(out, "<h2>%s</h2>\n<table><tr><th>Class<th>What was seen<th>Next</tr>\n", heading);
         sc_text_printf(out, "<tr><td>%s<td>%s<div class=\"soft\">%s; %s. %s</div><td>%s</tr>\n",
                        sc_html_badge(arena, finding->answer), sc_html_prose(arena, finding->what),
-                       code(arena, finding->kind), sc_html_prose(arena, sc_finding_place(arena, finding)),
+                       code(arena, sc_kind_name(finding->kind)),
+                       sc_html_prose(arena, sc_finding_place(arena, finding)),
                        sc_finding_numbers(arena, finding), sc_html_prose(arena, finding->next));
     }
     if (count) sc_text_add(out, "</table>\n");

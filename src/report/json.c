@@ -23,7 +23,7 @@ static void put_strings(sc_text *out, const char *key, const sc_strings *strings
 static void put_finding(sc_text *out, const sc_finding *finding) {
     sc_json_open(out, NULL, '{');
     sc_json_put_string(out, "class", sc_answer_name(finding->answer));
-    sc_json_put_string(out, "kind", finding->kind);
+    sc_json_put_string(out, "kind", sc_kind_name(finding->kind));
     sc_json_put_string(out, "tensor", finding->tensor);
     sc_json_put_integer(out, "step", finding->step);
     sc_json_put_string(out, "phase", sc_phase_name(finding->phase));

@@ -63,7 +63,8 @@ static void other_findings(const screen *to, const sc_verdict *verdict) {
         row(to,
             sc_format(arena, "also %s",
                       finding->answer == SC_INCONCLUSIVE ? "" : sc_answer_name(finding->answer)),
-            sc_format(arena, "%s (%s; %s)", finding->what, finding->kind, sc_finding_place(arena, finding)));
+            sc_format(arena, "%s (%s; %s)", finding->what, sc_kind_name(finding->kind),
+                      sc_finding_place(arena, finding)));
         if (finding->next && !sc_equal(finding->next, finding[-1].next))
             row(to, "", sc_format(arena, "next: %s", finding->next));
     }

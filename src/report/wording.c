@@ -92,7 +92,8 @@ sc_report_rows sc_evidence_rows(sc_arena *arena, const sc_verdict *verdict) {
         if (!strstr(verdict->summary, first->what)) add_row(arena, &rows, "seen", first->what);
         add_row(arena, &rows, "where", sc_finding_place(arena, first));
         add_row(arena, &rows, "kind",
-                *numbers ? sc_format(arena, "%s (%s)", first->kind, numbers) : first->kind);
+                *numbers ? sc_format(arena, "%s (%s)", sc_kind_name(first->kind), numbers)
+                         : sc_kind_name(first->kind));
         if (first->consequences)
             add_row(arena, &rows, "knock-on",
                     sc_format(arena, "%d later difference%s from it", first->consequences,

@@ -1,8 +1,14 @@
-/* The kinds of finding. docs/findings.md explains each one. */
+/* The kinds of finding. kind_table.h lists them. */
 #ifndef SC_VERDICT_KINDS_H
 #define SC_VERDICT_KINDS_H
 
-/* The usual next step for a kind. An unknown one gets that of `unexplained`. */
-const char *sc_kind_advice(const char *kind);
+typedef enum {
+#define SC_KIND(constant, name, advice) SC_KIND_##constant,
+#include "verdict/kind_table.h"
+#undef SC_KIND
+} sc_kind;
+
+const char *sc_kind_name(sc_kind kind);
+const char *sc_kind_advice(sc_kind kind);
 
 #endif

@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "base/text.h"
-#include "verdict/kinds.h"
 
 sc_verdict *sc_verdict_new(const char *evidence) {
     sc_arena arena = {0};
@@ -12,6 +11,7 @@ sc_verdict *sc_verdict_new(const char *evidence) {
                             .answer = SC_INCONCLUSIVE,
                             .summary = "",
                             .evidence = evidence,
+                            .findings.arena = &verdict->arena,
                             .parameter_coverage = NAN};
     return verdict;
 }
@@ -22,24 +22,13 @@ void sc_verdict_free(sc_verdict *verdict) {
     sc_arena_free(&verdict->arena);
 }
 
-sc_finding *sc_verdict_find(sc_verdict *verdict, sc_answer answer, const char *kind, const char *tensor,
-                            int64_t step, sc_phase phase, const char *what, ...) {
-    sc_arena *arena = &verdict->arena;
-    sc_finding finding = {.answer = answer,
-                          .kind = kind,
-                          .tensor = sc_strdup(arena, tensor),
-                          .step = step,
-                          .phase = phase,
-                          .error = NAN,
-                          .limit = NAN,
-                          .factor = NAN,
-                          .next = sc_kind_advice(kind)};
-    va_list arguments;
-    va_start(arguments, what);
-    finding.what = sc_vformat(arena, what, arguments);
-    va_end(arguments);
-    SC_PUSH(arena, &verdict->findings, finding);
-    return &verdict->findings.items[verdict->findings.count - 1];
+sc_decision sc_verdict_decide(sc_verdict *verdict, bool complete) {
+    SC_EACH (const sc_finding, finding, &verdict->findings)
+        if (finding->effect == SC_NOTE) sc_verdict_note(verdict, "%s", finding->what);
+    sc_decision decision = sc_decide(&verdict->findings, complete);
+    verdict->answer = decision.answer;
+    verdict->findings = decision.findings;
+    return decision;
 }
 
 void sc_verdict_fact(sc_verdict *verdict, const char *label, const char *text, ...) {
@@ -66,10 +55,4 @@ const char *sc_answer_name(sc_answer answer) {
                                         [SC_SETUP] = "setup",
                                         [SC_INCONCLUSIVE] = "inconclusive"};
     return names[answer];
-}
-
-const char *sc_phase_name(sc_phase phase) {
-    static const char *const names[] = {"init",     "input", "forward", "loss",
-                                        "backward", "grad",  "norm",    "update"};
-    return names[phase];
 }

@@ -2,33 +2,7 @@
 #ifndef SC_VERDICT_VERDICT_H
 #define SC_VERDICT_VERDICT_H
 
-#include "base/file.h"
-
-typedef enum {
-    SC_PHASE_INIT,
-    SC_PHASE_INPUT,
-    SC_PHASE_FORWARD,
-    SC_PHASE_LOSS,
-    SC_PHASE_BACKWARD,
-    SC_PHASE_GRAD,
-    SC_PHASE_NORM,
-    SC_PHASE_UPDATE
-} sc_phase;
-
-typedef SC_VEC(int) sc_ranks;
-
-typedef struct {
-    sc_answer answer;   /* its class */
-    const char *kind;   /* an id from judge/kinds.c */
-    const char *tensor; /* in the reference's names; NULL where there is none */
-    int64_t step;
-    sc_phase phase;
-    sc_ranks ranks;
-    double error, limit, factor; /* NaN where they do not apply */
-    const char *what;            /* what was seen, as a clause */
-    const char *next;            /* what to do about it */
-    int consequences;            /* later failures that follow from it */
-} sc_finding;
+#include "verdict/decide.h"
 
 typedef struct {
     const char *label, *text;
@@ -67,13 +41,13 @@ struct sc_verdict {
     sc_arena arena; /* owns everything below */
     sc_answer answer;
     const char *summary;
-    const char *evidence;        /* "tensors", "sketches" or "logs" */
-    const char *ref, *test;      /* what was compared: commands or paths */
-    SC_VEC(sc_finding) findings; /* the first cause comes first */
-    SC_VEC(sc_fact) facts;       /* the evidence, a line each */
-    sc_strings notes;            /* what was not compared, and what weakens the evidence */
-    const char *next;            /* the next step where no finding gives one */
-    double parameter_coverage;   /* 0 to 1; NaN where there are no parameters to cover */
+    const char *evidence;      /* "tensors", "sketches" or "logs" */
+    const char *ref, *test;    /* what was compared: commands or paths */
+    sc_findings findings;      /* the first cause comes first */
+    SC_VEC(sc_fact) facts;     /* the evidence, a line each */
+    sc_strings notes;          /* what was not compared, and what weakens the evidence */
+    const char *next;          /* the next step where no finding gives one */
+    double parameter_coverage; /* 0 to 1; NaN where there are no parameters to cover */
     sc_strings unmatched;
     SC_VEC(sc_reading) readings;
     SC_VEC(sc_curve_point) curve;
@@ -85,15 +59,11 @@ struct sc_verdict {
 
 sc_verdict *sc_verdict_new(const char *evidence); /* under sc_guard() */
 
-/* Appends a finding with no numbers yet and its kind's usual next step. The pointer holds until the next one.
- */
-SC_PRINTF(7, 8)
-sc_finding *sc_verdict_find(sc_verdict *verdict, sc_answer answer, const char *kind, const char *tensor,
-                            int64_t step, sc_phase phase, const char *what, ...);
+/* Replaces the verdict's findings with those that count, and sets its answer: see sc_decide(). */
+sc_decision sc_verdict_decide(sc_verdict *verdict, bool complete);
 SC_PRINTF(3, 4) void sc_verdict_fact(sc_verdict *verdict, const char *label, const char *text, ...);
 SC_PRINTF(2, 3) void sc_verdict_note(sc_verdict *verdict, const char *text, ...); /* repeats are dropped */
 
 const char *sc_answer_name(sc_answer answer);
-const char *sc_phase_name(sc_phase phase);
 
 #endif

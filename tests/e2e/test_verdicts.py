@@ -94,7 +94,7 @@ def test_a_run_resumes_where_it_stopped(tmp_path):
 
 
 def test_the_manual_explains_every_kind():
-    kinds = set(re.findall(r'^    \{"(\w+)",', (ROOT / "src/verdict/kinds.c").read_text(), re.MULTILINE))
+    kinds = set(re.findall(r'\w, "(\w+)",', (ROOT / "src/verdict/kind_table.h").read_text()))
     rows = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE))
     assert len(kinds) > 46 and kinds <= rows
 

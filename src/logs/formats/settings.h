@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "logs/formats/value.h"
+#include "verdict/kinds.h"
 
 typedef enum {
     SC_ACTS_UNKNOWN,
@@ -15,12 +16,12 @@ typedef enum {
     SC_ACTS_SCHEDULE, /* through the learning rate alone */
     SC_ACTS_SOURCE,   /* names where the weights or data come from; two names may hold the same */
     SC_ACTS_DERIVED   /* judged through another setting */
-} sc_effect;
+} sc_setting_effect;
 
 typedef struct {
     const char *name; /* NULL: as it was asked for */
-    sc_effect effect;
-    const char *kind;    /* of the finding; NULL for `hidden_default` */
+    sc_setting_effect effect;
+    sc_kind kind;        /* of the finding; `hidden_default` if left out */
     const char *aliases; /* in other programs, each with a space after it */
 } sc_known_setting;
 

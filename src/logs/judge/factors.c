@@ -75,11 +75,11 @@ static bool find_loss_factor(sc_arena *arena, const sc_log_series *series, sc_lo
                  name_factor(first, 2e-4 + loss.first->loss.slack / fabs(loss.first->loss.ref)).size;
     if (!name.size || name.root || !(steady || exact)) return false;
     if (sc_pair_finite(norm) && steady && fabs(sc_norm_ratio(series) - 1) < 0.03)
-        *out = sc_log_sign_at(arena, SC_SETUP, "logged_value_differs", loss.first, SC_PHASE_LOSS,
+        *out = sc_log_sign_at(arena, SC_SETUP, SC_KIND_LOGGED_VALUE_DIFFERS, loss.first, SC_PHASE_LOSS,
                               "the logged loss is %s times the reference's, while the gradient norms agree",
                               factor_text(arena, name));
     else
-        *out = sc_log_sign_at(arena, SC_BUG, "loss_not_divided", loss.first, SC_PHASE_LOSS,
+        *out = sc_log_sign_at(arena, SC_BUG, SC_KIND_LOSS_NOT_DIVIDED, loss.first, SC_PHASE_LOSS,
                               "the loss is %s times the reference's from step %" PRId64 " on",
                               factor_text(arena, name), loss.first->step);
     if (out->finding.answer == SC_BUG && !sc_pair_finite(norm))
@@ -100,7 +100,7 @@ static bool find_loss_offset(sc_arena *arena, const sc_log_series *series, const
     if (sc_log_setting_number(series->ref, "padded_vocab_size", 0) !=
         sc_log_setting_number(series->test, "padded_vocab_size", 0))
         return false;
-    *out = sc_log_sign_at(arena, SC_BUG, "vocab_loss_local", first, SC_PHASE_LOSS,
+    *out = sc_log_sign_at(arena, SC_BUG, SC_KIND_VOCAB_LOSS_LOCAL, first, SC_PHASE_LOSS,
                           "the loss is %s by ln %d from step %" PRId64
                           " on, as if the softmax had %s%d times the entries",
                           gap > 0 ? "higher" : "lower", size, first->step, gap > 0 ? "" : "1/", size);
@@ -123,7 +123,7 @@ static bool find_share_of_loss(sc_arena *arena, const sc_log_series *series, sc_
     bool far = fmax(first, loss.median) < 0.75 || fmin(first, loss.median) > 1 / 0.75;
     if (!far || fabs(norm.median - 1) + norm.spread > 0.01 || !norm_moves(series, norm.first)) return false;
     *out = sc_log_sign_at(
-        arena, SC_SETUP, "logged_value_differs", loss.first, SC_PHASE_LOSS,
+        arena, SC_SETUP, SC_KIND_LOGGED_VALUE_DIFFERS, loss.first, SC_PHASE_LOSS,
         "the logged loss is about %.2g times the reference's, while the gradient norms agree", loss.median);
     out->finding.factor = loss.median;
     return true;
@@ -151,10 +151,10 @@ static bool find_norm_factor(sc_arena *arena, const sc_log_series *series, const
     bool vast = fmax(factor, 1 / factor) > 16 && norm.spread < 0.75 &&
                 fabs(first_ratios(series, false, FIRST_RATIOS).median - 1) < 0.03;
     if (!name.size && !vast) return false;
-    const char *kind = !name.root     ? "grad_wrong_divisor"
-                       : name.inverse ? "grad_norm_partial"
-                                      : "grad_norm_counts_replicas";
-    *out = sc_log_sign_at(arena, SC_BUG, name.size ? kind : "grad_wrong_divisor", first,
+    sc_kind kind = !name.root     ? SC_KIND_GRAD_WRONG_DIVISOR
+                   : name.inverse ? SC_KIND_GRAD_NORM_PARTIAL
+                                  : SC_KIND_GRAD_NORM_COUNTS_REPLICAS;
+    *out = sc_log_sign_at(arena, SC_BUG, name.size ? kind : SC_KIND_GRAD_WRONG_DIVISOR, first,
                           name.size && name.root ? SC_PHASE_NORM : SC_PHASE_GRAD,
                           "the gradient norm is %s times the reference's from step %" PRId64 " on",
                           name.size ? factor_text(arena, name) : sc_format(arena, "about %.3g", factor),

@@ -20,12 +20,12 @@ typedef struct {
     bool same_start, rate_explained;
 } comparison;
 
-static SC_PRINTF(5, 6) sc_log_cause *add_cause(comparison *c, const char *kind, sc_phase phase,
-                                               const char *next, const char *what, ...) {
+static SC_PRINTF(5, 6) sc_log_cause *add_cause(comparison *c, sc_kind kind, sc_phase phase, const char *next,
+                                               const char *what, ...) {
     va_list arguments;
     va_start(arguments, what);
     sc_finding finding = {.answer = SC_SETUP,
-                          .kind = kind ? kind : "hidden_default",
+                          .kind = kind ? kind : SC_KIND_HIDDEN_DEFAULT,
                           .step = c->series->resumed ? c->series->points[0].step : 1,
                           .phase = phase,
                           .error = NAN,
@@ -89,7 +89,8 @@ static bool started_afresh(const sc_log *log) {
 
 static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log_setting *test) {
     sc_known_setting known = sc_setting_known((sc_bytes){ref->name, strlen(ref->name)});
-    bool is_seed = sc_ends_with(ref->name, "seed"), is_input = known.kind != NULL;
+    bool is_seed = sc_ends_with(ref->name, "seed"),
+         is_input = known.kind && known.kind != SC_KIND_HIDDEN_DEFAULT;
     switch (known.effect) {
     case SC_ACTS_LAYOUT:
         if (c->layout_count++ < MOST_LISTED) list_difference(&c->layout, ref, test);
@@ -161,7 +162,7 @@ static void compare_padding(comparison *c) {
     c->setup.padding_gap = log(test / ref);
     const char *next = ref < test ? padding_remedy(c, c->ref, c->test) : padding_remedy(c, c->test, c->ref);
     add_cause(
-        c, "vocab_padding", SC_PHASE_INIT, next,
+        c, SC_KIND_VOCAB_PADDING, SC_PHASE_INIT, next,
         "the vocabulary is padded to %.0f rows in the reference and %.0f in the test, so they are two models",
         ref, test)
         ->redraw = true;
@@ -170,7 +171,7 @@ static void compare_padding(comparison *c) {
 static void compare_precision(comparison *c) {
     const sc_log_precision *ref = sc_precision_of(c->ref), *test = sc_precision_of(c->test);
     if (ref && test && ref != test)
-        add_cause(c, "precision_flags", SC_PHASE_FORWARD, NULL,
+        add_cause(c, SC_KIND_PRECISION_FLAGS, SC_PHASE_FORWARD, NULL,
                   "the reference computes in %s and the test in %s", ref->name, test->name);
 }
 
@@ -181,15 +182,15 @@ static void compare_rates(comparison *c) {
     if (at && !c->rate_explained) {
         const char *next = settings ? "give both runs the same schedule" : NULL;
         sc_log_cause *cause = add_cause(
-            c, settings ? NULL : "lr_schedule_by_world", SC_PHASE_UPDATE, next,
+            c, settings ? SC_KIND_HIDDEN_DEFAULT : SC_KIND_LR_SCHEDULE_BY_WORLD, SC_PHASE_UPDATE, next,
             "the learning rate at step %" PRId64 " is %.4g in the reference and %.4g in the test%s", at->step,
             series->rate.ref, series->rate.test, settings ? sc_format(c->arena, " (%s)", settings) : "");
         cause->finding.step = at->step;
         /* It may have differed since the line before. */
         cause->moment = sc_moment(at == series->points ? 2 : SC_MAX((at - 1)->age + 1, 2), false);
     } else if (settings && !series->rate.compared) {
-        add_cause(c, NULL, SC_PHASE_UPDATE, "give both runs the same schedule", "the schedule differs (%s)",
-                  settings)
+        add_cause(c, SC_KIND_HIDDEN_DEFAULT, SC_PHASE_UPDATE, "give both runs the same schedule",
+                  "the schedule differs (%s)", settings)
             ->if_parted = true;
     }
 }
@@ -241,7 +242,7 @@ static void compare_initialisation(comparison *c) {
                "from other weights";
     if (!what || (removed(c, "init_by_layout") && !differs(c, "use_cpu_initialization"))) return;
     if (!any_differs(c, stages) && !differs(c, "expert_model_parallel_size") && is_megatron(c)) next = on_cpu;
-    add_cause(c, "init_by_layout", SC_PHASE_INIT, next, "%s", what)->redraw = true;
+    add_cause(c, SC_KIND_INIT_BY_LAYOUT, SC_PHASE_INIT, next, "%s", what)->redraw = true;
 }
 
 static bool first_losses_match(const sc_log_series *series) {
@@ -272,13 +273,13 @@ static void compare_streams(comparison *c) {
         !differs(c, "attention_dropout") && !removed(c, "dropout_streams")) {
         const char *next = is_megatron(c) ? "run both with `--hidden-dropout 0 --attention-dropout 0`"
                                           : "set dropout to 0 in both runs";
-        add_cause(c, "dropout_streams", SC_PHASE_FORWARD, next,
+        add_cause(c, SC_KIND_DROPOUT_STREAMS, SC_PHASE_FORWARD, next,
                   "dropout is %g, and each layout draws other masks", rate)
             ->redraw = true;
     }
     bool batches_split = differs(c, "data_parallel_size") || differs(c, "micro_batch_size");
     if (batches_split && !c->same_start && sc_equal(sc_log_setting_text(c->ref, "dataloader_type"), "cyclic"))
-        add_cause(c, "data_order", SC_PHASE_INPUT, "run both with `--dataloader-type single`",
+        add_cause(c, SC_KIND_DATA_ORDER, SC_PHASE_INPUT, "run both with `--dataloader-type single`",
                   "the cyclic loader deals samples by rank, so each layout sees other batches")
             ->redraw = true;
     bool uneven =

@@ -18,12 +18,12 @@ typedef struct {
     sc_log_signs signs;
 } search;
 
-sc_log_sign sc_log_sign_at(sc_arena *arena, sc_answer answer, const char *kind, const sc_log_point *point,
+sc_log_sign sc_log_sign_at(sc_arena *arena, sc_answer answer, sc_kind kind, const sc_log_point *point,
                            sc_phase phase, const char *what, ...) {
     va_list arguments;
     va_start(arguments, what);
     sc_finding finding = {.answer = answer,
-                          .kind = kind ? kind : "unexplained",
+                          .kind = kind,
                           .step = point->step,
                           .phase = phase,
                           .error = NAN,
@@ -76,10 +76,10 @@ static size_t find_not_finite(search *s, size_t *in_line) {
         sc_phase phase = loss ? SC_PHASE_LOSS : SC_PHASE_GRAD;
         sc_log_sign sign =
             ref && test
-                ? sc_log_sign_at(s->arena, SC_INCONCLUSIVE, NULL, point, phase,
+                ? sc_log_sign_at(s->arena, SC_INCONCLUSIVE, SC_KIND_UNEXPLAINED, point, phase,
                                  "the %s is NaN or infinite in both runs at step %" PRId64, quantity,
                                  point->step)
-                : sc_log_sign_at(s->arena, SC_BUG, NULL, point, phase,
+                : sc_log_sign_at(s->arena, SC_BUG, SC_KIND_UNEXPLAINED, point, phase,
                                  "the %s's %s is NaN or infinite at step %" PRId64 ", and the %s's is not",
                                  test ? "test" : "reference", quantity, point->step,
                                  test ? "reference" : "test");
@@ -168,7 +168,7 @@ static sc_log_sign loss_sign(const search *s, const history *past, const sc_log_
             ? ", after a clean start: more than healthy runs drift"
             : sc_format(s->arena, ", after agreeing within %.1e", fmax(past->widest_gap, point->loss.slack));
     sc_log_sign sign =
-        sc_log_sign_at(s->arena, SC_INCONCLUSIVE, NULL, point, SC_PHASE_LOSS,
+        sc_log_sign_at(s->arena, SC_INCONCLUSIVE, SC_KIND_UNEXPLAINED, point, SC_PHASE_LOSS,
                        "the loss %s %+.3g at step %" PRId64 "%s", how, gap, point->step, after);
     sign.finding.error = fabs(gap);
     sign.finding.limit = limit + point->loss.slack;
@@ -178,7 +178,7 @@ static sc_log_sign loss_sign(const search *s, const history *past, const sc_log_
 static sc_log_sign norm_sign(const search *s, const sc_log_point *point, double limit) {
     double factor = point->norm.test / point->norm.ref;
     sc_log_sign sign =
-        sc_log_sign_at(s->arena, SC_INCONCLUSIVE, NULL, point, SC_PHASE_GRAD,
+        sc_log_sign_at(s->arena, SC_INCONCLUSIVE, SC_KIND_UNEXPLAINED, point, SC_PHASE_GRAD,
                        "the gradient norm is %.6g at step %" PRId64 ", and the reference's is %.6g",
                        point->norm.test, point->step, point->norm.ref);
     sign.finding.error = fabs(factor - 1);
@@ -250,7 +250,7 @@ static void find_drift(search *s, size_t end, bool norms) {
         limit = 3 * sc_healthy_gap(s->limits, last->age) + s->limits->loss;
     if (fabs(gaps) - slack <= limit * count) return;
     sc_log_sign sign = sc_log_sign_at(
-        s->arena, SC_INCONCLUSIVE, NULL, start, norms ? SC_PHASE_GRAD : SC_PHASE_LOSS,
+        s->arena, SC_INCONCLUSIVE, SC_KIND_UNEXPLAINED, start, norms ? SC_PHASE_GRAD : SC_PHASE_LOSS,
         "after a clean start the %s drifts one way: it is %.3g %s on average over steps %" PRId64
         " to %" PRId64,
         norms ? "gradient norm" : "loss", fabs(gaps) / count, gaps > 0 ? "higher" : "lower", start->step,
@@ -275,7 +275,7 @@ static void find_steady_bias(search *s, size_t end) {
     }
     if (!(most - least <= fabs(most + least) / 8)) return;
     sc_log_sign sign =
-        sc_log_sign_at(s->arena, SC_INCONCLUSIVE, NULL, s->series->points, SC_PHASE_GRAD,
+        sc_log_sign_at(s->arena, SC_INCONCLUSIVE, SC_KIND_UNEXPLAINED, s->series->points, SC_PHASE_GRAD,
                        "the gradient norm is steadily %.4g times the reference's", 1 + (least + most) / 2);
     sign.finding.factor = 1 + (least + most) / 2;
     SC_PUSH(s->arena, &s->signs, sign);
@@ -290,10 +290,11 @@ static void find_skips(search *s) {
     bool explains = s->signs.count && s->signs.items[0].finding.answer != SC_BUG &&
                     s->signs.items[0].finding.step >= point->step;
     if (!explains && point->age > EARLY && more <= 2 * fewer + 3) return;
-    sc_log_sign sign = sc_log_sign_at(s->arena, SC_INCONCLUSIVE, "loss_scale_skip", point, SC_PHASE_UPDATE,
-                                      "the runs skip different steps from step %" PRId64 " on (%" PRId64
-                                      " in the reference, %" PRId64 " in the test), so they fall out of line",
-                                      point->step, series->ref_skips, series->test_skips);
+    sc_log_sign sign =
+        sc_log_sign_at(s->arena, SC_INCONCLUSIVE, SC_KIND_LOSS_SCALE_SKIP, point, SC_PHASE_UPDATE,
+                       "the runs skip different steps from step %" PRId64 " on (%" PRId64
+                       " in the reference, %" PRId64 " in the test), so they fall out of line",
+                       point->step, series->ref_skips, series->test_skips);
     sign.finding.consequences = explains;
     if (explains)
         s->signs.items[0] = sign;

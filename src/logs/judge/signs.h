@@ -20,9 +20,9 @@ typedef SC_VEC(sc_log_sign) sc_log_signs;
 /* The gravest first. None: the logs agree. */
 sc_log_signs sc_find_log_signs(sc_arena *arena, const sc_log_series *series, const sc_log_limits *limits);
 
-/* A sign with no numbers yet. A NULL `kind` is `unexplained`. */
+/* A sign with no numbers yet. */
 SC_PRINTF(6, 7)
-sc_log_sign sc_log_sign_at(sc_arena *arena, sc_answer answer, const char *kind, const sc_log_point *point,
+sc_log_sign sc_log_sign_at(sc_arena *arena, sc_answer answer, sc_kind kind, const sc_log_point *point,
                            sc_phase phase, const char *what, ...);
 /* A constant factor on the loss or the norm, or a constant ln N on the loss. */
 bool sc_find_log_factor(sc_arena *arena, const sc_log_series *series, const sc_log_limits *limits,

@@ -85,8 +85,8 @@ static void add_crash(sc_verdict *verdict, const sc_log_case *logs, const sc_log
     }
     bool nan = strstr(log->crash, "NaN") || strstr(log->crash, " nan") || strstr(log->crash, " Inf ");
     sc_log_sign sign = sc_log_sign_at(
-        &verdict->arena, nan && !logs->setup.causes.count ? SC_BUG : SC_INCONCLUSIVE, NULL, last,
-        SC_PHASE_UPDATE, "the %s crashed after step %" PRId64 ": %s", side, last->step, log->crash);
+        &verdict->arena, nan && !logs->setup.causes.count ? SC_BUG : SC_INCONCLUSIVE, SC_KIND_UNEXPLAINED,
+        last, SC_PHASE_UPDATE, "the %s crashed after step %" PRId64 ": %s", side, last->step, log->crash);
     sign.finding.next =
         nan ? next_step(&verdict->arena, logs, &sign) : "fix that error, and run the job again";
     SC_PUSH(&verdict->arena, &verdict->findings, sign.finding);
@@ -98,8 +98,8 @@ static void add_too_little(sc_verdict *verdict, const sc_log_series *series) {
                        : series->means_apart
                            ? "the logged losses are means over different steps, so none could be compared"
                            : "no step has a loss in both logs: the steps were skipped";
-    sc_verdict_find(verdict, SC_INCONCLUSIVE, "unexplained", NULL, series->points[0].step, SC_PHASE_LOSS,
-                    "%s", what)
+    sc_find(&verdict->findings, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, NULL, series->points[0].step,
+            SC_PHASE_LOSS, "%s", what)
         ->next = "log every step of both runs, for at least three steps that are not skipped";
 }
 

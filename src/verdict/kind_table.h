@@ -1,0 +1,101 @@
+/* Every kind of finding, as SC_KIND(CONSTANT, its name in reports, its usual next step).
+ * docs/findings.md explains each one. */
+
+/* Any answer */
+SC_KIND(UNEXPLAINED, "unexplained",
+        "read the code that computes this tensor, and compare it with the reference's")
+SC_KIND(ZERO_GRADIENT, "zero_gradient",
+        "check with starting weights, data and a precision that give gradients")
+
+/* Bugs */
+SC_KIND(REPLICA_INIT_DIFFERS, "replica_init_differs",
+        "seed all replicas alike, or broadcast the weights before the first step")
+SC_KIND(SHARDS_SAME_INIT, "shards_same_init",
+        "draw the whole tensor and slice it, or give each shard its own seed")
+SC_KIND(
+    FUSED_WEIGHT_SPLIT_WRONG, "fused_weight_split_wrong",
+    "split each part of the fused weight (Q, K, V, or gate and up) by itself, then join the rank's pieces")
+SC_KIND(WRONG_SLICE_LOADED, "wrong_slice_loaded",
+        "add the rank's offset where this weight is sliced or loaded")
+SC_KIND(BATCH_WRONG_RANK, "batch_wrong_rank",
+        "index the sampler by the data-parallel rank, not by another one")
+SC_KIND(BIAS_ADDED_N_TIMES, "bias_added_n_times", "add the bias once, after the sum over ranks")
+SC_KIND(OUTPUT_NOT_REDUCED, "output_not_reduced",
+        "sum this output over the ranks (all-reduce or reduce-scatter) before it is used")
+SC_KIND(OUTPUT_REDUCED_TWICE, "output_reduced_twice", "remove the second sum over ranks from this output")
+SC_KIND(EMBEDDING_MASK_EDGE, "embedding_mask_edge",
+        "check the bounds of the mask that picks this rank's part of the vocabulary")
+SC_KIND(LOCAL_HEAD_INDEX, "local_head_index",
+        "index per-head values by the global head number: add the rank's offset")
+SC_KIND(POSITION_OFFSET_MISSING, "position_offset_missing", "give each sequence shard its true positions")
+SC_KIND(CP_KEYS_DROPPED, "cp_keys_dropped",
+        "check the key mask and the sequence length at the borders of the sequence shards")
+SC_KIND(EXCHANGE_WRONG_AXIS, "exchange_wrong_axis",
+        "check the axis of the gather, scatter or all-to-all, and the reshape after it")
+SC_KIND(FP8_SCALE_NOT_SHARED, "fp8_scale_not_shared",
+        "share one quantisation scale between the ranks, or send each shard's scale with it")
+SC_KIND(DROPOUT_SEED_WRONG_GROUP, "dropout_seed_wrong_group",
+        "use one dropout stream where an activation is replicated, and one for each rank where it is split")
+SC_KIND(LABEL_SHIFT_AFTER_SPLIT, "label_shift_after_split", "shift the labels before the sequence is cut")
+SC_KIND(VOCAB_LOSS_LOCAL, "vocab_loss_local",
+        "take the maximum, the sums and the vocabulary size of the loss over all ranks")
+SC_KIND(MEAN_OF_MEANS, "mean_of_means",
+        "sum the token losses, and divide by the count of unmasked tokens in the whole step")
+SC_KIND(LOSS_NOT_DIVIDED, "loss_not_divided", "divide each micro-batch's loss by the number of micro-batches")
+SC_KIND(INPUT_GRAD_NOT_REDUCED, "input_grad_not_reduced",
+        "sum the gradient of this layer's input over the ranks in backward")
+SC_KIND(GRAD_REDUCED_TWICE, "grad_reduced_twice",
+        "remove the sum over ranks from this backward: the gradient is already whole")
+SC_KIND(BACKWARD_WRONG_SHARD, "backward_wrong_shard",
+        "check which shard this module's backward reads, and which slice it returns")
+SC_KIND(RECOMPUTE_MISMATCH, "recompute_mismatch",
+        "restore the random state and the precision mode before recomputing")
+SC_KIND(STAGE_GRAD_RESCALED, "stage_grad_rescaled",
+        "scale the loss once, on the last stage, and pass gradients on unchanged")
+SC_KIND(REPLICATED_GRAD_NOT_REDUCED, "replicated_grad_not_reduced",
+        "sum this weight's gradient over the ranks that each see part of the tokens or heads")
+SC_KIND(TIED_GRAD_NOT_SYNCED, "tied_grad_not_synced",
+        "sum the gradients of the tied copies before the optimizer step")
+SC_KIND(DP_GRAD_NOT_SYNCED, "dp_grad_not_synced",
+        "average the gradients over the data-parallel ranks after the last micro-batch")
+SC_KIND(GRAD_WRONG_DIVISOR, "grad_wrong_divisor",
+        "check the divisor of the gradient reduction: sum or mean, and over which group")
+SC_KIND(EXPERT_GRAD_SCALE, "expert_grad_scale", "divide expert gradients by the full data-parallel size")
+SC_KIND(AUX_LOSS_SCALE, "aux_loss_scale", "weight the auxiliary loss by the global token count")
+SC_KIND(ACCUMULATION_LOST, "accumulation_lost",
+        "clear the gradients once per optimizer step, no more and no less")
+SC_KIND(BUFFER_RACE, "buffer_race", "wait for the overlapped reduction before its buffer is reused")
+SC_KIND(GRAD_NORM_PARTIAL, "grad_norm_partial",
+        "sum the squared norm over all shards and stages before clipping")
+SC_KIND(GRAD_NORM_COUNTS_REPLICAS, "grad_norm_counts_replicas",
+        "count each replicated weight once in the clipping norm")
+SC_KIND(CLIP_ON_ONE_RANK, "clip_on_one_rank", "apply the clipping factor to every copy of every weight")
+SC_KIND(STALE_PARAMS, "stale_params", "gather the updated weights on every rank before the next forward")
+SC_KIND(OVERFLOW_SKIP_NOT_SHARED, "overflow_skip_not_shared",
+        "share the overflow flag, so that all ranks skip a step together")
+SC_KIND(OPTIMIZER_SEES_SHARD, "optimizer_sees_shard",
+        "give the optimizer's rule the whole matrix, or reduce its statistics over the shards")
+
+/* Set-up differences */
+SC_KIND(
+    VOCAB_PADDING, "vocab_padding",
+    "pad both runs to one size (Megatron-LM: `--make-vocab-size-divisible-by`), or mask the padded logits")
+SC_KIND(INIT_BY_LAYOUT, "init_by_layout",
+        "load both runs from one checkpoint, or draw whole weights from one seed (Megatron-LM: "
+        "`--use-cpu-initialization`)")
+SC_KIND(
+    DROPOUT_STREAMS, "dropout_streams",
+    "set dropout and other noise to 0 in both runs (Megatron-LM: `--hidden-dropout 0 --attention-dropout 0`)")
+SC_KIND(DATA_ORDER, "data_order", "make both runs read the same samples in each step")
+SC_KIND(GLOBAL_BATCH, "global_batch",
+        "keep the global batch equal: batch per rank x accumulation x data-parallel size")
+SC_KIND(LR_SCHEDULE_BY_WORLD, "lr_schedule_by_world",
+        "advance the schedule once per optimizer step, whatever the number of ranks")
+SC_KIND(MASTER_PRECISION, "master_precision", "keep fp32 master weights in both runs, or in neither")
+SC_KIND(PRECISION_FLAGS, "precision_flags", "run both in the same precision, with the same TF32 setting")
+SC_KIND(WEIGHT_DECAY_GROUPS, "weight_decay_groups", "give each weight the same decay in both runs")
+SC_KIND(HIDDEN_DEFAULT, "hidden_default", "give this setting the same value in both runs")
+SC_KIND(LOSS_SCALE_SKIP, "loss_scale_skip",
+        "give both runs a fixed loss scale that does not overflow, or use bf16")
+SC_KIND(LOGGED_VALUE_DIFFERS, "logged_value_differs",
+        "log the value after it has been reduced over the ranks")
