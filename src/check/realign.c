@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "align/weights/align.h"
+#include "check/aligned_verdict.h"
 #include "check/check.h"
-#include "judge/aligned_verdict.h"
 #include "judge/loss.h"
 
 typedef struct {

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/../.."
 out=build/arm64
 mkdir -p "$out"
 flags="-std=c11 -O2 -Wall -Wextra -Werror -Wno-missing-field-initializers -ffp-contract=off -D_GNU_SOURCE"
-flags="$flags -DSC_VERSION=\"test\" -Iinclude -Isrc -Itests/c/cross"
+flags="$flags -DSC_VERSION=\"test\" -Iinclude -Isrc -Itests/unit/c/cross"
 
 # shellcheck disable=SC2086
 aarch64-linux-gnu-gcc $flags -r -o "$out/kernels.o" src/base/arena.c src/base/error.c src/base/file.c src/base/text.c \

@@ -1,8 +1,8 @@
-#include "judge/aligned_verdict.h"
+#include "check/aligned_verdict.h"
 
 #include <math.h>
 
-#include "judge/trial.h"
+#include "base/text.h"
 
 bool sc_layout_may_be_wrong(const sc_verdict *rerun) {
     /* Each of these needs some of the module's result to be right, which a wrong layout would not leave. */

@@ -1,6 +1,7 @@
-/* Works out the pins that make one run the same job as another. align/pins.h has the file's format. */
-#ifndef SC_JUDGE_PINNING_H
-#define SC_JUDGE_PINNING_H
+/* Works out the pins that make one run the same job as another. align/weights/pins.h has the file's format.
+ */
+#ifndef SC_CHECK_PINNING_H
+#define SC_CHECK_PINNING_H
 
 #include "align/weights/layout.h"
 

@@ -1,8 +1,8 @@
 /* Joins the verdict of a pinned rerun to the first one. */
-#ifndef SC_JUDGE_ALIGNED_VERDICT_H
-#define SC_JUDGE_ALIGNED_VERDICT_H
+#ifndef SC_CHECK_ALIGNED_VERDICT_H
+#define SC_CHECK_ALIGNED_VERDICT_H
 
-#include "judge/pinning.h"
+#include "check/pinning.h"
 #include "verdict/verdict.h"
 
 /* Whether a rerun's fault is of the sort that a wrongly guessed layout would cause too. */

@@ -1,4 +1,4 @@
-#include "judge/pinning.h"
+#include "check/pinning.h"
 
 #include <math.h>
 

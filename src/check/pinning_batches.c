@@ -1,6 +1,6 @@
 /* Deals the source's rows to the target's ranks and passes, in order. A larger batch gets them over again. */
 #include "align/activations/batch.h"
-#include "judge/pinning.h"
+#include "check/pinning.h"
 
 typedef struct {
     sc_batch source, target;
