@@ -81,6 +81,10 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
                           .test_twin = baseline->test_twin,
                           .unpinned = baseline->unpinned};
     SC_TRY(sc_judge_traces(&runs, out, follow_up, err));
+    if (test->replayed)
+        sc_verdict_note(
+            *out, "%.0f choices of experts were near ties and followed the reference, so they test nothing",
+            test->replayed);
     (*out)->ref = sc_strdup(&(*out)->arena, baseline->command ? baseline->command : baseline->trace->folder);
     (*out)->test = sc_strdup(&(*out)->arena, test->folder);
     return SC_OK;

@@ -1,10 +1,15 @@
 #include "record/route.h"
 
 #include <math.h>
+#include <stdlib.h>
+
+#include "base/hash.h"
 
 /* How far rounding may have moved a token's scores, in units of roundoff. The same token is far nearer
  * than this to itself, and any other token far further. */
 static double reach_of(sc_dtype compute) { return fmin(4096 * sc_dtypes[compute].roundoff, 0.125); }
+
+enum { TOKENS_FOR_AN_OFFSET = 32, REACH_PER_OFFSET = 16 };
 
 typedef struct {
     const sc_tensor *scores, *features, *choices;
@@ -72,39 +77,72 @@ static int64_t choice_of(const token *t, int64_t k) {
     return fabs(choice) < 0x1p31 ? (int64_t)choice : -1;
 }
 
-/* What the tie could be worth: the reach times the size of the row's scores. */
-static double margin_of(const token *t, double reach) {
-    double size = 0;
-    for (int64_t expert = 0; expert < sc_shape_last(&t->scores->shape); expert++)
-        if (isfinite(score_of(t, expert))) size += pow(score_of(t, expert), 2);
-    return reach * sqrt(size);
+/* How far below `expert`'s score another may lie and still tie. Rounding moves each score by itself, so
+ * this must not grow with the number of experts, as the row's norm does. */
+static double margin_of(const token *t, int64_t expert, double reach) {
+    double size2 = 0, experts = (double)sc_shape_last(&t->scores->shape);
+    for (int64_t j = 0; j < (int64_t)experts; j++) size2 += pow(score_of(t, j), 2);
+    return reach * fmin(sqrt(size2), 2 * fmax(fabs(score_of(t, expert)), sqrt(size2 / experts)));
 }
 
-static bool has_near_tie(const token *t, double margin) {
+static bool has_chosen(const token *t, int64_t expert) {
     for (int64_t k = 0; k < sc_shape_last(&t->choices->shape); k++)
-        for (int64_t expert = 0; expert < sc_shape_last(&t->scores->shape); expert++)
-            if (expert != choice_of(t, k) &&
-                fabs(score_of(t, expert) - score_of(t, choice_of(t, k))) <= margin)
-                return true;
+        if (choice_of(t, k) == expert) return true;
     return false;
 }
 
-int64_t sc_replay_routes(const sc_trace *reference, int step, const sc_tensor *scores,
+/* Whether each expert that `theirs` would displace ties with each that would come in. Where both chose the
+ * same ones, only their order is in question. */
+static bool differs_by_a_tie(const token *own, const token *theirs, double reach) {
+    int64_t width = sc_shape_last(&own->choices->shape);
+    bool same_experts = true, differs = false;
+    for (int64_t k = 0; k < width; k++) same_experts &= has_chosen(own, choice_of(theirs, k));
+    for (int64_t k = 0; k < width; k++)
+        for (int64_t j = 0; j < width; j++) {
+            int64_t out = choice_of(own, k), in = choice_of(theirs, j);
+            if (same_experts ? j != k || in == out : has_chosen(theirs, out) || has_chosen(own, in)) continue;
+            if (!(fabs(score_of(own, out) - score_of(own, in)) <= margin_of(own, out, reach))) return false;
+            differs = true;
+        }
+    return differs;
+}
+
+/* Whether some expert scores higher than in the reference for every token, or lower. Rounding goes both
+ * ways, so that is a fault, such as a missing selection bias, however small the gaps that it tips. */
+static bool has_offset(sc_arena *scratch, const token *own, const token *const *theirs, double reach) {
+    int64_t experts = sc_shape_last(&own->scores->shape), *lead = SC_NEW(scratch, int64_t, experts);
+    sc_table seen = {0}; /* equal tokens round alike, and count once */
+    for (token t = *own; t.row < row_count(t.scores); t.row++) {
+        const token *other = theirs[t.row];
+        uint64_t key = other ? sc_hash_pair((uintptr_t)other->scores, (uint64_t)other->row) : 0;
+        if (!other || sc_table_get(&seen, key)) continue;
+        sc_table_put(scratch, &seen, key, lead);
+        for (int64_t j = 0; j < experts; j++) {
+            double moved = score_of(&t, j) - score_of(other, j);
+            if (fabs(moved) > reach / REACH_PER_OFFSET * fabs(score_of(&t, j))) lead[j] += moved > 0 ? 1 : -1;
+        }
+    }
+    for (int64_t j = 0; j < experts && seen.count >= TOKENS_FOR_AN_OFFSET; j++)
+        if ((size_t)llabs(lead[j]) == seen.count) return true;
+    return false;
+}
+
+int64_t sc_replay_routes(sc_arena *scratch, const sc_trace *reference, int step, const sc_tensor *scores,
                          const sc_tensor *features, sc_tensor *choices, sc_dtype compute) {
     int64_t width = sc_shape_last(&choices->shape), changed = 0;
+    if (!reference) return 0;
     double reach = reach_of(compute);
-    for (token own = {scores, features, choices, 0}, theirs; own.row < row_count(scores); own.row++) {
-        double margin = margin_of(&own, reach);
-        if (!has_near_tie(&own, margin) || !find_token(reference, step, &own, reach, &theirs)) continue;
-        bool differs = false, tied = true;
-        for (int64_t k = 0; k < width; k++) {
-            differs |= choice_of(&own, k) != choice_of(&theirs, k);
-            tied &=
-                fabs(score_of(&own, choice_of(&own, k)) - score_of(&own, choice_of(&theirs, k))) <= margin;
-        }
-        if (!differs || !tied) continue;
+    const token **theirs = SC_NEW(scratch, const token *, row_count(scores));
+    token own = {scores, features, choices, 0};
+    for (token t = own; t.row < row_count(scores); t.row++) {
+        token *found = SC_NEW(scratch, token, 1);
+        theirs[t.row] = find_token(reference, step, &t, reach, found) ? found : NULL;
+    }
+    if (has_offset(scratch, &own, theirs, reach)) return 0;
+    for (; own.row < row_count(scores); own.row++) {
+        if (!theirs[own.row] || !differs_by_a_tie(&own, theirs[own.row], reach)) continue;
         for (int64_t k = 0; k < width; k++)
-            ((int64_t *)choices->data)[own.row * width + k] = choice_of(&theirs, k);
+            ((int64_t *)choices->data)[own.row * width + k] = choice_of(theirs[own.row], k);
         changed++;
     }
     return changed;

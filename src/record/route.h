@@ -6,7 +6,7 @@
 #include "trace/trace.h"
 
 /* See sc_recorder_route(). Returns how many rows were changed. */
-int64_t sc_replay_routes(const sc_trace *reference, int step, const sc_tensor *scores,
+int64_t sc_replay_routes(sc_arena *scratch, const sc_trace *reference, int step, const sc_tensor *scores,
                          const sc_tensor *features, sc_tensor *choices, sc_dtype compute);
 
 #endif

@@ -172,9 +172,14 @@ sc_status sc_recorder_batch(sc_recorder *recorder, const char *fields, sc_tensor
 static sc_status route(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     sc_recorder *recorder = call->recorder;
-    if (recorder->reference)
-        call->changed = sc_replay_routes(recorder->reference, sc_writer_step(recorder->writer), call->tensor,
-                                         call->features, call->values, call->compute) > 0;
+    int64_t replayed =
+        sc_replay_routes(&recorder->scratch, recorder->reference, sc_writer_step(recorder->writer),
+                         call->tensor, call->features, call->values, call->compute);
+    call->changed = replayed > 0;
+    if (replayed) {
+        sc_json_put_integer(sc_writer_begin(recorder->writer, "replayed", NULL), "choices", replayed);
+        SC_TRY(sc_writer_end(recorder->writer, err));
+    }
     SC_TRY(sc_recorder_write(recorder, call->text, "scores", call->tensor, err));
     SC_TRY(sc_recorder_write(recorder, call->text, "features", call->features, err));
     return sc_recorder_write(recorder, call->text, "choices", call->values, err);

@@ -310,6 +310,11 @@ static const char *on_lead_in(const reader *r) {
     return r->trace->lead_in < 0 ? "`steps` is no count" : NULL;
 }
 
+static const char *on_replayed(const reader *r) {
+    r->trace->replayed += sc_json_number(field(r, "choices"), 0);
+    return NULL;
+}
+
 static const char *on_program(const reader *r) {
     r->trace->framework = text(r, "framework");
     if (field(r, "version"))
@@ -338,23 +343,12 @@ static const char *on_unsure(const reader *r) {
 static const struct {
     const char *event;
     const char *(*apply)(const reader *r);
-} events[] = {{"tensor", on_tensor},
-              {"parameter", on_parameter},
-              {"placed", on_placed},
-              {"module", on_module},
-              {"pass", on_pass},
-              {"random", on_random},
-              {"cleared", on_cleared},
-              {"optimizer", on_optimizer},
-              {"clip", on_clip},
-              {"step", on_step},
-              {"program", on_program},
-              {"note", on_note},
-              {"unsure", on_unsure},
-              {"sketching", on_sketching},
-              {"lead_in", on_lead_in},
-              {"start", on_start},
-              {"clip_values", on_clip_values}};
+} events[] = {{"tensor", on_tensor},   {"parameter", on_parameter}, {"placed", on_placed},
+              {"module", on_module},   {"pass", on_pass},           {"random", on_random},
+              {"cleared", on_cleared}, {"optimizer", on_optimizer}, {"clip", on_clip},
+              {"step", on_step},       {"program", on_program},     {"note", on_note},
+              {"unsure", on_unsure},   {"sketching", on_sketching}, {"lead_in", on_lead_in},
+              {"start", on_start},     {"replayed", on_replayed},   {"clip_values", on_clip_values}};
 
 bool sc_index_keeps(const sc_json *line) {
     SC_JSON_EACH (value, line)

@@ -253,6 +253,7 @@ static void merge_share(sc_arena *arena, sc_trace *trace, const sc_trace *part) 
     trace->sketched |= part->sketched;
     trace->outlined |= part->outlined;
     trace->random_forward |= part->random_forward;
+    trace->replayed += part->replayed;
     SC_EACH (const char *, text, &part->notes) sc_index_remember(arena, &trace->notes, *text);
     SC_EACH (const char *, text, &part->doubts) sc_index_remember(arena, &trace->doubts, *text);
     SC_EACH (const char *, text, &part->stir_doubts) sc_index_remember(arena, &trace->stir_doubts, *text);

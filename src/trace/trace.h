@@ -128,6 +128,7 @@ typedef struct {
     uint64_t against;   /* the reference that a test's sketches are keyed to, or 0 */
     uint64_t bytes;
     sc_record *ranks;
+    double replayed;     /* top-k choices that were replaced with the reference's, over all ranks */
     bool random_forward; /* some random numbers were drawn before a forward ended */
     sc_strings notes, doubts, stir_doubts;
 } sc_trace;
