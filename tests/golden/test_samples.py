@@ -37,7 +37,7 @@ def test_a_stored_report_shows_what_its_name_says(name):
 
 
 def test_every_answer_and_kind_has_a_sample():
-    table = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/verdict").glob("kinds.*"))
+    table = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/verdict").glob("kind*"))
     kinds = set(re.findall(r'"([a-z0-9_]+)",\s*"', table))
     shown = {finding["kind"] for report in EXPECTED.values() for finding in report["findings"]}
     assert "unexplained" in kinds
