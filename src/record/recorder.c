@@ -90,6 +90,7 @@ void sc_recorder_free(sc_recorder *recorder) {
     if (!recorder) return;
     SC_EACH (sc_steered_parameter, steered, &recorder->parameters) sc_sketching_let_go(steered);
     sc_sketcher_free(&recorder->sketcher);
+    sc_arena_free(&recorder->routes.arena);
     sc_arena_free(&recorder->arena);
 }
 

@@ -1,4 +1,4 @@
-/* What recorder.c, which records, shares with the other recorder_*.c files. */
+/* What recorder.c, which records, shares with the other files here. */
 #ifndef SC_RECORD_RECORDER_STATE_H
 #define SC_RECORD_RECORDER_STATE_H
 
@@ -6,6 +6,7 @@
 #include "align/weights/place.h"
 #include "align/weights/steer.h"
 #include "record/recorder.h"
+#include "record/route.h"
 #include "record/sketcher.h"
 #include "trace/plan.h"
 #include "trace/writer.h"
@@ -32,6 +33,7 @@ struct sc_recorder {
     sc_placer placer; /* for a test */
     const sc_treatment *treatments;
     sc_pins *pins;
+    sc_routes routes;
     double loss_factor;
     int batches; /* in this step */
     uint64_t nudges;

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/hash.h"
+#include "tensor/nearest.h"
 
 /* How far rounding may have moved a token's scores, in units of roundoff. The same token is far nearer
  * than this to itself, and any other token far further. */
@@ -16,13 +16,40 @@ typedef struct {
     int64_t row;
 } token;
 
-static double distance2(const sc_tensor *a, int64_t a_row, const sc_tensor *b, int64_t b_row, double enough) {
-    int64_t width = sc_shape_last(&a->shape);
-    double difference = 0, size = 0;
-    for (int64_t j = 0; j < width; j++) size += pow(sc_tensor_at(a, a_row * width + j), 2);
-    for (int64_t j = 0; j < width && difference <= enough * size; j++)
+/* The reference's tokens of one step that have as many experts and choices. */
+typedef struct {
+    SC_VEC(token) tokens;
+    sc_point *points;
+    sc_kd_tree *tree;
+    bool by_scores_alone; /* some have features that cannot be compared with the test's */
+} token_index;
+
+static double size2_of(const sc_tensor *rows, int64_t row) {
+    double size2 = 0;
+    for (int64_t j = 0, width = sc_shape_last(&rows->shape); j < width; j++)
+        size2 += pow(sc_tensor_at(rows, row * width + j), 2);
+    return size2;
+}
+
+static double distance2(const sc_tensor *a, int64_t a_row, const sc_tensor *b, int64_t b_row) {
+    double difference = 0, size2 = size2_of(a, a_row);
+    for (int64_t j = 0, width = sc_shape_last(&a->shape); j < width; j++)
         difference += pow(sc_tensor_at(a, a_row * width + j) - sc_tensor_at(b, b_row * width + j), 2);
-    return size > 0 ? difference / size : difference;
+    return size2 > 0 ? difference / size2 : difference;
+}
+
+/* Adds a row's direction to a point, folded into its values. */
+static void fold(const sc_tensor *rows, int64_t row, int first, sc_point *point) {
+    double size = sqrt(size2_of(rows, row));
+    for (int64_t j = 0, width = sc_shape_last(&rows->shape); j < width && size > 0 && isfinite(size); j++)
+        point->at[(first + j) % SC_POINT_VALUES] += (float)(sc_tensor_at(rows, row * width + j) / size);
+}
+
+static sc_point point_of(const token *t, bool by_scores_alone) {
+    sc_point point = {0};
+    if (!by_scores_alone) fold(t->features, t->row, 0, &point);
+    fold(t->scores, t->row, (int)sc_shape_last(&t->features->shape) * !by_scores_alone, &point);
+    return point;
 }
 
 static int64_t row_count(const sc_tensor *tensor) {
@@ -41,30 +68,47 @@ static bool route_at(const sc_step *step, size_t index, const token *own, token 
            row_count(out->choices) == row_count(out->scores);
 }
 
-static bool find_token(const sc_trace *reference, int step_number, const token *own, double reach,
-                       token *found) {
-    double nearest = reach * reach;
-    bool any = false;
+static const token_index *index_for(sc_routes *routes, const sc_trace *reference, int step_number,
+                                    const token *own) {
+    if (routes->step != step_number) {
+        sc_arena_free(&routes->arena);
+        *routes = (sc_routes){.step = step_number};
+    }
+    int64_t features = sc_shape_last(&own->features->shape);
+    const int64_t widths[] = {sc_shape_last(&own->scores->shape), sc_shape_last(&own->choices->shape),
+                              features};
+    token_index *all =
+        SC_TABLE_ITEM(&routes->arena, &routes->by_widths, sc_hash_bytes(widths, sizeof widths), token_index);
+    if (all->points) return all;
     for (int rank = 0; rank < reference->world; rank++) {
         const sc_step *step = sc_trace_step(reference, rank, step_number);
+        token other;
         for (size_t index = 0; step && index < step->entries.count; index++) {
-            token other;
             if (!route_at(step, index, own, &other)) continue;
-            bool features = sc_shape_last(&other.features->shape) == sc_shape_last(&own->features->shape) &&
-                            row_count(other.features) == row_count(other.scores) &&
-                            row_count(own->features) == row_count(own->scores);
-            for (; other.row < row_count(other.scores); other.row++) {
-                double distance = distance2(own->scores, own->row, other.scores, other.row, nearest);
-                if (distance < nearest && features)
-                    distance += distance2(own->features, own->row, other.features, other.row, nearest);
-                if (!(distance < nearest)) continue;
-                nearest = distance;
-                *found = other;
-                any = true;
-            }
+            all->by_scores_alone |= sc_shape_last(&other.features->shape) != features ||
+                                    row_count(other.features) != row_count(other.scores);
+            for (; other.row < row_count(other.scores); other.row++)
+                SC_PUSH(&routes->arena, &all->tokens, other);
         }
     }
-    return any;
+    all->points = SC_NEW(&routes->arena, sc_point, all->tokens.count);
+    for (size_t i = 0; i < all->tokens.count; i++)
+        all->points[i] = point_of(&all->tokens.items[i], all->by_scores_alone);
+    all->tree = sc_kd_tree_of(&routes->arena, all->points, (int64_t)all->tokens.count);
+    return all;
+}
+
+/* The nearest by direction, if its scores and features themselves are within reach. */
+static const token *find_token(sc_routes *routes, const token_index *all, const token *own, double reach) {
+    sc_point point = point_of(own, all->by_scores_alone);
+    sc_nearest nearest = {.distance2 = (float)(2 * reach * reach)};
+    sc_kd_tree_search(all->tree, &point, &nearest);
+    routes->compared += nearest.compared;
+    if (!nearest.point) return NULL;
+    const token *found = &all->tokens.items[nearest.point - all->points];
+    double apart2 = distance2(own->scores, own->row, found->scores, found->row);
+    if (!all->by_scores_alone) apart2 += distance2(own->features, own->row, found->features, found->row);
+    return apart2 < reach * reach ? found : NULL;
 }
 
 static double score_of(const token *t, int64_t expert) {
@@ -80,8 +124,7 @@ static int64_t choice_of(const token *t, int64_t k) {
 /* How far below `expert`'s score another may lie and still tie. Rounding moves each score by itself, so
  * this must not grow with the number of experts, as the row's norm does. */
 static double margin_of(const token *t, int64_t expert, double reach) {
-    double size2 = 0, experts = (double)sc_shape_last(&t->scores->shape);
-    for (int64_t j = 0; j < (int64_t)experts; j++) size2 += pow(score_of(t, j), 2);
+    double size2 = size2_of(t->scores, t->row), experts = (double)sc_shape_last(&t->scores->shape);
     return reach * fmin(sqrt(size2), 2 * fmax(fabs(score_of(t, expert)), sqrt(size2 / experts)));
 }
 
@@ -114,9 +157,8 @@ static bool has_offset(sc_arena *scratch, const token *own, const token *const *
     sc_table seen = {0}; /* equal tokens round alike, and count once */
     for (token t = *own; t.row < row_count(t.scores); t.row++) {
         const token *other = theirs[t.row];
-        uint64_t key = other ? sc_hash_pair((uintptr_t)other->scores, (uint64_t)other->row) : 0;
-        if (!other || sc_table_get(&seen, key)) continue;
-        sc_table_put(scratch, &seen, key, lead);
+        if (!other || sc_table_get(&seen, sc_mix((uintptr_t)other))) continue;
+        sc_table_put(scratch, &seen, sc_mix((uintptr_t)other), lead);
         for (int64_t j = 0; j < experts; j++) {
             double moved = score_of(&t, j) - score_of(other, j);
             if (fabs(moved) > reach / REACH_PER_OFFSET * fabs(score_of(&t, j))) lead[j] += moved > 0 ? 1 : -1;
@@ -127,23 +169,24 @@ static bool has_offset(sc_arena *scratch, const token *own, const token *const *
     return false;
 }
 
-int64_t sc_replay_routes(sc_arena *scratch, const sc_trace *reference, int step, const sc_tensor *scores,
+int64_t sc_replay_routes(sc_routes *routes, const sc_trace *reference, int step, const sc_tensor *scores,
                          const sc_tensor *features, sc_tensor *choices, sc_dtype compute) {
     int64_t width = sc_shape_last(&choices->shape), changed = 0;
     if (!reference) return 0;
     double reach = reach_of(compute);
-    const token **theirs = SC_NEW(scratch, const token *, row_count(scores));
-    token own = {scores, features, choices, 0};
-    for (token t = own; t.row < row_count(scores); t.row++) {
-        token *found = SC_NEW(scratch, token, 1);
-        theirs[t.row] = find_token(reference, step, &t, reach, found) ? found : NULL;
-    }
-    if (has_offset(scratch, &own, theirs, reach)) return 0;
-    for (; own.row < row_count(scores); own.row++) {
+    token own = {scores, row_count(features) == row_count(scores) ? features : scores, choices, 0};
+    const token_index *all = index_for(routes, reference, step, &own);
+    sc_arena scratch = {0};
+    const token **theirs = SC_NEW(&scratch, const token *, row_count(scores));
+    for (token t = own; t.row < row_count(scores); t.row++)
+        theirs[t.row] = find_token(routes, all, &t, reach);
+    for (bool offset = has_offset(&scratch, &own, theirs, reach); !offset && own.row < row_count(scores);
+         own.row++) {
         if (!theirs[own.row] || !differs_by_a_tie(&own, theirs[own.row], reach)) continue;
         for (int64_t k = 0; k < width; k++)
             ((int64_t *)choices->data)[own.row * width + k] = choice_of(theirs[own.row], k);
         changed++;
     }
+    sc_arena_free(&scratch);
     return changed;
 }

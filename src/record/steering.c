@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "record/recorder_state.h"
-#include "record/route.h"
 #include "trace/index.h"
 #include "trace/sketches.h"
 
@@ -173,7 +172,7 @@ static sc_status route(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     sc_recorder *recorder = call->recorder;
     int64_t replayed =
-        sc_replay_routes(&recorder->scratch, recorder->reference, sc_writer_step(recorder->writer),
+        sc_replay_routes(&recorder->routes, recorder->reference, sc_writer_step(recorder->writer),
                          call->tensor, call->features, call->values, call->compute);
     call->changed = replayed > 0;
     if (replayed) {
