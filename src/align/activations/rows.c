@@ -2,7 +2,9 @@
 
 #include <math.h>
 
-enum { PRINT = 24, MOST_COMPARISONS = 1 << 26 };
+#include "tensor/nearest.h"
+
+enum { MOST_COMPARISONS = 1 << 26 };
 
 sc_rows sc_rows_of(sc_arena *arena, const sc_tensor *tensors, size_t count, double scale) {
     sc_rows rows = {
@@ -26,63 +28,55 @@ sc_diff sc_row_measure(const sc_rows *ref, int64_t ref_row, const sc_rows *test,
     return sc_map_measure(columns, 0, &theirs, &ours);
 }
 
-/* Each value of a print is the sum of every PRINT-th of these columns. */
+/* The columns that are folded into a row's point. */
 typedef struct {
     int64_t *at;
     int64_t count;
 } column_list;
 
 /* Scaled to length 1; all zero for a row that is zero or not finite. */
-static float *prints_of(sc_arena *arena, const sc_rows *rows, const column_list *columns) {
-    float *prints = SC_NEW(arena, float, rows->count *PRINT);
+static sc_point *points_of(sc_arena *arena, const sc_rows *rows, const column_list *columns) {
+    sc_point *points = SC_NEW(arena, sc_point, rows->count);
     for (int64_t row = 0; row < rows->count; row++) {
-        double values[PRINT] = {0}, size = 0;
+        double values[SC_POINT_VALUES] = {0}, size = 0;
         for (int64_t j = 0; j < columns->count; j++)
-            values[j % PRINT] += sc_row_value(rows, row, columns->at[j]);
-        for (int j = 0; j < PRINT; j++) size += values[j] * values[j];
+            values[j % SC_POINT_VALUES] += sc_row_value(rows, row, columns->at[j]);
+        for (int j = 0; j < SC_POINT_VALUES; j++) size += values[j] * values[j];
         double scale =
             columns->count > 2 ? 1 / sqrt(size) : 1; /* one or two values have no direction to speak of */
-        for (int j = 0; j < PRINT && size > 0 && isfinite(size); j++)
-            prints[row * PRINT + j] = (float)(values[j] * scale);
+        for (int j = 0; j < SC_POINT_VALUES && size > 0 && isfinite(size); j++)
+            points[row].at[j] = (float)(values[j] * scale);
     }
-    return prints;
+    return points;
 }
 
-static float distance2(const float *a, const float *b, float enough) {
-    float sum = 0;
-    for (int j = 0; j < PRINT && sum <= enough; j += 4)
-        for (int k = j; k < j + 4; k++) sum += (a[k] - b[k]) * (a[k] - b[k]);
-    return sum;
-}
-
-static bool is_blank(const float *print) { return distance2(print, (const float[PRINT]){0}, 0) == 0; }
+static bool is_blank(const sc_point *point) { return sc_distance2(point, &(sc_point){0}, 0) == 0; }
 
 typedef struct {
-    const float *ref, *test;
+    const sc_point *ref, *test;
     int64_t ref_count, budget;
     float near2;
+    sc_arena *scratch;
+    sc_kd_tree *tree; /* of `ref`, once it is needed */
 } matching;
 
 /* The expected row wins unless another is clearly nearer: equal tokens give equal rows. */
 static int64_t find_row(matching *m, int64_t row, int64_t expected) {
-    const float *own = m->test + row * PRINT;
+    const sc_point *own = m->test + row;
     if (is_blank(own)) return -1;
     float best = m->near2;
     int64_t found = -1;
-    if (expected >= 0 && expected < m->ref_count && distance2(own, m->ref + expected * PRINT, best) <= best) {
+    if (expected >= 0 && expected < m->ref_count && sc_distance2(own, m->ref + expected, best) <= best) {
         found = expected;
-        best = distance2(own, m->ref + expected * PRINT, best) / 4;
+        best = sc_distance2(own, m->ref + expected, best) / 4;
     }
     if (m->budget < m->ref_count || best == 0 || (found >= 0 && m->budget < MOST_COMPARISONS / 2))
         return found;
     m->budget -= m->ref_count;
-    for (int64_t other = 0; other < m->ref_count; other++) {
-        float distance = distance2(own, m->ref + other * PRINT, best);
-        if (distance >= best) continue;
-        best = distance;
-        found = other;
-    }
-    return found;
+    if (!m->tree) m->tree = sc_kd_tree_of(m->scratch, m->ref, m->ref_count);
+    sc_nearest nearest = {.distance2 = best};
+    sc_kd_tree_search(m->tree, own, &nearest);
+    return nearest.point ? nearest.point - m->ref : found;
 }
 
 /* The step between most neighbours, by majority vote. It is not 1 where the sequence is the outer axis. */
@@ -109,9 +103,9 @@ static void join_runs(const matching *m, int64_t *map, int64_t count, int64_t st
         int64_t origin = map[end] - end * step;
         bool fits = map[start] >= 0 && origin + start * step >= 0;
         for (int64_t row = start; row < end && fits; row++) {
-            const float *own = m->test + row * PRINT;
-            fits = distance2(own, m->ref + (origin + row * step) * PRINT, INFINITY) <=
-                   4 * distance2(own, m->ref + map[row] * PRINT, INFINITY);
+            const sc_point *own = m->test + row;
+            fits = sc_distance2(own, m->ref + (origin + row * step), INFINITY) <=
+                   4 * sc_distance2(own, m->ref + map[row], INFINITY);
         }
         for (int64_t row = start; row < end && fits; row++) map[row] = origin + row * step;
         end = start;
@@ -129,15 +123,16 @@ static void fill_gaps(int64_t *map, int64_t count, int64_t ref_count, int64_t st
 /* Padding gives rows of zeros, which have no direction. Any such row of the reference will do for one. */
 static void pair_blanks(const matching *m, int64_t *map, int64_t count) {
     int64_t blank = 0;
-    while (blank < m->ref_count && !is_blank(m->ref + blank * PRINT)) blank++;
+    while (blank < m->ref_count && !is_blank(m->ref + blank)) blank++;
     for (int64_t row = 0; row < count && blank < m->ref_count; row++)
-        if (is_blank(m->test + row * PRINT) && !is_blank(m->ref + map[row] * PRINT)) map[row] = blank;
+        if (is_blank(m->test + row) && !is_blank(m->ref + map[row])) map[row] = blank;
 }
 
 const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows *test, const sc_map *columns,
                              double tolerance, bool sparse) {
     sc_arena scratch = {0};
-    int64_t mapped = sc_map_count(columns, 0), skipped = 0, wanted = sparse ? mapped : SC_MIN(mapped, PRINT);
+    int64_t mapped = sc_map_count(columns, 0), skipped = 0,
+            wanted = sparse ? mapped : SC_MIN(mapped, SC_POINT_VALUES);
     column_list ours = {SC_NEW(&scratch, int64_t, wanted), wanted},
                 theirs = {SC_NEW(&scratch, int64_t, wanted), wanted};
     int64_t count = 0;
@@ -148,14 +143,18 @@ const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows 
         }
         skipped += block->columns;
     }
-    matching m = {prints_of(&scratch, ref, &theirs), prints_of(&scratch, test, &ours), ref->count,
-                  MOST_COMPARISONS, (float)pow(fmin(fmax(4 * tolerance, 1e-3), 0.25), 2)};
+    matching m = {points_of(&scratch, ref, &theirs),
+                  points_of(&scratch, test, &ours),
+                  ref->count,
+                  MOST_COMPARISONS,
+                  (float)pow(fmin(fmax(4 * tolerance, 1e-3), 0.25), 2),
+                  &scratch};
     int64_t *map = SC_NEW(arena, int64_t, test->count), found = 0, missed = 0, last = -1;
     for (int64_t row = 0; row < test->count && missed <= 2 * found + 256; row++) {
         map[row] = find_row(&m, row, last + 1);
         last = map[row] >= 0 ? map[row] : last + 1;
         found += map[row] >= 0;
-        missed += map[row] < 0 && !is_blank(m.test + row * PRINT);
+        missed += map[row] < 0 && !is_blank(m.test + row);
     }
     int64_t step = usual_step(map, test->count);
     bool matched = found && found >= missed;
