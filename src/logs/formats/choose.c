@@ -1,10 +1,17 @@
-/* Picks the training loss among the series of a log, and works out what each of its values stands for. */
-#include <math.h>
+/* Picks the training loss of each run among the series of a log, and the series that go with it. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "logs/formats/reader.h"
 
-enum { MOST_NOTES = 12, STRAY_RECORDS = 2, RIVAL_FIT = 10 };
+enum {
+    MOST_NOTES = 12,
+    STRAY_RECORDS = 2,
+    RIVAL_FIT = 10,
+    PLAIN_FIT = SC_FIT_EXACT - 4,
+    SHARED_WORD = 15,
+    MOST_OTHERS = 100
+};
 
 void sc_log_note(sc_reader *reader, const char *format, ...) {
     if (reader->log->notes.count >= MOST_NOTES) return;
@@ -30,149 +37,277 @@ static bool is_stray(const sc_track *track, const sc_track *other) {
 }
 
 static bool is_better(const sc_track *a, const sc_track *b) {
+    if (a->meaning.asked != b->meaning.asked) return a->meaning.asked;
     if (a->format->trust && b->format->trust && has_loss(a) != has_loss(b)) return has_loss(a);
     if (is_stray(a, b) != is_stray(b, a)) return is_stray(b, a);
     if (a->format->trust != b->format->trust) return a->format->trust > b->format->trust;
     return a->meaning.fit != b->meaning.fit ? a->meaning.fit > b->meaning.fit : a->count > b->count;
 }
 
-static sc_track *best_track(const sc_reader *reader, sc_role role, const sc_log_format *format) {
+/* The tracks of one run. With `any_run`, those of all the columns of its rows. */
+typedef struct {
+    const sc_log_format *format; /* NULL: any format, and any rows */
+    int group;
+    const char *run;
+    bool any_run;
+} selection;
+
+static bool is_selected(const sc_track *track, selection which) {
+    if (!track->count || !which.format) return track->count > 0;
+    return track->format == which.format && track->group == which.group &&
+           (which.any_run || sc_equal(track->run, which.run));
+}
+
+static sc_track *best_loss(const sc_reader *reader, selection which) {
     sc_track *best = NULL;
-    SC_EACH (sc_track *, track, &reader->tracks) {
-        if ((*track)->meaning.role != role || !(*track)->count || (format && (*track)->format != format))
-            continue;
-        if (!best || is_better(*track, best)) best = *track;
+    SC_EACH (sc_track *, track, &reader->tracks)
+        if ((*track)->meaning.role == SC_ROLE_LOSS && is_selected(*track, which) &&
+            (!best || is_better(*track, best)))
+            best = *track;
+    return best;
+}
+
+/* Series that were counted each by itself belong together only if they are equally long. */
+static bool shares_steps(const sc_track *lead, const sc_track *other) {
+    if (other->evaluation != lead->evaluation || other->steps_guessed != lead->steps_guessed)
+        return lead->redrawn && other->meaning.role != SC_ROLE_LOSS;
+    return !other->counted_alone || other->count == lead->count || other->count + 1 == lead->count;
+}
+
+/* `actor/grad_norm` goes with `actor/pg_loss`. */
+static const sc_track *companion(const sc_reader *reader, const sc_track *lead, sc_role role,
+                                 selection which) {
+    const sc_track *best = NULL;
+    int best_fit = 0;
+    SC_EACH (sc_track *, each, &reader->tracks) {
+        const sc_track *track = *each;
+        if (track->meaning.role != role || !is_selected(track, which) || !shares_steps(lead, track)) continue;
+        int fit = track->meaning.fit +
+                  SHARED_WORD * sc_shared_words(sc_bytes_of(lead->name), sc_bytes_of(track->name));
+        if (best && (is_stray(track, best) || (fit <= best_fit && !is_stray(best, track)))) continue;
+        best = track;
+        best_fit = fit;
     }
     return best;
 }
 
-/* Event files and sparse tables hold the norm and the rate in records of their own. */
-static void join_track(sc_track *losses, const sc_track *other) {
-    for (size_t i = 0, j = 0; other && i < losses->count && j < other->count;) {
-        int64_t step = losses->steps[i].step, other_step = other->steps[j].step;
-        if (step == other_step) sc_track_merge_step(&losses->steps[i], &other->steps[j]);
-        i += step <= other_step;
-        j += other_step <= step;
+/* Copies the norm or the rate of `from` into the steps that `into` has too. */
+static void join(sc_track *into, const sc_track *from, int flag) {
+    for (size_t i = 0, j = 0; from && i < into->count && j < from->count;) {
+        sc_log_step other = from->steps[j];
+        int64_t step = into->steps[i].step;
+        other.flags &= (uint8_t)(flag | SC_STEP_MAYBE_CUT);
+        if (step == other.step) sc_track_merge_step(&into->steps[i], &other);
+        i += step <= other.step;
+        j += other.step <= step;
     }
 }
 
-static int digits_before_point(double value) { return (int)floor(log10(fabs(value))) + 1; }
-
-typedef struct {
-    int decimals, significant;
-} digit_counts;
-
-static void count_digits(digit_counts *most, double value, int decimals) {
-    if (!isfinite(value) || value == 0) return;
-    most->decimals = SC_MAX(most->decimals, decimals);
-    most->significant = SC_MAX(most->significant, decimals + digits_before_point(value));
+static uint64_t id_of(const sc_track *track, selection which) {
+    return sc_name_id(sc_bytes_of(track->name)) - (which.any_run ? 0 : sc_name_id(sc_bytes_of(track->run)));
 }
 
-/* The writer keeps either so many decimals or so many significant digits: assume the coarser. */
-static int8_t restore_zeros(digit_counts most, double value, int8_t decimals) {
-    if (!isfinite(value)) return decimals;
-    int kept =
-        value == 0 ? most.decimals : SC_MIN(most.decimals, most.significant - digits_before_point(value));
-    return (int8_t)SC_MAX(kept, decimals);
+static sc_track copy_of(sc_reader *reader, const sc_track *track) {
+    sc_track copy = *track;
+    copy.steps = memcpy(SC_NEW(reader->arena, sc_log_step, track->count), track->steps,
+                        track->count * sizeof *track->steps);
+    return copy;
 }
 
-static void restore_dropped_zeros(sc_track *track) {
-    digit_counts loss = {0}, norm = {0}, rate = {0};
-    for (sc_log_step *step = track->steps; step < track->steps + track->count; step++) {
-        count_digits(&loss, step->loss, step->loss_decimals);
-        count_digits(&norm, step->grad_norm, step->norm_decimals);
-        count_digits(&rate, step->rate, step->rate_decimals);
+/* `losses` is changed in place. */
+static void fill_steps(sc_reader *reader, sc_log *log, sc_track *losses, const sc_track *norms,
+                       selection which) {
+    join(losses, norms, SC_STEP_HAS_NORM | SC_STEP_HAS_RATE);
+    join(losses, companion(reader, losses, SC_ROLE_RATE, which), SC_STEP_HAS_RATE);
+    sc_finish_series(losses);
+    bool rerun = sc_equal(losses->format->name, "tfevents")
+                     ? !strstr(reader->files.items[losses->file], "rank")
+                     : losses->restarts > 0;
+    log->ranks_differ =
+        2 * losses->conflicts >= losses->count && !losses->redrawn && (losses->several_ranks || !rerun);
+    log->overwritten = log->ranks_differ || (losses->redrawn && !losses->restarts) ? 0 : losses->conflicts;
+    log->loss_name = sc_printable(reader->arena, losses->name, false);
+    log->loss_id = id_of(losses, which);
+    log->norm_name = norms ? sc_printable(reader->arena, norms->name, false) : NULL;
+    log->norm_id = norms ? id_of(norms, which) : 0;
+    log->steps.items = losses->steps;
+    log->steps.count = losses->count;
+    log->blank_losses = losses->blanks;
+    log->blank_norms = sc_find_blanks(losses->steps, losses->count, SC_STEP_HAS_NORM);
+}
+
+static bool is_other(const sc_reader *reader, const sc_track *track, const sc_track *lead, selection which) {
+    sc_role role = track->meaning.role;
+    bool own_format = track->format == &sc_validation_format && track->count && !lead->steps_guessed;
+    if (!own_format && (!is_selected(track, which) || !shares_steps(lead, track))) return false;
+    if (role == SC_ROLE_NORM) return !is_stray(track, lead);
+    if (reader->keys.loss_key && lead->meaning.asked) return false;
+    if (role == SC_ROLE_VALIDATION) return 2 * track->conflicts <= track->count && !track->counter.carried;
+    return role == SC_ROLE_LOSS && !sc_equal(track->name, lead->name) &&
+           (track->count > 1 || lead->count == 1);
+}
+
+static void add_others(sc_reader *reader, sc_log *log, const sc_track *lead, const sc_track *norms,
+                       selection which) {
+    const sc_log shared = *log;
+    SC_EACH (sc_track *, each, &reader->tracks) {
+        const sc_track *track = *each;
+        if (track == norms || !is_other(reader, track, lead, which)) continue;
+        if (log->others.count == MOST_OTHERS) {
+            sc_log_note(reader, "only the first %d further losses and norms were read", MOST_OTHERS);
+            return;
+        }
+        bool is_norm = track->meaning.role == SC_ROLE_NORM, is_loss = track->meaning.role == SC_ROLE_LOSS;
+        sc_log *other = SC_NEW(reader->arena, sc_log, 1);
+        *other = shared;
+        other->part = is_norm ? SC_LOG_OTHER_NORM : is_loss ? SC_LOG_OTHER_LOSS : SC_LOG_VALIDATION;
+        sc_track losses = copy_of(reader, is_norm ? lead : track);
+        const sc_track *own_norms = is_norm   ? track
+                                    : is_loss ? companion(reader, track, SC_ROLE_NORM, which)
+                                              : NULL;
+        if (is_loss && !own_norms && lead->format->trust) join(&losses, lead, SC_STEP_HAS_NORM);
+        fill_steps(reader, other, &losses, own_norms, which);
+        SC_PUSH(reader->arena, &log->others, other);
     }
-    for (sc_log_step *step = track->steps; step < track->steps + track->count; step++) {
-        if (step->flags & SC_STEP_MAYBE_CUT) continue;
-        step->loss_decimals = restore_zeros(loss, step->loss, step->loss_decimals);
-        step->norm_decimals = restore_zeros(norm, step->grad_norm, step->norm_decimals);
-        step->rate_decimals = restore_zeros(rate, step->rate, step->rate_decimals);
-    }
 }
 
-static void set_spans(sc_track *track) {
-    sc_averaging averaging = track->format->averaging;
-    sc_log_step *steps = track->steps;
-    bool every_step = steps[track->count - 1].step - steps[0].step + 1 == (int64_t)track->count;
-    if (averaging == SC_LOSS_OF_STEP || (every_step && track->count > 1)) return;
-    int64_t interval = track->count > 1 ? steps[1].step - steps[0].step : steps[0].step;
-    for (size_t i = 0; i < track->count; i++) {
-        int64_t span = i ? steps[i].step - steps[i - 1].step : SC_MIN(steps[0].step, interval);
-        steps[i].span = (uint16_t)SC_MAX(SC_MIN(span, UINT16_MAX), 1);
-        if (averaging == SC_LOSS_UNKNOWN && span > 1) steps[i].flags |= SC_STEP_SPAN_UNSURE;
-    }
-}
-
-/* Since 2026 Megatron-LM prints a run's first step, and leaves it in the sums of the next line. */
-static void widen_second_line(sc_track *track) {
-    sc_log_step *steps = track->steps;
-    if (track->count < 2 || !sc_equal(track->format->name, "megatron")) return;
-    bool looks_new = steps[0].flags & SC_STEP_SPAN_UNSURE;
-    steps[0].flags &= (uint8_t)~SC_STEP_SPAN_UNSURE;
-    bool off_interval = track->count > 2 && steps[1].span + 1 == steps[2].span;
-    if (steps[1].span > 1 && !off_interval) return;
-    steps[0].span = 1;
-    steps[1].span += off_interval || looks_new;
-    if (!off_interval) steps[1].flags |= SC_STEP_SPAN_UNSURE;
+static void fill_log(sc_reader *reader, sc_log *log, sc_track *lead, selection which) {
+    log->format = lead->format->name;
+    log->first_step = lead->steps_guessed && !lead->redrawn ? 1 : lead->format->first_step;
+    log->steps_guessed = lead->steps_guessed;
+    log->one_rank_loss = lead->format->one_rank_loss;
+    const sc_track *norms = companion(reader, lead, SC_ROLE_NORM, which);
+    add_others(reader, log, lead, norms, which);
+    fill_steps(reader, log, lead, norms, which);
 }
 
 static void note_choices(sc_reader *reader, const sc_track *track) {
+    const sc_log *log = reader->log;
     SC_EACH (sc_track *, other, &reader->tracks) {
         const sc_track *rival = *other;
-        if (rival == track || rival->format != track->format || rival->meaning.role != SC_ROLE_LOSS) continue;
+        if (rival->format != track->format || rival->meaning.role != SC_ROLE_LOSS || log->runs.count ||
+            sc_equal(rival->name, track->name) || rival->group != track->group ||
+            !sc_equal(rival->run, track->run))
+            continue;
         if (rival->meaning.fit + RIVAL_FIT > track->meaning.fit && 2 * rival->count > track->count &&
-            track->meaning.fit < SC_FIT_EXACT - 1)
-            sc_log_note(reader, "read `%s`, though `%s` fits too: `--loss-key` picks one", track->name,
+            (track->meaning.fit < PLAIN_FIT || track->meaning.fit == rival->meaning.fit)) {
+            sc_log_note(reader, "`%s` leads, though `%s` fits too: `--loss-key` picks one", track->name,
                         rival->name);
+            break;
+        }
     }
-    if (track->meaning.fit <= SC_FIT_DOUBTFUL && !track->steps_guessed)
+    if (track->meaning.fit <= SC_FIT_DOUBTFUL && !track->steps_guessed && !track->run)
         sc_log_note(reader, "`%s` may not be the training loss: `--loss-key` picks another", track->name);
-    if (track->steps_guessed)
+    if (track->steps_guessed && track->count > 1)
         sc_log_note(
             reader,
             "no true step numbers were found, so its records are counted: `--step-key` names the step");
-    if (track->counts_epochs)
+    if (track->counter.carried)
         sc_log_note(reader, "the step starts again in each epoch, so the count was carried on");
-    if (reader->log->ranks_differ)
-        sc_log_note(reader, "each step has several losses, as from several ranks; the last is shown, and a "
-                            "verdict uses their mean");
-    else if (track->conflicts && !track->redrawn)
+    if (log->blank_losses.count)
+        sc_log_note(reader, "the loss is blank at %zu steps, from step %" PRId64, log->blank_losses.count,
+                    log->blank_losses.first);
+    if (log->ranks_differ)
+        sc_log_note(reader,
+                    "%zu losses fall on %zu steps, as from several ranks or micro-batches; the last of each "
+                    "is shown, and a verdict uses their mean",
+                    track->records, track->count);
+    else if (log->overwritten)
         sc_log_note(reader,
                     "%zu steps come again with another loss (a restart, or two runs in one log); the last of "
                     "each is kept",
                     track->conflicts);
 }
 
+typedef SC_VEC(sc_track *) leads;
+
+static const char *group_name(const sc_reader *reader, const sc_track *track) {
+    return reader->groups.count > 1 ? reader->groups.items[track->group].name : NULL;
+}
+
+static selection run_of(const sc_track *lead) { return (selection){lead->format, lead->group, lead->run}; }
+
+static bool is_named(const char *name, const char *key) {
+    return name && sc_name_id(sc_bytes_of(name)) == sc_name_id(sc_bytes_of(key)) &&
+           sc_name_holds(sc_bytes_of(name), sc_bytes_of(key));
+}
+
+/* A key names a loss, or else a run. */
+static bool is_wanted(const sc_reader *reader, const sc_track *lead, const sc_track *best) {
+    const char *key = reader->keys.loss_key;
+    if (!key) return true;
+    if (best->meaning.asked)
+        return lead->meaning.asked && (is_named(lead->name, key) || !is_named(best->name, key));
+    return is_named(lead->run, key) || is_named(group_name(reader, lead), key);
+}
+
+/* The best loss of each run, in the file's order, but for a run that is called the reference. */
+static leads find_leads(sc_reader *reader, const sc_track *best) {
+    leads found = {0};
+    SC_EACH (sc_track *, each, &reader->tracks) {
+        sc_track *track = *each;
+        if (track->format != best->format || !track->run != !best->run ||
+            track->meaning.role != SC_ROLE_LOSS || best_loss(reader, run_of(track)) != track ||
+            !is_wanted(reader, track, best))
+            continue;
+        SC_PUSH(reader->arena, &found, track);
+        const char *name = track->run ? track->run : group_name(reader, track);
+        for (size_t i = found.count - 1; i && sc_names_run(sc_bytes_of(name)) == SC_RUN_REFERENCE; i--) {
+            const sc_track *before = found.items[i - 1];
+            if ((track->run && before->group != track->group) ||
+                sc_names_run(sc_bytes_of(track->run ? before->run : group_name(reader, before))) ==
+                    SC_RUN_REFERENCE)
+                break;
+            found.items[i] = found.items[i - 1];
+            found.items[i - 1] = track;
+        }
+    }
+    return found;
+}
+
+static void add_runs(sc_reader *reader, const leads *found) {
+    sc_log *log = reader->log;
+    const sc_log shared = *log;
+    bool by_columns = false;
+    SC_EACH (sc_track *, lead, found) by_columns |= !sc_equal((*lead)->run, found->items[0]->run);
+    SC_EACH (sc_track *, lead, found) {
+        sc_log *run = SC_NEW(reader->arena, sc_log, 1);
+        sc_track losses = copy_of(reader, *lead);
+        const char *rows = group_name(reader, *lead), *name = by_columns ? losses.run : rows;
+        *run = shared;
+        run->run = sc_printable(reader->arena, name && *name ? name : losses.name, false);
+        run->experiment = by_columns && rows ? sc_printable(reader->arena, rows, false) : NULL;
+        fill_log(reader, run, &losses, run_of(*lead));
+        SC_PUSH(reader->arena, &log->runs, run);
+    }
+    sc_log_note(reader,
+                "the file holds several runs, such as `%s` and `%s`; the first is listed, and `--loss-key` "
+                "picks another",
+                log->runs.items[0]->run, log->runs.items[1]->run);
+}
+
 sc_status sc_choose_track(sc_reader *reader, sc_error *err) {
     SC_EACH (sc_track *, track, &reader->tracks) sc_track_sort(reader, *track);
-    if (reader->out_of_memory)
-        return sc_fail(err, SC_ERR_MEMORY, &(sc_diag){.file = reader->log->path}, "out of memory");
-    sc_track *track = best_track(reader, SC_ROLE_LOSS, NULL);
-    if (!track) return SC_OK;
     sc_log *log = reader->log;
-    if (track->other_run)
+    if (reader->out_of_memory)
+        return sc_fail(err, SC_ERR_MEMORY, &(sc_diag){.file = log->path}, "out of memory");
+    SC_EACH (sc_track *, track, &reader->tracks) sc_take_out_blanks(*track);
+    const sc_track *best = best_loss(reader, (selection){0});
+    if (!best) return SC_OK;
+    if (best->other_run)
         return sc_fail(err, SC_ERR_USAGE,
                        (&(sc_diag){.file = log->path, .hint = "name the file or folder of one run"}),
                        "the folder holds several runs: `%s` and `%s` give different losses for one step",
-                       reader->files.items[track->first_file], reader->files.items[track->other_run - 1]);
-    join_track(track, best_track(reader, SC_ROLE_NORM, track->format));
-    join_track(track, best_track(reader, SC_ROLE_RATE, track->format));
-    if (track->format->drops_zeros) restore_dropped_zeros(track);
-    set_spans(track);
-    widen_second_line(track);
-
-    bool rerun = sc_equal(track->format->name, "tfevents") ? !strstr(reader->files.items[track->file], "rank")
-                                                           : track->restarts > 0;
-    log->ranks_differ =
-        2 * track->conflicts >= track->count && !track->redrawn && (track->several_ranks || !rerun);
-    log->format = track->format->name;
-    log->loss_name = sc_printable(reader->arena, track->name, false);
-    log->steps.items = track->steps;
-    log->steps.count = track->count;
-    log->first_step = track->steps_guessed && !track->redrawn ? 1 : track->format->first_step;
-    log->steps_guessed = track->steps_guessed;
-    log->one_rank_loss = track->format->one_rank_loss;
-    note_choices(reader, track);
+                       reader->files.items[best->first_file], reader->files.items[best->other_run - 1]);
+    bool by_names = !best->run;
+    sc_find_runs(reader, best);
+    leads found = find_leads(reader, best);
+    if (!found.count) return SC_OK;
+    if (found.count > 1) add_runs(reader, &found);
+    sc_track *lead = found.items[0];
+    selection which = run_of(lead);
+    which.any_run = log->runs_are_others = found.count > 1 && by_names && reader->groups.count < 2;
+    fill_log(reader, log, lead, which);
+    note_choices(reader, lead);
     return SC_OK;
 }

@@ -1,257 +1,408 @@
-/* Tables with a header row: plain CSV, Lightning's metrics.csv, and the exports of Weights & Biases and
- * TensorBoard. The header may come after a title, and cells may be split by , ; | tabs or spaces. */
-#include <stdio.h>
+/* Tables with a header row and a row for each step: plain CSV, Markdown, aligned text, Lightning's
+ * metrics.csv, and the exports of Weights & Biases, TensorBoard and MLflow. */
+#include <math.h>
 #include <string.h>
 
+#include "logs/formats/cells.h"
 #include "logs/formats/reader.h"
 
-#define TABLE(name, first, loss)                                                                             \
-    {name, .trust = 2, .first_step = (first), .averaging = (loss), .drops_zeros = true}
-static const sc_log_format plain = TABLE("csv", -1, SC_LOSS_UNKNOWN),
-                           wandb = TABLE("wandb-csv", -1, SC_LOSS_UNKNOWN),
-                           lightning = TABLE("lightning-csv", -1, SC_LOSS_UNKNOWN);
+#define TABLE(name, trusted)                                                                                 \
+    {name, .trust = (trusted), .first_step = -1, .averaging = SC_LOSS_UNKNOWN, .drops_zeros = true}
+static const sc_log_format plain = TABLE("csv", 2), wandb = TABLE("wandb-csv", 2),
+                           lightning = TABLE("lightning-csv", 2), unnamed = TABLE("csv", 0);
 
-enum { MOST_COLUMNS = 4096, LONGEST_NUMBER = 64, RIVAL_FIT = 10, TITLE_LINES = 20 };
+enum { TITLE_LINES = 20, WAYS = 3, MOST_LABELS = 4, MOST_HEADINGS = 24, LONGEST_HEADING = 48 };
 
-struct sc_csv {
+typedef struct {
+    sc_field field;
+    size_t index;
+    const char *run;
+} column;
+
+typedef struct {
     const sc_log_format *format;
     char separator;
     size_t width;
-    bool has_rows;
-    struct {
-        size_t index;
-        sc_bytes name;
-        int fit; /* 0: there is no such column */
-    } columns[SC_ROLES];
-    size_t split_column, rank_column; /* plus 1 */
-    const char *rival;
-    sc_strings names;
+    sc_strings names, runs;
+    SC_VEC(column) columns;                                                     /* those with a role */
+    size_t step_column, split_column, rank_column, metric_column, value_column; /* plus 1 */
+    size_t labels[MOST_LABELS], label_count; /* the columns that name a row's run or experiment */
+    size_t run_columns;                      /* losses whose names say which run they belong to */
+    bool has_rows, has_norm;
+} table;
+
+/* Aligned text can be split in several ways. The first row shows which is right. */
+struct sc_csv {
+    sc_arena arena;
+    table ways[WAYS];
+    size_t count;
 };
 
-typedef struct {
-    sc_bytes cells[MOST_COLUMNS];
-    size_t count;
-} row;
-
-static sc_bytes trim(const char *at, const char *end, const char *junk) {
-    while (at < end && strchr(junk, *at)) at++;
-    while (end > at && strchr(junk, end[-1])) end--;
-    return (sc_bytes){at, (size_t)(end - at)};
-}
-
-static void split_row(const char *at, char separator, row *out) {
-    out->cells[0] = (sc_bytes){at, 0};
-    for (out->count = 0; out->count < MOST_COLUMNS; at++) {
-        if (separator == ' ') at += strspn(at, " \t");
-        if (separator == ' ' && !*at) return;
-        const char *start = at;
-        for (bool quoted = false; *at && (quoted || (*at != separator && !(separator == ' ' && *at == '\t')));
-             at++)
-            quoted ^= *at == '"';
-        out->cells[out->count++] = trim(start, at, " \t\"'=");
-        if (!*at) return;
-    }
-}
-
-/* A launcher's prefix lands in the first cell. */
-static sc_bytes without_prefix(sc_bytes cell) {
-    const char *end = cell.data + cell.size, *at = end;
-    while (at > cell.data && at[-1] != ':' && at[-1] != ']' && at[-1] != '|') at--;
-    return trim(at, end, " \t\"'#");
-}
-
-/* Spreadsheets write 2,5 and 1.000,5 and 1 000. A step has no fraction, so any mark in threes there is for
- * thousands. */
-static sc_value cell_value(sc_bytes cell, bool is_step) {
-    char text[LONGEST_NUMBER];
-    size_t size = 0, commas = 0, last_mark = 0;
-    if (cell.size >= sizeof text || (cell.size && sc_is_letter(cell.data[0])))
-        return sc_value_of(cell.data, cell.size);
-    for (size_t i = 0; i < cell.size; i++) {
-        commas += cell.data[i] == ',';
-        if (cell.data[i] == ',' || cell.data[i] == '.') last_mark = i;
-    }
-    bool in_threes = is_step && last_mark && cell.size - last_mark == 4 && cell.data[0] != '0' &&
-                     (commas || last_mark < 4);
-    char point = (char)(in_threes ? 0 : commas == 1 && cell.data[last_mark] == ',' ? ',' : '.');
-    for (size_t i = 0; i < cell.size; i++) {
-        char c = cell.data[i];
-        if (c == point)
-            text[size++] = '.';
-        else if (c != ',' && c != '.' && c != ' ' && c != '\'')
-            text[size++] = c;
-    }
-    return sc_value_of(text, size);
-}
+static void free_tables(void *csv) { sc_arena_free(&((struct sc_csv *)csv)->arena); }
 
 /* Weights & Biases names a column `RUN - METRIC`. A key may name the metric, the run, or both. */
-static sc_meaning column_meaning(sc_reader *reader, sc_bytes name, bool exported) {
+static void split_export_name(sc_reader *reader, sc_arena *arena, column *out) {
+    sc_bytes name = out->field.name;
     const char *dash = NULL;
-    for (size_t i = 0; exported && i + 3 < name.size; i++)
-        if (memcmp(name.data + i, " - ", 3) == 0) dash = name.data + i;
-    if (!dash) return sc_meaning_of(reader, name);
-    sc_bytes run = {name.data, (size_t)(dash - name.data)}, metric = {dash + 3, name.size - run.size - 3};
-    const char *key = reader->keys.loss_key;
-    if (key && strlen(key) == run.size && memcmp(key, run.data, run.size) == 0)
-        return sc_name_meaning(metric, &(sc_log_keys){0});
-    if (key && strlen(key) == name.size && memcmp(key, name.data, name.size) == 0)
-        return (sc_meaning){SC_ROLE_LOSS, SC_FIT_EXACT};
-    return sc_meaning_of(reader, metric);
+    for (const char *at = strstr(name.data, " - "); at; at = strstr(at + 1, " - ")) dash = at;
+    if (!dash) return;
+    out->run = sc_strndup(arena, name.data, (size_t)(dash - name.data));
+    bool named = sc_equal(reader->keys.loss_key, name.data);
+    out->field.meaning =
+        named ? out->field.meaning : sc_meaning_of(reader, sc_bytes_of(dash + strlen(" - ")));
 }
 
-static void add_column(sc_reader *reader, struct sc_csv *table, sc_bytes name, size_t index,
-                       sc_meaning meaning) {
-    if (sc_word_in(name, "split mode phase stage ")) table->split_column = index + 1;
-    if (sc_word_in(name, "rank ")) table->rank_column = index + 1;
-    int best = table->columns[meaning.role].fit;
-    if (meaning.role == SC_ROLE_LOSS && best && meaning.fit + RIVAL_FIT > best &&
-        best + RIVAL_FIT > meaning.fit) {
-        sc_bytes loser = meaning.fit > best ? table->columns[SC_ROLE_LOSS].name : name;
-        table->rival = meaning.fit == best || SC_MAX(best, meaning.fit) < SC_FIT_EXACT - 4
-                           ? sc_strndup(&reader->scratch, loser.data, loser.size)
-                           : NULL;
+/* `step=3` and `loss 2.5` are values. `loss (tp=2)` and `loss 2` are headings. */
+static bool holds_value(sc_reader *reader, sc_bytes name) {
+    sc_field field;
+    if (!sc_split_fields(name.data, name.size, &field, 1)) return false;
+    sc_role role = sc_meaning_of(reader, field.name).role;
+    if (role == SC_ROLE_STEP || role == SC_ROLE_EPOCH) return true;
+    return role != SC_ROLE_NONE && field.name.data == name.data && !strchr(name.data, '(') &&
+           (field.value.decimals > 0 || strpbrk(name.data, ":="));
+}
+
+static int copies_before(const table *t, sc_bytes name) {
+    int copies = 0;
+    SC_EACH (const char *, earlier, &t->names) copies += sc_equal(*earlier, name.data);
+    return copies;
+}
+
+static void add_column(sc_arena *arena, table *t, column found) {
+    if (!found.field.meaning.role || t->columns.count == SC_MOST_FIELDS) return;
+    SC_PUSH(arena, &t->columns, found);
+    if (found.field.meaning.role != SC_ROLE_LOSS && found.field.meaning.role != SC_ROLE_NORM) return;
+    SC_EACH (const char *, run, &t->runs)
+        if (sc_equal(*run, found.run)) return;
+    SC_PUSH(arena, &t->runs, found.run);
+}
+
+static const column *best_column(const table *t, sc_role role) {
+    const column *best = NULL;
+    SC_EACH (const column, each, &t->columns)
+        if (each->field.meaning.role == role && (!best || each->field.meaning.fit > best->field.meaning.fit))
+            best = each;
+    return best;
+}
+
+static bool is_remark(sc_bytes name) {
+    return !name.size || sc_is_label_name(name) || sc_names_other_measure(name) ||
+           sc_has_word(name, "description observation observations note notes comment result status match ");
+}
+
+/* Much of a job's output has words such as `gpu` in it. Headings are few and short, and the first is the
+ * step's or the experiment's. */
+static bool looks_like_headings(const table *t) {
+    SC_EACH (const char *, name, &t->names)
+        if (strlen(*name) > LONGEST_HEADING || strpbrk(*name, "[]{}")) return false;
+    size_t first = !*t->names.items[0] && t->width > 1;
+    bool labelled = sc_is_label_name(sc_bytes_of(t->names.items[first])) || t->step_column == first + 1;
+    return t->width <= MOST_HEADINGS &&
+           (labelled || !sc_is_aligned(t->separator) || t->separator == SC_WIDE_GAPS);
+}
+
+/* `step | tp=1 | tp=2`: the headings name only the runs. */
+static void add_unnamed_runs(sc_reader *reader, sc_arena *arena, table *t) {
+    sc_meaning meaning = sc_assumed_meaning(reader);
+    SC_VEC(column) found = {0};
+    size_t named = 0;
+    for (size_t i = 0; i < t->names.count; i++) {
+        sc_bytes name = sc_bytes_of(t->names.items[i]);
+        bool is_label = !t->step_column && i == (size_t)!*t->names.items[0];
+        if (is_label || is_remark(name) || sc_meaning_of(reader, name).role) continue;
+        SC_PUSH(arena, &found, (column){{name, .meaning = meaning}, i, name.data});
+        named += sc_names_run(name) != SC_NO_RUN;
     }
-    if (meaning.fit <= best) return;
-    table->columns[meaning.role].index = index;
-    table->columns[meaning.role].name = name;
-    table->columns[meaning.role].fit = meaning.fit;
+    bool a_pair = found.count == 2 && ((named && t->step_column) || best_column(t, SC_ROLE_DIFFERENCE));
+    if (named < 2 && !a_pair) return;
+    t->format = &unnamed;
+    SC_EACH (column, each, &found)
+        if (a_pair || sc_names_run(each->field.name)) add_column(arena, t, *each);
 }
 
-static bool read_header(sc_reader *reader, const sc_line *line, char separator, row *cells,
-                        struct sc_csv *table) {
-    split_row(line->text, separator, cells);
-    if (!cells->count || (cells->count == 1 && separator != ' ')) return false;
-    bool exported =
-        strstr(line->text, "__min") || (strstr(line->text, " - ") && sc_word_in(cells->cells[0], "step "));
+static void note_special(table *t, sc_bytes name, size_t place) {
+    if (sc_word_in(name, "split mode phase stage ")) t->split_column = place;
+    if (sc_word_in(name, "rank ")) t->rank_column = place;
+    if (sc_word_in(name, "tag key metric variable ")) t->metric_column = place;
+    if (sc_word_in(name, "value ")) t->value_column = place;
+}
+
+static bool read_names(sc_reader *reader, sc_arena *arena, const sc_line *line, const sc_row *row, table *t) {
     bool tensorboard = strstr(line->text, "wall time") && strstr(line->text, "value");
-    *table =
-        (struct sc_csv){.format = exported ? &wandb : &plain, .separator = separator, .width = cells->count};
-    for (size_t i = 0; i < cells->count; i++) {
-        sc_bytes name = i || exported ? cells->cells[i] : without_prefix(cells->cells[i]);
-        bool prefix = separator == ' ' && table->width > 1 && !table->names.count && cells->cells[i].size &&
-                      !without_prefix(cells->cells[i]).size;
-        if (prefix) { /* rows are matched to the header from the right */
-            table->width--;
-            continue;
-        }
-        sc_field field;
-        if (cell_value(name, false).present ||
-            (name.size && memchr(name.data, '=', name.size) && !exported) ||
-            (!exported &&
-             sc_split_fields(sc_strndup(&reader->scratch, name.data, name.size), name.size, &field, 1) &&
-             field.value.decimals > 0))
+    for (size_t i = 0; i < row->count; i++) {
+        bool bare = i || t->format == &wandb || !sc_without_prefix(row->cells[0]).size;
+        sc_bytes name = sc_numbered_name(arena, bare ? row->cells[i] : sc_without_prefix(row->cells[i]), 1);
+        if (sc_cell_value(name, false).present || (t->format != &wandb && holds_value(reader, name)))
             return false;
-        sc_meaning meaning = column_meaning(reader, name, exported);
-        if (tensorboard && sc_word_in(name, "value ")) meaning = (sc_meaning){SC_ROLE_LOSS, SC_FIT_EXACT};
-        if (meaning.role == SC_ROLE_LOSS && name.size > 5 &&
-            memcmp(name.data + name.size - 5, "_step", 5) == 0)
-            table->format = exported ? &wandb : &lightning;
-        add_column(reader, table, name, table->names.count, meaning);
-        SC_PUSH(&reader->scratch, &table->names, sc_strndup(&reader->scratch, name.data, name.size));
+        column found = {{name, .meaning = sc_meaning_of(reader, name)}, i};
+        if (t->format == &wandb) split_export_name(reader, arena, &found);
+        if (tensorboard && sc_word_in(name, "value ") && !found.field.meaning.asked)
+            found.field.meaning = (sc_meaning){SC_ROLE_LOSS, SC_FIT_EXACT};
+        sc_role role = found.field.meaning.role;
+        if (role == SC_ROLE_LOSS && sc_ends_with(name.data, "_step") && t->format == &plain)
+            t->format = &lightning;
+        if (role && t->columns.count < SC_MOST_FIELDS)
+            found.field.name = sc_numbered_name(arena, name, copies_before(t, name) + 1);
+        note_special(t, name, i + 1);
+        add_column(arena, t, found);
+        SC_PUSH(arena, &t->names, name.data);
     }
-    if (table->format == &plain && strstr(line->text, "epoch") && table->columns[SC_ROLE_STEP].fit &&
-        table->columns[SC_ROLE_VALIDATION].fit && sc_starts_with(line->text, "epoch,"))
-        table->format = &lightning;
-    bool has_loss = table->columns[SC_ROLE_LOSS].fit > 0, has_step = table->columns[SC_ROLE_STEP].fit > 0;
-    if (has_step && separator != ' ')
-        SC_EACH (const char *, name, &table->names) sc_saw_name(reader, (sc_bytes){*name, strlen(*name)});
+    return true;
+}
+
+static bool read_header(sc_reader *reader, const sc_line *line, char separator, sc_row *row, table *t) {
+    sc_arena *arena = &reader->scratch;
+    sc_split_row(line->text, separator, row);
+    if (sc_is_aligned(separator)) sc_drop_prefixes(row, 1);
+    if (!row->count || (row->count == 1 && separator != ' ')) return false;
+    bool exported = strstr(line->text, "__min") ||
+                    (strstr(line->text, " - ") && separator == ',' && sc_word_in(row->cells[0], "step "));
+    *t = (table){.format = exported ? &wandb : &plain, .separator = separator, .width = row->count};
+    if (!read_names(reader, arena, line, row, t)) return false;
+    const column *step = best_column(t, SC_ROLE_STEP);
+    t->step_column = step ? step->index + 1 : 0;
+    if (t->format == &plain && step && best_column(t, SC_ROLE_VALIDATION) &&
+        sc_starts_with(line->text, "epoch,"))
+        t->format = &lightning;
+    if (step && !sc_is_aligned(separator))
+        SC_EACH (const char *, name, &t->names) sc_saw_name(reader, sc_bytes_of(*name));
+    if (!t->value_column || !step) t->metric_column = 0;
+    if (!best_column(t, SC_ROLE_LOSS) && !t->metric_column && looks_like_headings(t))
+        add_unnamed_runs(reader, arena, t);
+    SC_EACH (const column, each, &t->columns)
+        t->run_columns +=
+            each->field.meaning.role == SC_ROLE_LOSS && (each->run || sc_names_run(each->field.name));
+    t->has_norm = best_column(t, SC_ROLE_NORM) != NULL;
+    const column *loss = best_column(t, SC_ROLE_LOSS);
+    if (step) return loss || t->metric_column || (t->has_norm && reader->state.last_track);
     /* With no step column, too much other text would pass for a header: it must open the file. */
-    bool opens_file = reader->line <= TITLE_LINES && table->columns[SC_ROLE_LOSS].fit > SC_FIT_DOUBTFUL;
-    return has_loss &&
-           (has_step || (opens_file && !reader->keys.step_key && (separator != ' ' || table->width == 1)));
+    if (!loss || reader->keys.step_key) return false;
+    if (t->run_columns > 1) return looks_like_headings(t) && !reader->state.has_steps;
+    return reader->line <= TITLE_LINES && loss->field.meaning.fit > SC_FIT_DOUBTFUL &&
+           (separator == SC_WIDE_GAPS || !sc_is_aligned(separator) || t->width == 1 ||
+            best_column(t, SC_ROLE_EPOCH) || sc_is_label_name(sc_bytes_of(t->names.items[0])));
 }
 
-static bool try_header(sc_reader *reader, const sc_line *line, row *cells) {
-    struct sc_csv table, *old = reader->state.csv;
-    bool found = false;
-    for (const char *separator = "\t;,| "; *separator && !found; separator++)
-        found = (*separator == ' ' || strchr(line->text, *separator)) &&
-                read_header(reader, line, *separator, cells, &table);
-    if (!found || (old && old->has_rows && table.separator != old->separator)) return false;
-    if (!old) old = reader->state.csv = SC_NEW(reader->arena, struct sc_csv, 1);
-    for (size_t role = 0; role < SC_ROLES; role++) {
-        sc_bytes *name = &table.columns[role].name;
-        if (table.columns[role].fit)
-            name->data = sc_strndup(reader->arena, name->data, name->size = SC_MIN(name->size, 200));
+/* The header was read into the scratch arena, which does not outlive the line. */
+static table kept_table(sc_arena *arena, const table *from) {
+    table t = *from;
+    t.names = t.runs = (sc_strings){0};
+    memset(&t.columns, 0, sizeof t.columns);
+    SC_EACH (const char *, name, &from->names) SC_PUSH(arena, &t.names, sc_strdup(arena, *name));
+    SC_EACH (const column, each, &from->columns) {
+        column copy = *each;
+        copy.field.name.data = sc_strdup(arena, each->field.name.data);
+        copy.run = sc_strdup(arena, each->run);
+        add_column(arena, &t, copy);
     }
-    table.rival = sc_strdup(reader->arena, table.rival);
-    table.names = (sc_strings){0};
-    *old = table;
-    return false; /* it may be any other line too: only rows prove a header */
+    return t;
 }
 
-static bool is_blank(sc_bytes cell) { return !cell.size || sc_word_in(cell, "none null na n/a #n/a - "); }
+static void try_header(sc_reader *reader, const sc_line *line, sc_row *row) {
+    table found[WAYS];
+    size_t count = 0;
+    for (const char *separator = SC_SEPARATORS; *separator && (!count || sc_is_aligned(found[0].separator));
+         separator++)
+        count +=
+            sc_can_split(line->text, *separator) && read_header(reader, line, *separator, row, &found[count]);
+    struct sc_csv *csv = reader->state.csv;
+    if (!count || (csv && csv->ways[0].has_rows && found[0].separator != csv->ways[0].separator &&
+                   !(sc_is_aligned(found[0].separator) && sc_is_aligned(csv->ways[0].separator))))
+        return;
+    if (!csv) {
+        csv = reader->state.csv = SC_NEW(reader->arena, struct sc_csv, 1);
+        sc_arena_defer(reader->arena, free_tables, csv);
+    }
+    sc_arena_free(&csv->arena);
+    for (csv->count = 0; csv->count < count; csv->count++)
+        csv->ways[csv->count] = kept_table(&csv->arena, &found[csv->count]);
+    reader->state.is_header =
+        found[0].width > 1 && (found[0].step_column || !sc_is_aligned(found[0].separator));
+}
 
-static bool mostly_numbers(const sc_bytes *cells, size_t count) {
+static sc_bytes cell_at(const sc_row *row, size_t place) {
+    return place && place <= row->count ? row->cells[place - 1] : (sc_bytes){"", 0};
+}
+
+static bool is_layout_name(const char *name) {
+    return sc_word_in(sc_bytes_of(name),
+                      "tp dp pp cp ep gpus ranks world_size num_gpus seed tp_size precision dtype ");
+}
+
+/* A column names the runs if its heading or its first cell says so. */
+static void find_labels(sc_reader *reader, table *t, const sc_row *row) {
+    bool experiments = t->run_columns > 1;
+    t->label_count = 0;
+    for (size_t i = 0; i < SC_MIN(row->count, t->width) && t->label_count < (experiments ? 1U : MOST_LABELS);
+         i++) {
+        sc_bytes name = sc_bytes_of(t->names.items[i]), cell = row->cells[i];
+        if (sc_meaning_of(reader, name).role || i + 1 == t->split_column || i + 1 == t->metric_column)
+            continue;
+        bool layout = is_layout_name(name.data) && !t->rank_column && !experiments && !sc_word_in(cell, "0 ");
+        bool text = sc_cell_is_text(cell) &&
+                    (experiments ? !t->step_column
+                                 : sc_names_run(cell) >= SC_RUN_LAYOUT && !strchr(name.data, '/') &&
+                                       !sc_has_word(name, "device host path "));
+        if (sc_is_label_name(name) || layout || text) t->labels[t->label_count++] = i;
+    }
+}
+
+static sc_bytes label_of(sc_reader *reader, const table *t, const sc_row *row) {
+    sc_text label = {.arena = &reader->scratch};
+    for (size_t i = 0; i < t->label_count; i++) {
+        sc_bytes cell = cell_at(row, t->labels[i] + 1);
+        if (!cell.size) continue;
+        if (label.size) sc_text_add(&label, " ");
+        if (!sc_cell_is_text(cell)) sc_text_printf(&label, "%s=", t->names.items[t->labels[i]]);
+        sc_text_append(&label, cell.data, cell.size);
+    }
+    return (sc_bytes){label.data, label.size};
+}
+
+static int digits_of(sc_bytes cell) {
+    return memchr(cell.data, '.', cell.size) && sc_cell_value(cell, false).present ? (int)cell.size : 0;
+}
+
+/* A table of experiments whose gaps were lost: a name, words, the numbers side by side, more words. */
+static bool pick_out_numbers(const table *t, const sc_line *line, sc_row *row) {
+    if (t->separator != SC_HEADINGS || t->step_column || t->run_columns < 2) return false;
+    size_t first = t->columns.items[0].index, last = first, start = 0;
+    SC_EACH (const column, each, &t->columns) {
+        first = SC_MIN(first, each->index);
+        last = SC_MAX(last, each->index);
+    }
+    size_t count = last - first + 1;
+    sc_split_row(line->text, ' ', row);
+    int most = 0;
+    for (size_t at = 1; first && count <= SC_MOST_FIELDS && at + count <= row->count; at++) {
+        int digits = SC_MIN(digits_of(row->cells[at]), digits_of(row->cells[at + 1]));
+        if (digits > most) start = at;
+        most = SC_MAX(most, digits);
+    }
+    if (!most || (!t->has_rows && !sc_is_label_name(sc_bytes_of(t->names.items[0])))) return false;
+    memmove(row->cells + first, row->cells + start, count * sizeof *row->cells);
+    for (size_t i = 1; i < t->width; i++)
+        if (i < first || i > last) row->cells[i] = (sc_bytes){"", 0};
+    row->count = t->width;
+    return true;
+}
+
+static sc_value value_at(const table *t, const sc_line *line, const sc_row *row, size_t place, sc_role role) {
+    sc_bytes cell = cell_at(row, place);
+    sc_value value = sc_cell_value(cell, role == SC_ROLE_STEP &&
+                                             (t->separator == ';' || memchr(cell.data, ',', cell.size)));
+    value.ends_line = value.present && cell.data + cell.size == line->text + line->size;
+    value.blank = !value.present && t->format != &wandb; /* there a NaN is written out */
+    return value;
+}
+
+/* The cells of one run, and those that all runs share. */
+static size_t fields_of(const table *t, const sc_line *line, const sc_row *row, const char *run,
+                        sc_field *fields) {
+    size_t count = 0;
+    SC_EACH (const column, each, &t->columns) {
+        sc_role role = each->field.meaning.role;
+        bool shared = !each->run && (role < SC_ROLE_LOSS || role > SC_ROLE_NORM);
+        if (!shared && !sc_equal(each->run, run)) continue;
+        fields[count] = each->field;
+        fields[count++].value = value_at(t, line, row, each->index + 1, role);
+    }
+    if (t->metric_column)
+        fields[count++] =
+            (sc_field){cell_at(row, t->metric_column), value_at(t, line, row, t->value_column, SC_ROLE_LOSS)};
+    return count;
+}
+
+static bool add_run(sc_reader *reader, const table *t, const sc_line *line, const sc_row *row,
+                    const char *run) {
+    sc_field fields[SC_MOST_FIELDS + 1];
+    size_t count = fields_of(t, line, row, run, fields);
+    for (size_t i = 0; i < count && sc_word_is_validation(cell_at(row, t->split_column)); i++) {
+        if (fields[i].meaning.role == SC_ROLE_LOSS) fields[i].meaning.role = SC_ROLE_VALIDATION;
+        if (fields[i].meaning.role == SC_ROLE_NORM) fields[i].value.present = false;
+    }
+    sc_roles roles = sc_find_roles(reader, fields, count);
+    sc_value rank = sc_cell_value(cell_at(row, t->rank_column), true);
+    roles.rank = sc_value_is_step(rank) ? (int)SC_MIN(rank.number, 1e6) + 1 : 0;
+    roles.run = run;
+    roles.label = label_of(reader, t, row);
+    if (t->step_column && !roles.field[SC_ROLE_STEP]) return false;
+    return sc_add_roles(reader, t->format, &roles) || roles.field[SC_ROLE_NORM];
+}
+
+static bool mostly_numbers(const sc_row *row) {
     size_t numbers = 0;
-    for (size_t i = 0; i < count; i++) numbers += !cells[i].size || cell_value(cells[i], false).present;
-    return 2 * numbers > count;
+    for (size_t i = 0; i < row->count; i++)
+        numbers += !row->cells[i].size || sc_cell_value(row->cells[i], false).present;
+    return 2 * numbers > row->count;
 }
 
-static bool read_row(sc_reader *reader, struct sc_csv *table, const sc_line *line, row *cells) {
-    split_row(line->text, table->separator, cells);
-    sc_bytes *cell = cells->cells;
-    size_t count = cells->count;
-    if (!count) return false;
-    for (; count > 1 && count > table->width && !without_prefix(cell[0]).size && cell[0].size; count--)
-        cell++;
-    for (; count > 1 && count > table->width && table->separator == '|' && !cell[0].size &&
-           cell[count - 1].size;
-         count--)
-        cell++;
-    while (count > table->width && !cell[count - 1].size) count--;
-    if (!count || (table->separator == ' ' && count != table->width)) return false;
-    cell[0] = without_prefix(cell[0]);
-
-    sc_field fields[SC_ROLES];
-    sc_roles roles = {0};
-    for (size_t role = 1; role < SC_ROLES; role++) {
-        size_t index = table->columns[role].index;
-        if (!table->columns[role].fit || index >= count) continue;
-        fields[role] =
-            (sc_field){table->columns[role].name,
-                       cell_value(cell[index],
-                                  role == SC_ROLE_STEP && (table->separator == ';' ||
-                                                           memchr(cell[index].data, ',', cell[index].size)))};
-        fields[role].value.ends_line =
-            fields[role].value.present && cell[index].data + cell[index].size == line->text + line->size;
-        if (fields[role].value.present) roles.field[role] = &fields[role];
-        roles.fit[role] = table->columns[role].fit;
+/* Where the header is a guess, the first row must bear it out. */
+static bool proves_header(const table *t, const sc_row *row) {
+    if (t->format != &unnamed) return !sc_is_aligned(t->separator) || t->label_count || mostly_numbers(row);
+    size_t numbers = 0;
+    SC_EACH (const column, each, &t->columns) {
+        sc_bytes cell = cell_at(row, each->index + 1);
+        numbers += each->run && sc_cell_value(cell, false).decimals > 0;
     }
-    bool has_step = roles.field[SC_ROLE_STEP] && sc_value_is_step(fields[SC_ROLE_STEP].value);
-    if (table->columns[SC_ROLE_STEP].fit ? !has_step : !roles.field[SC_ROLE_LOSS]) return false;
-    size_t loss = table->columns[SC_ROLE_LOSS].index;
-    if (count > table->width) {
-        if (table->has_rows || roles.field[SC_ROLE_LOSS])
+    return numbers > 1 && row->count == t->width;
+}
+
+/* Whether the line is a row. Notes those that look like one, and cannot be read. */
+static bool check_row(sc_reader *reader, const table *t, const sc_line *line, const sc_row *row) {
+    const column *loss = best_column(t, SC_ROLE_LOSS);
+    sc_bytes cell = cell_at(row, loss ? loss->index + 1 : t->value_column);
+    bool has_loss = sc_cell_value(cell, false).present;
+    if (t->step_column && !sc_value_is_step(value_at(t, line, row, t->step_column, SC_ROLE_STEP))) {
+        if (has_loss && t->has_rows && cell_at(row, t->step_column).size && row->count == t->width)
+            sc_log_note(reader, "line %ld was dropped: its `%s` is not a step", reader->line,
+                        t->names.items[t->step_column - 1]);
+        return false;
+    }
+    if (!t->step_column && !has_loss && !(t->has_rows && row->count == t->width && mostly_numbers(row)))
+        return false;
+    if (row->count > t->width) {
+        if (t->has_rows || has_loss)
             sc_log_note(reader, "rows with more cells than the header were dropped: with decimal commas, "
                                 "split the cells by `;`");
-        return table->has_rows;
-    }
-    if (!has_step && (count < table->width || (!table->has_rows && !mostly_numbers(cell, count))))
         return false;
-    if (!roles.field[SC_ROLE_LOSS] && loss < count && !is_blank(cell[loss]) && has_step)
-        sc_log_note(reader, "line %ld was dropped: its `%s` is not a number", reader->line,
-                    table->columns[SC_ROLE_LOSS].name.data);
-    if (table->split_column && table->split_column <= count &&
-        sc_word_is_validation(cell[table->split_column - 1])) {
-        roles.field[SC_ROLE_VALIDATION] = roles.field[SC_ROLE_LOSS];
-        roles.field[SC_ROLE_LOSS] = roles.field[SC_ROLE_NORM] = NULL;
     }
-    sc_value rank = table->rank_column && table->rank_column <= count
-                        ? cell_value(cell[table->rank_column - 1], true)
-                        : (sc_value){0};
-    sc_track *track = sc_add_roles(reader, table->format, &roles,
-                                   sc_value_is_step(rank) ? (int)SC_MIN(rank.number, 1e6) : -1);
-    if (track && !table->has_rows && table->rival)
-        sc_log_note(reader, "read the column `%s`, though `%s` fits too: `--loss-key` picks one", track->name,
-                    table->rival);
-    table->has_rows |= track != NULL;
-    return track || table->has_rows;
+    if (!t->step_column &&
+        (row->count < t->width || (!t->has_rows && !t->label_count && !mostly_numbers(row))))
+        return false;
+    if (loss && !has_loss && !sc_cell_is_blank(cell))
+        sc_log_note(reader, "line %ld was dropped: its `%s` is not a number", reader->line,
+                    loss->field.name.data);
+    return true;
+}
+
+static bool read_row(sc_reader *reader, table *t, const sc_line *line, sc_row *row) {
+    bool fits = sc_split_to_width(line->text, t->separator, t->width, row);
+    if (!(fits && (t->step_column || t->separator != SC_HEADINGS || mostly_numbers(row))) &&
+        !pick_out_numbers(t, line, row) && !fits)
+        return false;
+    if (sc_without_prefix(row->cells[0]).size || !t->label_count)
+        row->cells[0] = sc_without_prefix(row->cells[0]);
+    if (!t->has_rows) find_labels(reader, t, row);
+    if ((!t->has_rows && !proves_header(t, row)) || !check_row(reader, t, line, row)) return false;
+    bool added = !t->runs.count && add_run(reader, t, line, row, NULL);
+    SC_EACH (const char *, run, &t->runs) added |= add_run(reader, t, line, row, *run);
+    if (added && t->format == &unnamed && !t->has_rows && best_column(t, SC_ROLE_LOSS))
+        sc_log_note(reader, "the headings name no quantity, so their numbers were read as losses");
+    t->has_rows |= added;
+    return t->has_rows;
 }
 
 bool sc_csv_line(sc_reader *reader, const sc_line *line) {
-    struct sc_csv *table = reader->state.csv;
-    if (reader->state.has_steps && !table) return false;
-    row cells;
-    return (table && read_row(reader, table, line, &cells)) || try_header(reader, line, &cells);
+    struct sc_csv *csv = reader->state.csv;
+    if (reader->state.has_steps && !csv) return false;
+    sc_row row;
+    for (size_t i = 0; csv && i < csv->count; i++) {
+        if (!read_row(reader, &csv->ways[i], line, &row)) continue;
+        csv->ways[0] = csv->ways[i];
+        csv->count = 1;
+        return true;
+    }
+    try_header(reader, line, &row);
+    return false; /* a header may be any other line too: only rows prove it */
 }

@@ -24,8 +24,7 @@ static void read_series(sc_reader *reader, const sc_json *series, const sc_json 
         counted.number += interval;
         bool not_logged = entry->type == SC_JSON_STRING && isnan(value.number);
         if (!sc_value_is_step(step) || !value.present || not_logged) continue;
-        sc_record record = {.step = (int64_t)step.number};
-        *(meaning.role == SC_ROLE_LOSS ? &record.loss : &record.norm) = value;
+        sc_record record = sc_record_with((int64_t)step.number, meaning.role, value);
         sc_track_add(reader, track, &record);
     }
 }

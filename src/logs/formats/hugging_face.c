@@ -18,7 +18,8 @@ typedef struct {
 } bar;
 
 typedef struct {
-    sc_record record;
+    SC_VEC(sc_field) fields;
+    int64_t step;
     bar before, after;
 } printed_record;
 
@@ -56,11 +57,17 @@ static bool read_dict(sc_reader *reader, const char *at, size_t *used) {
     sc_roles roles = sc_find_roles(reader, fields, sc_json_fields(reader, dict, fields));
     if (roles.field[SC_ROLE_STEP] || !roles.field[SC_ROLE_EPOCH]) return false;
     if (roles.field[SC_ROLE_VALIDATION])
-        sc_add_validation(reader, (sc_value){0}, roles.field[SC_ROLE_VALIDATION]->value);
+        sc_list_validation(reader, (sc_value){0}, roles.field[SC_ROLE_VALIDATION]->value);
     if (!roles.field[SC_ROLE_LOSS] || sc_json_get(dict, "train_runtime")) return true;
     struct sc_hf *state = state_of(reader);
-    SC_PUSH(reader->arena, &state->records,
-            (printed_record){.record = sc_record_of(&roles), .before = state->latest});
+    printed_record printed = {.before = state->latest};
+    for (const sc_field *field = roles.all; field < roles.all + roles.count; field++) {
+        sc_role role = field->meaning.role;
+        if (role != SC_ROLE_LOSS && role != SC_ROLE_NORM && role != SC_ROLE_RATE) continue;
+        SC_PUSH(reader->arena, &printed.fields,
+                (sc_field){sc_numbered_name(reader->arena, field->name, 1), field->value, field->meaning});
+    }
+    SC_PUSH(reader->arena, &state->records, printed);
     reader->state.has_steps = true;
     reader->crash_weight = 0;
     return true;
@@ -90,7 +97,7 @@ static bool steps_from_bars(struct sc_hf *state) {
     SC_EACH (printed_record, printed, &state->records) {
         bar nearest = printed->after.total == total ? printed->after : printed->before;
         if (nearest.total != total || nearest.count <= previous) return false;
-        printed->record.step = previous = nearest.count;
+        printed->step = previous = nearest.count;
     }
     return true;
 }
@@ -98,14 +105,13 @@ static bool steps_from_bars(struct sc_hf *state) {
 void sc_hf_finish(sc_reader *reader) {
     struct sc_hf *state = reader->state.hf;
     if (!state || !state->records.count) return;
-    const char *name = reader->keys.loss_key ? reader->keys.loss_key : "loss";
-    sc_track *track = sc_track_for(reader, &output, name, (sc_meaning){SC_ROLE_LOSS, SC_FIT_EXACT});
-    track->steps_guessed = !steps_from_bars(state);
+    bool numbered = steps_from_bars(state);
     int crash_weight = reader->crash_weight;
-    for (size_t i = 0; i < state->records.count; i++) {
-        sc_record *record = &state->records.items[i].record;
-        if (track->steps_guessed) record->step = (int64_t)i + 1;
-        sc_track_add(reader, track, record);
+    SC_EACH (printed_record, printed, &state->records) {
+        sc_field step = {.value = {(double)printed->step, .present = true}, .meaning.fit = SC_FIT_EXACT};
+        sc_roles roles = sc_find_roles(reader, printed->fields.items, printed->fields.count);
+        if (numbered) roles.field[SC_ROLE_STEP] = &step;
+        sc_add_roles(reader, &output, &roles);
     }
     reader->crash_weight = crash_weight;
 }
@@ -122,7 +128,7 @@ bool sc_hf_document(sc_reader *reader, const sc_json *root) {
         roles.field[SC_ROLE_EPOCH] = NULL; /* its steps run on across epochs */
         for (size_t i = 0; i < count; i++) sc_saw_name(reader, fields[i].name);
         if (!sc_json_get(entry, "train_runtime") && !sc_json_get(entry, "train_loss"))
-            sc_add_roles(reader, &state_file, &roles, -1);
+            sc_add_roles(reader, &state_file, &roles);
         sc_arena_free(&reader->scratch);
     }
     return true;

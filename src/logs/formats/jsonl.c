@@ -8,11 +8,21 @@ static const sc_log_format jsonl = {"jsonl", .trust = 1, .first_step = -1, .aver
 static const sc_log_format json = {"json", .trust = 1, .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
                                    .drops_zeros = true};
 
-static bool add_fields(sc_reader *reader, const sc_log_format *format, const sc_field *fields, size_t count,
-                       int rank) {
+static sc_bytes label_in(sc_reader *reader, const sc_json *object) {
+    SC_JSON_EACH (member, object)
+        if (member->type == SC_JSON_STRING && sc_is_label_name(sc_bytes_of(member->key)) &&
+            !sc_equal(member->key, "name")) /* as often the metric's or the logger's */
+            return sc_bytes_of(sc_lower_copy(&reader->scratch, member->text, strlen(member->text)));
+    return (sc_bytes){0};
+}
+
+static bool add_fields(sc_reader *reader, const sc_log_format *format, sc_field *fields, size_t count,
+                       sc_bytes label, int rank) {
     sc_roles roles = sc_find_roles(reader, fields, count);
+    roles.label = label;
+    roles.rank = rank;
     for (size_t i = 0; i < count && roles.field[SC_ROLE_STEP]; i++) sc_saw_name(reader, fields[i].name);
-    return sc_add_roles(reader, format, &roles, rank) || roles.field[SC_ROLE_STEP];
+    return sc_add_roles(reader, format, &roles) || roles.field[SC_ROLE_STEP];
 }
 
 bool sc_jsonl_line(sc_reader *reader, const sc_line *line) {
@@ -27,59 +37,55 @@ bool sc_jsonl_line(sc_reader *reader, const sc_line *line) {
         if (reader->refusal || (reader->line_is_cut && !strchr(at, '}'))) return true;
         /* A record that is almost JSON, with a stray comma or a `tensor(...)`, still belongs to the series.
          */
-        if (strchr(at + 1, '{') || !strchr(at, '}')) return false;
+        if (strchr(at + 1, '{') || !strchr(at, '}') || sc_is_list(strchr(at, '['))) return false;
         return add_fields(reader, &jsonl, fields,
-                          sc_split_fields(line->text, line->size, fields, SC_MOST_FIELDS),
+                          sc_split_fields(line->text, line->size, fields, SC_MOST_FIELDS), (sc_bytes){0},
                           sc_rank_in(line->text));
     }
     size_t count = sc_json_fields(reader, object, fields);
     /* `step 10 {"loss": 2.3}` */
     count += sc_split_fields(sc_strndup(&reader->scratch, line->text, before), before, fields + count,
                              SC_MOST_FIELDS);
-    return add_fields(reader, &jsonl, fields, count, sc_rank_in(line->text));
+    return add_fields(reader, &jsonl, fields, count, label_in(reader, object), sc_rank_in(line->text));
 }
 
 static bool read_rows(sc_reader *reader, const sc_json *rows) {
     bool found = false;
     SC_JSON_EACH (row, rows) {
         sc_field fields[SC_MOST_FIELDS];
+        sc_bytes label = row->type == SC_JSON_OBJECT ? label_in(reader, row) : (sc_bytes){0};
         found |= row->type == SC_JSON_OBJECT &&
-                 add_fields(reader, &json, fields, sc_json_fields(reader, row, fields), -1);
+                 add_fields(reader, &json, fields, sc_json_fields(reader, row, fields),
+                            label.size ? label : sc_bytes_of(rows->key), 0);
         sc_arena_free(&reader->scratch);
     }
     return found;
 }
 
-/* {"step": [1, 2], "loss": [2.5, 2.4]}: columns as long as the loss belong to it. */
-static bool read_columns(sc_reader *reader, const sc_json *object) {
-    sc_field fields[SC_MOST_FIELDS];
-    const sc_json *cells[SC_MOST_FIELDS];
-    uint32_t lengths[SC_MOST_FIELDS];
-    size_t count = 0;
-    SC_JSON_EACH (column, object) {
-        if (column->type != SC_JSON_ARRAY || !column->first || !column->key || count == SC_MOST_FIELDS)
-            continue;
-        size_t size = strlen(column->key);
-        fields[count] =
-            (sc_field){{sc_lower_copy(reader->arena, column->key, size), size}, sc_json_value(column->first)};
-        lengths[count] = column->count;
-        cells[count++] = column->first;
+/* {"step": [1, 2], "loss": [2.5, 2.4]}, and the same under the name of each run. */
+static void find_columns(sc_reader *reader, const sc_json *object, const char *prefix, sc_columns *columns) {
+    SC_JSON_EACH (member, object) {
+        if (!member->key || columns->count == SC_MOST_FIELDS) return;
+        const char *name = sc_format(reader->arena, "%s%.100s", prefix, member->key);
+        if (member->type == SC_JSON_OBJECT && !*prefix)
+            find_columns(reader, member, sc_format(reader->arena, "%s/", name), columns);
+        if (member->type != SC_JSON_ARRAY || !member->first || member->first->first) continue;
+        sc_column column = {.field.name = sc_bytes_of(name)};
+        SC_JSON_EACH (cell, member) SC_PUSH(reader->arena, &column.values, sc_json_value(cell));
+        SC_PUSH(reader->arena, columns, column);
     }
-    const sc_field *loss = sc_find_roles(reader, fields, count).field[SC_ROLE_LOSS];
-    if (!loss) return false;
-    for (uint32_t row = 0, rows = lengths[loss - fields]; row < rows; row++) {
-        for (size_t i = 0; i < count; i++) {
-            fields[i].value = lengths[i] == rows ? sc_json_value(cells[i]) : (sc_value){0};
-            if (cells[i]) cells[i] = cells[i]->next;
-        }
-        add_fields(reader, &json, fields, count, -1);
-    }
-    return true;
 }
 
 bool sc_records_document(sc_reader *reader, const sc_json *root) {
     if (root->type == SC_JSON_ARRAY) return read_rows(reader, root);
-    SC_JSON_EACH (member, root)
-        if (member->type == SC_JSON_ARRAY && read_rows(reader, member)) return true;
-    return read_columns(reader, root);
+    bool found = false, reference = false;
+    SC_JSON_EACH (member, root) {
+        sc_bytes name = sc_bytes_of(member->key);
+        bool is_run = found ? sc_names_run(name) && (reference || !sc_word_is_validation(name)) : true;
+        if (member->type == SC_JSON_ARRAY && is_run) found |= read_rows(reader, member);
+        reference |= sc_names_run(name) == SC_RUN_REFERENCE;
+    }
+    sc_columns columns = {0};
+    if (!found) find_columns(reader, root, "", &columns);
+    return found || (columns.count && sc_add_columns(reader, &json, &columns));
 }

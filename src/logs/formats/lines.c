@@ -3,6 +3,7 @@
 
 #include "logs/formats/reader.h"
 
+enum { MOST_UNREAD = 32 << 20 };
 enum { LONGEST_LINE = 4 << 20, SCRATCH_BYTES = 64 << 10, ESCAPE = 0x1b, PIECE_BITS = 9, ANY_PIECE = 1 };
 
 /* The first that knows a line takes it. With `--loss-key` or `--step-key`, formats with fixed names stand
@@ -11,11 +12,10 @@ static const struct {
     sc_line_reader *read;
     bool takes_keys;
 } formats[] = {
-    {sc_megatron_line, true},   {sc_arguments_line, true},   {sc_csv_line, true},
-    {sc_mllog_line, false},     {sc_hf_line, true},          {sc_nemo_line, false},
-    {sc_deepspeed_line, false}, {sc_torchtitan_line, false}, {sc_nanotron_line, false},
-    {sc_llmc_line, false},      {sc_nanogpt_line, false},    {sc_olmo_line, true},
-    {sc_jsonl_line, true},      {sc_plain_line, true},
+    {sc_megatron_line, true},    {sc_arguments_line, true}, {sc_csv_line, true},   {sc_wide_table_line, true},
+    {sc_mllog_line, false},      {sc_hf_line, true},        {sc_nemo_line, false}, {sc_deepspeed_line, false},
+    {sc_torchtitan_line, false}, {sc_nanotron_line, false}, {sc_llmc_line, false}, {sc_nanogpt_line, false},
+    {sc_olmo_line, true},        {sc_jsonl_line, true},     {sc_plain_line, true},
 };
 
 typedef struct {
@@ -43,7 +43,8 @@ static const char *replace_typography(const char *at, const char *end, char *raw
         const char *bytes, *plain;
     } marks[] = {{"\xc2\xa0", " "},     {"\xe2\x80\xaf", " "}, {"\xe2\x80\x89", " "},  {"\xe2\x88\x92", "-"},
                  {"\xef\xbb\xbf", ""},  {"\xe2\x80\x8b", ""},  {"\xe2\x80\x9c", "\""}, {"\xe2\x80\x9d", "\""},
-                 {"\xe2\x94\x82", "|"}, {"\xe2\x94\x83", "|"}};
+                 {"\xe2\x94\x82", "|"}, {"\xe2\x94\x83", "|"}, {"\xe2\x95\x91", "|"},  {"\xef\xbc\x9a", ":"},
+                 {"\xef\xbc\x8c", ","}};
     for (size_t i = 0; i < SC_COUNT(marks); i++) {
         size_t length = strlen(marks[i].bytes);
         if ((size_t)(end - at) < length || memcmp(at, marks[i].bytes, length) != 0) continue;
@@ -78,10 +79,28 @@ static sc_line clean(sc_arena *arena, line_buffers *buffers, const char *at, con
 
 static void offer(sc_reader *reader, const sc_line *line) {
     bool has_keys = reader->keys.loss_key || reader->keys.step_key;
+    reader->state.is_header = false;
     for (size_t i = 0; i < SC_COUNT(formats); i++)
         if ((formats[i].takes_keys || !has_keys) && formats[i].read(reader, line)) return;
     sc_settings_line(reader, line);
     sc_crash_line(reader, line);
+    sc_title_line(reader, line);
+    if (reader->state.has_steps || reader->state.unread.size > MOST_UNREAD) return;
+    sc_text_append(&reader->state.unread, line->text, line->size);
+    if (!reader->line_is_cut) sc_text_add(&reader->state.unread, "\n");
+}
+
+/* Lists and bare numbers say little about themselves, so they count only where nothing else does. */
+static void read_unread(sc_reader *reader) {
+    const sc_text *text = &reader->state.unread;
+    const sc_track *last = reader->state.last_track;
+    if (reader->state.has_steps || !text->size || (last && !last->steps_guessed)) return;
+    if (text->size > MOST_UNREAD)
+        sc_log_note(
+            reader,
+            "lists and bare numbers are read up to a limit of 32 MB: add a header row, such as `step,loss`");
+    else if (!sc_read_lists(reader, text->data))
+        sc_read_bare_rows(reader, text->data);
 }
 
 /* Between Megatron-LM's steps lie timers and memory reports. Only a line with one of these four-letter pieces
@@ -151,6 +170,7 @@ static void take_lines(sc_reader *reader, sc_source *source, line_buffers *buffe
 sc_status sc_read_lines(sc_reader *reader, sc_source *source, sc_error *err) {
     line_buffers buffers = {0};
     reader->line = 1;
+    reader->state.unread.arena = source->arena;
     for (size_t searched = 0;;) {
         take_lines(reader, source, &buffers, searched);
         if (!reader->refusal && source->size > LONGEST_LINE)
@@ -162,8 +182,10 @@ sc_status sc_read_lines(sc_reader *reader, sc_source *source, sc_error *err) {
     reader->line_is_cut = true;
     if (!reader->refusal)
         take_line(reader, source->arena, &buffers, source->data, source->data + source->size);
+    if (!reader->refusal) read_unread(reader);
     reader->line_is_cut = false;
     sc_hf_finish(reader);
+    sc_plain_finish(reader);
     if (!reader->refusal) return SC_OK;
     sc_diag place = {.file = source->path,
                      .line = reader->line,

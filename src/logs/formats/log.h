@@ -11,7 +11,8 @@ enum {
     SC_STEP_HAS_RATE = 4,
     SC_STEP_HIDDEN_NAN = 8,   /* the step ran and its loss was left out, as Megatron-LM does with NaN */
     SC_STEP_SPAN_UNSURE = 16, /* the loss may be this step's own, or a mean since the line before */
-    SC_STEP_MAYBE_CUT = 32    /* the file ends with this step's last digit */
+    SC_STEP_MAYBE_CUT = 32,   /* the file ends with this step's last digit */
+    SC_STEP_BLANK = 64        /* while reading: the record is there, and its value is empty or null */
 };
 
 enum { SC_ALL_DECIMALS = 127 }; /* a binary value: no digit was lost */
@@ -41,17 +42,30 @@ typedef struct {
     bool certain;  /* it came from a dump of the arguments, or an override */
 } sc_log_setting;
 
+/* Steps that should have a value, by the rhythm of the others, and have none. */
 typedef struct {
+    int64_t first;
+    size_t count;
+    bool to_the_end;
+} sc_log_blanks;
+
+typedef enum { SC_LOG_LEAD, SC_LOG_OTHER_LOSS, SC_LOG_OTHER_NORM, SC_LOG_VALIDATION } sc_log_part;
+
+typedef struct sc_log {
     const char *path, *format;
-    const char *loss_name; /* the column, tag or field that was read */
+    const char *loss_name,
+        *norm_name;            /* the columns, tags or fields that were read; the norm's may be NULL */
+    uint64_t loss_id, norm_id; /* equal where two logs name the same quantity */
     struct {
         sc_log_step *items;
         size_t count;
-    } steps;                        /* in order, each step once */
-    int first_step;                 /* what the format calls the first step: 0, 1, or -1 if unknown */
-    bool steps_guessed;             /* the file has no true step numbers */
-    bool ranks_differ;              /* each rank logged a loss of its own */
-    bool one_rank_loss;             /* the format logs one rank's loss, not the whole batch's */
+    } steps;            /* in order, each step once */
+    int first_step;     /* what the format calls the first step: 0, 1, or -1 if unknown */
+    bool steps_guessed; /* the file has no true step numbers */
+    bool ranks_differ;  /* each rank logged a loss of its own */
+    bool one_rank_loss; /* the format logs one rank's loss, not the whole batch's */
+    size_t overwritten; /* records that a later one of the same step replaced */
+    sc_log_blanks blank_losses, blank_norms;
     SC_VEC(sc_log_loss) validation; /* validation and test losses, in the file's order */
     SC_VEC(sc_log_setting *) settings;
     sc_table settings_by_key;
@@ -61,6 +75,15 @@ typedef struct {
     bool stopped;                       /* `crash` is a signal or a time limit, not a failure */
     sc_strings notes;                   /* what the reader chose, guessed or dropped */
     const char *missing, *missing_hint; /* what to say if there are no steps */
+
+    /* The log again for each further loss, beside the lead's norm, and each further norm, beside its loss. */
+    SC_VEC(struct sc_log *) others;
+    sc_log_part part;
+
+    /* Where the file holds several runs: experiment by experiment, each with its reference first. */
+    SC_VEC(struct sc_log *) runs;
+    const char *run, *experiment; /* the names of one of those; `experiment` may be NULL */
+    bool runs_are_others;         /* `others` holds all their series too, under their full names */
 } sc_log;
 
 typedef struct {
@@ -71,6 +94,11 @@ typedef struct {
  * A log with no steps is no failure here, so that its crash line and settings can be read. */
 sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys, sc_log **out,
                       sc_error *err);
+
+/* The name of the quantity that one of `others` adds. */
+static inline const char *sc_log_part_name(const sc_log *log) {
+    return log->part == SC_LOG_OTHER_NORM ? log->norm_name : log->loss_name;
+}
 
 /* Fails, and says why, unless the log has a training step. */
 sc_status sc_log_require_steps(const sc_log *log, sc_error *err);

@@ -8,7 +8,17 @@
 static const sc_log_format megatron = {"megatron", .trust = 5, .first_step = 1, .averaging = SC_LOSS_IS_MEAN};
 static const sc_log_format neox = {"neox", .trust = 5, .first_step = 1, .averaging = SC_LOSS_IS_MEAN};
 
-typedef enum { STEP, RATE, LOSS, NORM, SKIPPED, BATCH, SLOTS } slot;
+enum { MOST_OTHER_LOSSES = 8 };
+typedef enum {
+    STEP,
+    RATE,
+    LOSS,
+    NORM,
+    SKIPPED,
+    BATCH,
+    OTHER_LOSS,
+    SLOTS = OTHER_LOSS + MOST_OTHER_LOSSES
+} slot;
 enum { LONGEST_LABEL = 48, LABEL_TAIL = 8 };
 
 /* Lines mostly repeat their layout, so the next one is read by looking where each label was. */
@@ -20,7 +30,8 @@ typedef struct {
 } label;
 
 struct sc_megatron {
-    sc_track *track;
+    sc_track *track, *others[MOST_OTHER_LOSSES];
+    size_t other_count;
     label labels[SLOTS];
     size_t label_count; /* 0: the last line was no pattern for others */
     bool has_norm;
@@ -30,7 +41,8 @@ typedef struct {
     sc_value values[SLOTS];
     label labels[SLOTS];
     size_t label_count;
-    sc_bytes loss_name;
+    sc_bytes loss_name, other_names[MOST_OTHER_LOSSES];
+    size_t other_count;
     int loss_fit;
 } parsed_line;
 
@@ -55,6 +67,15 @@ static sc_record record_of(const sc_value *values) {
     if (values[SKIPPED].number >= 1) record.skipped = (uint8_t)SC_MIN(values[SKIPPED].number, UINT8_MAX);
     if (record.skipped && record.loss.number == 0) record.loss.present = false; /* a mean of no steps */
     return record;
+}
+
+static void add_record(sc_reader *reader, const sc_record *record, const sc_value *values) {
+    const struct sc_megatron *state = reader->state.megatron;
+    sc_track_add(reader, state->track, record);
+    for (size_t i = 0; i < state->other_count; i++)
+        sc_track_add(reader, state->others[i],
+                     &(sc_record){record->step, values[OTHER_LOSS + i], .skipped = record->skipped,
+                                  .flags = record->flags & SC_STEP_SPAN_UNSURE});
 }
 
 static bool is_label_at(const label *wanted, const char *text, const char *end) {
@@ -83,7 +104,8 @@ static bool find_label(label *wanted, const char *text, const char *end, ptrdiff
 bool sc_megatron_repeat(sc_reader *reader, const char *text, const char *end) {
     struct sc_megatron *state = reader->state.megatron;
     if (!state->label_count || reader->line_is_cut) return false;
-    sc_value values[SLOTS] = {{0}};
+    sc_value values[SLOTS]; /* the labels fill in those of the other losses */
+    memset(values, 0, OTHER_LOSS * sizeof *values);
     ptrdiff_t shift = 0;
     for (label *wanted = state->labels; wanted < state->labels + state->label_count; wanted++) {
         if (!find_label(wanted, text, end, &shift)) return false;
@@ -95,7 +117,7 @@ bool sc_megatron_repeat(sc_reader *reader, const char *text, const char *end) {
         (!state->has_norm && memmem(text, (size_t)(end - text), "grad norm", 9)))
         return false;
     sc_record record = record_of(values);
-    sc_track_add(reader, state->track, &record);
+    add_record(reader, &record, values);
     return true;
 }
 
@@ -111,8 +133,12 @@ static slot slot_of(sc_reader *reader, sc_bytes name, parsed_line *parsed) {
     sc_meaning meaning = sc_meaning_of(reader, name);
     if (is_name(name, "lm loss") && !reader->keys.loss_key) meaning.fit = SC_FIT_EXACT + 1;
     sc_saw_name(reader, name);
-    if (meaning.role != SC_ROLE_LOSS || meaning.fit <= SC_MAX(parsed->loss_fit, SC_FIT_DOUBTFUL))
-        return SLOTS;
+    if (meaning.role != SC_ROLE_LOSS || (reader->keys.loss_key && !meaning.asked)) return SLOTS;
+    if (meaning.fit <= SC_MAX(parsed->loss_fit, SC_FIT_DOUBTFUL)) {
+        if (parsed->other_count == MOST_OTHER_LOSSES || meaning.fit == parsed->loss_fit) return SLOTS;
+        parsed->other_names[parsed->other_count] = name;
+        return (slot)(OTHER_LOSS + parsed->other_count++);
+    }
     parsed->loss_name = name;
     parsed->loss_fit = meaning.fit;
     return LOSS;
@@ -212,14 +238,20 @@ bool sc_megatron_line(sc_reader *reader, const sc_line *line) {
         strstr(bar, "approx flops") || is_name(parsed.loss_name, "lm_loss") ? &neox : &megatron;
     if (!state->track)
         state->track = sc_track_for(reader, format, reader->keys.loss_key ? reader->keys.loss_key : "lm loss",
-                                    (sc_meaning){SC_ROLE_LOSS, SC_FIT_EXACT});
+                                    (sc_meaning){SC_ROLE_LOSS, SC_FIT_EXACT, reader->keys.loss_key != NULL});
+    state->other_count = parsed.other_count;
+    for (size_t i = 0; i < parsed.other_count; i++)
+        state->others[i] =
+            sc_track_for(reader, format,
+                         sc_strndup(&reader->scratch, parsed.other_names[i].data, parsed.other_names[i].size),
+                         (sc_meaning){SC_ROLE_LOSS, SC_FIT_DOUBTFUL});
     if (!state->track->count && has_microseconds(line, &parsed.labels[0]))
         record.flags |= SC_STEP_SPAN_UNSURE;
     if (parsed.values[BATCH].present && !state->track->count &&
         !sc_log_setting_text(reader->log, "global_batch_size"))
         sc_set_number(reader, "global_batch_size", parsed.values[BATCH]);
     reader->state.in_arguments = false;
-    sc_track_add(reader, state->track, &record);
+    add_record(reader, &record, parsed.values);
     remember_layout(state, &parsed);
     return true;
 }

@@ -20,7 +20,7 @@ static void add_loss(sc_reader *reader, const sc_json *event, const char *key) {
     samples.number = floor(samples.number / sc_log_setting_number(reader->log, "global_batch_size", NAN));
     sc_field step = {.value = samples};
     if (!roles.field[SC_ROLE_STEP] && sc_value_is_step(samples)) roles.field[SC_ROLE_STEP] = &step;
-    sc_add_roles(reader, &mllog, &roles, -1);
+    sc_add_roles(reader, &mllog, &roles);
 }
 
 bool sc_mllog_line(sc_reader *reader, const sc_line *line) {

@@ -30,19 +30,8 @@ bool sc_olmo_line(sc_reader *reader, const sc_line *line) {
         field.value = sc_value_after(equals, "="); /* `optim/LR (group 0)` */
     field.name = (sc_bytes){name, (size_t)(equals - name)};
     sc_meaning meaning = sc_meaning_of(reader, field.name);
-    sc_record record = {.step = (int64_t)reader->state.olmo->step.number};
-    if (meaning.role == SC_ROLE_VALIDATION) sc_add_validation(reader, reader->state.olmo->step, field.value);
-    if (meaning.role == SC_ROLE_LOSS)
-        record.loss = field.value;
-    else if (meaning.role == SC_ROLE_NORM)
-        record.norm = field.value;
-    else if (meaning.role == SC_ROLE_RATE)
-        record.rate = field.value;
-    else
-        return true;
-    if (strstr(name, "zloss")) meaning.fit = 1;
-    sc_track_add(reader,
-                 sc_track_for(reader, &olmo, sc_strndup(&reader->scratch, name, field.name.size), meaning),
-                 &record);
+    if (strstr(name, "zloss") && !meaning.asked) meaning.fit = 1;
+    sc_add_value(reader, &olmo, (int64_t)reader->state.olmo->step.number,
+                 sc_strndup(&reader->scratch, name, field.name.size), meaning, field.value);
     return true;
 }

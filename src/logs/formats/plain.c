@@ -7,7 +7,11 @@
 static const sc_log_format plain = {"text", .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
                                     .drops_zeros = true};
 
-enum { EVALUATION_COST = 45 };
+/* The same lines, numbered by the step on a line above them. */
+static const sc_log_format headed = {"text", .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
+                                     .drops_zeros = true};
+
+enum { MOST_UNDER_A_HEADING = 16, SURE_STEP = 70 };
 
 /* `[eval] step 10 loss 2.3`. The word must stand alone: `test` in a path or a host's name means nothing. */
 static bool marks_evaluation(const char *text, const char *end) {
@@ -28,23 +32,52 @@ static bool is_evaluation(const char *text, const sc_field *step, const sc_field
     return marks_evaluation(text, name_end(step)) || marks_evaluation(name_end(loss - 1), loss->name.data);
 }
 
-/* A count with no name: `[10/500]`, or a progress bar's `| 10/500 [`. */
-static sc_value find_count(const char *text, const char *end) {
-    for (const char *at = text; at < end; at++) {
-        if (at > text && at[-1] != '[' && at[-1] != '|' && at[-1] != '(') continue;
-        const char *digits = at + strspn(at, " ");
-        size_t size = strspn(digits, "0123456789");
-        if (!size || digits[size] != '/') continue;
-        const char *after = digits + size + 1 + strspn(digits + size + 1, " ");
-        after += strspn(after, "0123456789");
-        if (*after == ']' || *after == ')' || (*after == ' ' && !sc_is_digit(after[1])))
-            return sc_value_of(digits, size);
+typedef struct {
+    sc_value epoch, step;
+    double total;
+} counts;
+
+static const char *scan_count(const char *at, sc_value *value) {
+    at += strspn(at, " ");
+    size_t size = strspn(at, "0123456789");
+    *value = sc_value_of(at, size);
+    return size && at[size] != '.' ? at + size : NULL;
+}
+
+/* The whole number that ends just before the bracket at `at`: the 2 of `[2][`, `[2/10] [` and `Train: 2 [`.
+ */
+static sc_value number_before(const char *text, const char *at) {
+    while (at > text && strchr(" ,:])", at[-1])) at--;
+    const char *start = at;
+    while (start > text && (sc_is_digit(start[-1]) || start[-1] == '/')) start--;
+    bool apart = start == text || strchr("[( ", start[-1]);
+    bool is_rank = memmem(text, (size_t)(start - text), "rank", 4) && start - text < 12;
+    return apart && !is_rank ? sc_value_of(start, (size_t)(at - start)) : (sc_value){0};
+}
+
+/* The last count with no name before `end`: `[10/500]`, a bar's `| 10/500 [`, `[2, 2000]` or `epoch 2:
+ * 10/500`. The number before it is the epoch. */
+static counts find_counts(const char *text, const char *from, const char *end, bool first) {
+    counts found = {0};
+    for (const char *at = from; at < end && !(first && found.step.present); at++) {
+        if (at > text && !strchr("[|(", at[-1]) && !(at - text > 1 && at[-1] == ' ' && strchr(":,-", at[-2])))
+            continue;
+        sc_value left, right;
+        const char *mark = scan_count(at, &left);
+        if (mark) mark += *mark == ' ' && mark[1] == '/';
+        const char *after = mark && (*mark == '/' || *mark == ',') ? scan_count(mark + 1, &right) : NULL;
+        if (!after) continue;
+        if (*mark == ',' && at > text && at[-1] == '[' && *after == ']')
+            found = (counts){left, right};
+        else if (*mark == '/' && left.number <= right.number &&
+                 (strchr("]),", *after) || (*after == ' ' && !sc_is_digit(after[1]))))
+            found = (counts){at > text ? number_before(text, at - 1) : (sc_value){0}, left, right.number};
     }
-    return (sc_value){0};
+    return found;
 }
 
 static bool may_hold_record(const sc_reader *reader, const char *text) {
-    if (reader->keys.loss_key || !reader->state.has_steps) return true;
+    if (reader->keys.loss_key || !reader->state.has_steps || reader->state.heading.used) return true;
     static const char *const words[] = {"loss", "norm", "nll",     "xent", "cost",
                                         "ce",   "mse",  "entropy", "epoch"};
     for (size_t i = 0; i < SC_COUNT(words); i++)
@@ -52,39 +85,119 @@ static bool may_hold_record(const sc_reader *reader, const char *text) {
     return false;
 }
 
+/* A line with a step and no loss numbers the losses below it. Once it has, only its like can follow it. */
+static void read_heading(sc_reader *reader, const sc_line *line, const sc_field *step) {
+    struct sc_heading *heading = &reader->state.heading;
+    sc_bytes text = {line->text, line->size};
+    bool evaluation = marks_evaluation(line->text, line->text + line->size);
+    heading->evaluation |= evaluation && heading->used;
+    if (sc_has_word(text, "train training ") && !evaluation) heading->evaluation = false;
+    if (!step || evaluation ||
+        sc_has_word(text, "saving saved save checkpoint resuming resumed loading loaded "))
+        return;
+    uint64_t name = sc_name_id(step->name);
+    if (!heading->used || name == heading->name)
+        *heading = (struct sc_heading){step->value, name, heading->used};
+}
+
+static void add_under_heading(sc_reader *reader, sc_roles roles) {
+    struct sc_heading *heading = &reader->state.heading;
+    sc_field step = {.value = heading->step, .meaning = {SC_ROLE_STEP, SC_FIT_DOUBTFUL}};
+    step.value.ends_line = false;
+    roles.field[SC_ROLE_STEP] = &step;
+    roles.field[SC_ROLE_VALIDATION] = NULL; /* it is listed already */
+    heading->used |= sc_add_roles(reader, &headed, &roles) != NULL;
+}
+
+/* Any line can mention a step. It was a heading only if every loss had one above it, and few shared one. */
+void sc_plain_finish(sc_reader *reader) {
+    SC_EACH (sc_track *, each, &reader->tracks) {
+        sc_track *track = *each;
+        if (track->format != &headed || track->meaning.role != SC_ROLE_LOSS) continue;
+        bool crowded = !track->several_ranks && (track->records > MOST_UNDER_A_HEADING * track->count ||
+                                                 (track->count == 1 && track->records > 1));
+        SC_EACH (sc_track *, counted, &reader->tracks)
+            crowded |= (*counted)->format == &plain && (*counted)->steps_guessed &&
+                       (*counted)->group == track->group && (*counted)->evaluation == track->evaluation &&
+                       (*counted)->records > track->records && sc_equal((*counted)->name, track->name);
+        if (crowded) track->count = track->in_order = 0;
+    }
+}
+
+/* `[tp2] step 1 ...` or `baseline: step 1 ...`. A zero, as in `[dp0]`, numbers a rank. */
+static sc_bytes run_in_prefix(const char *text) {
+    const char *start = text + strspn(text, " [(");
+    size_t size = strcspn(start, "]):|,");
+    sc_bytes prefix = {start, size};
+    if (sc_has_word(prefix, "step iter iteration epoch loss ")) prefix.size = strcspn(start, " ");
+    while (prefix.size && start[prefix.size - 1] == ' ') prefix.size--;
+    bool device = sc_starts_with(start, "gpu") || sc_starts_with(start, "node") || sc_rank_in(text);
+    return !device && prefix.size && start[prefix.size - 1] != '0' && sc_names_run(prefix) >= SC_RUN_LAYOUT &&
+                   !sc_has_word(prefix, "loss ")
+               ? prefix
+               : (sc_bytes){0};
+}
+
+/* `| loss | 2.5 |`, a row of a box of names and values. */
+static const char *without_box(sc_reader *reader, const sc_line *line) {
+    const char *middle = line->text[0] == '|' ? strchr(line->text + 1, '|') : NULL;
+    if (!middle || strchr(middle + 1, '|') != line->text + line->size - 1) return line->text;
+    char *text = sc_strdup(&reader->scratch, line->text);
+    text[middle - line->text] = ':';
+    return text;
+}
+
+/* Errors and settings name losses too. With no step beside it, a whole number is a count or a flag. */
+static bool is_no_record(const char *text, const sc_field *loss) {
+    if (loss && loss->value.present &&
+        ((loss->value.decimals <= 0 && isfinite(loss->value.number)) || sc_is_list(name_end(loss))))
+        return true;
+    return strstr(text, "error") || strstr(text, "namespace(") || strstr(text, "....") ||
+           strstr(text, "warning");
+}
+
 bool sc_plain_line(sc_reader *reader, const sc_line *line) {
-    const char *text = line->text;
-    if (!may_hold_record(reader, text) || (reader->state.megatron && !reader->keys.loss_key)) return false;
-    sc_field fields[SC_MOST_FIELDS], count_field = {0};
+    if (!may_hold_record(reader, line->text) || (reader->state.megatron && !reader->keys.loss_key))
+        return false;
+    const char *text = without_box(reader, line);
+    sc_field fields[SC_MOST_FIELDS];
     size_t count = sc_split_fields(text, line->size, fields, SC_MOST_FIELDS);
     sc_roles roles = sc_find_roles(reader, fields, count);
     const sc_field *loss = roles.field[SC_ROLE_LOSS], *step = roles.field[SC_ROLE_STEP],
-                   *epoch = roles.field[SC_ROLE_EPOCH];
-    for (size_t i = 0; i < count && step && roles.fit[SC_ROLE_STEP] > 70; i++)
+                   *epoch = roles.field[SC_ROLE_EPOCH], *norm = roles.field[SC_ROLE_NORM];
+    if (step && sc_is_list(name_end(step))) return false;
+    for (size_t i = 0; i < count && step && step->meaning.fit > SURE_STEP; i++)
         sc_saw_name(reader, fields[i].name);
-    if (epoch && !loss && !step) reader->state.epoch = epoch->value;
-    sc_field heading = {.value = reader->state.epoch};
-    if (!epoch && heading.value.present) roles.field[SC_ROLE_EPOCH] = &heading;
-    if (!loss && !roles.field[SC_ROLE_VALIDATION] && !(step && roles.field[SC_ROLE_NORM])) return false;
-    /* With no step beside it, a whole number is a count or a flag, not a loss. */
-    if (!step && loss && loss->value.decimals <= 0 && isfinite(loss->value.number)) return false;
-    /* Errors and settings name losses too. */
-    if (!step && (strstr(text, "error") || strstr(text, "namespace(") || strstr(text, "....") ||
-                  strstr(text, "warning")))
+    if (epoch && !loss) reader->state.epoch = epoch->value;
+    if (!loss) read_heading(reader, line, step);
+    if ((!loss && !roles.field[SC_ROLE_VALIDATION] && !norm) ||
+        (!step && is_no_record(text, loss ? loss : norm)))
         return false;
 
-    bool in_bar = strstr(text, "%|") != NULL;
+    const char *bar = strstr(text, "%|");
+    counts bare = {0};
     if (loss && !step && !reader->keys.step_key) {
         const char *from =
-            epoch && epoch->name.data < loss->name.data ? epoch->name.data + epoch->name.size + 2 : text;
-        count_field.value = in_bar ? find_count(strstr(text, "%|"), text + line->size)
-                                   : find_count(SC_MIN(from, loss->name.data), loss->name.data);
-        if (sc_value_is_step(count_field.value)) roles.field[SC_ROLE_STEP] = &count_field;
+            epoch && epoch < loss ? name_end(epoch) + strspn(name_end(epoch), " :=[(") + 1 : text;
+        bare = bar ? find_counts(text, bar, text + line->size, true)
+                   : find_counts(text, from, loss->name.data, false);
     }
-    if (loss && is_evaluation(text, step, loss))
-        roles.fit[SC_ROLE_LOSS] = SC_MAX(roles.fit[SC_ROLE_LOSS] - EVALUATION_COST, 1);
-    sc_track *track = sc_add_roles(reader, &plain, &roles, sc_rank_in(text));
-    if (track && in_bar) {
+    sc_field bare_step = {.value = bare.step},
+             bare_epoch = {.value = bare.epoch.present && !bar ? bare.epoch : reader->state.epoch};
+    if (sc_value_is_step(bare.step)) roles.field[SC_ROLE_STEP] = &bare_step;
+    if (!epoch && bare_epoch.value.present) roles.field[SC_ROLE_EPOCH] = &bare_epoch;
+    roles.total = bare.total;
+    roles.rank = sc_rank_in(text);
+    roles.label = run_in_prefix(text);
+    roles.evaluation =
+        loss && (is_evaluation(text, step, loss) || (!step && reader->state.heading.evaluation));
+    /* Where a line is printed for each micro-batch, the one that ends an update has the step's loss. */
+    roles.bonus = step && (strstr(text, "(step)") || strstr(text, "(update)") || strstr(text, "[step]"));
+    if (roles.bonus)
+        sc_log_note(reader, "only the lines marked as a step were read; the others are micro-batches");
+    sc_track *track = sc_add_roles(reader, &plain, &roles);
+    if (!roles.field[SC_ROLE_STEP] && reader->state.heading.step.present) add_under_heading(reader, roles);
+    if (track && bar) {
         track->redrawn = true;
         track->steps_guessed |=
             !step; /* a bar's count and the value beside it are drawn at different times */

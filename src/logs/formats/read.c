@@ -56,6 +56,9 @@ static sc_status read_content(void *context, sc_error *err) {
     }
     SC_TRY(events ? sc_read_tfevents(reader, source, err) : sc_read_document(reader, source, &done, err));
     if (!events && !done) SC_TRY(sc_read_lines(reader, source, err));
+    if (reader->refusal)
+        return sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = job->path, .hint = "split the file"}), "%s",
+                       reader->refusal);
     if (source->cut) sc_log_note(reader, "the gzip data is cut short; what came before the cut was read");
     return SC_OK;
 }
@@ -115,8 +118,7 @@ static sc_status read_folder(sc_reader *reader, const char *folder, int depth, s
 }
 
 static const char *names_hint(const sc_reader *reader) {
-    if (!reader->names_seen.count)
-        return sc_format(reader->arena, "%s; bare numbers need a header row, such as `step,loss`", key_hint);
+    if (!reader->names_seen.count) return key_hint;
     sc_text hint = {.arena = reader->arena};
     sc_text_printf(&hint, "%s; the log has", key_hint);
     SC_EACH (const char *, name, &reader->names_seen)
@@ -135,6 +137,7 @@ sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys
     sc_reader reader = {.arena = arena, .log = log};
     if (keys) reader.keys = (sc_log_keys){lower_key(arena, keys->loss_key), lower_key(arena, keys->step_key)};
     bool folder = !sc_equal(path, "-") && sc_is_folder(path);
+    reader.in_folder = folder;
     SC_TRY(folder ? read_folder(&reader, log->path, 1, err) : read_file(&reader, log->path, false, err));
     if (!reader.crash_weight) log->crash = NULL;
     SC_TRY(sc_choose_track(&reader, err));

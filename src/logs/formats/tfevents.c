@@ -160,19 +160,7 @@ static void add_value(sc_reader *reader, int64_t step, const tagged_value *value
         add_text(reader, (sc_bytes){tag.data, tag.size - strlen("/text_summary")}, value->text);
     if (!value->number.present) return;
     sc_saw_name(reader, tag);
-    sc_meaning meaning = sc_meaning_of(reader, tag);
-    sc_record record = {.step = step};
-    if (meaning.role == SC_ROLE_VALIDATION)
-        sc_add_validation(reader, (sc_value){.number = (double)step, .present = true}, value->number);
-    if (meaning.role == SC_ROLE_LOSS)
-        record.loss = value->number;
-    else if (meaning.role == SC_ROLE_NORM)
-        record.norm = value->number;
-    else if (meaning.role == SC_ROLE_RATE)
-        record.rate = value->number;
-    else
-        return;
-    sc_track_add(reader, sc_track_for(reader, &tfevents, value->tag, meaning), &record);
+    sc_add_value(reader, &tfevents, step, value->tag, sc_meaning_of(reader, tag), value->number);
 }
 
 static void read_event(sc_reader *reader, sc_bytes rest) {

@@ -6,33 +6,50 @@
 
 #include "logs/formats/reader.h"
 
-enum { MOST_TRACKS = 64, RANK_LAG = 4, RECENT = 8, MOST_VALIDATIONS = 1 << 20 };
+enum { MOST_TRACKS = 1024, RANK_LAG = 4, RECENT = 8, MOST_VALIDATIONS = 1 << 20 };
 
 static void free_steps(void *track) { free(((sc_track *)track)->steps); }
 
-sc_track *sc_track_for(sc_reader *reader, const sc_log_format *format, const char *name, sc_meaning meaning) {
-    uint64_t key = sc_hash_pair(sc_hash_string(name), (uint64_t)meaning.fit * SC_ROLES + meaning.role);
-    sc_track *worst = NULL;
-    SC_EACH (sc_track *, track, &reader->tracks) {
-        if ((*track)->key == key && (*track)->format == format) return *track;
-        if (!worst || (*track)->count < worst->count) worst = *track;
-    }
-    sc_track *track = worst; /* stray lines must not crowd out the real series: the shortest gives way */
-    if (!worst || reader->tracks.count < MOST_TRACKS) {
-        track = SC_NEW(reader->arena, sc_track, 1);
+const sc_log_format sc_validation_format = {"validation", .first_step = -1, .drops_zeros = true};
+
+static sc_track *new_track(sc_reader *reader) {
+    if (reader->tracks.count < MOST_TRACKS) {
+        sc_track *track = SC_NEW(reader->arena, sc_track, 1);
         sc_arena_defer(reader->arena, free_steps, track);
         SC_PUSH(reader->arena, &reader->tracks, track);
+        return track;
     }
+    /* Stray lines must not crowd out the real series: the shortest gives way. */
+    sc_track *shortest = reader->tracks.items[0];
+    SC_EACH (sc_track *, track, &reader->tracks)
+        if ((*track)->count < shortest->count) shortest = *track;
+    return shortest;
+}
+
+sc_track *sc_track_in(sc_reader *reader, const sc_log_format *format, const char *name, sc_meaning meaning,
+                      const char *run, int group) {
+    uint64_t key = sc_hash_pair(sc_hash_string(name), (uint64_t)meaning.fit * SC_ROLES + meaning.role);
+    key = sc_hash_pair(key + (uintptr_t)format, sc_hash_string(run) + (uint64_t)group);
+    sc_track *track = sc_table_get(&reader->tracks_by_key, key);
+    if (track && track->key == key) return track;
+    track = new_track(reader);
     int file = (int)reader->files.count - 1;
     *track = (sc_track){.format = format,
                         .name = sc_strdup(reader->arena, name),
+                        .run = sc_strdup(reader->arena, run),
+                        .group = group,
                         .key = key,
                         .meaning = meaning,
                         .steps = track->steps,
                         .capacity = track->capacity,
                         .file = file,
                         .first_file = file};
+    sc_table_put(reader->arena, &reader->tracks_by_key, key, track);
     return track;
+}
+
+sc_track *sc_track_for(sc_reader *reader, const sc_log_format *format, const char *name, sc_meaning meaning) {
+    return sc_track_in(reader, format, name, meaning, NULL, 0);
 }
 
 /* Pipeline stages that do not have the loss print 0 or -1. */
@@ -163,13 +180,15 @@ void sc_track_add(sc_reader *reader, sc_track *track, const sc_record *record) {
                         .rate_decimals = record->rate.decimals,
                         .flags = (uint8_t)(record->flags | (record->loss.present ? SC_STEP_HAS_LOSS : 0) |
                                            (record->norm.present ? SC_STEP_HAS_NORM : 0) |
-                                           (record->rate.present ? SC_STEP_HAS_RATE : 0))};
+                                           (record->rate.present ? SC_STEP_HAS_RATE : 0) |
+                                           (record->loss.blank ? SC_STEP_BLANK : 0))};
     bool new_file = track->file != (int)reader->files.count - 1;
     track->file = (int)reader->files.count - 1;
+    track->records++;
     track->records_in_file = new_file ? 1 : track->records_in_file + 1;
     if (track->count == track->capacity && !grow(reader, track)) return;
     if (track->meaning.role == SC_ROLE_LOSS && (track->count || track->format->trust > 0)) {
-        reader->state.has_steps = true;
+        reader->state.has_steps |= record->loss.present && (track->meaning.asked || !reader->keys.loss_key);
         reader->crash_weight = 0; /* the job lived through it */
     }
     bool follows = !track->in_order || step.step > track->steps[track->in_order - 1].step;
@@ -223,10 +242,35 @@ bool sc_add_step(sc_reader *reader, const sc_log_format *format, sc_value step, 
     return true;
 }
 
-void sc_add_validation(sc_reader *reader, sc_value step, sc_value loss) {
+sc_record sc_record_with(int64_t step, sc_role role, sc_value value) {
+    sc_record record = {.step = step};
+    *(role == SC_ROLE_NORM ? &record.norm : role == SC_ROLE_RATE ? &record.rate : &record.loss) = value;
+    return record;
+}
+
+sc_track *sc_add_value(sc_reader *reader, const sc_log_format *format, int64_t step, const char *name,
+                       sc_meaning meaning, sc_value value) {
+    if (meaning.role < SC_ROLE_LOSS || meaning.role > SC_ROLE_RATE) return NULL;
+    if (meaning.role == SC_ROLE_VALIDATION)
+        sc_list_validation(reader, (sc_value){.number = (double)step, .present = true}, value);
+    sc_track *track = sc_track_for(reader, format, name, meaning);
+    sc_record record = sc_record_with(step, meaning.role, value);
+    sc_track_add(reader, track, &record);
+    return track;
+}
+
+void sc_list_validation(sc_reader *reader, sc_value step, sc_value loss) {
     if (!loss.present || (loss.ends_line && reader->line_is_cut) ||
         reader->log->validation.count >= MOST_VALIDATIONS)
         return;
     SC_PUSH(reader->arena, &reader->log->validation,
             (sc_log_loss){sc_value_is_step(step) ? (int64_t)step.number : -1, loss.number});
+}
+
+void sc_add_validation(sc_reader *reader, sc_value step, sc_value loss) {
+    if (sc_value_is_step(step) && loss.present)
+        sc_add_value(reader, &sc_validation_format, (int64_t)step.number, "validation loss",
+                     (sc_meaning){SC_ROLE_VALIDATION, SC_FIT_EXACT}, loss);
+    else
+        sc_list_validation(reader, step, loss);
 }

@@ -66,14 +66,33 @@ sc_value sc_value_after(const char *text, const char *label) {
     return value;
 }
 
+static const char *const wrappers[] = {"tensor(",     "np.float16(", "np.float32(",
+                                       "np.float64(", "np.int64(",   "array("};
+
+const char *sc_skip_wrapper(const char *at, const char *end) {
+    for (size_t i = 0; i < SC_COUNT(wrappers) && at < end && sc_is_letter(*at); i++) {
+        size_t size = strlen(wrappers[i]);
+        if ((size_t)(end - at) > size && memcmp(at, wrappers[i], size) == 0) return at + size;
+    }
+    return at;
+}
+
+static bool is_total(const char *at, const char *end) {
+    while (at < end && *at == ' ') at++;
+    if (end - at < 2 || *at != '/') return false;
+    for (at++; at < end && (sc_is_digit(*at) || *at == ' ');) at++;
+    return at == end;
+}
+
 sc_value sc_value_of(const char *text, size_t size) {
     const char *end = text + size;
     while (text < end && *text == ' ') text++;
     while (end > text && end[-1] == ' ') end--;
-    bool tensor = end - text > 7 && memcmp(text, "tensor(", 7) == 0;
     sc_value value = {0};
-    const char *after = sc_value_scan(tensor ? text + 7 : text, end, &value);
-    return after && (after == end || (tensor && (*after == ')' || *after == ','))) ? value : (sc_value){0};
+    const char *start = sc_skip_wrapper(text, end), *after = sc_value_scan(start, end, &value);
+    bool whole = after && (after == end || (start > text && (*after == ')' || *after == ',')) ||
+                           (value.decimals == 0 && is_total(after, end)));
+    return whole ? value : (sc_value){0};
 }
 
 bool sc_value_is_step(sc_value value) {
@@ -87,8 +106,8 @@ static bool is_name_character(char c) {
 
 /* The words before the number at `at`, going back no further than `floor`. */
 static sc_bytes name_before(const char *floor, const char *at) {
-    static const char *const wrappers[] = {"tensor(", "tensor([", "np.float32(", "np.float64(", "array("};
-    for (size_t i = 0; i < SC_COUNT(wrappers) && at > floor && (at[-1] == '(' || at[-1] == '['); i++) {
+    if (at - floor > 1 && at[-1] == '[' && at[-2] == '(') at--;
+    for (size_t i = 0; i < SC_COUNT(wrappers) && at > floor && at[-1] == '('; i++) {
         size_t size = strlen(wrappers[i]);
         if ((size_t)(at - floor) >= size && memcmp(at - size, wrappers[i], size) == 0) at -= size;
     }
@@ -133,6 +152,18 @@ static bool may_start_number(const char *text, const char *at) {
            (memcmp(at - 4, "step", 4) == 0 || memcmp(at - 4, "iter", 4) == 0);
 }
 
+/* The end of `None`, `null` or `n/a` where it stands for a value; else NULL. */
+static const char *scan_blank(const char *text, const char *at) {
+    if (*at != 'n' || at == text || !strchr(" :=", at[-1])) return NULL;
+    size_t size = strspn(at, "abcdefghijklmnopqrstuvwxyz/_");
+    return sc_word_in((sc_bytes){at, size}, "none null n/a ") ? at + size : NULL;
+}
+
+/* A progress bar's percentage and a step's duration are no counts. */
+static bool has_unit(const char *after, sc_value value) {
+    return *after == '%' || (value.decimals == 0 && sc_starts_with(after, " ms") && !sc_is_word(after[3]));
+}
+
 size_t sc_split_fields(const char *text, size_t size, sc_field *fields, size_t room) {
     size_t count = 0;
     const char *end = text + size, *floor = text;
@@ -140,13 +171,14 @@ size_t sc_split_fields(const char *text, size_t size, sc_field *fields, size_t r
         sc_value value = {0};
         const char *after =
             may_start_number(text, at) ? sc_value_scan(at, SC_MIN(end, at + 64), &value) : NULL;
+        if (!after && (after = scan_blank(text, at)) != NULL) value = (sc_value){.blank = true};
         if (!after || (!isfinite(value.number) && sc_is_word(*after))) {
             at++;
             continue;
         }
         after = add_thousands(after, end, &value);
         value.ends_line = after == end;
-        bool decimal_comma = value.decimals == 0 && after[0] == ',' && sc_is_digit(after[1]);
+        bool decimal_comma = value.present && value.decimals == 0 && after[0] == ',' && sc_is_digit(after[1]);
         if (decimal_comma) { /* only a whole number's own digits follow its comma with no space */
             char copy[64] = {0};
             memcpy(copy, at, SC_MIN((size_t)(end - at), sizeof copy - 1));
@@ -156,7 +188,8 @@ size_t sc_split_fields(const char *text, size_t size, sc_field *fields, size_t r
             value.ends_line = after == end;
         }
         sc_bytes name = name_before(floor, at);
-        if (name.size && !is_glued(after)) fields[count++] = (sc_field){name, value};
+        if (name.size && !is_glued(after) && !has_unit(after, value))
+            fields[count++] = (sc_field){name, value};
         while (after < end && (sc_is_word(*after) || *after == '.')) after++;
         at = floor = after;
     }
