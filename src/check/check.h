@@ -3,7 +3,7 @@
 #ifndef SC_CHECK_CHECK_H
 #define SC_CHECK_CHECK_H
 
-#include "judge/compare.h"
+#include "check/compare.h"
 #include "launch/launch.h"
 
 /* A reference and its twins. */

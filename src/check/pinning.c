@@ -5,8 +5,8 @@
 #include "align/weights/align.h"
 #include "align/weights/place.h"
 #include "align/weights/start.h"
+#include "judge/parts.h"
 #include "judge/settings.h"
-#include "judge/trial.h"
 
 typedef struct {
     sc_arena *arena;

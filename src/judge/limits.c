@@ -1,16 +1,203 @@
 #include "judge/limits.h"
 
 #include <math.h>
+#include <stdlib.h>
 
-sc_limits sc_limits_for(sc_dtype compute, bool tf32) {
-    double unit = sc_dtypes[compute].roundoff;
-    if (compute == SC_F32 && tf32) unit = sc_dtypes[SC_F16].roundoff; /* TF32 has fp16's mantissa */
-    /* In a wide type the order of a long sum matters more than a twin shows. In a narrow one sums are kept
-     * wider. */
-    if (sc_is_wide(unit)) return (sc_limits){unit, 32, 32, 160 * unit, 160 * unit, 32 * unit, 32};
-    return (sc_limits){unit, tf32 && compute == SC_F32 ? 8 : 4, 8, 1.15 * unit, 5 * unit, 4 * unit, 3};
+/* A wide type is summed in itself, so the order of a long sum matters, and a twin keeps that order. Real
+ * faults are thousands of times its noise, which leaves room for large multiples. */
+#define WIDE(u)                                                                                              \
+    {.roundoff = u,                                                                                          \
+     .multiple = 32,                                                                                         \
+     .loss_multiple = 32,                                                                                    \
+     .factor = 160, /* a clipping norm or a token count is one long sum */                                   \
+     .clipped_factor = 160,                                                                                  \
+     .assumed_noise = 32,                                                                                    \
+     .assumed_share = 0.25,                                                                                  \
+     .assumed_doubt = 32,                                                                                    \
+     .twin_growth = 1024,                                                                                    \
+     .free_drift = 0.02,                                                                                     \
+     .of_weight = 4, /* fused and plain kernels order their operations differently */                        \
+     .of_update = 256,                                                                                       \
+     .copies_drift = 2, /* copies in flat buffers may meet different paths of one kernel */                  \
+     .stalled_sum = 1}
+
+/* A narrow type is summed in fp32 and rounded a few times, so a twin shows nearly all of its noise. */
+#define NARROW(u, times)                                                                                     \
+    {.roundoff = u,                                                                                          \
+     .narrow = true,                                                                                         \
+     .multiple = times,                                                                                      \
+     .loss_multiple = 8,  /* one number's noise is known only roughly */                                     \
+     .factor = 1.15,      /* the loss's gradient, -1/count, is rounded once for all tokens alike */          \
+     .clipped_factor = 5, /* and so are the norm and the clip's quotient */                                  \
+     .assumed_noise = 4,                                                                                     \
+     .assumed_share = 0.02,                                                                                  \
+     .assumed_doubt = 3,                                                                                     \
+     .twin_growth = 16,                                                                                      \
+     .free_drift = 0.25,                                                                                     \
+     .of_weight = 1, /* the update is computed in fp32, and rounded once */                                  \
+     .of_update = 4,                                                                                         \
+     .stalled_sum = 3} /* such a sum stalls as it grows, and a twin's stalls alike */
+
+static const sc_precision precisions[] = {[SC_F64] = WIDE(0x1p-53),
+                                          [SC_F32] = WIDE(0x1p-24),
+                                          [SC_BF16] = NARROW(0x1p-8, 4),
+                                          [SC_F16] = NARROW(0x1p-11, 4)};
+/* Only the operands of products are rounded, so the twin's nudge tips fewer roundings. */
+static const sc_precision tf32_precision = NARROW(0x1p-11, 8);
+
+/* The same for every type. */
+static const double
+    /* Gradients */
+    MODEL_SHARE = 0.5,       /* one twin can be small by luck, but hardly under this share of the median */
+    CLAMPED_OUTLIER = 32,    /* a last step so much noisier was bent by a clip by value */
+    TERM_VARIANCE = 1.0 / 8, /* u squared, for each further rounding of a running sum */
+    ASSUMED_TERMS = 16,      /* more may be summed in fp32 or as a tree, so they count only as far as seen */
+    BELIEVABLE_SUM = 2,      /* times the estimate: a larger error in most gradients is not the sum's */
+    MOSTLY_NOISE = 0.25,     /* of its size: such a gradient tests nothing */
+    UNTESTABLE_WIDENING = 4, /* so that it fails only if it is grossly wrong */
+    STALLED_FROM = 4,        /* times the model's noise, in a vector: it was summed in the narrow type */
+    FEW_VALUES = 64,         /* the noise of fewer is itself uncertain, */
+    FEW_WIDENING = 6,        /* so the limit grows by this over */
+    FEW_POWER = 0.75,        /* the count to this power */
+    FEW_IN_COPIES = 4,       /* copies share their inputs, and see little of that uncertainty */
+    FAINT_WIDENING = 2,      /* the noise of a few rows is lumpier than the matrix's */
+    NARROW_SUM = 4,          /* roundoffs of bf16 that one reduction in 16 bits stays within */
+    NOISY_KERNEL = 0.5,      /* the most that a kernel with narrow sums was seen to move a gradient */
+    /* The factor on all gradients */
+    RECUT_WIDENING = 2,      /* where the batch is cut another way, 1/count is rounded another way */
+    TWIN_FACTORS = 3,        /* the twin's own factor is one sample */
+    SHARED_NOISE = 1.0 / 16, /* of a gradient's limit: noise that is alike from token to token */
+    /* The loss */
+    LOSS_ROUNDING = 0.5,           /* u: of the loss in its type, and of each token's in the arithmetic's */
+    ASSUMED_LOSS_SHARE = 1.0 / 16, /* of the assumed noise: a mean over tokens is steadier than a tensor */
+    /* Updates */
+    STOCHASTIC_WIDENING = 2,  /* stochastic rounding errs by up to a whole spacing */
+    SAME_KERNEL_SHARE = 0.25, /* of the update: one kernel on both sides rounds alike */
+    STATE_8_BITS = 1.0 / 32,  /* of the update, each step: state is quantised in blocks, */
+    STATE_4_BITS = 1.0 / 8,   /* and a shard has other blocks than the whole */
+    MUON_SHARE = 0.05,        /* of the update: Muon iterates in bf16 */
+    MATRIX_RULE = 16,         /* u of the update: a rule that looks at a whole matrix sums in its own order */
+    CHANCE_FLIPS = 64,        /* values that may round the other way by chance */
+    COPIES_SHARE = 0.01;      /* of the update: copies that part by more did not get the same one */
+
+const sc_precision *sc_type_precision(sc_dtype type, bool tf32) {
+    return type == SC_F32 && tf32 ? &tf32_precision : &precisions[sc_is_float(type) ? type : SC_F64];
 }
 
-double sc_few_values_allowance(int64_t count) {
-    return count < 64 ? 1 + 6 / pow((double)SC_MAX(count, 1), 0.75) : 1;
+const sc_precision *sc_tensor_precision(const sc_precision *arithmetic, sc_dtype stored) {
+    const sc_precision *own = sc_type_precision(stored, false);
+    return own->roundoff > arithmetic->roundoff ? own : arithmetic;
 }
+
+static int by_size(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+double sc_median(double *values, size_t count) {
+    if (!count) return 0;
+    qsort(values, count, sizeof *values, by_size);
+    return values[(count - 1) / 2];
+}
+
+double sc_noise_over_steps(const sc_precision *p, int64_t values, double *samples, size_t count,
+                           bool ends_at_last_step) {
+    double largest = 0;
+    for (size_t i = 0; i + 1 < count; i++) largest = fmax(largest, samples[i]);
+    if (ends_at_last_step && count > 2 && samples[count - 1] > CLAMPED_OUTLIER * fmax(largest, p->roundoff))
+        count--;
+    if (count) largest = fmax(largest, samples[count - 1]);
+    return (double)values < FEW_VALUES ? largest : sc_median(samples, count);
+}
+
+/* Each further term of a sum over micro-batches or ranks may round once more, which no twin shows. It does so
+ * in all gradients alike, so their median error tells whether a long sum really did. */
+static double summation_noise(const sc_precision *p, const sc_gradient_evidence *seen) {
+    double estimate = p->roundoff * sqrt(seen->further_terms * TERM_VARIANCE),
+           assumed = p->roundoff * sqrt(ASSUMED_TERMS * TERM_VARIANCE);
+    bool believable = seen->model_error <= BELIEVABLE_SUM * hypot(estimate, seen->model_noise);
+    return fmin(estimate, believable ? fmax(assumed, seen->model_error) : assumed);
+}
+
+static double gradient_noise(const sc_precision *p, const sc_gradient_evidence *seen) {
+    if (!seen->has_twin)
+        return p->assumed_noise * p->roundoff * fmax(seen->size, p->assumed_share * seen->neighbours_size);
+    double twin =
+               fmax(seen->twin_error, fmax(seen->over_steps, MODEL_SHARE * seen->model_noise) * seen->size),
+           roundoff = p->roundoff * seen->size, summation = summation_noise(p, seen) * seen->size;
+    return hypot(fmax(twin, roundoff), summation);
+}
+
+bool sc_is_mostly_noise(double noise, double size) { return !(noise < MOSTLY_NOISE * size); }
+
+sc_gradient_limits sc_gradient_limits_for(const sc_precision *p, const sc_gradient_evidence *seen) {
+    double noise = gradient_noise(p, seen), values = (double)SC_MAX(seen->values, 1),
+           few_values = values < FEW_VALUES ? 1 + FEW_WIDENING / pow(values, FEW_POWER) : 1,
+           limit = p->multiple * few_values * noise;
+    bool testable = !sc_is_mostly_noise(noise, seen->size) && p->multiple * noise < seen->size;
+    /* One that is zero in exact arithmetic has noise of its neighbours' scale. */
+    if (!testable)
+        limit = fmax(UNTESTABLE_WIDENING * limit, p->multiple * p->roundoff * seen->neighbours_size);
+    double copies_limit = testable && values >= FEW_IN_COPIES ? p->multiple * noise : limit;
+    bool stalled = seen->has_twin && seen->is_vector &&
+                   noise > STALLED_FROM * fmax(seen->model_noise, p->roundoff) * seen->size;
+    return (sc_gradient_limits){noise, stalled ? p->stalled_sum * limit : limit, copies_limit, testable};
+}
+
+double sc_factor_limit(const sc_precision *p, const sc_factor_evidence *seen) {
+    double roundoffs = p->factor * (seen->batch_recut ? RECUT_WIDENING : 1);
+    if (seen->clip_may_act) roundoffs = fmax(roundoffs, p->clipped_factor);
+    if (!seen->has_twin) roundoffs = fmax(roundoffs, p->assumed_noise);
+    double twin = TWIN_FACTORS * seen->twin_factor, shared = SHARED_NOISE * p->multiple * seen->model_noise;
+    return fmax(roundoffs * p->roundoff, fmax(twin, shared));
+}
+
+double sc_step_loss_limit(const sc_precision *p, const sc_loss_evidence *seen) {
+    double of_tokens = p->roundoff / sqrt((double)SC_MAX(seen->tokens, 1)),
+           of_sum = fmin(p->roundoff, precisions[SC_F32].roundoff),
+           roundoff = fmax(LOSS_ROUNDING * fmax(seen->own_roundoff, of_tokens), of_sum);
+    if (!seen->has_twin)
+        return p->loss_multiple * fmax(roundoff, ASSUMED_LOSS_SHARE * p->assumed_noise * p->roundoff);
+    return p->loss_multiple * fmax(roundoff, seen->twin_error) * (1 + seen->weight_noise);
+}
+
+/* Two runs that round alike part only where their drift carries a value over an edge, which happens with the
+ * probability of drift over spacing. */
+static double flips_from(double drift, const sc_update_evidence *seen) {
+    double spacings = 2 * seen->weights->roundoff * seen->size;
+    return sqrt(drift * spacings + CHANCE_FLIPS * spacings * spacings / (double)seen->values);
+}
+
+double sc_update_limit(const sc_update_evidence *seen) {
+    const sc_precision *p = seen->weights;
+    double roundoff = seen->steps * p->roundoff * (p->of_weight * seen->size + p->of_update * seen->update) *
+                      (seen->draws ? STOCHASTIC_WIDENING : 1);
+    double quantisation =
+        !seen->state_bits ? 0 : seen->steps * (seen->state_bits > 4 ? STATE_8_BITS : STATE_4_BITS);
+    double summation = seen->rule == SC_RULE_MUON     ? MUON_SHARE
+                       : seen->rule == SC_RULE_MATRIX ? MATRIX_RULE * seen->arithmetic->roundoff
+                                                      : 0;
+    double drift = (quantisation + summation) * seen->update;
+    if (!seen->same_kernel || !p->narrow || seen->draws) return roundoff + drift;
+    if (quantisation + summation == 0) return fmin(roundoff, SAME_KERNEL_SHARE * seen->update);
+    return drift + (seen->is_vector ? roundoff : fmin(roundoff, seen->steps * flips_from(drift, seen)));
+}
+
+double sc_copies_limit(const sc_precision *p, double size, double update) {
+    return fmin(p->copies_drift * p->roundoff * size, COPIES_SHARE * update);
+}
+
+double sc_activation_limit(const sc_precision *p, double twin_error) {
+    return p->multiple * (isnan(twin_error) ? p->assumed_noise * p->roundoff : fmax(twin_error, p->roundoff));
+}
+
+double sc_faint_part_limit(const sc_precision *p, double noise) {
+    return FAINT_WIDENING * p->multiple * noise;
+}
+
+double sc_twin_limit(const sc_precision *p, double noise) {
+    return p->twin_growth * fmax(noise, p->roundoff);
+}
+
+bool sc_fits_narrow_sum(double error) { return error < NARROW_SUM * precisions[SC_BF16].roundoff; }
+
+bool sc_fits_noisy_kernel(double error) { return error <= NOISY_KERNEL; }

@@ -1,23 +1,91 @@
-/* Every limit of the verdict from tensors. docs/design.md says where each comes from. */
+/* The noise model: how far two right runs can differ. Pure arithmetic on what was measured; its constants are
+ * the two tables at the top of limits.c. docs/design.md explains it. */
 #ifndef SC_JUDGE_LIMITS_H
 #define SC_JUDGE_LIMITS_H
 
 #include "tensor/dtype.h"
 
+/* One type's row. Amounts marked `u` count its roundoffs. */
 typedef struct {
-    double unit;  /* roundoff of the type that products are computed in */
-    double ratio; /* of a gradient's or activation's error to the twin's noise */
-    double loss_ratio;
-    double factor;         /* on all gradients, less 1, where the clip is idle */
-    double clipped_factor; /* and where it acts */
-    double assumed_noise;  /* relative, where there is no twin */
-    double assumed_doubt;  /* with no twin, an error up to this many limits proves nothing */
-} sc_limits;
+    double roundoff;
+    bool narrow;
+    double multiple, loss_multiple; /* of the noise: a tensor's limit, and the loss's */
+    double factor, clipped_factor;  /* u: on all gradients, where the clip is idle and where it acts */
+    double assumed_noise;           /* u: where there is no twin */
+    double assumed_share;           /* and then the least share of its neighbours' size that it is taken of */
+    double assumed_doubt;           /* and then an error up to this many limits proves nothing */
+    double twin_growth;             /* a twin that moves this many times its noise drew other numbers */
+    double free_drift;              /* how far the gradients of runs that train freely part in a few steps */
+    double of_weight, of_update;    /* u: each step's rounding in an optimizer */
+    double copies_drift;            /* u: between copies of a weight */
+    double stalled_sum;             /* the allowance for a vector that was summed in this type */
+} sc_precision;
 
-sc_limits sc_limits_for(sc_dtype compute, bool tf32);
-/* The noise of a few values is itself uncertain, so their limit is wider by this factor. */
-double sc_few_values_allowance(int64_t count);
-/* A gradient whose noise is above this share of its size tests nothing. */
-#define SC_MOSTLY_NOISE 0.25
+const sc_precision *sc_type_precision(sc_dtype type, bool tf32);
+/* A tensor is as precise as the arithmetic that made it, or as the type that holds it if that is coarser. */
+const sc_precision *sc_tensor_precision(const sc_precision *arithmetic, sc_dtype stored);
+
+/* What is known of one gradient at one step. */
+typedef struct {
+    double size, neighbours_size, twin_error; /* L2 norms */
+    int64_t values;
+    bool is_vector, has_twin;
+    double over_steps;               /* sc_noise_over_steps() */
+    double model_noise, model_error; /* relative: the twin's and the test's, as medians over all gradients */
+    int further_terms;               /* of sums over ranks and micro-batches, in the test */
+} sc_gradient_evidence;
+
+/* L2 norms. */
+typedef struct {
+    double noise, limit;
+    double copies_limit; /* between copies within one run */
+    bool testable;       /* it is not zero, and not mostly noise */
+} sc_gradient_limits;
+
+sc_gradient_limits sc_gradient_limits_for(const sc_precision *precision, const sc_gradient_evidence *seen);
+/* A gradient's relative noise from its twin's at every step. Reorders the samples. */
+double sc_noise_over_steps(const sc_precision *precision, int64_t values, double *samples, size_t count,
+                           bool ends_at_last_step);
+bool sc_is_mostly_noise(double noise, double size);
+
+/* The rest are relative, but for the limits of an update and of copies, which are L2 norms. */
+typedef struct {
+    bool has_twin, batch_recut, clip_may_act;
+    double twin_factor; /* the twin's own, less 1 */
+    double model_noise;
+} sc_factor_evidence;
+double sc_factor_limit(const sc_precision *precision, const sc_factor_evidence *seen);
+
+typedef struct {
+    bool has_twin;
+    double own_roundoff; /* of the type that holds the loss */
+    int64_t tokens;
+    double twin_error, weight_noise;
+} sc_loss_evidence;
+double sc_step_loss_limit(const sc_precision *precision, const sc_loss_evidence *seen);
+
+typedef enum { SC_RULE_UNSEEN, SC_RULE_ELEMENT_WISE, SC_RULE_MATRIX, SC_RULE_MUON } sc_update_rule;
+typedef struct {
+    const sc_precision *weights, *arithmetic;
+    int steps; /* so far */
+    double size, update;
+    int64_t values;
+    sc_update_rule rule;
+    bool is_vector, same_kernel, draws;
+    int state_bits; /* 0 unless the optimizer's state is quantised */
+} sc_update_evidence;
+double sc_update_limit(const sc_update_evidence *seen);
+double sc_copies_limit(const sc_precision *precision, double size, double update);
+
+/* `twin_error` is NaN where there is no twin. */
+double sc_activation_limit(const sc_precision *precision, double twin_error);
+double sc_faint_part_limit(const sc_precision *precision, double noise);
+/* Beyond this a twin was not only rounded another way. */
+double sc_twin_limit(const sc_precision *precision, double noise);
+/* Whether an error could come of one sum in a 16-bit type, or of a kernel that keeps its sums in one. */
+bool sc_fits_narrow_sum(double error);
+bool sc_fits_noisy_kernel(double error);
+
+double sc_median(double *values, size_t count); /* sorts them */
 
 #endif

@@ -23,8 +23,10 @@ void sc_verdict_free(sc_verdict *verdict) {
 }
 
 sc_decision sc_verdict_decide(sc_verdict *verdict, bool complete) {
-    SC_EACH (const sc_finding, finding, &verdict->findings)
+    SC_EACH (const sc_finding, finding, &verdict->findings) {
         if (finding->effect == SC_NOTE) sc_verdict_note(verdict, "%s", finding->what);
+        if (finding->effect == SC_UNMATCHED) SC_PUSH(&verdict->arena, &verdict->unmatched, finding->tensor);
+    }
     sc_decision decision = sc_decide(&verdict->findings, complete);
     verdict->answer = decision.answer;
     verdict->findings = decision.findings;

@@ -37,6 +37,12 @@ typedef struct {
     double loss_gap;
 } sc_share;
 
+typedef enum { SC_NOT_TESTED, SC_PASSED, SC_FAILED } sc_outcome;
+typedef struct {
+    const char *name;
+    sc_outcome outcome;
+} sc_check_outcome;
+
 struct sc_verdict {
     sc_arena arena; /* owns everything below */
     sc_answer answer;
@@ -49,6 +55,7 @@ struct sc_verdict {
     const char *next;          /* the next step where no finding gives one */
     double parameter_coverage; /* 0 to 1; NaN where there are no parameters to cover */
     sc_strings unmatched;
+    SC_VEC(sc_check_outcome) checks;
     SC_VEC(sc_reading) readings;
     SC_VEC(sc_curve_point) curve;
     sc_heat_map *heat_map;

@@ -5,8 +5,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "check/compare.h"
 #include "judge/bare.h"
-#include "judge/compare.h"
 #include "lab/engine/engine.h"
 #include "report/overview.h"
 #include "report/report.h"

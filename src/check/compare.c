@@ -1,0 +1,79 @@
+/* facts -> checks -> decide -> diagnose, and what another round of launches could still settle. */
+#include "check/compare.h"
+
+#include "diagnose/diagnose.h"
+#include "judge/checks/check.h"
+
+typedef struct {
+    const sc_runs *runs;
+    sc_arena arena;
+    sc_verdict *verdict;
+    sc_follow_up follow_up;
+} comparison;
+
+static void ask_about_sketches(comparison *self, const sc_facts *facts) {
+    const sc_findings *findings = &self->verdict->findings;
+    sc_follow_up *asked = &self->follow_up;
+    const sc_origin *origin = facts->origin;
+    asked->same_masks = origin && origin->by_sketches && origin->phase > SC_PHASE_LOSS &&
+                        (sc_first_random_pass(facts->ref, NULL) || sc_first_random_pass(facts->test, NULL));
+    if (facts->ref->outlined) {
+        asked->start_values = asked->other_start = !facts->same_start || asked->unseeded;
+        SC_EACH (const sc_finding, finding, findings)
+            asked->start_values |=
+                finding->phase == SC_PHASE_INIT &&
+                (finding->answer != SC_INCONCLUSIVE || self->verdict->answer == SC_INCONCLUSIVE);
+    }
+    sc_focus focus = sc_focus_for(&self->verdict->arena, facts, findings->items);
+    asked->ref_focus = focus.ref;
+    asked->test_focus = focus.test;
+    asked->focus_step = focus.step;
+}
+
+/* The mismatch gets its name, and keeps the class that the decision gave it. */
+static void diagnose(comparison *self, const sc_origin *origin) {
+    sc_verdict *verdict = self->verdict;
+    sc_finding named = sc_diagnose(&verdict->arena, origin),
+               *mismatch = sc_earliest(&verdict->findings, SC_MISMATCH);
+    if (verdict->answer == SC_BUG) verdict->heat_map = sc_heat_map_of(&verdict->arena, origin, named.tensor);
+    if (mismatch) {
+        named.answer = mismatch->answer;
+        named.scope = mismatch->scope;
+        *mismatch = named;
+    }
+    bool no_signature =
+        named.kind == SC_KIND_UNEXPLAINED || (named.phase == SC_PHASE_GRAD && isnan(named.factor));
+    self->follow_up.test_twin = no_signature && sc_may_be_kernel_noise(origin);
+}
+
+static sc_status compare(void *context, sc_error *err) {
+    comparison *self = context;
+    sc_facts facts;
+    SC_TRY(sc_facts_gather(&self->arena, self->runs, &facts, err));
+    sc_verdict *verdict = self->verdict = sc_verdict_new(facts.sketched ? "sketches" : "tensors");
+    verdict->ref = sc_strdup(&verdict->arena, facts.ref->folder);
+    verdict->test = sc_strdup(&verdict->arena, facts.test->folder);
+    sc_decision decision = sc_verdict_decide(verdict, sc_run_checks(&facts, verdict));
+    if (facts.steps || !facts.ref->lead_in)
+        self->follow_up = (sc_follow_up){
+            .pinned = decision.wants_pinning,
+            .unstirred = facts.steering_failed && facts.test->stir && decision.answer == SC_INCONCLUSIVE,
+            .unseeded = facts.twins.count && !facts.has_twin,
+            .dropout_off = !facts.test->dropout_off &&
+                           (sc_first_random_pass(facts.ref, NULL) || sc_first_random_pass(facts.test, NULL))};
+    if (facts.origin) diagnose(self, facts.origin);
+    if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
+    sc_summarise(verdict, &facts);
+    sc_describe_evidence(verdict, &facts);
+    return SC_OK;
+}
+
+sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err) {
+    comparison self = {runs};
+    sc_status status = sc_guard(compare, &self, err);
+    sc_arena_free(&self.arena);
+    *out = status == SC_OK ? self.verdict : NULL;
+    if (!*out) sc_verdict_free(self.verdict);
+    if (follow_up) *follow_up = self.follow_up;
+    return status;
+}

@@ -1,0 +1,26 @@
+/* Verdicts from tensors. Call these under sc_guard(); the caller frees the verdict. */
+#ifndef SC_CHECK_COMPARE_H
+#define SC_CHECK_COMPARE_H
+
+#include "judge/facts.h"
+#include "verdict/verdict.h"
+
+/* What another round of launches could still settle. */
+typedef struct {
+    bool unstirred;   /* stirring went wrong: run everything again without it */
+    bool pinned;      /* a set-up difference may hide a bug */
+    bool test_twin;   /* the difference is small enough to be the noise of the test's own kernels */
+    bool dropout_off; /* for that rerun: random numbers were drawn */
+    bool same_masks;  /* sketches show no sign of other random masks: a closer look can rule them out */
+    bool unseeded;    /* and the reference does not repeat itself */
+    /* Where the reference kept only outlines of its starting weights: */
+    bool start_values; /* those are in question */
+    bool other_start;  /* and a pinned rerun needs them */
+    /* With sketches: what to record in full, as in sc_plan. The verdict owns the texts; NULL if nothing. */
+    const char *ref_focus, *test_focus;
+    int focus_step;
+} sc_follow_up;
+
+sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err);
+
+#endif

@@ -1,0 +1,95 @@
+#include "diagnose/diagnose.h"
+
+#include "diagnose/signatures.h"
+
+sc_finding *sc_name(const sc_origin *o, sc_findings *out, const char *tensor, sc_kind kind,
+                    const char *what) {
+    sc_finding *finding = sc_find(out, SC_MISMATCH, kind, tensor, o->step, o->phase, "%s", what);
+    finding->consequences = o->at->wrong_gradients;
+    return finding;
+}
+
+sc_finding *sc_name_site(const sc_origin *o, sc_findings *out, const char *tensor, sc_kind kind,
+                         const char *what) {
+    const sc_activation *seen = &o->seen[o->site];
+    const sc_relation *relation = &o->relation;
+    sc_finding *finding = sc_name(o, out, tensor, kind, what);
+    sc_diff total = {0};
+    SC_EACH (const sc_overlay, overlay, &relation->overlays) {
+        sc_diff_add(&total, &overlay->diff);
+        if (!overlay->right && !relation->summed) sc_add_rank(out, finding, overlay->rank);
+    }
+    SC_EACH (const sc_entry *const, entry, &o->sites.items[o->site].test.items[0].entries)
+        if (relation->summed || relation->type != SC_WRONG) sc_add_rank(out, finding, (*entry)->rank);
+    finding->error = seen->type == SC_WRONG ? seen->error : sc_diff_error(&total);
+    finding->limit = seen->limit;
+    return finding;
+}
+
+sc_finding *sc_name_whole(const sc_origin *o, sc_findings *out, sc_signature found) {
+    const sc_gradient *gradient = &o->at->gradients[o->whole];
+    sc_finding *finding = sc_name(o, out, sc_whole_at(o->facts, o->whole)->name, found.kind, found.what);
+    finding->error = gradient->error / gradient->size;
+    finding->limit = gradient->limit / gradient->size;
+    if (found.factor > 0) finding->factor = found.factor;
+    finding->consequences--;
+    sc_add_holders(o->facts, out, finding, o->whole);
+    return finding;
+}
+
+static bool has_routes(const sc_trace *trace) {
+    SC_EACH (const sc_entry, entry, &sc_trace_step(trace, 0, 1)->entries)
+        if (entry->moment == SC_AT_ROUTE) return true;
+    return false;
+}
+
+static sc_signature loss_signature(const sc_origin *o) {
+    bool disagree = o->at->loss.test.ranks_disagree;
+    const char *what = disagree
+                           ? "the model's outputs agree, but ranks with the same batch get different losses"
+                           : "the model's outputs agree, but the loss does not";
+    if (o->weighted_by_batch)
+        return (sc_signature){SC_KIND_MEAN_OF_MEANS,
+                              "each micro-batch or rank weighs its tokens by its own count"};
+    if (has_routes(o->facts->ref) && o->at->wrong_gradients)
+        return (sc_signature){SC_KIND_AUX_LOSS_SCALE, what};
+    bool local = o->facts->wholes && (disagree || sc_vocabulary_is_split(o));
+    return (sc_signature){local ? SC_KIND_VOCAB_LOSS_LOCAL : SC_KIND_UNEXPLAINED, what};
+}
+
+static void name_loss(const sc_origin *o, sc_findings *out) {
+    const sc_facts *facts = o->facts;
+    sc_signature found = loss_signature(o);
+    sc_finding *finding = sc_name(o, out, "loss", found.kind, found.what);
+    if (!o->at->loss.equal) {
+        finding->error = o->at->loss.error;
+        finding->limit = o->at->loss.limit;
+    }
+
+    if (found.kind == SC_KIND_UNEXPLAINED)
+        finding->next =
+            "compare the code that turns the outputs into the loss, and the labels and masks that it reads";
+    for (int rank = 0; rank < facts->test->world; rank++)
+        SC_EACH (const sc_entry, entry, &sc_trace_step(facts->test, rank, o->step)->entries)
+            if (entry->moment == SC_AT_LOSS) sc_add_rank(out, finding, rank);
+}
+
+static void name_output(const sc_origin *o, sc_findings *out) {
+    sc_name_site(o, out, sc_module_name(o->sites.items[o->site].module),
+                 o->seen[o->site].type == SC_TERMS ? SC_KIND_OUTPUT_NOT_REDUCED : SC_KIND_UNEXPLAINED,
+                 "the model's outputs differ");
+}
+
+sc_finding sc_diagnose(sc_arena *arena, const sc_origin *origin) {
+    static void (*const by_source[])(const sc_origin *,
+                                     sc_findings *) = {[SC_FROM_FORWARD] = sc_name_forward,
+                                                       [SC_FROM_OUTPUT] = name_output,
+                                                       [SC_FROM_LOSS] = name_loss,
+                                                       [SC_FROM_BACKWARD] = sc_name_backward,
+                                                       [SC_FROM_GRADIENT] = sc_name_gradient,
+                                                       [SC_FROM_FACTOR] = sc_name_factor,
+                                                       [SC_FROM_CLIP] = sc_name_clipping};
+    sc_findings named = {arena};
+    (origin->by_sketches ? sc_name_by_sketches : by_source[origin->source])(origin, &named);
+    return named.items[0];
+}

@@ -1,0 +1,159 @@
+#include <inttypes.h>
+
+#include "align/weights/align.h"
+#include "align/weights/sketch.h"
+#include "judge/activations.h"
+#include "judge/gather.h"
+
+static sc_status refuse(sc_error *err, const sc_trace *trace, const char *why, const char *hint) {
+    return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = trace->folder, .hint = hint}), "%s", why);
+}
+
+static sc_status refuse_misuse(sc_arena *arena, const sc_runs *runs, sc_error *err) {
+    if (runs->ref->steer != runs->test->steer)
+        return refuse(err, runs->ref->steer ? runs->test : runs->ref,
+                      "this run was only watched, and the other was steered",
+                      "record both runs with `--steer`, or neither");
+    for (size_t i = 0; i <= runs->twin_count; i++) {
+        const sc_trace *other = i ? runs->twins[i - 1] : runs->test;
+        if (i && (!other->twin || other->of_test))
+            return refuse(err, other, "this trace is not a twin of the reference",
+                          "record the reference's command with `--steer --twin 1`");
+        if (other->lead_in != runs->ref->lead_in)
+            return refuse(
+                err, other,
+                sc_format(arena, "this trace begins at step %" PRId64 ", and the reference at step %" PRId64,
+                          other->lead_in + 1, runs->ref->lead_in + 1),
+                "record all runs with the same `--from-step`");
+    }
+    return SC_OK;
+}
+
+static sc_status align_runs(sc_facts *facts, const sc_runs *runs, sc_error *err) {
+    const sc_trace *test = runs->test;
+    const sc_reference *reference = facts->reference = sc_reference_build(facts->arena, runs->ref);
+    facts->wholes = (int)reference->wholes.count;
+    if (test->sketched && (test->against ? test->against != sc_reference_key(reference) : test->twin != 0))
+        return refuse(err, test, "this trace holds sketches that were not made for this reference",
+                      "record the test with `--steer --ref` and this reference");
+    facts->layout = sc_align(facts->arena, reference, test, 0);
+    for (size_t i = 0; i < runs->twin_count; i++) {
+        sc_layout twin;
+        if (!sc_layout_copy(facts->arena, reference, &reference->layout, runs->twins[i], &twin))
+            return refuse(err, runs->twins[i], "this twin has other parameters than the reference",
+                          "record the twin with the reference's own command");
+        SC_PUSH(facts->arena, &facts->twins, twin);
+    }
+    sc_layout *test_twin = SC_NEW(facts->arena, sc_layout, 1);
+    if (runs->test_twin &&
+        sc_layout_copy(facts->arena, reference, &facts->layout, runs->test_twin, test_twin))
+        facts->test_twin = test_twin;
+    return SC_OK;
+}
+
+static void gather_optimizer(sc_facts *facts, const sc_trace *trace) {
+    for (int rank = 0; trace->steps && rank < trace->world; rank++) {
+        const sc_step *step = sc_trace_step(trace, rank, 1);
+        bool late = false;
+        SC_EACH (const sc_optimizer_group, group, &step->groups)
+            late |= group->reduces && sc_rule_of(group) == SC_RULE_ELEMENT_WISE;
+        SC_EACH (const sc_entry, entry, &step->entries) late |= entry->early;
+        facts->steered &= step->groups.count > 0 || !trace->ranks[rank].parameters.count || rank > 0;
+        facts->reduces_late |= late && trace->world > 1;
+    }
+}
+
+static void gather_inference(sc_facts *facts) {
+    SC_EACH (const sc_layout, twin, &facts->twins)
+        if (!facts->at[1].twin && sc_twin_holds(facts, twin, 1)) facts->at[1].twin = twin;
+    facts->has_twin = facts->at[1].twin;
+    facts->inference = sc_compare_activations(facts, 1);
+}
+
+sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts, sc_error *err) {
+    const sc_trace *ref = runs->ref, *test = runs->test;
+    SC_TRY(refuse_misuse(arena, runs, err));
+    *facts = (sc_facts){.arena = arena,
+                        .ref = ref,
+                        .test = test,
+                        .unpinned = runs->unpinned,
+                        .sketched = ref->sketched || test->sketched,
+                        .steered = ref->steer,
+                        .compute = sc_coarser(sc_trace_compute(ref), sc_trace_compute(test)),
+                        .steps = SC_MIN(ref->steps, test->steps)};
+    facts->arithmetic = sc_type_precision(facts->compute, sc_uses_tf32(ref) || sc_uses_tf32(test));
+    facts->at = SC_NEW(arena, sc_step_facts, facts->steps + 2);
+    SC_TRY(align_runs(facts, runs, err));
+    facts->module_differences = sc_differing_modules(arena, facts->reference, &facts->layout);
+    gather_optimizer(facts, ref);
+    gather_optimizer(facts, test);
+    sc_gather_start(facts);
+    sc_gather_batches(facts);
+    if (!ref->steps && !test->steps) gather_inference(facts);
+    if (!facts->steps) return SC_OK;
+    SC_TRY(sc_gather_gradients(facts, err));
+    return sc_gather_steps(facts, err);
+}
+
+bool sc_layout_explains(const sc_facts *facts, double factor, double tolerance) {
+    int64_t product = (int64_t)facts->test->world * sc_micro_batches(facts->test, 1) * facts->ref->world *
+                      sc_micro_batches(facts->ref, 1);
+    double large = factor < 1 ? 1 / factor : factor, whole = round(large);
+    return factor > 0 && whole >= 2 && whole <= (double)product && product % (int64_t)whole == 0 &&
+           fabs(large / whole - 1) <= tolerance;
+}
+
+bool sc_is_tied_across_stages(const sc_facts *facts, int whole) {
+    const sc_pieces *pieces = &facts->layout.by_whole[whole];
+    SC_EACH (sc_piece *const, piece, pieces)
+        if (!(*piece)->constant &&
+            (!sc_equal((*piece)->parameter->name, pieces->items[0]->parameter->name) ||
+             (*piece)->record->parameters.count != pieces->items[0]->record->parameters.count))
+            return true;
+    return false;
+}
+
+const sc_pass *sc_first_random_pass(const sc_trace *trace, const sc_record **record) {
+    for (int rank = 0; rank < trace->world; rank++)
+        SC_EACH (const sc_pass, pass, &trace->ranks[rank].passes) {
+            if (record) *record = &trace->ranks[rank];
+            if (pass->random_modules.count && (pass->training || !trace->steps)) return pass;
+        }
+    return NULL;
+}
+
+const sc_entry *sc_module_tensor(const sc_record *record, sc_moment moment, const char *name, bool output) {
+    SC_EACH (const sc_entry, entry, &record->steps.items[0].entries)
+        if (entry->moment == moment && entry->output == output &&
+            (moment == SC_AT_HEAD || record->passes.items[entry->pass].has_gradient) &&
+            sc_equal(record->modules.items[entry->module].name, name))
+            return entry;
+    return NULL;
+}
+
+bool sc_uses_tf32(const sc_trace *trace) {
+    SC_EACH (const sc_pass, pass, &trace->ranks[0].passes)
+        if (pass->tf32 && pass->compute == SC_F32) return true;
+    return false;
+}
+
+double sc_round_near(double value, double tolerance) {
+    static const double digits[] = {1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9, 10};
+    double power = pow(10, floor(log10(value))), nearest = 1;
+    for (size_t i = 0; i < SC_COUNT(digits); i++)
+        if (fabs(value / power / digits[i] - 1) < fabs(value / power / nearest - 1)) nearest = digits[i];
+    return fabs(value / power / nearest - 1) <= tolerance ? nearest * power : 0;
+}
+
+void sc_add_holders(const sc_facts *facts, const sc_findings *list, sc_finding *finding, int whole) {
+    SC_EACH (sc_piece *const, piece, &facts->layout.by_whole[whole])
+        sc_add_rank(list, finding, (*piece)->record->rank);
+}
+
+void sc_add_factor(const sc_facts *facts, const sc_findings *list, sc_finding *finding) {
+    const sc_step_facts *at = &facts->at[finding->step];
+    finding->factor = at->factor;
+    finding->error = fmax(fabs(at->factor - 1), at->factor_limit);
+    finding->limit = at->factor_limit;
+    for (int rank = 0; rank < facts->test->world; rank++) sc_add_rank(list, finding, rank);
+}
