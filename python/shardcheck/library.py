@@ -37,6 +37,11 @@ class Failure(ctypes.Structure):
         ("excerpt", c_char * 4096),
     )
 
+    def error(self) -> Error:
+        texts = (self.message, self.hint, self.file, self.excerpt)
+        message, hint, file, excerpt = (text.decode(errors="replace") for text in texts)
+        return Error(message, hint, f"{file}:{self.line}" if self.line else file, excerpt)
+
 
 _Write = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)
 
@@ -107,6 +112,4 @@ def call(function: str, *arguments: Any) -> None:
     """Call a function whose last parameter is the error. Integers wider than `int` must come as ctypes values."""
     failure = Failure()
     if getattr(load(), function)(*arguments, ctypes.byref(failure)):
-        texts = (failure.message, failure.hint, failure.file, failure.excerpt)
-        message, hint, file, excerpt = (text.decode(errors="replace") for text in texts)
-        raise Error(message, hint, f"{file}:{failure.line}" if failure.line else file, excerpt)
+        raise failure.error()

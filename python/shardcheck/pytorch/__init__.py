@@ -1,38 +1,88 @@
-"""Records an unchanged PyTorch program, and steers it where the plan says so. docs/capture.md describes how."""
+"""Records an unchanged PyTorch program, and steers it where the plan says so. docs/capture.md has the map.
 
-from __future__ import annotations
+This file builds the parts and joins them. Each part is given what it uses, and connects its own patches.
+"""
 
+import functools
 import os
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch import Tensor
+
+from ..inject import peers
+from ..recorder import exits
+from ..recorder.plan import Plan
+from . import adapters, patches
+from .intervene import lead_in, loss_factor, padding, pins, routing, stand_ins, start, twin
+from .model.masters import Masters
+from .model.structure import Structure
+from .observe.activations import Activations
+from .observe.backward import Backwards
+from .observe.base import Context
+from .observe.batches import Batches
+from .observe.by_hand import HandUpdates
+from .observe.calls import Calls
+from .observe.clipping import Clipping
+from .observe.compiled import CompiledPasses
+from .observe.gradients import Gradients
+from .observe.optimizers import Updates
+from .observe.passes import Passes
+from .observe.randomness import Randomness
+from .observe.steps import Steps
+from .observe.weights import Weights
+from .record import TensorRecord
+
+_calls: Calls | None = None
 
 
 def install() -> None:
-    """Start watching. Call it once PyTorch is imported; with no plan in the environment it does nothing."""
-    from . import state
-
-    path = os.environ.get("SHARDCHECK_PLAN")
-    if not path or state.plan is not None:
-        return
-    from ..recorder.plan import Plan
-    from .intervene import injected_losses, kinks, routing
-    from .observe import backward, batches, calls, clipping, compiled, optimizers, randomness, unrecorded
-
-    plan = state.plan = Plan.read(path)
-    for part in (calls, compiled, batches, backward, optimizers, clipping, randomness, unrecorded):
-        part.install(plan)
-    if plan.steer:
-        routing.install()
-        injected_losses.install()
-    if plan.twin:
-        kinks.install()
+    """Start watching. With no plan in the environment it does nothing."""
+    if _calls is None and (path := os.environ.get("SHARDCHECK_PLAN")):
+        _build(Plan.read(path))
 
 
 def tap(name: str, tensor: Tensor) -> Tensor:
     """Record `tensor` and its gradient as the output of a module called `name`, and return it."""
-    from .observe import calls
-
-    calls.tap(name, tensor)
+    if _calls is not None:
+        _calls.tap(name, tensor)
     return tensor
+
+
+def _build(plan: Plan) -> None:
+    global _calls
+    record = TensorRecord(plan)
+    structure = Structure(record)
+    context = Context(record, structure, Masters(record, structure))
+
+    activations, randomness = Activations(context), Randomness(context)
+    weights, by_hand = Weights(context), HandUpdates(context)
+    gradients, steps = Gradients(context, by_hand, Clipping(context)), Steps(context, weights, by_hand)
+    passes = Passes(context, steps, weights, gradients, Batches(context))
+    _calls = Calls(context, steps, weights, passes, activations, randomness)
+    CompiledPasses(context, steps, passes, randomness)
+    Backwards(context, steps, weights, gradients, activations, randomness)
+    Updates(context, steps, weights)
+
+    interventions = context.interventions
+    if plan.from_step > 1 and not plan.watch_replicas:
+        interventions += [lead_in.LeadIn(context, steps)]
+    if plan.steer:
+        interventions += [start.StartingWeights(context), loss_factor.LossFactor(context)]
+        interventions += [stand_ins.StandIns(context), routing.Routing(context)]
+    if plan.pins:
+        interventions += [pins.PinnedSettings(context), padding.PaddedLogits(context)]
+    if plan.twin:
+        interventions += [twin.Twin(context)]
+    if plan.dropout_off:
+        pins.switch_dropout_off(structure)
+
+    def when_opened() -> None:
+        peers.claim(record.rank)
+        structure.adapters.extend(adapters.detect())
+        for intervention in interventions:
+            intervention.opened()
+        patches.connect(os_exit=exits.on_os_exit, sys_exit=exits.on_sys_exit, process_start=exits.on_process_start)
+        exits.watch(record, finish=functools.partial(steps.finish, at_exit=True), start_again=lambda: _build(plan))
+        patches.apply()
+
+    steps.when_opened = when_opened
+    patches.apply()

@@ -1,39 +1,159 @@
-"""Replaces PyTorch's functions with wrappers."""
+"""Every function that the capture replaces with a wrapper, in one table.
 
-from __future__ import annotations
+A row's `hook` names the handler that its wrappers call, as `handler(original, *args, **kwargs)`. Only the rows whose
+handler this run has connected are applied.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 import torch
 
-Function = Callable[..., Any]
+from . import compat
+from .compat import Function
 
-replaced_operators: list[Function] = []
+# What happens where compiled code calls a wrapper.
+SKIPPED = "the original runs alone, so that what is checked is what the compiler makes of it"
+HIDDEN = "the handler runs, and the compiler leaves it alone"
+TRACED = "the handler is compiled with the program"
 
 
-def wrap(owner: Any, name: str, around: Function) -> None:
-    """Make `owner.name(...)` call `around(original, ...)`. A name that this version lacks is left alone."""
+class Patch(NamedTuple):
+    hook: str
+    owners: str  # dotted paths, separated by spaces; none if they are found at run time, and given to `attach`
+    names: str
+    reason: str
+    compiled: str = SKIPPED
+    required: bool = True  # without the target a record would be wrong, so there is none
+    named: bool = False  # the handler gets the target's name first
+    after: str = "torch"  # the row waits until the program has imported this
+
+
+_F, _OPERATORS, _C10D = "torch.nn.functional", "torch torch.Tensor", "torch.distributed.distributed_c10d"
+_CLIPS, _FSDP = "torch.nn.utils torch.nn.utils.clip_grad", "torch.distributed.fsdp"
+_SCHEDULES = "megatron.core.pipeline_parallel.schedules"
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+_ATTENTIONS = "scaled_dot_product_attention multi_head_attention_forward"
+_LOSSES = """cross_entropy nll_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits mse_loss l1_loss
+    smooth_l1_loss huber_loss poisson_nll_loss soft_margin_loss multilabel_soft_margin_loss multi_margin_loss"""
+
+PATCHES = (
+    Patch("call", "torch.nn.Module", "__call__", "what a caller gives and gets, after all hooks"),
+    Patch("compile", "torch", "compile", "compiled code hides its module calls", TRACED),
+    Patch("loss", _F, _LOSSES, "targets are batch data", named=True),
+    Patch("receive", f"{_C10D} torch.distributed", "recv irecv", "what a stage sends is no batch", TRACED, after=_C10D),
+    Patch("backward", "torch.autograd", "backward", "the loss is recorded and scaled", HIDDEN),
+    Patch("grad", "torch.autograd", "grad", "a program may train with it", HIDDEN),
+    Patch("stage_backward", _SCHEDULES, "custom_backward", "it calls autograd's engine", HIDDEN, after=_SCHEDULES),
+    Patch("free_output", _SCHEDULES, "deallocate_output_tensor", "it frees the loss", after=_SCHEDULES),
+    Patch("new_scaler", compat.GRAD_SCALER, "__init__", "the program's own loss scale", TRACED),
+    Patch("scaler_step", compat.GRAD_SCALER, "step", "it skips a step that overflowed", HIDDEN),
+    Patch("prepare_grads", "", "prepare_grads", "Megatron finds an overflow here, in newer releases", required=False),
+    Patch("zero_grad", "torch.nn.Module", "zero_grad", "the last sight of gradients that were applied by hand", HIDDEN),
+    Patch("clip", _CLIPS, "clip_grad_norm_", "the threshold is a setting", HIDDEN),
+    Patch("clip", "torch.nn.utils", "clip_grads_with_norm_", "the same, since PyTorch 2.6", HIDDEN, required=False),
+    Patch("clip", f"{_FSDP}.FullyShardedDataParallel", "clip_grad_norm_", "the same", HIDDEN, after=_FSDP),
+    Patch("clip_values", _CLIPS, "clip_grad_value_", "the bound is a setting", HIDDEN),
+    Patch("new_optimizer", "torch.optim.Optimizer", compat.OPTIMIZER_SET_UP, "it leads to each optimizer", TRACED),
+    Patch("step", "", "step", "gradients are recorded and replaced here", HIDDEN),
+    Patch("dropout", _F, f"{_DROPOUTS} {_ATTENTIONS}", "they draw random numbers", named=True),
+    Patch("dropout", "torch", "dropout dropout_ native_dropout", "the same", named=True),
+    Patch("no_dropout", _F, f"{_DROPOUTS} {_ATTENTIONS}", "a rerun switches them off", TRACED, named=True),
+    Patch("no_dropout", "torch", "dropout dropout_ native_dropout", "the same", TRACED, named=True),
+    Patch("set_generator", "torch torch.cuda", "set_rng_state manual_seed", "moving a generator is no draw"),
+    Patch("randint", "torch", "randint", "drawing a seed or the next batch is no noise", TRACED),
+    Patch("choice", _OPERATORS, "topk max argmax", "a router's near ties follow the reference", named=True),
+    Patch("function_backward", "torch.autograd.function.BackwardCFunction", "apply", "it may inject a loss"),
+    Patch("kink", _OPERATORS, "relu relu_", "a twin moves inputs across zero; F.relu calls these", named=True),
+    Patch("kink", _F, "relu_ leaky_relu leaky_relu_", "the same", named=True),
+    Patch("os_exit", "os", "_exit", "forked ranks leave through it, and run no atexit handler", TRACED),
+    Patch("sys_exit", "sys", "exit", "an atexit handler cannot see the status", TRACED),
+    Patch("process_start", "multiprocessing.process.BaseProcess", "start", "a launcher's trial is no rank's", TRACED),
+)
+
+compiled_depth = 0  # how many compiled functions are running
+_handlers: dict[str, Function] = {}
+_applied: set[Patch] = set()
+_wrappers: dict[Function, Function] = {}  # by original, so that a function's two names still lead to one object
+_unknown_to_compiler: list[Function] = []
+_plain_call = torch.nn.Module.__call__
+_hidden = compat.hide_from_compiler(lambda handler, /, *args, **kwargs: handler(*args, **kwargs))
+
+
+class MissingTarget(Exception):
+    """The framework has renamed or removed something that the capture cannot do without."""
+
+
+def connect(**handlers: Function) -> None:
+    """Give hooks their handlers, in place of any earlier ones."""
+    _handlers.update(handlers)
+
+
+def apply() -> None:
+    """Wrap the targets of all rows that are connected, and no longer wait for an import."""
+    for patch in PATCHES:
+        if patch.hook in _handlers and patch.after in sys.modules and patch not in _applied:
+            _applied.add(patch)
+            for path in patch.owners.split():
+                top, *rest = path.split(".")
+                owner = functools.reduce(lambda found, name: getattr(found, name, None), rest, sys.modules.get(top))
+                for name in patch.names.split():
+                    _wrap(patch, owner, f"{path}.{name}", (name,) if patch.named else ())
+
+
+def attach(hook: str, owner: Any, *given: Any) -> None:
+    """Apply a row that names no owner. Its handler gets `given` first."""
+    patch = next(patch for patch in PATCHES if patch.hook == hook)
+    if not hasattr(getattr(owner, patch.names, None), "shardcheck_hook"):  # which a wrapper around ours inherits
+        _wrap(patch, owner, patch.names, given)
+
+
+def _wrap(patch: Patch, owner: Any, target: str, given: tuple[Any, ...]) -> None:
+    name = target.rpartition(".")[2]
     original = getattr(owner, name, None)
     if original is None:
+        if patch.required:
+            raise MissingTarget(f"`{target}` does not exist in this release, and is needed: {patch.reason}")
         return
+    if original not in _wrappers and owner is torch and inspect.isbuiltin(original):
+        _unknown_to_compiler.append(original)
+    wrapper = _wrapper(original, patch.hook, patch.compiled, given)
+    setattr(owner, name, _wrappers.setdefault(original, wrapper) if patch.owners else wrapper)
 
+
+def _wrapper(original: Function, hook: str, compiled: str, given: tuple[Any, ...]) -> Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        if compiled == SKIPPED and in_compiled_code():
+            return original(*args, **kwargs)
+        if compiled == HIDDEN and compiled_depth:
+            return _hidden(_handlers[hook], *given, original, *args, **kwargs)
+        return _handlers[hook](*given, original, *args, **kwargs)
 
-    # TorchScript must go on seeing the function that it knows.
-    vars(wrapper).update(__prepare_scriptable__=lambda: original)
-    vars(wrapper).update(__script_if_tracing_wrapper=True, __original_fn=original)  # for PyTorch 2.2
-    if operator := torch.jit._builtins._find_builtin(original):
-        torch.jit._builtins._register_builtin(wrapper, operator)
-    if dispatch := torch._jit_internal.boolean_dispatched.get(original) if hasattr(original, "__code__") else None:
-        torch._jit_internal.boolean_dispatched[wrapper] = dispatch
-    if owner is torch and inspect.isbuiltin(original):
-        replaced_operators.append(original)
-    setattr(owner, name, wrapper)
+    vars(wrapper).update(shardcheck_hook=hook)
+    compat.keep_scriptable(wrapper, original)
+    return wrapper
+
+
+def in_compiled_code() -> bool:
+    return compat.is_compiling() or compiled_depth > 0
+
+
+def run_compiled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with PyTorch's own `Module.__call__` in place."""
+    global compiled_depth
+    while _unknown_to_compiler:  # it knows operators by their names, which now lead to our wrappers
+        torch.compiler.allow_in_graph(_unknown_to_compiler.pop())
+    compiled_depth += 1
+    torch.nn.Module.__call__ = _plain_call  # type: ignore[method-assign]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        compiled_depth -= 1
+        if not compiled_depth:
+            torch.nn.Module.__call__ = _wrappers[_plain_call]  # type: ignore[method-assign]
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:

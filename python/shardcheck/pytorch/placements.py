@@ -1,12 +1,11 @@
 """Turns a DTensor's placements into the keys of the trace format."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 from torch import Tensor
 
+from . import compat
 from .tensors import is_distributed, local
 
 Ranges = list[list[list[int]]]
@@ -47,7 +46,7 @@ def ranges(tensor: Any) -> Ranges | None:
         return None
     cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
     for mesh_axis, placement in enumerate(tensor.placements):
-        if type(placement).__name__ == "_StridedShard" or placement.is_shard():
+        if type(placement).__name__ == compat.STRIDED_SHARD or placement.is_shard():
             factor = int(getattr(placement, "split_factor", 1))
             cuts[placement.dim].append((tensor.device_mesh.size(mesh_axis), coordinate[mesh_axis], factor))
     held = [

@@ -1,31 +1,23 @@
 """Reads any kind of tensor without disturbing the program."""
 
-from __future__ import annotations
-
-import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+
+from . import compat
 
 SAMPLE_SIZE = 128
 SUMMED_AT_ONCE = 1 << 23
 MAX_NESTING = 3
 MAX_ITEMS = 64
 PLAIN = (Tensor, torch.nn.Parameter)
-_NOTHING = contextlib.nullcontext()
-
-
-def quiet() -> contextlib.AbstractContextManager[Any]:
-    """Hide our own operations from dispatch modes, which selective checkpointing uses to count the program's."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    return type(tensor) not in PLAIN and hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+    return type(tensor) not in PLAIN and compat.is_dtensor(tensor)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -33,7 +25,7 @@ def local(tensor: Tensor) -> Tensor:
     if type(tensor) in PLAIN and not tensor.is_sparse:
         return tensor.data
     if is_distributed(tensor):
-        tensor = tensor._local_tensor  # type: ignore[attr-defined]
+        tensor = compat.shard_of(tensor)
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         tensor = tensor.wait()  # type: ignore[attr-defined]
     if tensor.is_sparse:
@@ -54,7 +46,7 @@ def has_values(tensor: Tensor) -> bool:
 
 def memory_of(tensor: Tensor) -> int:
     """Equal for tensors that share their storage."""
-    return int(local(tensor).untyped_storage()._cdata)
+    return compat.storage_id(local(tensor))
 
 
 def walk(value: Any, path: str = "", depth: int = MAX_NESTING) -> Iterator[tuple[str, Tensor]]:

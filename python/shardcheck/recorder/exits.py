@@ -1,24 +1,20 @@
 """Closes the record when the program ends, and ends the program when every rank's record is closed."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
-import functools
 import multiprocessing
 import os
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from ..inject import peers, signs
-from ..pytorch import state
-from ..pytorch.patches import Function, wrap
-from ..pytorch.writer import RecorderError
+from ..library import Error
+from .record import Record
 
-if TYPE_CHECKING:
-    from ..pytorch.session import Session
+Function = Callable[..., Any]
 
 POLL_SECONDS = 0.01
 PATIENCE_SECONDS = 10  # for the other ranks, when this one fails after closing
@@ -26,32 +22,37 @@ PATIENCE_SECONDS = 10  # for the other ranks, when this one fails after closing
 _exit_now = os._exit
 _status: Any = 0  # the last one given to sys.exit
 _exiting = False
-_over: Session | None = None  # closed or failed, and due to stop
+_record: Record | None = None
+_finish: Callable[[], None]
+_start_again: Callable[[], None]
+_over: Record | None = None  # closed or failed, and due to stop
 
 
-@functools.cache
-def install() -> None:
-    # Forked ranks leave through os._exit, and run no atexit handler.
-    wrap(os, "_exit", _on_os_exit)
-    wrap(sys, "exit", _on_sys_exit)
-    wrap(multiprocessing.process.BaseProcess, "start", _on_process_start)
-    atexit.register(_at_exit)
-    os.register_at_fork(after_in_child=_forget)
+def watch(record: Record, finish: Callable[[], None], start_again: Callable[[], None]) -> None:
+    """For a record that has just been opened. The front end makes the three `on_` functions wrap their targets."""
+    global _record, _finish, _start_again
+    if _record is None:
+        atexit.register(_at_exit)
+        os.register_at_fork(after_in_child=_forget)
+    _record, _finish, _start_again = record, finish, start_again
+    record.when_over = lambda: _record_over(record)
 
 
-def _on_process_start(original: Function, process: Any) -> Any:
+def on_process_start(original: Function, process: Any) -> Any:
     """A launcher may try its model out before it starts the ranks."""
-    session = state.session
     starts_ranks = getattr(getattr(process, "_target", None), "__module__", "") == "torch.multiprocessing.spawn"
-    if session is not None and starts_ranks and session.world == 1 and session.step == 1 and not session.stepped:
-        session.discard()
+    if starts_ranks and _record and _record.is_open and _record.world == _record.step == 1 and not _record.stepped:
+        _record.discard()
+        _start_again()
     return original(process)
 
 
 def _forget() -> None:
     """A forked child, such as a data worker, must leave its parent's record alone."""
     global _over
-    state.session, state.finished, _over = None, state.finished or state.session is not None, None
+    _over = None
+    if _record is not None:
+        _record.abandon()
 
 
 def program_goes_on() -> None:
@@ -60,14 +61,14 @@ def program_goes_on() -> None:
     _status = 0
 
 
-def _on_sys_exit(original: Function, status: Any = None) -> Any:
+def on_sys_exit(original: Function, status: Any = None) -> Any:
     global _status
     if threading.current_thread() is threading.main_thread():
         _status = status
     return original(status)
 
 
-def _on_os_exit(original: Function, status: int) -> Any:
+def on_os_exit(original: Function, status: int) -> Any:
     _end(f"exited with status {status}" if status else None)
     return original(status)
 
@@ -84,47 +85,42 @@ def _at_exit() -> None:
 def _end(failure: str | None) -> None:
     global _exiting
     _exiting = True
-    if state.session is None:
+    if _record is None or not _record.is_open:
         # Ranks that have stopped break the collectives of those that have not noticed yet.
         if failure and _over is not None and _wait(_over, PATIENCE_SECONDS):
             _stop()
     elif failure:
-        state.session.fail(RecorderError(f"the program {failure}", "fix the program, and record it again"))
+        _record.fail(Error(f"the program {failure}", "fix the program, and record it again"))
     else:
         _finish()
 
 
-@state.guarded
-def _finish(session: Session) -> None:
-    session.finish(at_exit=True)
-
-
-def record_over(session: Session) -> None:
+def _record_over(record: Record) -> None:
     """This rank must keep running until all are done: in a pipeline, the others need its next forward."""
     global _over
-    if not session.plan.stop or _exiting:
+    if not record.plan.stop or _exiting:
         return
-    _over = session
-    if session.world == 1:
+    _over = record
+    if record.world == 1:
         _stop()
-    threading.Thread(target=_stop_when_all_closed, args=(session,), daemon=True).start()
+    threading.Thread(target=_stop_when_all_closed, args=(record,), daemon=True).start()
 
 
-def _all_closed(session: Session) -> bool:
-    return peers.all_closed(session.world) or session.recorder.all_closed()
+def _all_closed(record: Record) -> bool:
+    return peers.all_closed(record.world) or record.call("all_closed")
 
 
-def _wait(session: Session, seconds: float) -> bool:
+def _wait(record: Record, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while not _all_closed(session):
+    while not _all_closed(record):
         if time.monotonic() > deadline:
             return False
         time.sleep(POLL_SECONDS)
     return True
 
 
-def _stop_when_all_closed(session: Session) -> None:
-    _wait(session, float("inf"))
+def _stop_when_all_closed(record: Record) -> None:
+    _wait(record, float("inf"))
     time.sleep(3 * POLL_SECONDS)  # so that the others notice before a connection breaks
     _stop()
 

@@ -1,7 +1,5 @@
 """The plan file, which src/trace/plan.h defines. The recorder checks its version."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, fields
 
@@ -21,7 +19,7 @@ class Plan:
     dropout_off: bool = False
 
     @classmethod
-    def read(cls, path: str) -> Plan:
+    def read(cls, path: str) -> "Plan":
         with open(path, encoding="utf-8") as file:
             written = json.load(file) | {"path": path}
         return cls(**{field.name: written[field.name] for field in fields(cls) if field.name in written})

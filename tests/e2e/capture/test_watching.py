@@ -60,7 +60,7 @@ def test_values_and_gradients_are_the_programs(bench):
         out = h + F.linear(F.silu(gate) * up, block.down.weight, block.down.bias)
         with torch.no_grad():
             after = model[1].up.weight.clone()
-        sys.modules["shardcheck.pytorch.state"].compiled = 1  # the rest is the oracle's, not the program's
+        sys.modules["shardcheck.pytorch.patches"].compiled_depth = 1  # the rest is the oracle's, not the program's
         loss = loss_of(first[2:](out), y)
         share, output, weight = torch.autograd.grad(loss, [own, up, block.up.weight], create_graph=True)
         values = dict(x=x, y=y, up=up, loss=loss, share=share, output=output, weight=weight, after=after)

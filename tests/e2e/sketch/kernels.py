@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from python.shardcheck.pytorch.device import find_nvrtc
+from python.shardcheck.pytorch.record import find_nvrtc
 
 BUCKETS, GROUP, WORD = 1024, 8, 0xFFFFFFFF
 CODES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}

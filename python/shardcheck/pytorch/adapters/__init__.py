@@ -1,18 +1,14 @@
 """One adapter for each framework that hides its weights or gradients. A new one is a file and a row."""
 
-from __future__ import annotations
-
 import importlib
 import sys
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .base import Adapter
+from .base import Adapter
 
 # The framework's module, and the file and class of its adapter.
 ADAPTERS = (
-    ("torch.distributed.fsdp", "fsdp1", "FlatSharding"),
-    ("torch.distributed.fsdp", "fsdp2", "FullyShard"),
+    ("torch.distributed.fsdp", "fsdp", "FlatSharding"),
+    ("torch.distributed.fsdp", "fsdp", "FullyShard"),
     ("deepspeed", "zero", "DeepSpeed"),
     ("megatron.core", "megatron", "Megatron"),
     ("transformer_engine.pytorch", "transformer_engine", "TransformerEngine"),

@@ -1,7 +1,5 @@
 """What a framework may tell the capture about the way it holds weights and gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,14 +13,21 @@ class Part:
     """This rank's part of a parameter."""
 
     tensor: Tensor  # what stands for the parameter from step to step; its `requires_grad` counts
-    read: Callable[[], Tensor]  # the stored values, which the capture may overwrite in place
+    stored: Callable[[], Tensor] | None = None  # gives the values, if `tensor` does not hold them
     fields: dict[str, Any] = field(default_factory=dict)  # `whole`, `first`, `split` or `gathered`
+
+    def read(self) -> Tensor:
+        """The values, which the capture may overwrite in place."""
+        return self.stored() if self.stored else self.tensor
 
 
 class Adapter:
     """Made at the first pass, if its framework is imported. No method may run a collective."""
 
     moves_gradients = False  # out of the capture's sight, so that a missing one was not cleared
+
+    def begin_steering(self) -> None:
+        """Called at once, if the run is steered."""
 
     def meet(self, module: nn.Module) -> None:
         """Called for each module of a model, wrappers included and parents first, before it is asked for `parts`."""

@@ -1,7 +1,5 @@
 """Megatron Core, as Megatron-LM uses it: its buffers, optimizers, partition attributes and pipeline schedules."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,9 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import state
-from ..observe import backward
-from ..patches import Function, wrap
+from .. import patches
+from ..compat import Function
 from .base import Adapter, Part
 
 # An optimizer's lists of master copies, each with the list of what they stand for.
@@ -47,29 +44,19 @@ def _keep_loss(original: Function, out: Tensor | None, *args: Any, **kwargs: Any
     return None if isinstance(out, Tensor) and out.numel() == 1 else original(out, *args, **kwargs)
 
 
-def _custom_backward(original: Function, output: Tensor, grad_output: Tensor | None) -> Any:
-    """The schedules call autograd's engine directly."""
-    return backward.watch(lambda roots, seeds: original(roots[0], seeds[0]), [output], [grad_output])
-
-
-def _forbid_checkpoints() -> None:
-    """The guard would hide them, but writing one can take minutes and fill the disk."""
-    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    if getattr(arguments, "save", None):
-        arguments.save = None  # type: ignore[union-attr]
-
-
 class Megatron(Adapter):
     def __init__(self) -> None:
         self._optimizers: list[Any] = []
         self._numbers: dict[int, int] = {}  # of layers and experts, in the whole model
         self._gated: set[int] = set()
         self._skipped = False
-        schedules = sys.modules.get("megatron.core.pipeline_parallel.schedules")
-        wrap(schedules, "custom_backward", _custom_backward)
-        wrap(schedules, "deallocate_output_tensor", _keep_loss)
-        if state.plan and state.plan.steer:
-            _forbid_checkpoints()
+        patches.connect(free_output=_keep_loss, prepare_grads=self._note_overflow)
+
+    def begin_steering(self) -> None:
+        """The guard would hide checkpoints, but writing one can take minutes and fill the disk."""
+        arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+        if getattr(arguments, "save", None):
+            arguments.save = None  # type: ignore[union-attr]
 
     def meet(self, module: nn.Module) -> None:
         model: Any = module
@@ -88,7 +75,7 @@ class Megatron(Adapter):
             return
         self._optimizers = _live_optimizers()
         for optimizer in self._optimizers:
-            wrap(optimizer, "prepare_grads", self._note_overflow)
+            patches.attach("prepare_grads", optimizer)
 
     def _note_overflow(self, original: Function) -> Any:
         overflowed = original()

@@ -4,8 +4,6 @@ Its layers are ordinary modules with Megatron-LM's partition attributes, and its
 the capture needs help only where they leave PyTorch's conventions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from torch import Tensor, nn

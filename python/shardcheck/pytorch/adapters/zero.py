@@ -1,7 +1,5 @@
 """DeepSpeed's engine and its optimizers: ZeRO stages 1 to 3, and its fp16 and bf16 master weights."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -1,66 +1,20 @@
 """In a pinned rerun, masks the logits of a vocabulary's padded rows, wherever their weight produces them."""
 
-from __future__ import annotations
-
-import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
-from .. import state
-from ..patches import Function
+from .. import compat, patches
+from ..compat import Function
+from ..model.structure import Parameter
+from ..observe.base import Context, Intervention
+from ..observe.progress import Backward, Frame, stack
+from ..record import guarded
 from ..tensors import has_values, local, memory_of
 
-if TYPE_CHECKING:
-    from ..model.structure import Node, Parameter
-    from ..session import Session
-
 PRODUCTS = frozenset(("linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum"))
-
-_masks: dict[Parameter, tuple[int, list[list[int]]]] = {}  # the axis, and the runs to mask along it
-
-
-def watch(session: Session, parameter: Parameter) -> None:
-    pin = session.pinned("padding", parameter.id)
-    if not pin:
-        return
-    _masks[parameter] = pin["axis"], pin["masked"]
-    if not _is_on():
-        # At the bottom of the stack, so that the program's own modes leave in the right order.
-        others = [_pop_mode() for _ in _get_current_function_mode_stack()]
-        for mode in (_Masking(), *reversed(others)):
-            _push_mode(mode)
-
-
-def _is_on() -> bool:
-    return any(isinstance(mode, _Masking) for mode in _get_current_function_mode_stack())
-
-
-@contextlib.contextmanager
-def masking() -> Iterator[None]:
-    """For recomputation: a mode is off inside the `backward` that it has seen."""
-    with _Masking() if _masks and not _is_on() else contextlib.nullcontext():
-        yield
-
-
-def _mask(parameter: Parameter, logits: Tensor) -> None:
-    """Only the values change, and not the graph: the softmax gives these logits no gradient."""
-    axis, runs = _masks[parameter]
-    values = local(logits)
-    if values.dim() and values.shape[-1] == parameter.values.shape[axis]:
-        for first, count in runs:
-            values[..., first : first + count] = torch.finfo(values.dtype).min
-
-
-def mask_output(node: Node, output: Tensor) -> None:
-    """For a layer whose forward uses a gathered or cast copy of its weight."""
-    if _masks and isinstance(node.module, nn.Linear):
-        for parameter in node.parameters.values():
-            if parameter in _masks:
-                _mask(parameter, output)
 
 
 def _is_weight(operand: Any, parameter: Parameter) -> bool:
@@ -75,25 +29,45 @@ def _is_weight(operand: Any, parameter: Parameter) -> bool:
     return oriented.shape == weight.shape and torch.equal(oriented[0], weight[0].to(oriented))  # a cast copy
 
 
-class _Masking(TorchFunctionMode):
+class PaddedLogits(Intervention, TorchFunctionMode):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._masks: dict[Parameter, dict[str, Any]] = {}  # the `axis`, and the runs along it that are `masked`
+
+    def start(self, parameters: list[Parameter]) -> None:
+        self._masks |= {p: pin for p in parameters if (pin := self.record.pinned("padding", p.id))}
+        if self._masks and self not in compat.function_modes():
+            compat.push_lowest_function_mode(self)  # so that the program's own modes leave in the right order
+
+    def before_backward(self, backward: Backward) -> None:
+        """For recomputation: a mode is off inside the `backward` that it has seen."""
+        if self._masks and self not in compat.function_modes():
+            backward.undo.enter_context(self)
+
+    def output(self, frame: Frame, output: Tensor) -> None:
+        """For a layer whose forward uses a gathered or cast copy of its weight."""
+        if self._masks and frame.node and isinstance(frame.node.module, nn.Linear):
+            for parameter in filter(self._masks.get, frame.node.parameters.values()):
+                self._mask(parameter, output)
+
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if getattr(function, "__name__", "") in PRODUCTS and state.active():
-            _mask_product([*args, *(kwargs or {}).values()], result)
+        if getattr(function, "__name__", "") in PRODUCTS and not patches.in_compiled_code():
+            self._mask_product([*args, *(kwargs or {}).values()], result)
         return result
 
+    @guarded
+    def _mask_product(self, operands: list[Any], result: Tensor) -> None:
+        # A hand-written backward multiplies by the weight too, but with gradients off.
+        if compat.in_backward() and not torch.is_grad_enabled() and not stack.frames:
+            return
+        for parameter in self._masks:
+            if any(_is_weight(operand, parameter) for operand in operands):
+                self._mask(parameter, result)
 
-@state.guarded
-def _mask_product(session: Session, operands: list[Any], result: Tensor) -> None:
-    # A hand-written backward multiplies by the weight too, but with gradients off.
-    if state.in_backward() and not torch.is_grad_enabled() and not _in_module():
-        return
-    for parameter in _masks:
-        if any(_is_weight(operand, parameter) for operand in operands):
-            _mask(parameter, result)
-
-
-def _in_module() -> bool:
-    from ..observe.calls import stack
-
-    return bool(stack.frames)
+    def _mask(self, parameter: Parameter, logits: Tensor) -> None:
+        """Only the values change, and not the graph: the softmax gives these logits no gradient."""
+        mask, values = self._masks[parameter], local(logits)
+        if values.dim() and values.shape[-1] == parameter.values.shape[mask["axis"]]:
+            for first, count in mask["masked"]:
+                values[..., first : first + count] = torch.finfo(values.dtype).min

@@ -1,18 +1,12 @@
 """Checks master copies that were matched by order alone, since several parameters start with the same values."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
+from ..record import TensorRecord
 from ..tensors import local
-
-if TYPE_CHECKING:
-    from ..session import Session
-    from .masters import Run
-    from .structure import Parameter
+from .masters import Masters
+from .structure import Parameter, Structure
 
 SAME_DIRECTION = 0.9999
 CLEARLY_CLOSER = 0.25  # in cosine: a rank's own gradient is only a part of the reduced one
@@ -20,16 +14,15 @@ DOUBT = "the optimizer's copies of parameters with equal starting values could n
 
 
 class Lookalikes:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.guesses: list[tuple[Tensor, Run]] = []
+    def __init__(self, record: TensorRecord, structure: Structure, masters: Masters) -> None:
+        self.record, self.structure, self.guesses = record, structure, masters.guesses
         self._gradients: dict[Parameter, Tensor] = {}
 
     def keep_gradients(self) -> None:
         """After a backward of the first step: the program may drop them before its optimizer runs."""
-        if self.session.step == 1 and self.guesses:
+        if self.record.step == 1 and self.guesses:
             alike = [run.parameter.fingerprint for _, run in self.guesses]
-            for parameter in self.session.structure.parameters:
+            for parameter in self.structure.parameters:
                 if parameter.fingerprint in alike and parameter.part.tensor.grad is not None:
                     self._gradients[parameter] = parameter.part.tensor.grad
 
@@ -48,13 +41,13 @@ class Lookalikes:
             if cosines[best] > SAME_DIRECTION > cosines[run.parameter]:
                 run.parameter = best
             elif cosines[best] > cosines[run.parameter] + CLEARLY_CLOSER:
-                self.session.unsure(DOUBT)
+                self.record.unsure(DOUBT)
 
     def check_update(self, parameter: Parameter) -> None:
         """After the first update: a parameter has the values of the copy that really stands for it."""
         self._gradients.clear()
         if not all(run.agrees(local(tensor)) for tensor, run in self.guesses if run.parameter is parameter):
-            self.session.unsure(DOUBT)
+            self.record.unsure(DOUBT)
 
 
 def _cosine(a: Tensor, b: Tensor) -> float:

@@ -1,7 +1,5 @@
 """Finds which parts of which parameters an optimizer's tensor stands for, with no help from its framework."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,18 +1,10 @@
 """Finds the model that a module belongs to, and names its parts."""
 
-from __future__ import annotations
-
 import gc
-from collections.abc import Iterator
 
 from torch import nn
 
-WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-
-
-def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    # Through `vars`, since a module may be half built and wrappers forward unknown attributes.
-    return ((name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None)
+from ..compat import WRAPPED_NAMES, children, own_parameters
 
 
 def descendants(module: nn.Module) -> list[nn.Module]:
@@ -28,7 +20,7 @@ def descendants(module: nn.Module) -> list[nn.Module]:
 
 
 def holds_parameters(module: nn.Module) -> bool:
-    return any(vars(part).get("_parameters") for part in descendants(module))
+    return any(own_parameters(part) for part in descendants(module))
 
 
 def wrapped(module: nn.Module, at_top: bool) -> nn.Module | None:
@@ -38,7 +30,7 @@ def wrapped(module: nn.Module, at_top: bool) -> nn.Module | None:
         return None
     ((name, child),) = inner.items()
     parallel = any("DataParallel" in kind.__name__ for kind in type(module).__mro__)
-    if name in WRAPPED_NAMES or (name == "module" and (parallel or (at_top and not vars(module)["_parameters"]))):
+    if name in WRAPPED_NAMES or (name == "module" and (parallel or (at_top and not own_parameters(module)))):
         return child
     return None
 

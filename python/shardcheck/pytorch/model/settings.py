@@ -1,12 +1,12 @@
 """The settings of modules and optimizers that take part in the mathematics."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any
 
 from torch import Tensor, nn
+
+from .. import compat
 
 # Real numbers in torch.nn's own classes, which people also write as integers.
 REAL_NUMBERS = re.compile(r"p|eps|momentum|negative_slope|alpha|beta|threshold|(min|max)_val|dropout|lambd|max_norm")
@@ -33,7 +33,7 @@ def of_module(module: nn.Module) -> dict[str, Any]:
                 found[name] = float(value)
         elif _is_choice(name, value) or (builtin and name in SHAPE_FREE and isinstance(value, int)):
             found[name] = value
-    for name, buffer in vars(module).get("_buffers", {}).items():
+    for name, buffer in compat.own_buffers(module).items():
         # With its shape in the key, a shard of a buffer is compared with nothing.
         if type(buffer) is Tensor and buffer.is_floating_point() and not buffer.is_meta and "running_" not in name:
             size = float(buffer.detach().cpu().double().nan_to_num(0, 0, 0).abs().sum())

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
-from .. import placements
-from ..adapters.base import Part
-from ..observe import randomness
+from .. import compat, placements
+from ..adapters.base import Adapter, Part
+from ..record import TensorRecord
 from ..tensors import fingerprint, has_values, local
 from . import naming, settings
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 
 @dataclass(eq=False)
@@ -34,6 +31,10 @@ class Parameter:
     @property
     def values(self) -> Tensor:
         return local(self.part.read())
+
+    @property
+    def readable(self) -> bool:
+        return has_values(self.part.read())
 
 
 @dataclass(eq=False)
@@ -54,13 +55,18 @@ class Node:
         for child in self.children:
             yield from child.tree()
 
+    def all_parameters(self) -> Iterator[Parameter]:
+        return (parameter for node in self.tree() for parameter in node.parameters.values())
+
     def join(self, name: str) -> str:
         return f"{self.name}.{name}" if self.name else name
 
 
 class Structure:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, record: TensorRecord) -> None:
+        self.record = record
+        self.adapters: list[Adapter] = []  # known at the first pass
+        self.on_first_use: list[Callable[[nn.Module, int], None]] = []  # with a module's id, before it is recorded
         self.tops: list[Node] = []
         self.parameters: list[Parameter] = []
         self._nodes: dict[int, tuple[nn.Module, Node]] = {}  # wrappers lead to what they wrap
@@ -75,6 +81,12 @@ class Structure:
     def parameter(self, tensor: Tensor) -> Parameter | None:
         return self._by_tensor.get(id(tensor))
 
+    def gradient(self, parameter: Parameter) -> Tensor | None:
+        """Wherever backward accumulates it, if it can be read."""
+        places = (adapter.gradient(parameter.part) for adapter in self.adapters)
+        gradient = next((found for found in places if found is not None), parameter.part.tensor.grad)
+        return gradient if gradient is not None and has_values(gradient) else None
+
     def adopt(self, module: nn.Module, models: list[list[nn.Module]] | None = None) -> Node:
         """Name `module` and the rest of its model."""
         top = naming.top_of(module, naming.live_models() if models is None else models)
@@ -86,7 +98,7 @@ class Structure:
     def _top_name(self, top: nn.Module) -> str:
         while inner := naming.wrapped(top, at_top=True):
             top = inner
-        names = {name for name, _ in naming.children(top)}
+        names = {name for name, _ in compat.children(top)}
         if (names or not self.tops) and not any(child.name in names for other in self.tops for child in other.children):
             return ""
         name = naming.class_name(top)
@@ -94,12 +106,12 @@ class Structure:
         return self._name(top, f"{name}#{taken + 1}" if taken else name)
 
     def _name(self, module: nn.Module, name: str) -> str:
-        for adapter in self.session.adapters:
+        for adapter in self.adapters:
             name = adapter.name(module, name)
         return name
 
     def _grow(self, module: nn.Module, name: str, parent: Node | None) -> Node:
-        for adapter in self.session.adapters:
+        for adapter in self.adapters:
             adapter.meet(module)
         node = self.node(module)
         inner = naming.wrapped(module, at_top=parent is None)
@@ -111,7 +123,7 @@ class Structure:
                 if parent:
                     parent.children.append(node)
             self._nodes[id(module)] = module, node
-            for child_name, child in naming.children(module):
+            for child_name, child in compat.children(module):
                 known = self.node(child)
                 if known is None or known.parent is node:
                     self._grow(child, node.join(self._name(child, child_name)), node)
@@ -129,9 +141,9 @@ class Structure:
         if module is None:
             return {}
         # `functional_call` puts computed tensors here for the length of a call.
-        own = vars(module)["_parameters"].items()
-        held = {name: plain_part(tensor) for name, tensor in own if isinstance(tensor, nn.Parameter)}
-        for adapter in self.session.adapters:
+        own = compat.own_parameters(module).items()
+        held = {name: Part(tensor) for name, tensor in own if isinstance(tensor, nn.Parameter)}
+        for adapter in self.adapters:
             held = adapter.parts(module, held)
         return held
 
@@ -148,12 +160,12 @@ class Structure:
 
     def _hold(self, node: Node, name: str, part: Part) -> Parameter | None:
         if not has_values(part.read()):
-            self.session.note(f"`{node.join(name)}` was not captured: its values cannot be read")
+            self.record.note(f"`{node.join(name)}` was not captured: its values cannot be read")
             return None
         parameter = self.parameter(part.tensor)
         if parameter is None and name in node.parameters:
             parameter = node.parameters[name]
-            if self.session.step == 1:
+            if self.record.step == 1:
                 self._by_tensor.pop(id(parameter.part.tensor))
                 parameter.part = part
                 self._by_tensor[id(part.tensor)] = parameter
@@ -176,7 +188,7 @@ class Structure:
         fields = {"id": parameter.id, "name": parameter.name, "trainable": part.tensor.requires_grad}
         if held := placements.ranges(part.read()):
             fields |= {"whole": list(part.read().shape), "ranges": held}
-        self.session.recorder.parameter(fields | part.fields, parameter.values)
+        self.record.parameter(fields | part.fields, parameter.values)
         parameter.fingerprint = fingerprint(parameter.values)
         parameter.started = parameter.stirred = False
         parameter.read_at = 0
@@ -190,29 +202,17 @@ class Structure:
         if node.id < 0:
             node.id = self._module_count
             self._module_count += 1
-            self._pin(node)
+            if node.module is not None:
+                for notify in self.on_first_use:
+                    notify(node.module, node.id)
         node.written = held
         fields = {"id": node.id, "name": node.name, "class": "tap", "parent": parent, "parameters": held}
         if node.module is not None:
             fields |= {"class": naming.class_name(node.module), "settings": settings.of_module(node.module) or None}
-        self.session.recorder.event("module", fields)
+        self.record.event("module", fields)
         return node.id
-
-    def _pin(self, node: Node) -> None:
-        if node.module is None:
-            return
-        for name, value in (self.session.pinned("module", node.id) or {}).items():
-            if name in vars(node.module):
-                setattr(node.module, name, value)
-        if self.session.plan.dropout_off:
-            randomness.switch_off(node.module)
-        self.session.randomness.watch(node.module)
 
     def tap(self, name: str, parent: Node | None) -> Node:
         if (parent, name) not in self._taps:
             self._taps[parent, name] = Node(None, parent.join(name) if parent else name, parent)
         return self._taps[parent, name]
-
-
-def plain_part(tensor: Tensor) -> Part:
-    return Part(tensor, lambda: tensor)

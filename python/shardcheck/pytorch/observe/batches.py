@@ -1,7 +1,5 @@
 """Records batch data: a pass's arguments, the targets of loss functions, and the caller's variables."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os
@@ -10,27 +8,20 @@ import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ...recorder.plan import Plan
-from .. import state
-from ..patches import Function, argument, wrap
+from .. import compat, patches
+from ..compat import Function
+from ..model.structure import Node
+from ..record import guarded
 from ..tensors import has_values, local, memory_of, walk
+from .base import Component, Context
+from .progress import Pass
 
-if TYPE_CHECKING:
-    from ..model.structure import Node
-    from ..session import Pass, Session
-
-LOSSES = (
-    *("cross_entropy", "nll_loss", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
-    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"),
-    *("soft_margin_loss", "multilabel_soft_margin_loss", "multi_margin_loss"),
-)
 NO_SETTINGS = ("reduction", "size_average", "reduce")
 MAX_FRAMES = 4
 MAX_LOCALS = 8
@@ -45,17 +36,7 @@ LIBRARIES = (
 )
 
 _received: set[int] = set()  # the sizes of floating tensors that came from other ranks
-_in_loss = False
-
-
-def install(plan: Plan) -> None:
-    for name in LOSSES:
-        signature = inspect.signature(getattr(nn.functional, name))
-        wrap(nn.functional, name, functools.partial(_loss, name, signature))
-    if dist.is_available():
-        for name in ("recv", "irecv"):
-            wrap(dist.distributed_c10d, name, _receive)
-            setattr(dist, name, getattr(dist.distributed_c10d, name))  # P2POp compares the two
+_signature = functools.cache(inspect.signature)
 
 
 def was_received(count: int) -> bool:
@@ -64,41 +45,10 @@ def was_received(count: int) -> bool:
 
 
 def _receive(original: Function, *args: Any, **kwargs: Any) -> Any:
-    tensor = argument(args, kwargs, 0, "tensor")
-    if not state.is_compiling() and isinstance(tensor, Tensor) and tensor.is_floating_point():
+    tensor = patches.argument(args, kwargs, 0, "tensor")
+    if not compat.is_compiling() and isinstance(tensor, Tensor) and tensor.is_floating_point():
         _received.add(tensor.numel())
     return original(*args, **kwargs)
-
-
-def _loss(name: str, signature: inspect.Signature, original: Function, *args: Any, **kwargs: Any) -> Any:
-    global _in_loss
-    if state.active() is None or _in_loss:  # a tensor subclass calls the function a second time
-        return original(*args, **kwargs)
-    try:
-        bound = signature.bind(*args, **kwargs)
-    except TypeError:
-        return original(*args, **kwargs)
-    bound.apply_defaults()
-    _label(name, bound.arguments)
-    _in_loss = True
-    try:
-        return original(*bound.args, **bound.kwargs)
-    finally:
-        _in_loss = False
-
-
-@state.guarded
-def _label(session: Session, name: str, arguments: dict[str, Any]) -> None:
-    names = [key for key, value in arguments.items() if isinstance(value, (int, float)) and key not in NO_SETTINGS]
-    arguments.update({key: value for key, value in (session.pinned("label") or {}).items() if key in names})
-    current, scores, target = session.latest, arguments["input"], arguments["target"]
-    if current is None or current.id < 0 or session.stepped or state.in_backward():
-        return
-    if isinstance(target, Tensor) and session.batches.is_data(target, trusted=session.batches.roots == 1):
-        classes = scores.shape[min(1, scores.dim() - 1)] if name in ("cross_entropy", "nll_loss") else None
-        settings = {key: arguments[key] for key in names}
-        fields = {"pass": current.id, "slot": name, "classes": classes, "settings": settings or None}
-        session.recorder.batch("label", fields, target)
 
 
 def _user_frames() -> Iterator[FrameType]:
@@ -129,24 +79,49 @@ class _Storages:
         return any(reference.cdata == memory for reference in self._references)
 
 
-class Batches:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.roots = 0  # since the batch entered: the passes that began with no gradient, such as a teacher's
+class Batches(Component):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._roots = 0  # since the batch entered: the passes that began with no gradient, such as a teacher's
         self._entries: set[Node] = set()
-        self._expects_entry = True
         self._data, self._computed = _Storages(), _Storages()
+        self._in_loss = False
+        patches.connect(loss=self._loss, receive=_receive)
 
-    def expect_entry(self) -> None:
-        """A backward has run, so the next pass starts from a batch."""
-        self._expects_entry = True
+    def _loss(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
+        if not self.record.is_open or self._in_loss:  # a tensor subclass calls the function a second time
+            return original(*args, **kwargs)
+        try:
+            bound = _signature(original).bind(*args, **kwargs)
+        except TypeError:
+            return original(*args, **kwargs)
+        bound.apply_defaults()
+        self._label(name, bound.arguments)
+        self._in_loss = True
+        try:
+            return original(*bound.args, **bound.kwargs)
+        finally:
+            self._in_loss = False
+
+    @guarded
+    def _label(self, name: str, arguments: dict[str, Any]) -> None:
+        names = [key for key, value in arguments.items() if isinstance(value, (int, float)) and key not in NO_SETTINGS]
+        arguments.update(self.record.pinned("label", among=names))
+        current, scores, target = self.progress.latest, arguments["input"], arguments["target"]
+        if current is None or current.id < 0 or self.record.stepped or compat.in_backward():
+            return
+        if isinstance(target, Tensor) and self.is_data(target, trusted=self._roots == 1):
+            classes = scores.shape[min(1, scores.dim() - 1)] if name in ("cross_entropy", "nll_loss") else None
+            settings = {key: arguments[key] for key in names}
+            fields = {"pass": current.id, "slot": name, "classes": classes, "settings": settings or None}
+            self.record.batch("label", fields, target)
 
     def enters(self, root: Node, fresh: bool) -> bool:
         """Whether this pass is where a batch enters the model. `fresh`: none of its arguments needs a gradient."""
-        if self._expects_entry and fresh:
+        if self.progress.expects_batch and fresh:
             self._entries.add(root)
-        self._expects_entry = False
-        self.roots = 1 if root in self._entries else self.roots + fresh
+        self.progress.expects_batch = False
+        self._roots = 1 if root in self._entries else self._roots + fresh
         return root in self._entries
 
     def is_data(self, tensor: Tensor, trusted: bool) -> bool:
@@ -171,7 +146,7 @@ class Batches:
             given += self._locals(len(local(leading)), {_identity(tensor) for _, tensor in given})
         for slot, tensor in given:
             self._data.add(tensor)
-            self.session.recorder.batch("input", {"pass": current.id, "slot": slot}, tensor)
+            self.record.batch("input", {"pass": current.id, "slot": slot}, tensor)
 
     def _locals(self, rows: int, seen: set[tuple[Any, ...]]) -> list[tuple[str, Tensor]]:
         """This is how the labels of a hand-written loss are seen, and pinned."""

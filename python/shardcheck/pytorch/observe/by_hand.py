@@ -1,34 +1,39 @@
 """Programs with no optimizer: a step is over once the weights have changed."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
-from .. import placements
+from ...recorder.record import Fields
+from .. import patches, placements
+from ..compat import Function
+from ..model import masters
+from ..model.structure import Parameter
+from ..record import guarded
 from ..tensors import fingerprint, has_values, local, same
-from ..writer import Fields
-
-if TYPE_CHECKING:
-    from ..model.structure import Parameter
-    from ..session import Session
+from .base import Component, Context
 
 
-class HandUpdates:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+class HandUpdates(Component):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self.forget()
+        patches.connect(zero_grad=self._zero_grad)
+
+    def _zero_grad(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self.keep_gradients(final=True)
+        return original(*args, **kwargs)
 
     def forget(self) -> None:
         self._kept: dict[Parameter, tuple[Tensor, Tensor]] = {}  # each gradient, and a copy of its values
         self._final = False
 
+    @guarded
     def keep_gradients(self, final: bool) -> None:
         """After a backward, or (`final`) just before the program clears them."""
-        if self.session.masters.optimizers() or (final and not self._kept):
+        if masters.optimizers() or (final and not self._kept):
             return
-        for parameter in self.session.structure.parameters:
+        for parameter in self.structure.parameters:
             gradient = parameter.part.tensor.grad
             if gradient is not None and has_values(gradient) and (not final or bool(local(gradient).any())):
                 self._kept[parameter] = gradient, placements.summand(gradient)[0].clone()
@@ -38,12 +43,11 @@ class HandUpdates:
 
     def updated(self) -> bool:
         """If the weights have changed since the last backward, record its gradients and return True."""
-        session = self.session
-        if self._kept and session.masters.optimizers():  # it was a warm-up, before the optimizer was made
+        if self._kept and masters.optimizers():  # it was a warm-up, before the optimizer was made
             self.forget()
         if all(fingerprint(parameter.values) == parameter.fingerprint for parameter in self._kept):
             return False
-        session.note("the program updates its weights without a torch.optim optimizer, so it could not be steered")
+        self.record.note("the program updates its weights without a torch.optim optimizer, so it could not be steered")
         for parameter, (gradient, copy) in self._kept.items():
             current = parameter.part.tensor.grad
             values, ranks = placements.summand(gradient if current is None else current)
@@ -52,10 +56,10 @@ class HandUpdates:
             elif not bool(values.any()):
                 values, early = copy, True
             else:  # it may have been replaced by a reduced one before it was dropped
-                early = current is None and session.world > 1 and same(values, copy)
+                early = current is None and self.record.world > 1 and same(values, copy)
             fields: Fields = {"parameter": parameter.id, "partial": ranks, "early": early or None}
             if (held := placements.ranges(gradient)) != placements.ranges(parameter.part.read()):
                 fields["ranges"] = held
-            session.recorder.tensor("grad", fields, values)
+            self.record.tensor("grad", fields, values)
         self.forget()
         return True

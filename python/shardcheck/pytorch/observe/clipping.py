@@ -1,72 +1,50 @@
-"""Records the threshold of PyTorch's own gradient clipping."""
-
-from __future__ import annotations
+"""Records the thresholds of gradient clipping. In a pinned rerun the record gives the reference's in return."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import nn
-
-from ...recorder.plan import Plan
-from .. import state
-from ..patches import Function, argument, with_argument, wrap
-from . import compiled
-
-if TYPE_CHECKING:
-    from ..session import Session
+from .. import patches
+from ..compat import Function
+from ..patches import argument, with_argument
+from ..record import guarded
+from .base import Component, Context
 
 
-def install(plan: Plan) -> None:
-    for name, watch in {
-        "clip_grad_norm_": clip,
-        "clip_grads_with_norm_": clip,
-        "clip_grad_value_": _clip_values,
-    }.items():
-        wrap(nn.utils, name, compiled.outside(watch))
-        if hasattr(nn.utils.clip_grad, name):
-            setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
+class Clipping(Component):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        patches.connect(clip=self._clip, clip_values=self._clip_values)
 
+    def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = argument(args, kwargs, 1, "max_norm")
+        if given is not None and (max_norm := self._threshold(float(given))) is not None and max_norm != given:
+            args, kwargs = with_argument(args, kwargs, 1, "max_norm", max_norm)
+        return original(*args, **kwargs)
 
-def clip(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """Wraps any function whose second argument is `max_norm`."""
-    given = argument(args, kwargs, 1, "max_norm")
-    max_norm = None if given is None else threshold(float(given))
-    if max_norm is not None and max_norm != given:
-        args, kwargs = with_argument(args, kwargs, 1, "max_norm", max_norm)
-    return original(*args, **kwargs)
-
-
-def _clip_values(original: Function, *args: Any, **kwargs: Any) -> Any:
-    given = argument(args, kwargs, 1, "clip_value")
-    bound = None if given is None else _bound(float(given))
-    if bound is not None:
-        args, kwargs = with_argument(args, kwargs, 1, "clip_value", bound)
-    return original(*args, **kwargs)
-
-
-@state.guarded
-def _bound(session: Session, given: float) -> float:
-    """A twin's gradients carry an odd factor. Unless the bound does too, the clip's effect would pass as noise."""
-    if math.isfinite(given) and not session.closing:
-        session.recorder.event("clip_values", {"bound": given})
-    return given * session.backwards.odd_factor
-
-
-def read_adapters(session: Session) -> None:
-    for adapter in session.adapters:
-        for owner, name in adapter.clip_settings():
+    def read_adapters(self) -> None:
+        for owner, name in (setting for adapter in self.adapters for setting in adapter.clip_settings()):
             given = float(getattr(owner, name) or 0)
-            if given > 0 and (max_norm := threshold(given)) not in (None, given):
+            if given > 0 and (max_norm := self._threshold(given)) not in (None, given):
                 setattr(owner, name, max_norm)
 
-
-@state.guarded
-def threshold(session: Session, max_norm: float) -> float:
-    """Record the clipping threshold, and return the one to use."""
-    if max_norm == float("inf") or session.closing:  # the first only measures the norm
+    @guarded
+    def _threshold(self, max_norm: float) -> float:
+        """Record the threshold, and return the one to use."""
+        if max_norm != math.inf and not self.record.closing:  # an infinite one only measures the norm
+            max_norm = float(self.record.pinned("clip").get("max_norm", max_norm))
+            self.record.event("clip", {"max_norm": max_norm})
         return max_norm
-    pinned = session.pinned("clip")
-    if pinned is not None:
-        max_norm = float(pinned["max_norm"])
-    session.recorder.event("clip", {"max_norm": max_norm})
-    return max_norm
+
+    def _clip_values(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = argument(args, kwargs, 1, "clip_value")
+        if given is not None and (bound := self._bound(float(given))) is not None:
+            args, kwargs = with_argument(args, kwargs, 1, "clip_value", bound)
+        return original(*args, **kwargs)
+
+    @guarded
+    def _bound(self, bound: float) -> float:
+        if math.isfinite(bound) and not self.record.closing:
+            self.record.event("clip_values", {"bound": bound})
+        for intervention in self.interventions:
+            bound = intervention.clip_bound(bound)
+        return bound

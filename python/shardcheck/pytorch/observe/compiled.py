@@ -1,112 +1,97 @@
-"""Keeps the capture out of compiled code, so that what is checked is what the compiler makes of the program."""
-
-from __future__ import annotations
+"""A compiled function that is called from outside any module hides its module calls, so it stands for the pass."""
 
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
-from ...recorder.plan import Plan
-from .. import state
+from .. import compat, patches
+from ..compat import Function
 from ..model import naming
-from ..patches import Function, replaced_operators, wrap
+from ..record import guarded
+from .base import Component, Context
+from .passes import Passes
+from .progress import Frame, stack
+from .randomness import Randomness
+from .steps import Steps
 
-_plain_call = _usual_call = nn.Module.__call__
-_eager = False
-
-
-def install(plan: Plan) -> None:
-    """Call it after `calls.install`."""
-    global _eager, _usual_call
-    _usual_call = nn.Module.__call__
-    _eager = plan.twin > 0  # a twin must reach the first activation
-    wrap(torch, "compile", _compile_for_twin if _eager else _compile)
+MAX_DEPTH = 3
 
 
-def _compile_for_twin(original: Function, model: Any = None, **options: Any) -> Any:
-    """A function that hides no first activation stays compiled: run eagerly, it would draw other random numbers."""
+def _models(thing: Any, depth: int = MAX_DEPTH) -> Iterator[nn.Module]:
+    """The modules that a callable can reach by name."""
+    if isinstance(thing, nn.Module):
+        yield thing
+    elif depth == 0:
+        return
+    elif isinstance(thing, functools.partial):
+        for item in (thing.func, *thing.args, *thing.keywords.values()):
+            yield from _models(item, depth - 1)
+    elif inspect.ismethod(thing):
+        yield from _models(thing.__self__, 0)
+        for name in thing.__func__.__code__.co_names:
+            yield from _models(getattr(thing.__self__, "__dict__", {}).get(name), 0)
+    elif inspect.isfunction(thing):
+        variables = inspect.getclosurevars(thing)
+        for item in (*variables.nonlocals.values(), *variables.globals.values()):
+            yield from _models(item, depth - 1)
+
+
+def reached_models(source: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[nn.Module]:
+    reached = [model for thing in (*args, *kwargs.values()) for model in _models(thing, 0)] + list(_models(source))
+    return [model for model in reached if naming.holds_parameters(model)]
+
+
+_watch: Function  # a compiled function outlives the record that was current when it was made
+
+
+def compile_watched(original: Function, model: Any = None, **options: Any) -> Any:
+    """Stands for `torch.compile`."""
     if model is None:
-        return functools.partial(_compile_for_twin, original, **options)
-    if not inspect.isfunction(model) or state.is_compiling():
-        return _compile_nothing(original, model, **options)
-    result = _compile(original, model, **options)
-
-    @functools.wraps(model)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        if state.is_compiling() or state.compiled:
-            return result(*args, **kwargs)
-        from .hidden_passes import may_hide_first_activation
-
-        return (model if may_hide_first_activation(model, args, kwargs) else result)(*args, **kwargs)
-
-    return function
-
-
-def _compile_nothing(original: Function, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
-    if hasattr(torch.compiler, "set_stance"):
-        if not state.is_compiling():
-            torch.compiler.set_stance("force_eager")
-    else:
-        torch._dynamo.config.disable = True
-    return result
-
-
-def _compile(original: Function, model: Any = None, **options: Any) -> Any:
-    if model is None:
-        return functools.partial(_compile, original, **options)
-    if state.is_compiling():
+        return functools.partial(compile_watched, original, **options)
+    if compat.is_compiling():
         return original(model, **options)
-    while replaced_operators:  # the compiler knows them by their names, which now lead to our wrappers
-        torch.compiler.allow_in_graph(replaced_operators.pop())  # type: ignore[no-untyped-call]
-    result = run(original, model, **options)
+    result = patches.run_compiled(original, model, **options)
     if isinstance(result, (nn.Module, type)) or result is model:
         return result
 
     @functools.wraps(result)
     def function(*args: Any, **kwargs: Any) -> Any:
-        if state.is_compiling() or state.compiled:
-            return result(*args, **kwargs)
-        from .hidden_passes import call
-
-        return call(model, result, args, kwargs)
+        return result(*args, **kwargs) if patches.in_compiled_code() else _watch(model, result, args, kwargs)
 
     return function
 
 
-def run(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `function` with PyTorch's own `Module.__call__` in place."""
-    state.compiled += 1
-    nn.Module.__call__ = _plain_call  # type: ignore[method-assign]
-    try:
-        return function(*args, **kwargs)
-    finally:
-        state.compiled -= 1
-        if not state.compiled:
-            nn.Module.__call__ = _usual_call  # type: ignore[method-assign]
+class CompiledPasses(Component):
+    def __init__(self, context: Context, steps: Steps, passes: Passes, randomness: Randomness) -> None:
+        super().__init__(context)
+        self.steps, self.passes, self.randomness = steps, passes, randomness
+        global _watch
+        _watch = self._call
+        patches.connect(compile=compile_watched)
 
+    def _call(self, source: Function, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        frame = None
+        if not stack.frames and not self.record.is_over and not compat.in_backward():
+            models = reached_models(source, args, kwargs)
+            if models and self.steps.open():
+                frame = self._begin(models[0], tuple(x for x in args if not isinstance(x, nn.Module)), kwargs)
+        result = patches.run_compiled(function, *args, **kwargs)
+        if frame is not None:
+            self._end(frame, result)
+        return result
 
-def outside(function: Function) -> Function:
-    """`function`, made safe to reach from a compiled training step: the compiler leaves it alone."""
-    hidden = torch._disable_dynamo(function)
+    @guarded
+    def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
+        node = self.structure.node(model) or self.structure.adopt(model)
+        frame = Frame(node, self.passes.begin(None, node, args, kwargs))
+        self.randomness.poll(None)
+        return frame
 
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return (hidden if state.compiled else function)(*args, **kwargs)
-
-    return choose
-
-
-def is_compiled_module(module: nn.Module) -> bool:
-    return not _eager and type(module).__name__ == "OptimizedModule"
-
-
-def runs_compiled(module: nn.Module) -> bool:
-    return not _eager and any(
-        is_compiled_module(part)
-        or getattr(part, "_compiled_call_impl", None) is not None
-        or hasattr(vars(part).get("forward"), "_torchdynamo_orig_callable")
-        for part in naming.descendants(module)
-    )
+    @guarded
+    def _end(self, frame: Frame, result: Any) -> None:
+        self.randomness.poll(frame)
+        if frame.owner and not self.record.stepped:
+            self.passes.end(frame.owner, result)

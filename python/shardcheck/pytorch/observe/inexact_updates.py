@@ -1,7 +1,5 @@
 """What lets two right optimizers make different updates: random numbers, and state that is quantised in blocks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -1,82 +1,103 @@
 """What happens when a module is called from outside any module, and when that call returns."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...recorder import exits
+from .. import compat
+from ..model import naming
 from ..model.structure import Node
-from ..session import Pass, Session
+from ..record import LABELS
 from ..tensors import walk
-from ..writer import LABELS
-from . import compiled, precision, weights
+from . import precision
+from .base import Component, Context
+from .batches import Batches
+from .gradients import Gradients
+from .progress import Pass
+from .steps import Steps
+from .weights import Weights
 
 # In calls of the first module with no backward between them.
 DETAILED_ROUNDS = 8
 RECORDED_ROUNDS = 256
+ARGUMENT_NESTING = 4
 
 
 def _is_training(inputs: list[Tensor]) -> bool:
-    if torch.is_grad_enabled():
-        return True
-    # A reentrant checkpoint runs its first forward with both kinds of gradient off; `no_grad` leaves one on.
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return in_function and any(tensor.requires_grad for tensor in inputs)
+    in_checkpoint = compat.in_function_forward() and not torch.is_inference_mode_enabled()  # a reentrant one
+    return torch.is_grad_enabled() or (in_checkpoint and any(tensor.requires_grad for tensor in inputs))
 
 
-def begin(
-    session: Session, module: nn.Module | None, root: Node, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Pass:
-    """`module` is the one that was called, or None for a compiled function."""
-    exits.program_goes_on()
-    arguments = [*walk(args, depth=4), *walk(kwargs, depth=4)]
-    inputs = [tensor for _, tensor in arguments]
-    training = _is_training(inputs)
-    session.end_step_if_over()
-    if session.closing:
-        session.latest = Pass(-1, root, training, session.compute, detailed=False, nudges=False)
-        return session.latest
-    if training:
-        session.backwards.check_cleared()
-    weights.prepare(session, root, training)
-    compute, device = precision.at_start(session, root, inputs)
-    fresh = not any(tensor.requires_grad for tensor in inputs)
-    to_nudge = session.plan.twin > 0 and fresh
-    at_entry = session.batches.enters(root, fresh)
-    if at_entry:
-        session.rounds = 1 if training and not session.trained else session.rounds + (training or not session.trained)
-    if session.pass_count == 0:
-        session.recorder.event("program", {"framework": "pytorch", "version": str(torch.__version__), "device": device})
-    if training:
-        session.trained = True
-        session.compute = precision.coarser(session.compute, compute)
-    recorded = (training or not session.trained) and session.rounds <= RECORDED_ROUNDS
-    detailed = recorded and (training or session.rounds <= DETAILED_ROUNDS)
-    current = session.latest = Pass(session.pass_count if recorded else -1, root, training, compute, detailed, to_nudge)
-    if recorded:
-        session.pass_count += 1
-        fields = {"pass": current.id, "training": training, "compute": LABELS[compute]}
-        flags = {
-            "tf32": precision.uses_tf32(device, root),
-            "compiled": module is None or compiled.runs_compiled(module),
-        }
-        current.event = fields | {name: True for name, value in flags.items() if value}
-        session.recorder.event("pass", current.event)
-        session.batches.record_inputs(current, arguments, at_entry)
-    elif training:
-        session.note(f"only the first {RECORDED_ROUNDS} forward passes of a step were recorded")
-    return current
+class Passes(Component):
+    def __init__(
+        self, context: Context, steps: Steps, weights: Weights, gradients: Gradients, batches: Batches
+    ) -> None:
+        super().__init__(context)
+        self.steps, self.weights, self.gradients, self.batches = steps, weights, gradients, batches
 
+    def begin(self, module: nn.Module | None, root: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
+        """`module` is the one that was called, or None for a compiled function."""
+        progress = self.progress
+        exits.program_goes_on()
+        arguments = [*walk(args, depth=ARGUMENT_NESTING), *walk(kwargs, depth=ARGUMENT_NESTING)]
+        inputs = [tensor for _, tensor in arguments]
+        training = _is_training(inputs)
+        self.steps.end_step_if_over()
+        if self.record.closing:
+            progress.latest = Pass(-1, root, training, progress.compute)
+            return progress.latest
+        if training:
+            self.gradients.check_cleared()
+        self.weights.before_pass(root, training)
+        compute, device = precision.at_start(self.adapters, root, inputs)
+        current = progress.latest = Pass(-1, root, training, compute, fresh=not any(t.requires_grad for t in inputs))
+        at_entry = self.batches.enters(root, current.fresh)
+        if at_entry and (training or not progress.trained):
+            progress.rounds = 1 if training and not progress.trained else progress.rounds + 1
+        if progress.pass_count == 0:
+            self.record.event("program", {"framework": "pytorch", "version": str(torch.__version__), "device": device})
+        if training:
+            progress.trained = True
+            progress.compute = precision.coarser(progress.compute, compute)
+        if (training or not progress.trained) and progress.rounds <= RECORDED_ROUNDS:
+            self._record(current, device, compiled=module is None or self._runs_compiled(module))
+            self.batches.record_inputs(current, arguments, at_entry)
+        elif training:
+            self.record.note(f"only the first {RECORDED_ROUNDS} forward passes of a step were recorded")
+        return current
 
-def end(session: Session, current: Pass, result: Any) -> None:
-    if session.closing:
-        weights.read_tree(session, current.root)
-        if all(p.read_at == session.step or not p.holders or not p.started for p in session.structure.parameters):
-            session.finish()
-        return
-    session.batches.remember_outputs(result)
-    if current.training:
-        weights.read_tree(session, current.root)
+    def _runs_compiled(self, module: nn.Module) -> bool:
+        return not self.record.plan.twin and any(map(compat.runs_compiled, naming.descendants(module)))
+
+    def _record(self, current: Pass, device: str, compiled: bool) -> None:
+        current.id, current.detailed = (
+            self.progress.pass_count,
+            current.training or self.progress.rounds <= DETAILED_ROUNDS,
+        )
+        self.progress.pass_count += 1
+        flags = {"tf32": precision.uses_tf32(device, current.root) or None, "compiled": compiled or None}
+        current.event = {"pass": current.id, "training": current.training, "compute": LABELS[current.compute]} | flags
+        self.record.event("pass", current.event)
+
+    def note_type(self, current: Pass, output: Tensor) -> None:
+        """A model may enter autocast, or cast, inside its own forward."""
+        compute = precision.in_use(current.compute, output.dtype, output.device.type)
+        if compute == current.compute or self.record.closing:
+            return
+        current.compute = compute
+        if current.training:
+            self.progress.compute = precision.coarser(self.progress.compute, compute)
+        if current.id >= 0:
+            self.record.event("pass", current.event | {"compute": LABELS[compute]})
+
+    def end(self, current: Pass, result: Any) -> None:
+        record = self.record
+        if not record.closing:
+            self.batches.remember_outputs(result)
+        if current.training or record.closing:
+            self.weights.read(current.root.all_parameters(), may_wait=True)
+        awaited = (p for p in self.structure.parameters if p.holders and p.started and p.read_at != record.step)
+        if record.closing and not any(awaited):
+            self.steps.finish()

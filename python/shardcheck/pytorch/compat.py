@@ -1,0 +1,216 @@
+"""Every private name of PyTorch that the capture uses, and what differs between its releases."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn, overrides
+from torch.utils._python_dispatch import _disable_current_modes
+
+Function = Callable[..., Any]
+
+# Modules.
+
+CONVOLUTION, DROPOUT = nn.modules.conv._ConvNd, nn.modules.dropout._DropoutNd
+NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
+WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    # Through `vars`, since a module may be half built and wrappers forward unknown attributes.
+    return ((name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None)
+
+
+def own_parameters(module: nn.Module) -> Any:
+    return vars(module).get("_parameters", {})
+
+
+def own_buffers(module: nn.Module) -> Any:
+    return vars(module).get("_buffers", {})
+
+
+# Tensors.
+
+multiply_all = torch._foreach_mul_
+shard_of = attrgetter("_local_tensor")  # of a DTensor, without the step in the graph that `to_local` adds
+base_of = attrgetter("_base")  # of a view
+sparse_values = Tensor._values
+STRIDED_SHARD = "_StridedShard"  # the name of a placement's class
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def cuda_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+# Autograd and optimizers.
+
+GRAD_SCALER = "torch.amp.GradScaler" if hasattr(torch.amp, "GradScaler") else "torch.cuda.amp.GradScaler"
+OPTIMIZER_SET_UP = "_patch_step_function"  # it runs for a new optimizer and for a copied one
+sequence_number = methodcaller("_sequence_nr")  # of a node of the graph
+next_sequence_number = torch._C._autograd._get_sequence_nr  # this thread's later nodes have this one or a higher
+summed_shape = attrgetter("_saved_self_sym_sizes")  # of the tensor that a `SumBackward0` added up
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def in_function_forward() -> bool:
+    """An `autograd.Function` runs its forward with both kinds of gradient off; `no_grad` leaves one on."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def running_sequence_number() -> int:
+    node = torch._C._current_autograd_node()
+    return 0 if node is None else int(sequence_number(node))
+
+
+# Precision.
+
+
+def autocast_type(device: str) -> torch.dtype | None:
+    if hasattr(torch, "get_autocast_dtype"):
+        enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        return torch.get_autocast_dtype(device) if enabled else None
+    if device == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def is_enabled_autocast(thing: Any) -> bool:
+    return isinstance(thing, torch.autocast) and thing._enabled
+
+
+def tf32_products() -> bool:
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)  # the old switch raises once the new one has been set
+    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+
+
+def tf32_convolutions() -> bool:
+    convolution = getattr(torch.backends.cudnn, "conv", None)
+    return bool(convolution.fp32_precision == "tf32" if convolution else torch.backends.cudnn.allow_tf32)
+
+
+# Modes, tracing and compiling.
+
+function_modes = overrides._get_current_function_mode_stack
+hide_from_compiler = torch._disable_dynamo
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", lambda: False)
+_NOTHING = contextlib.nullcontext()
+
+
+def quiet() -> contextlib.AbstractContextManager[Any]:
+    """Hide our own operations from dispatch modes, which selective checkpointing uses to count the program's."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
+
+
+def push_lowest_function_mode(lowest: overrides.TorchFunctionMode) -> None:
+    others = [overrides._pop_mode() for _ in function_modes()]
+    for mode in (lowest, *reversed(others)):
+        overrides._push_mode(mode)
+
+
+def tensors_are_fake() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_traced_or_transformed() -> bool:
+    return torch._C._get_tracing_state() is not None or torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
+
+
+def runs_compiled(module: nn.Module) -> bool:
+    in_place = getattr(module, "_compiled_call_impl", None) is not None
+    return in_place or is_compiled_wrapper(module) or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+
+
+def force_eager() -> Any:
+    """A context in which nothing is compiled."""
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    import torch._dynamo as dynamo
+
+    return dynamo.config.patch(disable=True)
+
+
+def keep_scriptable(wrapper: Function, original: Function) -> None:
+    """TorchScript must go on seeing the function that it knows."""
+    vars(wrapper).update(__prepare_scriptable__=lambda: original)
+    vars(wrapper).update(__script_if_tracing_wrapper=True, __original_fn=original)  # for PyTorch 2.2
+    if builtin := torch.jit._builtins._find_builtin(original):
+        torch.jit._builtins._register_builtin(wrapper, builtin)
+    if dispatch := torch._jit_internal.boolean_dispatched.get(original) if hasattr(original, "__code__") else None:
+        torch._jit_internal.boolean_dispatched[wrapper] = dispatch
+
+
+# Ranks.
+
+
+def count_collectives() -> int:
+    """How many this rank has started, whoever started them."""
+    total = 0
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
+    for group in groups:
+        with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts
+            total += group._get_sequence_number_for_group()
+    return total
+
+
+def has_communication_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    return bool(getattr(wrapper, "_comm_hooks", None))
+
+
+# `FullyShardedDataParallel`: a unit has one flat parameter.
+
+FLAT_NAME = "_flat_param"
+flat_aliases = attrgetter("_shared_param_infos")
+
+
+def flat_parameter(unit: nn.Module) -> Any:
+    return getattr(vars(unit).get("_handle"), "flat_param", None)
+
+
+def flat_shard(flat: Tensor) -> Tensor:
+    return getattr(flat, "_local_shard", flat)  # during a call, `flat` itself is the gathered tensor
+
+
+def flat_contents(flat: Any) -> Iterator[tuple[Any, torch.Size, Any, Tensor | None]]:
+    """Of each parameter: its holder and name, its shape, its place in the shard, and under `use_orig_params` itself."""
+    originals = flat._params or [None] * len(flat._shapes)
+    return zip(flat._param_infos, flat._shapes, flat._shard_param_infos, originals, strict=True)
+
+
+def reshard_flat(unit: Any) -> None:
+    handle = unit._handle
+    if handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+        sys.modules["torch.distributed.fsdp._runtime_utils"]._reshard(unit, handle, True)
+
+
+# `fully_shard`: a module has groups of managed parameters.
+
+
+def sharded_groups(module: nn.Module) -> list[Any]:
+    state = sys.modules["torch.distributed._composable_state"]._get_module_state(module)
+    groups = getattr(state, "_fsdp_param_groups", [getattr(state, "_fsdp_param_group", None)])
+    return [group for group in groups if group]
+
+
+def holders_of(managed: Any) -> Iterator[tuple[nn.Module, str]]:
+    info = managed._module_info
+    return zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)

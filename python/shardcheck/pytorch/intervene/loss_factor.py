@@ -1,0 +1,67 @@
+"""Scales the loss of a steered run, so that its clip stays idle and its twin rounds differently."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import patches
+from ..compat import Function
+from ..model import masters
+from ..observe.base import Context, Intervention
+from ..observe.progress import Backward, Update
+from ..record import CODES
+from ..tensors import local
+
+
+def odd_part(factor: float) -> float:
+    """A loss factor without its power of two: 1, except in a twin."""
+    return float(factor / 2.0 ** math.ceil(math.log2(factor)))
+
+
+def _is_injected(gradient: Any, passed: Tensor) -> bool:
+    if not isinstance(gradient, Tensor) or gradient.numel() in (0, passed.numel()):
+        return False
+    values = local(gradient).reshape(-1)
+    return bool((values == values[0]).all())
+
+
+class LossFactor(Intervention):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.factor = 1.0  # of the backward that is running
+        patches.connect(function_backward=self._function_backward)
+
+    def before_backward(self, backward: Backward) -> None:
+        progress = self.progress
+        if not masters.optimizers():
+            return
+        factor = self.record.call("loss_factor", CODES[progress.compute], progress.loss_scale is not None)
+        self.factor = progress.loss_factor = factor
+        backward.undo.callback(setattr, self, "factor", 1.0)
+        if factor == 1:
+            return
+        for index in backward.losses:
+            seed = backward.seeds[index]
+            backward.seeds[index] = (torch.ones_like(backward.roots[index]) if seed is None else seed) * factor
+        if not progress.accumulation.has_loss and self.record.world == 1:
+            self.record.unsure("`backward` was given a gradient and no loss, so the loss could not be scaled")
+
+    def before_update(self, update: Update) -> None:
+        if self.progress.accumulation.before_optimizer:
+            self.record.unsure("the optimizer was made after `backward`, too late to scale the loss")
+
+    def _function_backward(self, original: Function, node: Any, *received: Any) -> Any:
+        """A router's balance loss is often attached by a function that passes an activation through, and in its
+        backward gives that loss a constant gradient. This does not come from the loss, so it would miss our factor."""
+        sent = original(node, *received)
+        if self.factor == 1 or len(received) != 1 or not isinstance(sent, tuple):
+            return sent
+        if not any(gradient is received[0] for gradient in sent):
+            return sent
+        return tuple(gradient * self.factor if _is_injected(gradient, received[0]) else gradient for gradient in sent)
+
+    def clip_bound(self, bound: float) -> float:
+        """A twin's gradients carry an odd factor. Unless the bound does too, the clip's effect would pass as noise."""
+        return bound * odd_part(self.progress.loss_factor)

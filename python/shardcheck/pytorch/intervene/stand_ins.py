@@ -1,0 +1,65 @@
+"""Gives the optimizer a stand-in for each gradient, which is the same in both runs."""
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from ..model.masters import Run
+from ..observe.base import Context, Intervention
+from ..observe.progress import Update
+from ..record import guarded
+from ..tensors import has_values, is_distributed, local, overwrite
+from .loss_factor import odd_part
+
+LEFTOVER = 2.0**-3  # of the stand-in's size, which leaves about that of a real gradient
+
+
+class StandIns(Intervention):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._spent: list[Tensor] = []  # stand-ins that took the place of gradients which were not kept
+
+    def before_update(self, update: Update) -> None:
+        if getattr(update.optimizer, "grad_scale", None) is not None:
+            update.optimizer.grad_scale = None  # type: ignore[attr-defined]
+        update.undo.callback(self._leave_something)
+
+    def gradient(self, update: Update, tensor: Tensor, gradient: Tensor, runs: list[Run]) -> None:
+        """The program gets its own gradient back after the step, so that one which it never clears still shows."""
+        if gradient.is_sparse:
+            tensor.grad = self._fill(local(gradient), runs).to_sparse(gradient.sparse_dim())
+            return
+        misplaced = is_distributed(gradient) and gradient.placements != tensor.placements  # type: ignore[attr-defined]
+        given = torch.zeros_like(tensor, dtype=gradient.dtype) if misplaced else gradient
+        kept = None if misplaced or self.record.sketches() else local(gradient).to("cpu", copy=True)
+        overwrite(given, self._fill(local(given).contiguous(), runs))
+        tensor.grad = given
+
+        def give_back() -> None:
+            if tensor.grad is not given or not has_values(given):
+                return
+            if misplaced:
+                tensor.grad = gradient
+            elif kept is None:
+                self._spent.append(given)
+            elif bool(local(given).any()):  # some optimizers clear the gradient themselves
+                overwrite(gradient, kept.mul_(self._next_factor() / self.progress.loss_factor))
+
+        update.undo.callback(give_back)
+
+    def _fill(self, values: Tensor, runs: list[Run]) -> Tensor:
+        for run in runs:
+            self.record.stand_in(run.parameter.id, run.first, values if run.count == values.numel() else run.of(values))
+        return values
+
+    def _next_factor(self) -> float:
+        """A gradient that the program fails to clear must be left at the next step's scale, or it would not show."""
+        factor = self.progress.loss_factor
+        return odd_part(factor) if self.record.step == self.record.plan.steps - 1 else factor
+
+    @guarded
+    def _leave_something(self) -> None:
+        """With sketches the program's gradients are gone. Small ones take their place, so one never cleared shows."""
+        if self._spent:
+            compat.multiply_all([local(stand_in) for stand_in in self._spent], LEFTOVER * self._next_factor())
+            self._spent.clear()

@@ -1,0 +1,98 @@
+"""Makes a twin round differently from its run: it moves each pass's first activation, and crosses kinks."""
+
+import contextlib
+import functools
+import inspect
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from .. import compat, patches
+from ..compat import Function
+from ..observe.base import Context, Intervention
+from ..observe.compiled import compile_watched, reached_models
+from ..observe.progress import Call, Frame, Pass, stack
+from ..patches import argument, with_argument
+from ..record import guarded
+from ..tensors import has_values, local, overwrite
+
+KINK_UNITS = 32  # of roundoff, times the tensor's root mean square
+FINE = (torch.float32, torch.float64)
+
+_nudged_in: WeakKeyDictionary[Pass, torch.dtype] = WeakKeyDictionary()
+_eager = contextlib.ExitStack()
+
+
+def _awaits_nudge(current: Pass | None) -> bool:
+    """A pass that turns out to compute in a coarser type needs another."""
+    return current is not None and current.fresh and _nudged_in.get(current) != current.compute
+
+
+class Twin(Intervention):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._nudged: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
+        patches.connect(kink=self._kink, compile=_compile)
+
+    def wants_outputs(self, current: Pass) -> bool:
+        return current.fresh
+
+    def output(self, frame: Frame, output: Tensor) -> Tensor | None:
+        """The first activation, moved by one unit in the last place. Recomputation gets the same values."""
+        values = self._nudged.get(frame.call) if frame.call and frame.again else None
+        if not frame.again and frame.owner and frame.node and frame.node.has_parameters and _awaits_nudge(frame.owner):
+            _nudged_in[frame.owner] = frame.owner.compute
+            values = self.record.nudged(output, frame.owner.compute)
+            if frame.call:
+                self._nudged[frame.call] = values
+        if values is None:
+            return None
+        copy = output.clone()  # the output may be a view of a weight
+        overwrite(copy, values)
+        return copy
+
+    def _kink(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """A ReLU's input that rounding carries across zero changes a gradient by far more than rounding does. A twin
+        that meets none would miss that, so it moves all that lie so near."""
+        tensor = argument(args, kwargs, 0, "input")
+        if isinstance(tensor, Tensor) and tensor.dtype in FINE:
+            flipped = self._flip(tensor, in_place=name.endswith("_") or bool(argument(args, kwargs, 2, "inplace")))
+            if flipped is not None:
+                args, kwargs = with_argument(args, kwargs, 0, "input", flipped)
+        return original(*args, **kwargs)
+
+    @guarded
+    def _flip(self, tensor: Tensor, in_place: bool) -> Tensor | None:
+        if self.progress.latest is None or self.progress.latest.compute not in FINE or not has_values(tensor):
+            return None
+        values = local(tensor)
+        near = values.abs() < KINK_UNITS * torch.finfo(values.dtype).eps / 2 * values.square().mean().sqrt()
+        if not bool((near & (values != 0)).any()):
+            return None
+        flipped = tensor if in_place else tensor.clone()
+        local(flipped).copy_(torch.where(near, -values, values))
+        return flipped
+
+
+def _compile(original: Function, model: Any = None, **options: Any) -> Any:
+    """A twin runs eagerly, to reach the first activation. But a function that hides none stays compiled: run eagerly,
+    it would draw other random numbers."""
+    if model is None:
+        return functools.partial(_compile, original, **options)
+    if compat.is_compiling():
+        return original(model, **options)
+    if not inspect.isfunction(model):
+        _eager.enter_context(compat.force_eager())
+        return original(model, **options)
+    result = compile_watched(original, model, **options)
+
+    @functools.wraps(model)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if patches.in_compiled_code():
+            return result(*args, **kwargs)
+        hides = _awaits_nudge(stack.frames[-1].owner) if stack.frames else reached_models(model, args, kwargs)
+        return (model if hides else result)(*args, **kwargs)
+
+    return function

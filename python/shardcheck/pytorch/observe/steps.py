@@ -1,0 +1,79 @@
+"""Opens the record at the first pass, ends each step, and closes the record after the last.
+
+The steps before `--from-step`, and all those of a replica watch, are skipped: they are only counted.
+"""
+
+from collections.abc import Callable
+
+from .. import compat
+from ..record import guarded, rank_and_world
+from .base import Component, Context
+from .by_hand import HandUpdates
+from .progress import Accumulation, Update
+from .replicas import ReplicaWatch
+from .weights import Weights
+
+
+class Steps(Component):
+    def __init__(self, context: Context, weights: Weights, by_hand: HandUpdates) -> None:
+        super().__init__(context)
+        self.weights, self.by_hand = weights, by_hand
+        self._watch = ReplicaWatch(self.record.plan) if self.record.plan.watch_replicas else None
+        self.skipping = self._watch is not None or self.record.plan.from_step > 1
+        self.skipped = 0  # how many such steps have begun
+        self._updated: set[tuple[int, ...]] = set()  # in the last of them
+        self.when_opened: Callable[[], None] = lambda: None
+
+    def skips_pass(self) -> bool:
+        """Called as a module is entered. The first one after the skipped steps is recorded."""
+        if self.skipping and self.progress.update is None and not compat.in_backward():
+            self._updated.clear()
+            self.skipping = self._watch is not None or self.skipped < self.record.plan.from_step - 1
+        return self.skipping
+
+    def before_skipped_update(self, update: Update) -> None:
+        first, update.begun = not update.begun, True
+        if update.overflowed():
+            return
+        if first and self._begins_step(update) and self._watch is not None:
+            self._watch.read(self.skipped - 1)
+        for intervention in self.interventions:
+            intervention.before_skipped_update(update)
+
+    def _begins_step(self, update: Update) -> bool:
+        """A step ends at the next pass, or when the same tensors are updated again. DeepSpeed goes group by group."""
+        updated = tuple(id(tensor) for group in update.optimizer.param_groups for tensor in group["params"][:1])
+        if updated and updated in self._updated:
+            self._updated.clear()
+        first = not self._updated
+        self._updated.add(updated)
+        self.skipped += first
+        return first
+
+    def open(self) -> bool:
+        """Only a pass opens the record: launchers and data workers import PyTorch too, but run no model."""
+        if not self.record.is_open and not self.record.is_over and not self.skips_pass():
+            try:
+                self.record.open(*rank_and_world())
+                self.when_opened()
+            except Exception as error:
+                self.record.fail(error)
+        return self.record.is_open
+
+    def end_step_if_over(self) -> None:
+        if self.record.stepped or self.by_hand.updated():
+            self.record.end_step()
+            self.progress.routine.begun = self.record.sketches()
+            self.progress.calls.clear()
+            self.progress.accumulation = Accumulation()
+
+    @guarded
+    def finish(self, at_exit: bool = False) -> None:
+        """Read the weights that no forward has, and close."""
+        self.end_step_if_over()
+        if at_exit and self.progress.gathers_late:
+            text = "the last update was not seen: the program ended before the forward that gathers its weights"
+            self.record.note(text)
+        elif self.record.step > 1:
+            self.weights.read(self.structure.parameters)
+        self.record.close()

@@ -1,0 +1,169 @@
+"""The record's calls that take PyTorch's tensors. Those are copied to main memory, or stay on their GPU."""
+
+import ctypes
+import functools
+import glob
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..recorder import binding
+from ..recorder.record import Fields, Record, encode
+from . import compat, placements
+from .tensors import PLAIN, has_values, local, overwrite
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+LABELS = dict(zip(_FLOATS + _INTEGERS, binding.DTYPES, strict=True))
+CODES = {dtype: code for code, dtype in enumerate(LABELS)}
+
+
+def guarded(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R | None]:
+    """Run a method only while its object's `record` is open. A failure of ours fails the record, never the program."""
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
+        if not self.record.is_open:
+            return None
+        try:
+            with compat.quiet():
+                return method(self, *args, **kwargs)
+        except Exception as error:
+            self.record.fail(error)
+            return None
+
+    return run
+
+
+def rank_and_world() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def _describe(values: Tensor) -> bytes:
+    sizes = values.shape if values.dim() <= binding.MAX_AXES else values.flatten(binding.MAX_AXES - 1).shape
+    return binding.describe(values.data_ptr(), CODES[values.dtype], sizes)
+
+
+class Host:
+    """A tensor's local values, contiguous and in main memory, as an `sc_tensor *`. Copied only if need be."""
+
+    def __init__(self, tensor: Tensor, private: bool = False) -> None:
+        values = local(tensor)
+        dtype = values.dtype
+        if dtype not in CODES:
+            dtype = torch.float32 if values.is_floating_point() else torch.int64
+        self.values = values.to("cpu", dtype, copy=private, memory_format=torch.contiguous_format).contiguous()
+        self._as_parameter_ = _describe(self.values)
+
+
+@functools.cache
+def find_nvrtc() -> bytes | None:
+    """The copy that came with PyTorch, which the system's loader may not know of."""
+    major = (torch.version.cuda or "").partition(".")[0]
+    folders = [os.path.join(os.path.dirname(torch.__file__), "lib")]
+    folders += [os.path.join(glob.escape(path), "nvidia", "*", "lib") for path in sys.path]
+    found = (path for folder in folders for path in glob.glob(os.path.join(folder, f"libnvrtc.so.{major}*")))
+    return next(map(os.fsencode, found), None)
+
+
+@functools.cache
+def _nvrtc_address() -> int:
+    return ctypes.cast(ctypes.c_char_p(find_nvrtc()), ctypes.c_void_p).value or 0  # the cache keeps those bytes alive
+
+
+def _locate(values: Tensor) -> bytes | None:
+    """None for a tensor that is on no NVIDIA GPU, or whose rows are not evenly spaced."""
+    if not values.is_cuda or torch.version.hip or values.numel() == 0:
+        return None
+    width = values.shape[-1] if values.dim() else 1
+    try:
+        strides = (width, 1) if values.is_contiguous() else values.data.view(-1, width).stride()
+    except RuntimeError:
+        return None
+    index = values.get_device()
+    return binding.LOCATION.pack(index, compat.cuda_stream(index), _nvrtc_address(), *strides)
+
+
+class TensorRecord(Record):
+    def tensor(self, phase: str, fields: Fields, tensor: Tensor) -> None:
+        self.encoded_tensor(encode({"phase": phase, **fields}), tensor)
+
+    def encoded_tensor(self, text: bytes, tensor: Tensor) -> None:
+        if not self._on_device("device_tensor", (text,), tensor, may_copy=True):
+            self.call("tensor", text, Host(tensor))
+
+    def summand(self, phase: str, fields: Fields, tensor: Tensor) -> None:
+        """For a tensor of which this rank may hold only one term, or no values at all."""
+        if has_values(tensor):
+            values, ranks = placements.summand(tensor)
+            self.tensor(phase, fields | {"partial": ranks}, values)
+
+    def parameter(self, fields: Fields, value: Tensor) -> None:
+        self.call("parameter", encode(fields), Host(value))
+
+    def batch(self, phase: str, fields: Fields, batch: Tensor) -> None:
+        """Record batch data, which a pinned rerun replaces in place."""
+        self._update(batch, Host(batch, private=True), "batch", encode({"phase": phase, **fields}))
+
+    def route(
+        self, fields: Fields, scores: Tensor, features: Tensor, choices: Tensor, compute: torch.dtype
+    ) -> Tensor | None:
+        """Record a top-k choice. Returns the choices to use instead, if any."""
+        host, changed = Host(choices, private=True), ctypes.c_bool()
+        rows = Host(local(scores).float()), Host(local(features).float())
+        self.call("route", encode(fields), *rows, host, CODES[compute], changed)
+        return host.values.to(choices.device) if changed else None
+
+    def start(self, parameter: int, first: int, values: Tensor) -> bool:
+        """Pin and stir `values` in place; True if they changed."""
+        return not self.call("keeps_start", parameter) and self._update(values, Host(values), "start", parameter, first)
+
+    def stand_in(self, parameter: int, first: int, gradient: Tensor) -> None:
+        if not self._on_device("device_stand_in", (parameter, first), gradient, may_copy=False):
+            host = Host(gradient)
+            self.call("stand_in", parameter, first, host)
+            overwrite(gradient, host.values)
+
+    def nudged(self, activation: Tensor, compute: torch.dtype) -> Tensor:
+        if self.sketches() and local(activation).is_cuda:
+            moved = local(activation).clone(memory_format=torch.contiguous_format)
+            if self._on_device("device_nudge", (CODES[compute],), moved, may_copy=False):
+                return moved.to("cpu", non_blocking=True)  # it is kept for recomputation, and GPU memory is scarce
+        host = Host(activation, private=True)
+        self.call("nudge", host, CODES[compute])
+        return host.values
+
+    def _update(self, tensor: Tensor, host: Host, name: str, *arguments: Any) -> bool:
+        """Make a call that may change the values in `host`, and pass them on to `tensor` if it has."""
+        changed = ctypes.c_bool()
+        self.call(name, *arguments, host, changed)
+        if changed:
+            overwrite(tensor, host.values)
+        return changed.value
+
+    def _on_device(self, name: str, arguments: tuple[Any, ...], tensor: Tensor, may_copy: bool) -> bool:
+        """Make a call that works on the tensor where it lies, if it can."""
+        if not self.sketches():
+            return False
+        values, done = tensor if type(tensor) in PLAIN and not tensor.is_sparse else local(tensor), ctypes.c_bool()
+        if values.dtype not in CODES or values.dim() > binding.MAX_AXES:
+            return False
+        location = _locate(values)
+        if location is None and may_copy and values.is_cuda:
+            values = local(values).contiguous()
+            location = _locate(values)
+        if location is not None:
+            self.call(name, *arguments, _describe(values), location, done)
+        return done.value

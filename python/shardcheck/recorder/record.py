@@ -1,0 +1,107 @@
+"""One rank's record, from its first pass to its closing mark. A front end adds the calls that take its tensors."""
+
+import contextlib
+import json
+import os
+import traceback
+from collections.abc import Callable, Container
+from typing import Any
+
+from ..library import Error
+from .binding import RECORDER, Handle
+from .plan import Plan
+
+Fields = dict[str, Any]  # of a line, as in docs/traces.md; those that are None are left out
+
+
+def encode(fields: Fields) -> bytes:
+    return json.dumps({key: value for key, value in fields.items() if value is not None}).encode()
+
+
+def report_failure(plan: Plan, rank: int, error: BaseException) -> None:
+    """Write `rankN.failed`, unless the C recorder has."""
+    if isinstance(error, Error):
+        message, hint = f"{error.file}: {error.message}" if error.file else error.message, error.hint
+    else:
+        traceback.print_exception(error)
+        message = f"the capture failed with {type(error).__name__}: {error}"
+        hint = "this is a fault in shardcheck; please report it, with the traceback in the program's output"
+    with contextlib.suppress(OSError), open(f"{plan.folder}/rank{rank}.failed", "x", encoding="utf-8") as file:
+        file.write(f"{' '.join(message.split())}\n{hint}\n")
+
+
+class Record:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.rank, self.world = plan, 0, 1
+        self.is_open = False
+        self.is_over = False  # this process will record nothing more
+        self.when_over: Callable[[], None] = lambda: None
+        self.step = 1
+        self.stepped = False  # an optimizer has run, so the next pass or backward ends the step
+        self._said: set[bytes] = set()
+        self._sketched: dict[int, bool] = {}  # by module, for this step
+
+    def open(self, rank: int, world: int) -> None:
+        self.rank, self.world = rank, world
+        self.call = Handle("sc_recorder", RECORDER, self.plan, rank, world).call
+        self.is_open = True
+
+    @property
+    def closing(self) -> bool:
+        """The steps are over, and only the last weights are still to be read."""
+        return self.step > self.plan.steps
+
+    def event(self, event: str, fields: Fields) -> None:
+        self.call("event", encode({"event": event, **fields}))
+
+    def note(self, text: str) -> None:
+        self._say_once("note", {"text": text})
+
+    def unsure(self, text: str, stir: bool = False) -> None:
+        self._say_once("unsure", {"text": text, "stir": stir or None})
+
+    def _say_once(self, event: str, fields: Fields) -> None:
+        if self.is_open and encode(fields) not in self._said:
+            self._said.add(encode(fields))
+            self.event(event, fields)
+
+    def sketches(self, module: int = -1) -> bool:
+        """Whether the run keeps sketches; or, given a module, whether it keeps no more of that one at this step."""
+        if self.step == 1 or module not in self._sketched:  # in the first step it can still change
+            self._sketched[module] = self.call("sketches", module)
+        return self._sketched[module]
+
+    def pinned(self, what: str, identifier: int = 0, among: Container[str] | None = None) -> Fields:
+        """The reference's settings that a pinned rerun must use, or just those with a name `among` these."""
+        text = self.call("pinned", what.encode(), identifier) if self.plan.pins else None
+        return {name: value for name, value in json.loads(text or "{}").items() if among is None or name in among}
+
+    def end_step(self) -> None:
+        self.call("end_step")
+        self.step += 1
+        self.stepped = False
+        self._sketched.clear()
+
+    def close(self) -> None:
+        self.call("close")
+        self._end()
+
+    def fail(self, error: BaseException) -> None:
+        report_failure(self.plan, self.rank, error)
+        self._end()
+
+    def _end(self) -> None:
+        self.abandon()
+        self.when_over()
+
+    def abandon(self) -> None:
+        """Write nothing more."""
+        self.is_open, self.is_over = False, True
+
+    def discard(self) -> None:
+        """Remove this record, as if no pass had run."""
+        self.abandon()
+        self.call("free")
+        for name in ("jsonl", "step1.safetensors"):
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(f"{self.plan.folder}/rank{self.rank}.{name}")
