@@ -2,12 +2,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "logs/judge/signs.h"
-
-enum { MOST_RATIOS = 32, FIRST_RATIOS = 5, FEWEST_RATIOS = 3 };
+#include "logs/judge/facts.h"
 
 typedef struct {
-    double median, spread; /* three in four ratios are within `spread` of the median, relatively */
+    double median, spread; /* most ratios are within `spread` of the median, relatively */
     size_t count;
     const sc_log_point *first;
 } ratios;
@@ -21,7 +19,7 @@ static ratios first_ratios(const sc_log_series *series, bool norms, size_t most)
     ratios found = {.median = NAN};
     for (size_t i = 0; i < series->count && found.count < most; i++) {
         const sc_log_pair *pair = norms ? &series->points[i].norm : &series->points[i].loss;
-        if (!sc_pair_finite(pair) || !(fmin(fabs(pair->ref), fabs(pair->test)) > 10 * pair->slack) ||
+        if (!sc_pair_finite(pair) || !(fmin(fabs(pair->ref), fabs(pair->test)) > CLEARLY * pair->slack) ||
             !isnormal(pair->test / pair->ref))
             continue;
         if (!found.count) found.first = &series->points[i];
@@ -32,11 +30,11 @@ static ratios first_ratios(const sc_log_series *series, bool norms, size_t most)
     found.median = values[found.count / 2];
     for (size_t i = 0; i < found.count; i++) values[i] = fabs(values[i] / found.median - 1);
     qsort(values, found.count, sizeof *values, by_size);
-    found.spread = values[found.count * 3 / 4];
+    found.spread = values[SC_MIN((size_t)((double)found.count * MOST_AGREE), found.count - 1)];
     return found;
 }
 
-double sc_norm_ratio(const sc_log_series *series) { return first_ratios(series, true, FIRST_RATIOS).median; }
+double sc_norm_ratio(const sc_log_series *series) { return first_ratios(series, true, FIRST_FEW).median; }
 
 /* Any large number is near a whole one, so past 8 only the usual sizes of a group count. */
 static int group_size_near(double value, double tolerance) {
@@ -63,111 +61,114 @@ static const char *factor_text(sc_arena *arena, named_factor name) {
     return sc_format(arena, "%s%s%d", name.inverse ? "1/" : "", name.root ? "sqrt " : "", name.size);
 }
 
-static bool find_loss_factor(sc_arena *arena, const sc_log_series *series, sc_log_sign *out) {
-    ratios loss = first_ratios(series, false, FIRST_RATIOS);
-    if (!loss.count) return false;
-    double first = loss.first->loss.test / loss.first->loss.ref;
-    named_factor name = name_factor(first, 0.01);
-    /* With plain SGD a scaled loss also trains differently, and only the first ratio holds. */
-    bool steady = loss.count >= FEWEST_RATIOS && loss.spread < 0.03 && fabs(loss.median / first - 1) < 0.03;
-    const sc_log_pair *norm = &loss.first->norm;
-    bool exact = loss.first->age == 1 &&
-                 name_factor(first, 2e-4 + loss.first->loss.slack / fabs(loss.first->loss.ref)).size;
-    if (!name.size || name.root || !(steady || exact)) return false;
-    if (sc_pair_finite(norm) && steady && fabs(sc_norm_ratio(series) - 1) < 0.03)
-        *out = sc_log_sign_at(arena, SC_SETUP, SC_KIND_LOGGED_VALUE_DIFFERS, loss.first, SC_PHASE_LOSS,
-                              "the logged loss is %s times the reference's, while the gradient norms agree",
-                              factor_text(arena, name));
-    else
-        *out = sc_log_sign_at(arena, SC_BUG, SC_KIND_LOSS_NOT_DIVIDED, loss.first, SC_PHASE_LOSS,
-                              "the loss is %s times the reference's from step %" PRId64 " on",
-                              factor_text(arena, name), loss.first->step);
-    if (out->finding.answer == SC_BUG && !sc_pair_finite(norm))
-        out->finding.next = "check where the loss is divided by the number of micro-batches or ranks; log "
-                            "the gradient norm to see whether training is scaled too";
-    out->finding.factor = first;
-    return true;
+static sc_log_difference *with_factor(double factor, sc_log_difference *found) {
+    found->finding.factor = factor;
+    return found;
 }
 
-static bool find_loss_offset(sc_arena *arena, const sc_log_series *series, const sc_log_limits *limits,
-                             sc_log_sign *out) {
+static sc_log_difference *find_loss_factor(sc_log_facts *facts, ratios loss, ratios norm) {
+    if (!loss.count) return NULL;
+    const sc_log_pair *pair = &loss.first->loss;
+    double first = pair->test / pair->ref;
+    named_factor name = name_factor(first, NEAR_FACTOR);
+    /* With plain SGD a scaled loss also trains differently, and only the first ratio holds. */
+    bool steady =
+        loss.count >= FEWEST_ALIKE && loss.spread < STEADY && fabs(loss.median / first - 1) < STEADY;
+    bool exact =
+        loss.first->age == 1 && name_factor(first, EXACT_FACTOR + pair->slack / fabs(pair->ref)).size;
+    if (!name.size || name.root || !(steady || exact)) return NULL;
+    const char *factor = factor_text(facts->arena, name);
+    if (sc_pair_finite(&loss.first->norm) && steady && fabs(norm.median - 1) < STEADY)
+        return with_factor(
+            first,
+            sc_add_symptom(facts, SC_JOBS_DIFFER, SC_KIND_LOGGED_VALUE_DIFFERS, loss.first, SC_PHASE_LOSS,
+                           "the logged loss is %s times the reference's, while the gradient norms agree",
+                           factor));
+    sc_log_difference *found = sc_add_symptom(
+        facts, SC_PROVES_BUG, SC_KIND_LOSS_NOT_DIVIDED, loss.first, SC_PHASE_LOSS,
+        "the loss is %s times the reference's from step %" PRId64 " on", factor, loss.first->step);
+    if (!sc_pair_finite(&loss.first->norm))
+        found->finding.next = "check where the loss is divided by the number of micro-batches or ranks; log "
+                              "the gradient norm to see whether training is scaled too";
+    return with_factor(first, found);
+}
+
+static sc_log_difference *find_loss_offset(sc_log_facts *facts) {
+    const sc_log_series *series = &facts->series;
     const sc_log_point *first = sc_first_loss(series), *second = first ? first + 1 : NULL;
-    if (!first || second == series->points + series->count || !sc_pair_finite(&second->loss)) return false;
+    if (!first || second == series->points + series->count || !sc_pair_finite(&second->loss)) return NULL;
     double gap = first->loss.test - first->loss.ref,
-           tolerance = fmin(fmax(2 * limits->loss + first->loss.slack, 5e-3), 0.05);
-    int size = group_size_near(exp(fabs(gap)), tolerance);
-    if (!size || !(fabs((second->loss.test - second->loss.ref) / gap - 1) < 0.05)) return false;
-    if (sc_log_setting_number(series->ref, "padded_vocab_size", 0) !=
-        sc_log_setting_number(series->test, "padded_vocab_size", 0))
-        return false;
-    *out = sc_log_sign_at(arena, SC_BUG, SC_KIND_VOCAB_LOSS_LOCAL, first, SC_PHASE_LOSS,
-                          "the loss is %s by ln %d from step %" PRId64
-                          " on, as if the softmax had %s%d times the entries",
-                          gap > 0 ? "higher" : "lower", size, first->step, gap > 0 ? "" : "1/", size);
-    out->finding.error = fabs(gap);
-    return true;
+           noise = FAR_AT_FIRST * facts->limits.loss + first->loss.slack;
+    int size = group_size_near(exp(fabs(gap)), fmin(fmax(noise, OFFSET_AT_LEAST), OFFSET_AT_MOST));
+    if (!size || !(fabs((second->loss.test - second->loss.ref) / gap - 1) < OFFSET_AT_MOST) ||
+        sc_log_setting_number(series->ref, "padded_vocab_size", 0) !=
+            sc_log_setting_number(series->test, "padded_vocab_size", 0))
+        return NULL;
+    sc_log_difference *found = sc_add_symptom(
+        facts, SC_PROVES_BUG, SC_KIND_VOCAB_LOSS_LOCAL, first, SC_PHASE_LOSS,
+        "the loss is %s by ln %d from step %" PRId64 " on, as if the softmax had %s%d times the entries",
+        gap > 0 ? "higher" : "lower", size, first->step, gap > 0 ? "" : "1/", size);
+    found->finding.error = fabs(gap);
+    return found;
 }
 
 /* A norm that was logged after clipping stands still, and agrees whatever the gradients are. */
 static bool norm_moves(const sc_log_series *series, const sc_log_point *first) {
-    for (const sc_log_point *p = first; p < series->points + series->count && p < first + FIRST_RATIOS; p++)
-        if (sc_pair_finite(&p->norm) && fabs(p->norm.ref / first->norm.ref - 1) > 0.05) return true;
+    for (const sc_log_point *p = first; p < series->points + series->count && p < first + FIRST_FEW; p++)
+        if (sc_pair_finite(&p->norm) && fabs(p->norm.ref / first->norm.ref - 1) > NORM_MOVES) return true;
     return false;
 }
 
 /* Where masks are unequal, one rank's share of the loss is no steady fraction of it. */
-static bool find_share_of_loss(sc_arena *arena, const sc_log_series *series, sc_log_sign *out) {
-    ratios loss = first_ratios(series, false, FIRST_RATIOS), norm = first_ratios(series, true, FIRST_RATIOS);
-    if (loss.count < FEWEST_RATIOS || norm.count < FEWEST_RATIOS) return false;
+static sc_log_difference *find_share_of_loss(sc_log_facts *facts, ratios loss, ratios norm) {
+    if (loss.count < FEWEST_ALIKE || norm.count < FEWEST_ALIKE) return NULL;
     double first = loss.first->loss.test / loss.first->loss.ref;
-    bool far = fmax(first, loss.median) < 0.75 || fmin(first, loss.median) > 1 / 0.75;
-    if (!far || fabs(norm.median - 1) + norm.spread > 0.01 || !norm_moves(series, norm.first)) return false;
-    *out = sc_log_sign_at(
-        arena, SC_SETUP, SC_KIND_LOGGED_VALUE_DIFFERS, loss.first, SC_PHASE_LOSS,
-        "the logged loss is about %.2g times the reference's, while the gradient norms agree", loss.median);
-    out->finding.factor = loss.median;
-    return true;
+    bool far = fmax(first, loss.median) < RANKS_SHARE || fmin(first, loss.median) > 1 / RANKS_SHARE;
+    if (!far || fabs(norm.median - 1) + norm.spread > NEAR_FACTOR || !norm_moves(&facts->series, norm.first))
+        return NULL;
+    return with_factor(
+        loss.median,
+        sc_add_symptom(facts, SC_JOBS_DIFFER, SC_KIND_LOGGED_VALUE_DIFFERS, loss.first, SC_PHASE_LOSS,
+                       "the logged loss is about %.2g times the reference's, while the gradient norms agree",
+                       loss.median));
 }
 
-static bool find_norm_factor(sc_arena *arena, const sc_log_series *series, const sc_log_limits *limits,
-                             sc_log_sign *out) {
-    ratios norm = first_ratios(series, true, FIRST_RATIOS);
-    if (!norm.count) return false;
+static sc_log_difference *find_norm_factor(sc_log_facts *facts, ratios loss, ratios norm) {
+    if (!norm.count) return NULL;
     const sc_log_point *first = norm.first;
-    double factor = first->norm.test / first->norm.ref;
-    bool clean = first->age == 1 && !series->ages_unknown && sc_same_start(series, limits);
+    double factor = first->norm.test / first->norm.ref,
+           digits = first->norm.slack / fmin(first->norm.ref, first->norm.test);
+    bool at_start = first->age == 1 && !facts->series.ages_unknown, clean = at_start && sc_same_start(facts);
     named_factor name =
-        clean ? name_factor(factor, fmax(limits->norm, 0.01) +
-                                        first->norm.slack / fmin(first->norm.ref, first->norm.test))
-              : (named_factor){0};
-    if (clean && fabs(factor - 1) <= limits->norm) return false;
+        clean ? name_factor(factor, fmax(facts->limits.norm, NEAR_FACTOR) + digits) : (named_factor){0};
+    if (clean && fabs(factor - 1) <= facts->limits.norm) return NULL;
     if (!name.size) { /* other weights, or chaos, blur each ratio but not their median */
-        if (first->age > 1 || series->ages_unknown) norm = first_ratios(series, true, MOST_RATIOS);
-        if (norm.count < FEWEST_RATIOS) return false;
-        name = name_factor(norm.median, 0.04);
-        if (norm.spread > (name.root ? 0.03 : 0.12)) name.size = 0;
-        factor = norm.median;
+        if (!at_start) norm = first_ratios(&facts->series, true, MOST_RATIOS);
+        if (norm.count < FEWEST_ALIKE) return NULL;
+        name = name_factor(factor = norm.median, BLURRED_FACTOR);
+        if (norm.spread > (name.root ? STEADY : BLURRED_SPREAD)) name = (named_factor){0};
     }
-    bool vast = fmax(factor, 1 / factor) > 16 && norm.spread < 0.75 &&
-                fabs(first_ratios(series, false, FIRST_RATIOS).median - 1) < 0.03;
-    if (!name.size && !vast) return false;
-    sc_kind kind = !name.root     ? SC_KIND_GRAD_WRONG_DIVISOR
-                   : name.inverse ? SC_KIND_GRAD_NORM_PARTIAL
-                                  : SC_KIND_GRAD_NORM_COUNTS_REPLICAS;
-    *out = sc_log_sign_at(arena, SC_BUG, name.size ? kind : SC_KIND_GRAD_WRONG_DIVISOR, first,
-                          name.size && name.root ? SC_PHASE_NORM : SC_PHASE_GRAD,
-                          "the gradient norm is %s times the reference's from step %" PRId64 " on",
-                          name.size ? factor_text(arena, name) : sc_format(arena, "about %.3g", factor),
-                          first->step);
-    out->finding.factor = factor;
-    return true;
+    bool vast =
+        fmax(factor, 1 / factor) > VAST && norm.spread < VAST_SPREAD && fabs(loss.median - 1) < STEADY;
+    if (!name.size && !vast) return NULL;
+    bool root = name.size && name.root;
+    sc_kind kind = name.inverse ? SC_KIND_GRAD_NORM_PARTIAL : SC_KIND_GRAD_NORM_COUNTS_REPLICAS;
+    const char *text =
+        name.size ? factor_text(facts->arena, name) : sc_format(facts->arena, "about %.3g", factor);
+    return with_factor(
+        factor, sc_add_symptom(facts, SC_PROVES_BUG, root ? kind : SC_KIND_GRAD_WRONG_DIVISOR, first,
+                               root ? SC_PHASE_NORM : SC_PHASE_GRAD,
+                               "the gradient norm is %s times the reference's from step %" PRId64 " on", text,
+                               first->step));
 }
 
-bool sc_find_log_factor(sc_arena *arena, const sc_log_series *series, const sc_log_limits *limits,
-                        sc_log_sign *out) {
-    if (!find_loss_factor(arena, series, out) && !find_loss_offset(arena, series, limits, out) &&
-        !find_share_of_loss(arena, series, out) && !find_norm_factor(arena, series, limits, out))
-        return false;
-    out->unmistakable = true;
-    return true;
+sc_log_difference *sc_find_log_factor(sc_log_facts *facts) {
+    ratios loss = first_ratios(&facts->series, false, FIRST_FEW),
+           norm = first_ratios(&facts->series, true, FIRST_FEW);
+    sc_log_difference *found = find_loss_factor(facts, loss, norm);
+    if (!found) found = find_loss_offset(facts);
+    if (!found) found = find_share_of_loss(facts, loss, norm);
+    if (!found) found = find_norm_factor(facts, loss, norm);
+    if (found) found->unmistakable = true;
+    return found;
 }

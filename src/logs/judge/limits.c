@@ -16,12 +16,9 @@ static const sc_log_precision precisions[] = {
     [BF16] = {"bf16", 0x1p-8, 3 * 0x1p-8, true},   [FP8] = {"fp8", 0x1p-5, 2 * 0x1p-5, true},
 };
 
-/* A baseline is one draw of the noise, and may come from a quieter layout than the test's. */
-static const double BASELINE_MARGIN = 6, BASELINE_FLOOR = 1.0 / 8;
-
 const sc_log_precision *sc_precision_named(const char *name) {
-    static const char *const long_names[] = {[FP64] = "float64", [FP32] = "float32",  [TF32] = "tfloat32",
-                                             [FP16] = "float16", [BF16] = "bfloat16", [FP8] = "float8"};
+    static const char *const long_names[] = {"float64", "float32",  "tfloat32",
+                                             "float16", "bfloat16", "float8"};
     for (size_t i = 0; i < SC_COUNT(precisions); i++)
         if (strcasecmp(name, precisions[i].name) == 0 || strcasecmp(name, long_names[i]) == 0)
             return &precisions[i];
@@ -55,32 +52,30 @@ const sc_log_precision *sc_precision_of(const sc_log *log) {
  * spread^2 / 2. */
 static double first_loss_limit(const sc_log_precision *precision, const sc_log *ref, double loss) {
     double roundoff = precision->roundoff;
-    if (!precision->narrow) return 32 * roundoff * fmax(loss, sqrt(loss));
+    if (!precision->narrow) return ROUNDOFFS * roundoff * fmax(loss, sqrt(loss));
     double tokens =
         sc_log_setting_number(ref, "global_batch_size", 0) * sc_log_setting_number(ref, "seq_length", 0);
     double excess = loss - log(sc_log_setting_number(ref, "padded_vocab_size", NAN));
-    if (tokens >= 1 && excess > -1 && excess < 4) {
-        double spread = sqrt(fmax(2 * excess, 0.25));
-        return roundoff * fmax(fmax(spread, 1) / 4, 32 * spread / sqrt(tokens));
+    if (tokens >= 1 && excess > -UNTRAINED_BELOW && excess < UNTRAINED_ABOVE) {
+        double spread = fmax(sqrt(fmax(2 * excess, 0)), LEAST_SPREAD);
+        return roundoff * fmax(fmax(spread, 1) * SHARED_ERROR, ROUNDOFFS * spread / sqrt(tokens));
     }
-    /* A low loss means a trained model, whose logits are large. A very high one is no cross entropy. */
-    if (loss < 4) return 2 * roundoff * fmin(sqrt(loss), 1);
-    return loss < 13 ? roundoff : roundoff * loss / 4;
+    if (loss < TRAINED_LOSS) return TRAINED_ROUNDOFFS * roundoff * fmin(sqrt(loss), 1);
+    return loss < HIGHEST_ENTROPY ? roundoff : roundoff * loss * SHARED_ERROR;
 }
 
 sc_log_limits sc_log_limits_for(const sc_log_series *series, const sc_log_precision *given) {
     const sc_log_precision *ref = sc_precision_of(series->ref), *test = sc_precision_of(series->test);
     sc_log_limits limits = {.precision = ref && (!test || ref->roundoff > test->roundoff) ? ref : test};
-    if (given) limits.precision = given;
+    if (given) limits = (sc_log_limits){given, .given = true};
     limits.assumed = !limits.precision && !series->coarse_values;
     if (!limits.precision) limits.precision = &precisions[BF16];
     const sc_log_point *first = sc_first_loss(series);
     limits.first_loss = first ? fabs(first->loss.ref) : 1;
-    /* A near tie can send a token to another expert, which changes its loss by far more than a roundoff. */
     bool experts = sc_log_setting_number(series->ref, "num_experts", 0) > 1;
-    limits.loss =
-        first_loss_limit(limits.precision, series->ref, fmax(limits.first_loss, 1e-30)) * (experts ? 4 : 1);
-    limits.norm = limits.precision->norm_limit * (experts ? 2 : 1);
+    limits.loss = first_loss_limit(limits.precision, series->ref, fmax(limits.first_loss, 1e-30)) *
+                  (experts ? EXPERT_LOSS : 1);
+    limits.norm = limits.precision->norm_limit * (experts ? EXPERT_NORM : 1);
     return limits;
 }
 
@@ -115,7 +110,8 @@ static double growth(const sc_log_limits *limits, int64_t age) {
 
 static double limit_at(const sc_log_limits *limits, double first, const double *healthy, int64_t age) {
     if (age > limits->baseline_age) return first * growth(limits, age);
-    double least = first * (limits->precision->narrow ? BASELINE_FLOOR : 1) * fmin(growth(limits, age), 16);
+    double least =
+        first * (limits->precision->narrow ? BASELINE_FLOOR : 1) * fmin(growth(limits, age), FLOOR_GROWTH);
     return fmax(BASELINE_MARGIN * around(healthy, age), least);
 }
 
@@ -128,11 +124,12 @@ double sc_norm_limit(const sc_log_limits *limits, int64_t age) {
 }
 
 double sc_chaos_limit(const sc_log_limits *limits, double loss, double roughness) {
-    return 0.1 * fabs(loss) + 0.02 * limits->first_loss + 2 * roughness;
+    return CHAOS_OF_LOSS * fabs(loss) + CHAOS_OF_FIRST * limits->first_loss + CHAOS_OF_CHANGE * roughness;
 }
 
 double sc_drift_limit(const sc_log_limits *limits, double loss, int64_t age) {
-    return fmin(0.03 * fabs(loss) + 0.01 * limits->first_loss, 4 * sc_loss_limit(limits, age));
+    return fmin(DRIFT_OF_LOSS * fabs(loss) + DRIFT_OF_FIRST * limits->first_loss,
+                FAR * sc_loss_limit(limits, age));
 }
 
 sc_status sc_precision_option(const char *name, const sc_log_precision **out, sc_error *err) {

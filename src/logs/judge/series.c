@@ -1,17 +1,12 @@
-#include "logs/judge/series.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/text.h"
-
-enum { SAMPLE = 64, FIRST_FEW = 5 };
+#include "logs/judge/limits.h"
 
 static double digit_worth(double value, int decimals) {
     return decimals == SC_ALL_DECIMALS ? fabs(value) * 0x1p-24 : pow(10, -decimals);
 }
-
-static const sc_log_step *last_step(const sc_log *log) { return &log->steps.items[log->steps.count - 1]; }
 
 /* A log that starts at 0, or at 9 and goes on by tens, counts from 0. */
 static int first_step_of(const sc_log *log) {
@@ -58,9 +53,9 @@ static void choose_shift(sc_log_series *series) {
     const sc_log *ref = series->ref, *test = series->test;
     series->shift = first_step_of(ref) - first_step_of(test);
     if (ref->first_step >= 0 && test->first_step >= 0) return;
-    double best = fmin(early_gap(ref, test, series->shift, 1) / 10, 2e-3);
+    double best = fmin(early_gap(ref, test, series->shift, 1) / CLEARLY, SHIFT_AGREES);
     for (int shift = -1; shift <= 1; shift++) {
-        double gap = early_gap(ref, test, shift, 3);
+        double gap = early_gap(ref, test, shift, FEWEST_ALIKE);
         if (!(gap < best)) continue;
         best = gap;
         series->shift = shift;
@@ -78,17 +73,17 @@ static double bf16_spacing(double value) {
 /* Values that were rounded to bf16 move in coarse jumps, however many digits are printed. */
 static bool is_on_bf16_grid(const sc_log *log, bool norms) {
     double chance = 1, previous = NAN;
-    for (size_t i = 0; i < SC_MIN(log->steps.count, SAMPLE); i++) {
+    for (size_t i = 0; i < SC_MIN(log->steps.count, GRID_SAMPLE); i++) {
         const sc_log_step *step = &log->steps.items[i];
         double value = norms ? step->grad_norm : step->loss;
         if (!isfinite(value) || value == 0 || value == previous) continue;
         double digit = digit_worth(value, norms ? step->norm_decimals : step->loss_decimals),
                spacing = bf16_spacing(value);
-        if (fabs(remainder(value, spacing)) > digit * 0.51) return false;
+        if (fabs(remainder(value, spacing)) > digit * HALF_DIGIT) return false;
         chance *= fmin(digit / spacing, 1);
         previous = value;
     }
-    return chance < 1e-4;
+    return chance < GRID_CHANCE;
 }
 
 static bool norm_is_placeholder(const sc_log *log) {
@@ -132,9 +127,8 @@ static mean loss_over(const sc_log *log, size_t index, int64_t span) {
 }
 
 static sc_log_pair pair_of(mean ref, mean test) {
-    /* Each side is off by at most half a digit; a hair more covers the decimal conversion. */
-    return (sc_log_pair){ref.value, test.value, (float)((ref.digit + test.digit) * 0.5001), ref.found,
-                         test.found};
+    float slack = (float)((ref.digit + test.digit) * HALF_DIGIT);
+    return (sc_log_pair){ref.value, test.value, slack, ref.found, test.found};
 }
 
 /* A line that passes for one step's may be the mean of two. Believe that only where it fits far better. */
@@ -142,7 +136,7 @@ static sc_log_pair as_mean_of_two(const walk *at, sc_log_pair direct) {
     const sc_log_step *a = &at->ref->steps.items[at->in_ref], *b = &at->test->steps.items[at->in_test];
     sc_log_pair ref_is = pair_of(own_loss(at->ref, a), loss_over(at->test, at->in_test, 2));
     sc_log_pair test_is = pair_of(loss_over(at->ref, at->in_ref, 2), own_loss(at->test, b));
-    double bar = sc_pair_gap(&direct) / 10;
+    double bar = sc_pair_gap(&direct) / CLEARLY;
     if ((a->flags & SC_STEP_SPAN_UNSURE) && sc_pair_finite(&ref_is) && sc_pair_gap(&ref_is) < bar)
         return ref_is;
     if ((b->flags & SC_STEP_SPAN_UNSURE) && sc_pair_finite(&test_is) && sc_pair_gap(&test_is) < bar)
@@ -179,7 +173,7 @@ static mean norm_of(const sc_log_step *step) {
 
 static bool rates_agree(const sc_log_step *a, const sc_log_step *b) {
     double slack = digit_worth(a->rate, a->rate_decimals) + digit_worth(b->rate, b->rate_decimals) +
-                   1e-5 * fabsf(a->rate);
+                   FLOAT_NOISE * fabsf(a->rate);
     return !(fabsf(a->rate - b->rate) > slack);
 }
 
@@ -193,8 +187,8 @@ static void compare_rates(sc_log_series *series, const walk *at, const sc_log_po
     if (!sc_equal(at->ref->format, at->test->format) || series->shift) {
         if (!at->in_ref || !at->in_test || rates_agree(a - 1, b) || rates_agree(a, b - 1)) return;
         bool neighbours = a[-1].step == a->step - 1 || b[-1].step == b->step - 1;
-        if (!neighbours &&
-            fabsf(a->rate - b->rate) <= fabsf(a->rate - a[-1].rate) * 2 / (float)(a->step - a[-1].step))
+        if (!neighbours && fabsf(a->rate - b->rate) <=
+                               fabsf(a->rate - a[-1].rate) * HEADROOM / (double)(a->step - a[-1].step))
             return;
     }
     series->rate.at = point;
@@ -276,8 +270,8 @@ sc_status sc_log_align(sc_arena *arena, const sc_log *ref, const sc_log *test, s
                                        "picks another step column"}),
                    "the logs have no step in common: the reference has %zu from step %" PRId64 " to %" PRId64
                    ", the test %zu from %" PRId64 " to %" PRId64,
-                   ref->steps.count, ref->steps.items[0].step, last_step(ref)->step, test->steps.count,
-                   test->steps.items[0].step, last_step(test)->step);
+                   ref->steps.count, ref->steps.items[0].step, sc_last_step(ref), test->steps.count,
+                   test->steps.items[0].step, sc_last_step(test));
 }
 
 const sc_log_point *sc_first_loss(const sc_log_series *series) {

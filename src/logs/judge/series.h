@@ -41,6 +41,7 @@ typedef struct {
 sc_status sc_log_align(sc_arena *arena, const sc_log *ref, const sc_log *test, sc_log_series *out,
                        sc_error *err);
 
+static inline int64_t sc_last_step(const sc_log *log) { return log->steps.items[log->steps.count - 1].step; }
 static inline bool sc_pair_finite(const sc_log_pair *pair) {
     return pair->in_ref && pair->in_test && isfinite(pair->ref) && isfinite(pair->test);
 }

@@ -1,42 +1,30 @@
-#include "logs/judge/setup.h"
-
+/* What the logged settings say about why two runs differ. */
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "logs/formats/settings.h"
-#include "verdict/kinds.h"
+#include "logs/judge/facts.h"
 
-enum { MOST_LISTED = 6, FIRST_FEW = 3 };
+enum { MOST_LISTED = 6 };
 
 typedef struct {
     sc_arena *arena;
     const sc_log *ref, *test;
-    const sc_log_series *series;
-    const sc_log_limits *limits;
-    sc_log_setup setup;
+    sc_log_facts *facts;
     sc_text layout, schedule;
     size_t layout_count;
     bool same_start, rate_explained;
 } comparison;
 
-static SC_PRINTF(5, 6) sc_log_cause *add_cause(comparison *c, sc_kind kind, sc_phase phase, const char *next,
-                                               const char *what, ...) {
-    va_list arguments;
-    va_start(arguments, what);
-    sc_finding finding = {.answer = SC_SETUP,
-                          .kind = kind ? kind : SC_KIND_HIDDEN_DEFAULT,
-                          .step = c->series->resumed ? c->series->points[0].step : 1,
-                          .phase = phase,
-                          .error = NAN,
-                          .limit = NAN,
-                          .factor = NAN,
-                          .what = sc_vformat(c->arena, what, arguments)};
-    va_end(arguments);
-    finding.next = next ? next : sc_kind_advice(finding.kind);
-    int64_t moment = phase == SC_PHASE_UPDATE ? sc_moment(2, false) : sc_moment(1, phase == SC_PHASE_GRAD);
-    SC_PUSH(c->arena, &c->setup.causes, (sc_log_cause){.finding = finding, .moment = moment});
-    return &c->setup.causes.items[c->setup.causes.count - 1];
+static sc_log_difference *add_cause(comparison *c, sc_kind kind, sc_phase phase, const char *next,
+                                    const char *what) {
+    int64_t step = c->facts->series.resumed ? c->facts->series.points[0].step : 1;
+    sc_finding *finding = sc_find(&(sc_findings){c->arena}, SC_JOBS_DIFFER,
+                                  kind ? kind : SC_KIND_HIDDEN_DEFAULT, NULL, step, phase, "%s", what);
+    if (next) finding->next = next;
+    int64_t onset = phase == SC_PHASE_UPDATE ? sc_onset(2, false) : sc_onset(1, phase == SC_PHASE_GRAD);
+    SC_PUSH(c->arena, &c->facts->causes, (sc_log_difference){*finding, onset});
+    return &c->facts->causes.items[c->facts->causes.count - 1];
 }
 
 static const sc_log_setting *counterpart(const sc_log *log, const sc_log_setting *setting) {
@@ -91,6 +79,8 @@ static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log
     sc_known_setting known = sc_setting_known((sc_bytes){ref->name, strlen(ref->name)});
     bool is_seed = sc_ends_with(ref->name, "seed"),
          is_input = known.kind && known.kind != SC_KIND_HIDDEN_DEFAULT;
+    sc_phase first_phase = is_seed ? SC_PHASE_INIT : SC_PHASE_FORWARD;
+    const char *what = describe(c, ref, test), *next = remedy(c, ref);
     switch (known.effect) {
     case SC_ACTS_LAYOUT:
         if (c->layout_count++ < MOST_LISTED) list_difference(&c->layout, ref, test);
@@ -99,26 +89,18 @@ static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log
     case SC_ACTS_SOURCE:
         if (sc_equal(ref->name, "load") && started_afresh(c->ref) && started_afresh(c->test)) break;
         if (!c->same_start)
-            add_cause(c, known.kind, is_input ? SC_PHASE_INPUT : SC_PHASE_INIT, remedy(c, ref), "%s",
-                      describe(c, ref, test))
-                ->if_parted = true;
+            add_cause(c, known.kind, is_input ? SC_PHASE_INPUT : SC_PHASE_INIT, next, what)->may_be_idle =
+                true;
         break;
     case SC_ACTS_AT_ONCE:
         /* Outside a dump of the arguments a name may mean something else, such as one rank's heads. */
         if (!ref->certain && !is_seed && !is_input && c->same_start) break;
-        add_cause(c, known.kind,
-                  is_input  ? SC_PHASE_INPUT
-                  : is_seed ? SC_PHASE_INIT
-                            : SC_PHASE_FORWARD,
-                  remedy(c, ref), "%s", describe(c, ref, test))
-            ->redraw = is_seed;
+        add_cause(c, known.kind, is_input ? SC_PHASE_INPUT : first_phase, next, what)->redraw = is_seed;
         break;
-    case SC_ACTS_BACKWARD:
-        add_cause(c, known.kind, SC_PHASE_GRAD, remedy(c, ref), "%s", describe(c, ref, test));
-        break;
+    case SC_ACTS_BACKWARD: add_cause(c, known.kind, SC_PHASE_GRAD, next, what); break;
     case SC_ACTS_UPDATE:
         c->rate_explained |= sc_equal(ref->name, "lr");
-        add_cause(c, known.kind, SC_PHASE_UPDATE, remedy(c, ref), "%s", describe(c, ref, test))->if_parted =
+        add_cause(c, known.kind, SC_PHASE_UPDATE, next, what)->may_be_idle =
             !ref->certain && sc_equal(ref->name, "optimizer"); /* it may name a wrapper */
         break;
     default: break;
@@ -132,11 +114,11 @@ static void compare_each(comparison *c) {
         if ((*ref)->name)
             compare_known(c, *ref, test);
         else
-            c->setup.unknown_differences++;
+            c->facts->unknown_differences++;
     }
     if (c->layout_count > MOST_LISTED)
         sc_text_printf(&c->layout, " and %zu more", c->layout_count - MOST_LISTED);
-    c->setup.layout = c->layout.data;
+    c->facts->layout = c->layout.data;
 }
 
 /* Megatron-LM pads to a multiple of this flag times the tensor-parallel size, so the smaller run can be
@@ -159,39 +141,43 @@ static void compare_padding(comparison *c) {
     if (!(ref > 0 && test > 0) || !differs(c, "padded_vocab_size") || differs(c, "vocab_size") ||
         differs(c, "tokenizer_type"))
         return;
-    c->setup.padding_gap = log(test / ref);
+    c->facts->padding_gap = log(test / ref);
     const char *next = ref < test ? padding_remedy(c, c->ref, c->test) : padding_remedy(c, c->test, c->ref);
-    add_cause(
-        c, SC_KIND_VOCAB_PADDING, SC_PHASE_INIT, next,
-        "the vocabulary is padded to %.0f rows in the reference and %.0f in the test, so they are two models",
-        ref, test)
+    add_cause(c, SC_KIND_VOCAB_PADDING, SC_PHASE_INIT, next,
+              sc_format(c->arena,
+                        "the vocabulary is padded to %.0f rows in the reference and %.0f in the test, so "
+                        "they are two models",
+                        ref, test))
         ->redraw = true;
 }
 
 static void compare_precision(comparison *c) {
     const sc_log_precision *ref = sc_precision_of(c->ref), *test = sc_precision_of(c->test);
     if (ref && test && ref != test)
-        add_cause(c, SC_KIND_PRECISION_FLAGS, SC_PHASE_FORWARD, NULL,
-                  "the reference computes in %s and the test in %s", ref->name, test->name);
+        add_cause(
+            c, SC_KIND_PRECISION_FLAGS, SC_PHASE_FORWARD, NULL,
+            sc_format(c->arena, "the reference computes in %s and the test in %s", ref->name, test->name));
 }
 
 static void compare_rates(comparison *c) {
-    const sc_log_series *series = c->series;
+    const sc_log_series *series = &c->facts->series;
     const sc_log_point *at = series->rate.at;
     const char *settings = c->schedule.data;
     if (at && !c->rate_explained) {
         const char *next = settings ? "give both runs the same schedule" : NULL;
-        sc_log_cause *cause = add_cause(
+        sc_log_difference *cause = add_cause(
             c, settings ? SC_KIND_HIDDEN_DEFAULT : SC_KIND_LR_SCHEDULE_BY_WORLD, SC_PHASE_UPDATE, next,
-            "the learning rate at step %" PRId64 " is %.4g in the reference and %.4g in the test%s", at->step,
-            series->rate.ref, series->rate.test, settings ? sc_format(c->arena, " (%s)", settings) : "");
+            sc_format(c->arena,
+                      "the learning rate at step %" PRId64 " is %.4g in the reference and %.4g in the test%s",
+                      at->step, series->rate.ref, series->rate.test,
+                      settings ? sc_format(c->arena, " (%s)", settings) : ""));
         cause->finding.step = at->step;
         /* It may have differed since the line before. */
-        cause->moment = sc_moment(at == series->points ? 2 : SC_MAX((at - 1)->age + 1, 2), false);
+        cause->onset = sc_onset(at == series->points ? 2 : SC_MAX((at - 1)->age + 1, 2), false);
     } else if (settings && !series->rate.compared) {
         add_cause(c, SC_KIND_HIDDEN_DEFAULT, SC_PHASE_UPDATE, "give both runs the same schedule",
-                  "the schedule differs (%s)", settings)
-            ->if_parted = true;
+                  sc_format(c->arena, "the schedule differs (%s)", settings))
+            ->may_be_idle = true;
     }
 }
 
@@ -213,13 +199,13 @@ static bool removed(const comparison *c, const char *cause) {
 
 /* Equal settings that draw other weights in each layout. */
 static void compare_initialisation(comparison *c) {
-    const sc_log_point *first = sc_first_loss(c->series);
-    bool norms_part =
-        first && sc_pair_finite(&first->norm) && sc_pair_relative_gap(&first->norm) > c->limits->norm / 4;
+    const sc_log_point *first = sc_first_loss(&c->facts->series);
+    bool norms_part = first && sc_pair_finite(&first->norm) &&
+                      sc_pair_relative_gap(&first->norm) > c->facts->limits.norm * SAME_NORM;
     bool loaded = c->ref->loaded_checkpoint && c->test->loaded_checkpoint,
          known = c->ref->all_settings && c->test->all_settings;
-    bool identical =
-        first && sc_pair_gap(&first->loss) <= 2e-6 * fabs(first->loss.ref) && first->loss.slack < 1e-4;
+    bool identical = first && sc_pair_gap(&first->loss) <= IDENTICAL * fabs(first->loss.ref) &&
+                     first->loss.slack < IDENTICAL_DIGITS;
     if (loaded || !known || identical || (c->same_start && !norms_part) ||
         shared_number(c, "init_method_std", 1) == 0)
         return;
@@ -242,13 +228,13 @@ static void compare_initialisation(comparison *c) {
                "from other weights";
     if (!what || (removed(c, "init_by_layout") && !differs(c, "use_cpu_initialization"))) return;
     if (!any_differs(c, stages) && !differs(c, "expert_model_parallel_size") && is_megatron(c)) next = on_cpu;
-    add_cause(c, SC_KIND_INIT_BY_LAYOUT, SC_PHASE_INIT, next, "%s", what)->redraw = true;
+    add_cause(c, SC_KIND_INIT_BY_LAYOUT, SC_PHASE_INIT, next, what)->redraw = true;
 }
 
-static bool first_losses_match(const sc_log_series *series) {
-    for (size_t i = 0; i < SC_MIN(series->count, FIRST_FEW - 1); i++) {
+static bool first_two_losses_match(const sc_log_series *series) {
+    for (size_t i = 0; i < SC_MIN(series->count, 2); i++) {
         const sc_log_pair *loss = &series->points[i].loss;
-        if (!sc_pair_finite(loss) || sc_pair_gap(loss) > 2e-6 * fabs(loss->ref)) return false;
+        if (!sc_pair_finite(loss) || sc_pair_gap(loss) > IDENTICAL * fabs(loss->ref)) return false;
     }
     return true;
 }
@@ -267,14 +253,14 @@ static void compare_streams(comparison *c) {
                                          "attention_backend",
                                          "use_flash_attn",
                                          NULL};
-    if (first_losses_match(c->series)) return;
+    if (first_two_losses_match(&c->facts->series)) return;
     double rate = fmax(shared_number(c, "hidden_dropout", 0), shared_number(c, "attention_dropout", 0));
     if (rate > 0 && any_differs(c, splits) && !differs(c, "hidden_dropout") &&
         !differs(c, "attention_dropout") && !removed(c, "dropout_streams")) {
         const char *next = is_megatron(c) ? "run both with `--hidden-dropout 0 --attention-dropout 0`"
                                           : "set dropout to 0 in both runs";
         add_cause(c, SC_KIND_DROPOUT_STREAMS, SC_PHASE_FORWARD, next,
-                  "dropout is %g, and each layout draws other masks", rate)
+                  sc_format(c->arena, "dropout is %g, and each layout draws other masks", rate))
             ->redraw = true;
     }
     bool batches_split = differs(c, "data_parallel_size") || differs(c, "micro_batch_size");
@@ -285,12 +271,12 @@ static void compare_streams(comparison *c) {
     bool uneven =
         shared_number(c, "eod_mask_loss", 0) != 0 && shared_number(c, "calculate_per_token_loss", 0) == 0;
     if (differs(c, "micro_batch_size") && (uneven || shared_number(c, "moe_aux_loss_coeff", 0) > 0))
-        c->setup.doubt =
+        c->facts->doubt =
             "with masked tokens or a balancing loss, the micro-batch size changes the mathematics";
 }
 
 static void find_doubts(comparison *c) {
-    sc_log_setup *setup = &c->setup;
+    sc_log_facts *setup = c->facts;
     size_t unknown = setup->unknown_differences;
     if (unknown)
         setup->doubt = sc_format(c->arena, "%zu setting%s that shardcheck does not know differ%s", unknown,
@@ -307,17 +293,14 @@ static void find_doubts(comparison *c) {
         setup->start_doubt = "the runs build their layers with different libraries";
 }
 
-sc_log_setup sc_compare_log_settings(sc_arena *arena, const sc_log_series *series,
-                                     const sc_log_limits *limits) {
-    comparison c = {.arena = arena,
-                    .ref = series->ref,
-                    .test = series->test,
-                    .series = series,
-                    .limits = limits,
-                    .setup.padding_gap = NAN,
-                    .layout.arena = arena,
-                    .schedule.arena = arena,
-                    .same_start = sc_same_start(series, limits)};
+void sc_find_log_causes(sc_log_facts *facts) {
+    comparison c = {facts->arena,
+                    facts->series.ref,
+                    facts->series.test,
+                    facts,
+                    .layout.arena = facts->arena,
+                    .schedule.arena = facts->arena,
+                    .same_start = sc_same_start(facts)};
     compare_padding(&c);
     compare_each(&c);
     compare_precision(&c);
@@ -325,12 +308,11 @@ sc_log_setup sc_compare_log_settings(sc_arena *arena, const sc_log_series *serie
     compare_streams(&c);
     compare_rates(&c);
     find_doubts(&c);
-    sc_log_cause *causes = c.setup.causes.items;
-    for (size_t i = 1; i < c.setup.causes.count; i++)
-        for (size_t j = i; j && causes[j].moment < causes[j - 1].moment; j--) {
-            sc_log_cause later = causes[j - 1];
+    sc_log_difference *causes = facts->causes.items;
+    for (size_t i = 1; i < facts->causes.count; i++)
+        for (size_t j = i; j && causes[j].onset < causes[j - 1].onset; j--) {
+            sc_log_difference later = causes[j - 1];
             causes[j - 1] = causes[j];
             causes[j] = later;
         }
-    return c.setup;
 }

@@ -1,20 +1,18 @@
-#include "logs/judge/facts.h"
-
+/* The summary, evidence lines, notes and curve of a verdict from logs. */
 #include <inttypes.h>
 
 #include "base/text.h"
+#include "logs/judge/facts.h"
 
-enum { FEWEST_FOR_SHAPE = 10 };
-
-static const char *precision_source(const sc_log_case *logs) {
-    if (logs->precision_given) return "as given";
+static const char *precision_source(const sc_log_facts *logs) {
+    if (logs->limits.given) return "as given";
     if (logs->limits.assumed) return "assumed";
     return sc_precision_of(logs->series.ref) || sc_precision_of(logs->series.test)
                ? "from the logs"
                : "since the values are bf16 numbers";
 }
 
-static void add_overview(sc_verdict *verdict, const sc_log_case *logs) {
+static void add_overview(sc_verdict *verdict, const sc_log_facts *logs) {
     const sc_log_series *series = &logs->series;
     const sc_log *ref = series->ref, *test = series->test;
     const char *formats = sc_equal(ref->format, test->format) && sc_equal(ref->loss_name, test->loss_name)
@@ -29,10 +27,10 @@ static void add_overview(sc_verdict *verdict, const sc_log_case *logs) {
         sc_verdict_fact(verdict, "yardstick", "%zu healthy run%s, up to step %" PRId64,
                         logs->limits.baselines, logs->limits.baselines == 1 ? "" : "s",
                         logs->limits.baseline_age + series->points[0].step - series->points[0].age);
-    if (logs->setup.layout) sc_verdict_fact(verdict, "layout", "%s", logs->setup.layout);
+    if (logs->layout) sc_verdict_fact(verdict, "layout", "%s", logs->layout);
 }
 
-static void add_first_values(sc_verdict *verdict, const sc_log_case *logs) {
+static void add_first_values(sc_verdict *verdict, const sc_log_facts *logs) {
     const sc_log_series *series = &logs->series;
     const sc_log_point *first = sc_first_loss(series);
     if (first) {
@@ -56,11 +54,11 @@ static void add_first_values(sc_verdict *verdict, const sc_log_case *logs) {
         sc_verdict_fact(verdict, "first norm", "%s", line.data);
         break;
     }
-    if (!isnan(logs->setup.padding_gap))
+    if (!isnan(logs->padding_gap))
         sc_verdict_fact(verdict, "padding",
                         "the extra rows alone move the first loss by %+.6f, the logarithm of the ratio of "
                         "sizes; a larger embedding also shifts every random weight drawn after it",
-                        logs->setup.padding_gap);
+                        logs->padding_gap);
 }
 
 static void add_course(sc_verdict *verdict, const sc_log_series *series) {
@@ -82,11 +80,11 @@ static void add_course(sc_verdict *verdict, const sc_log_series *series) {
         return;
     }
     const char *shape = "";
-    bool grew = fabs(gap) > 1e-5 * fabs(widest->loss.ref) &&
-                fabs(gap) > 10 * (fabs(first->loss.test - first->loss.ref) + first->loss.slack);
-    if (above + below >= FEWEST_FOR_SHAPE && 10 * SC_MIN(above, below) < above + below)
+    bool grew = fabs(gap) > FLOAT_NOISE * fabs(widest->loss.ref) &&
+                fabs(gap) > CLEARLY * (fabs(first->loss.test - first->loss.ref) + first->loss.slack);
+    if (above + below >= RECENT && (double)SC_MAX(above, below) > ONE_WAY * (double)(above + below))
         shape = ": it leans one way";
-    else if (above + below >= FEWEST_FOR_SHAPE && grew && verdict->answer == SC_ROUNDING)
+    else if (above + below >= RECENT && grew && verdict->answer == SC_ROUNDING)
         shape = ": chaos, in which training amplifies rounding";
     sc_verdict_fact(verdict, "course",
                     "the widest loss gap is %+.2g, at step %" PRId64
@@ -94,11 +92,11 @@ static void add_course(sc_verdict *verdict, const sc_log_series *series) {
                     gap, widest->step, above, below, shape);
 }
 
-static void add_notes(sc_verdict *verdict, const sc_log_case *logs) {
+static void add_notes(sc_verdict *verdict, const sc_log_facts *logs) {
     const sc_log_series *series = &logs->series;
     const sc_log_point *first = sc_first_loss(series);
     double ratio = sc_norm_ratio(series);
-    if (verdict->answer == SC_SETUP && (ratio > 1.5 || ratio < 1 / 1.5))
+    if (verdict->answer == SC_SETUP && (ratio > REDRAWN_NORM || ratio < 1 / REDRAWN_NORM))
         sc_verdict_note(verdict,
                         "the gradient norm is about %.3g times the reference's, which is more than other "
                         "random weights explain: a bug may hide behind the set-up",
@@ -129,11 +127,11 @@ static void add_notes(sc_verdict *verdict, const sc_log_case *logs) {
     if (series->ref_skips || series->test_skips)
         sc_verdict_note(verdict, "the reference skipped %" PRId64 " steps and the test %" PRId64,
                         series->ref_skips, series->test_skips);
-    if (logs->setup.unknown_differences && verdict->answer != SC_INCONCLUSIVE)
+    if (logs->unknown_differences && verdict->answer != SC_INCONCLUSIVE)
         sc_verdict_note(
             verdict,
             "settings that differ and that shardcheck does not know: %zu (not shown: they can hold secrets)",
-            logs->setup.unknown_differences);
+            logs->unknown_differences);
     if (series->count < series->ref->steps.count || series->count < series->test->steps.count)
         sc_verdict_note(verdict,
                         "the reference has %zu steps and the test %zu; only those in both were compared",
@@ -143,16 +141,30 @@ static void add_notes(sc_verdict *verdict, const sc_log_case *logs) {
 }
 
 static void add_curve(sc_verdict *verdict, const sc_log_series *series) {
-    verdict->curve.items = SC_NEW(&verdict->arena, sc_curve_point, series->count);
-    verdict->curve.count = verdict->curve.capacity = series->count;
-    for (size_t i = 0; i < series->count; i++) {
-        const sc_log_point *point = &series->points[i];
-        verdict->curve.items[i] = (sc_curve_point){point->step, point->loss.ref, point->loss.test,
-                                                   point->norm.ref, point->norm.test};
-    }
+    verdict->curve.items = SC_NEW(&verdict->arena, sc_curve_point, verdict->curve.capacity = series->count);
+    for (const sc_log_point *p = series->points; p < series->points + series->count; p++)
+        verdict->curve.items[verdict->curve.count++] =
+            (sc_curve_point){p->step, p->loss.ref, p->loss.test, p->norm.ref, p->norm.test};
 }
 
-void sc_add_log_facts(sc_verdict *verdict, const sc_log_case *logs) {
+static void sum_up_rounding(sc_verdict *verdict, const sc_log_facts *logs) {
+    const sc_log_limits *limits = &logs->limits;
+    const char *assumed = limits->assumed ? " (the precision is assumed)" : "";
+    const char *rounding = sc_format(logs->arena, "%s rounding explains%s", limits->precision->name, assumed);
+    verdict->summary = sc_format(logs->arena, "the logged %s of %zu steps differ by no more than %s",
+                                 logs->series.norms ? "losses and gradient norms" : "losses",
+                                 logs->series.losses, limits->baselines ? "the baselines do" : rounding);
+    verdict->next =
+        "most silent bugs do not show in a loss; to compare every gradient, run " SC_CHECK_COMMAND;
+}
+
+void sc_add_log_evidence(sc_verdict *verdict, const sc_log_facts *logs) {
+    if (verdict->findings.count) verdict->summary = verdict->findings.items[0].what;
+    if (verdict->answer == SC_ROUNDING) sum_up_rounding(verdict, logs);
+    SC_EACH (const sc_log_difference, symptom, &logs->symptoms)
+        if (sc_is_explained(logs, symptom) &&
+            (symptom->onset > sc_onset(1, false) || isnan(symptom->finding.error)))
+            sc_verdict_fact(verdict, "effect", "%s", symptom->finding.what);
     add_first_values(verdict, logs);
     add_course(verdict, &logs->series);
     add_overview(verdict, logs);
