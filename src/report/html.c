@@ -66,6 +66,12 @@ static void add_limits(sc_text *out, const sc_verdict *verdict) {
     if (verdict->switched_off.count)
         sc_text_printf(out, "<li>Pinned, and so not tested: %s\n",
                        sc_html_prose(arena, sc_name_list(arena, &verdict->switched_off, MOST_ITEMS)));
+    sc_strings not_tested = {0};
+    SC_EACH (const sc_check_outcome, check, &verdict->checks)
+        if (check->outcome == SC_NOT_TESTED) SC_PUSH(arena, &not_tested, check->name);
+    if (not_tested.count)
+        sc_text_printf(out, "<li>Checks that did not apply: %s\n",
+                       code(arena, sc_name_list(arena, &not_tested, MOST_ITEMS)));
     for (size_t i = 0; i < SC_MIN(verdict->notes.count, MOST_ITEMS); i++)
         sc_text_printf(out, "<li>%s\n", sc_html_prose(arena, verdict->notes.items[i]));
     if (verdict->notes.count > MOST_ITEMS)
