@@ -21,17 +21,35 @@ const sc_optimizer_group *sc_group_of_whole(const sc_layout *layout, int whole, 
     return NULL;
 }
 
-const char *sc_element_wise_family(const sc_optimizer_group *group) {
-    static const char *const families[] = {"adamax",  "nadam",   "radam",    "adam", "sgd",
-                                           "rmsprop", "adagrad", "adadelta", "lion"};
-    for (size_t i = 0; i < SC_COUNT(families); i++)
-        if (strcasestr(group->class_name, families[i])) return families[i];
+static const char *first_word_in(const char *name, const char *const *words, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (strcasestr(name, words[i])) return words[i];
     return NULL;
 }
 
+static const char *const element_wise[] = {"adamax",  "nadam",   "radam",    "adam", "sgd",
+                                           "rmsprop", "adagrad", "adadelta", "lion"};
+
+/* A class may name two rules, as MuonWithAuxAdam and GaLoreAdamW do. Then the one that needs more counts,
+ * unless the group says that it does not use it. */
 sc_update_rule sc_rule_of(const sc_optimizer_group *group) {
-    if (sc_element_wise_family(group)) return SC_RULE_ELEMENT_WISE;
-    return strcasestr(group->class_name, "muon") ? SC_RULE_MUON : SC_RULE_MATRIX;
+    static const char *const by_matrix[] = {"lamb",   "lars",   "shampoo",   "soap",     "adafactor",
+                                            "galore", "apollo", "adam_mini", "novograd", "adamp"};
+    const char *name = group->class_name;
+    const sc_json *uses_muon = sc_json_get(group->settings, "use_muon");
+    if (uses_muon ? uses_muon->number != 0
+                  : strcasestr(name, "muon") || sc_json_get(group->settings, "ns_steps"))
+        return SC_RULE_MUON;
+    return first_word_in(name, element_wise, SC_COUNT(element_wise)) &&
+                   !first_word_in(name, by_matrix, SC_COUNT(by_matrix))
+               ? SC_RULE_ELEMENT_WISE
+               : SC_RULE_MATRIX;
+}
+
+const char *sc_element_wise_family(const sc_optimizer_group *group) {
+    return sc_rule_of(group) == SC_RULE_ELEMENT_WISE
+               ? first_word_in(group->class_name, element_wise, SC_COUNT(element_wise))
+               : NULL;
 }
 
 bool sc_settings_equal(const sc_json *a, const sc_json *b) {

@@ -25,3 +25,9 @@ def test_an_inexact_update(check, both, test, verdict, phase):
         assert report["findings"][0]["phase"] == phase
     else:
         assert any("could hide" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(("test", "verdict"), [("", "rounding"), ("long-step", "bug")])
+def test_muon_is_no_adam_for_having_it_in_its_name(check, test, verdict):
+    report = check(both="MuonWithAuxAdam fp32 1e-2", test=test)
+    assert report.get("verdict") == verdict, describe(report)

@@ -86,6 +86,21 @@ class QuantisedAdamW(Rule):
         return moments
 
 
+class MuonWithAuxAdam(Rule):
+    """Orthogonalises the split matrices in bf16, where each rank's term of their Gram matrix rounds by itself."""
+
+    def direction(self, weight):
+        if weight.dim() == 1 or VOCABULARY in weight.shape:
+            return super().direction(weight)
+        tall = weight.shape[0] > weight.shape[1]
+        x = (weight.grad if tall else weight.grad.T).bfloat16()
+        for turn in range(3):
+            gram = Exchange.apply(x.T @ x, True)
+            size = 1 if turn else gram.float().trace().item()
+            x = (1.5 * x - 0.5 * x @ gram / size) / size**0.5
+        return (x if tall else x.T).to(weight.dtype)
+
+
 def main():
     if WORLD > 1:
         dist.init_process_group("gloo")
