@@ -90,31 +90,6 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
     return SC_OK;
 }
 
-static sc_status judge_with_test_twin(sc_launcher *launcher, sc_baseline baseline, sc_plan plan,
-                                      sc_test_run *test, sc_error *err) {
-    sc_trace *twin = NULL;
-    plan.twin = 1;
-    plan.of_test = true;
-    launcher->planned++;
-    SC_TRY(sc_launch(launcher, sc_format(launcher->arena, "%s-twin", test->name),
-                     sc_format(launcher->arena, "a twin of %s", test->role), test->command, plan, &twin,
-                     err));
-    baseline.test_twin = twin;
-    sc_verdict_free(test->verdict);
-    return sc_baseline_judge(&baseline, test->trace, &test->verdict, &test->follow_up, err);
-}
-
-sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
-                         sc_error *err) {
-    sc_plan plan = baseline->plan;
-    plan.pins = test->pins;
-    SC_TRY(sc_launch(launcher, test->name, test->role, test->command, plan, &test->trace, err));
-    SC_TRY(sc_baseline_judge(baseline, test->trace, &test->verdict, &test->follow_up, err));
-    if (test->follow_up.test_twin) SC_TRY(judge_with_test_twin(launcher, *baseline, plan, test, err));
-    test->verdict->test = sc_strdup(&test->verdict->arena, test->command);
-    return SC_OK;
-}
-
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
                            sc_verdict **out, sc_error *err) {
     if (!sc_path_exists(ref)) return sc_fail_errno(err, "open the reference", ref);

@@ -1,6 +1,8 @@
-#include "check/check.h"
-
 #include <inttypes.h>
+
+#include "align/weights/sketch.h"
+#include "check/rounds.h"
+#include "launch/outcome.h"
 
 enum { MOST_TWINS = 16 };
 
@@ -8,7 +10,7 @@ typedef struct {
     const sc_check_options *options;
     sc_launcher launcher;
     sc_baseline baseline;
-    sc_baseline unstirred, weighty; /* each recorded once the first test needs it */
+    sc_table rerecorded; /* baselines by their suffix: one serves all tests that ask for it */
 } experiment;
 
 sc_status sc_check_steps(int64_t steps, sc_error *err) {
@@ -78,46 +80,74 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
 }
 
-static sc_status repeat_unstirred(experiment *self, sc_test_run *test, sc_error *err) {
-    sc_launcher *launcher = &self->launcher;
-    int twins = (int)self->options->twins;
-    launcher->planned += self->unstirred.trace ? 1 : 2 + twins;
-    sc_emit(
-        &launcher->progress,
-        "constant weights could not be moved apart alike in both runs: again, leaving them as they are\n");
-    if (!self->unstirred.trace) {
-        sc_plan plan = self->baseline.plan;
-        plan.stir = false;
-        if (self->baseline.trace->outlined) plan.trace = SC_SKETCH_AND_WEIGHTS; /* placing has failed once */
-        SC_TRY(sc_baseline_record(launcher, "-unstirred", self->baseline.command, plan, twins,
-                                  &self->unstirred, err));
-    }
-    sc_verdict_free(test->verdict);
-    *test = (sc_test_run){.name = sc_format(launcher->arena, "%s-unstirred", test->name),
-                          .role = test->role,
-                          .command = test->command};
-    return sc_test_launch(launcher, &self->unstirred, test, err);
+static sc_status save_pins(sc_launcher *launcher, const char *name, const char *pins, sc_plan *plan,
+                           sc_error *err) {
+    plan->pins = pins ? sc_format(launcher->arena, "%s/%s.pins.json", launcher->workspace->own, name) : NULL;
+    return pins ? sc_file_write(plan->pins, pins, strlen(pins), 0666, err) : SC_OK;
 }
 
-static sc_status run_test(experiment *self, sc_test_run *test, sc_error *err) {
-    sc_baseline baseline = self->baseline;
-    SC_TRY(sc_test_launch(&self->launcher, &baseline, test, err));
-    SC_TRY(sc_fetch_weights(&self->launcher, &baseline, &self->weighty, test, err));
-    if (test->follow_up.unstirred && baseline.plan.stir) {
-        if (baseline.command) {
-            SC_TRY(repeat_unstirred(self, test, err));
-            baseline = self->unstirred;
-        } else {
-            sc_verdict_note(test->verdict,
-                            "this pair needs a reference that was stored with `--no-thorough`");
-        }
+static sc_status record_again(experiment *self, const sc_request *request, sc_baseline *out, sc_error *err) {
+    sc_launcher *launcher = &self->launcher;
+    sc_baseline *known =
+        SC_TABLE_ITEM(launcher->arena, &self->rerecorded, sc_hash_string(request->ref_suffix), sc_baseline);
+    if (!known->trace) {
+        /* Twins follow no values of the reference's, so those that there are serve one with its weights too.
+         */
+        int twins = request->test ? 0 : (int)out->twins.count;
+        launcher->planned += 1 + twins;
+        SC_TRY(save_pins(launcher, request->ref_suffix + 1, request->ref_pins, &out->plan, err));
+        SC_TRY(sc_baseline_record(launcher, request->ref_suffix, out->command, out->plan, twins, out, err));
+        if (!twins) out->twins = request->baseline.twins;
+        out->unpinned = request->baseline.unpinned;
+        *known = *out;
     }
-    if (!baseline.command)
-        sc_verdict_note(test->verdict,
-                        "the reference is a stored trace: record it again when its code or data change");
-    SC_TRY(sc_look_closer(&self->launcher, &baseline, test, err));
-    return test->follow_up.pinned && self->options->pin ? sc_realign(&self->launcher, &baseline, test, err)
-                                                        : SC_OK;
+    *out = *known;
+    return SC_OK;
+}
+
+static bool start_alike(const sc_trace *a, const sc_trace *b) {
+    sc_arena scratch = {0};
+    bool alike = sc_reference_key(sc_reference_build(&scratch, a)) ==
+                 sc_reference_key(sc_reference_build(&scratch, b));
+    sc_arena_free(&scratch);
+    return alike;
+}
+
+static sc_status launch_test(sc_launcher *launcher, const char *command, const sc_round *round,
+                             sc_trace **out, sc_error *err) {
+    const sc_request *request = &round->request;
+    const char *name = request->name, *role = request->role;
+    sc_plan plan = round->baseline.plan;
+    if (request->focus) plan.focus = request->focus;
+    SC_TRY(save_pins(launcher, name, request->pins.text, &plan, err));
+    plan.twin = plan.of_test = request->twin;
+    if (request->twin) name = sc_format(launcher->arena, "%s-twin", name);
+    if (request->twin) role = sc_format(launcher->arena, "a twin of %s", role);
+    return sc_launch(launcher, name, role, command, plan, out, err);
+}
+
+/* The one place that launches a test, or a reference again. */
+static sc_status run_round(void *context, const char *command, sc_round *round, sc_error *err) {
+    experiment *self = context;
+    sc_launcher *launcher = &self->launcher;
+    const sc_request *request = &round->request;
+    bool launches = !request->test || request->twin;
+    sc_trace *launched = NULL;
+    round->baseline = request->baseline;
+    launcher->planned += launches && (request->twin || request->purpose != SC_ROUND_FIRST);
+    if (request->why) sc_emitf(&launcher->progress, "%s\n", request->why);
+    if (request->ref_suffix) SC_TRY(record_again(self, request, &round->baseline, err));
+    if (launches) SC_TRY(launch_test(launcher, command, round, &launched, err));
+    round->test = request->test ? request->test : launched;
+    round->free_bytes = sc_free_bytes(launcher->workspace->folder);
+    if (request->purpose == SC_ROUND_SHARE ||
+        (!launches && !start_alike(request->baseline.trace, round->baseline.trace)))
+        return SC_OK;
+    sc_baseline baseline = round->baseline;
+    baseline.test_twin = request->twin ? launched : NULL;
+    SC_TRY(sc_baseline_judge(&baseline, round->test, &round->verdict, &round->asks, err));
+    round->verdict->test = sc_strdup(&round->verdict->arena, command);
+    return SC_OK;
 }
 
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
@@ -136,12 +166,13 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
     SC_TRY(prepare(&self, ref, tests->count, err));
     for (size_t i = 0; i < tests->count; i++) {
         bool only = tests->count == 1;
-        sc_test_run test = {.name = only ? "test" : sc_format(arena, "test%zu", i + 1),
-                            .role = only ? "the test" : sc_format(arena, "test %zu", i + 1),
-                            .command = tests->items[i]};
-        sc_status status = run_test(&self, &test, err);
-        verdicts[i] = test.verdict;
-        SC_TRY(status);
+        sc_rounds rounds = {arena,
+                            tests->items[i],
+                            options->pin,
+                            {SC_ROUND_FIRST, .baseline = self.baseline,
+                             .name = only ? "test" : sc_format(arena, "test%zu", i + 1),
+                             .role = only ? "the test" : sc_format(arena, "test %zu", i + 1)}};
+        SC_TRY(sc_run_rounds(&rounds, run_round, &self, &verdicts[i], err));
     }
     return SC_OK;
 }

@@ -16,15 +16,6 @@ typedef struct {
     const sc_trace *unpinned; /* see sc_runs */
 } sc_baseline;
 
-/* One test against a baseline. */
-typedef struct {
-    const char *name, *role, *command; /* as for sc_launch() */
-    const char *pins;                  /* or NULL */
-    sc_trace *trace;                   /* this and the rest are filled in */
-    sc_verdict *verdict;
-    sc_follow_up follow_up;
-} sc_test_run;
-
 /* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins,
  * dropout_off, trace and the focus count. */
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
@@ -34,18 +25,6 @@ sc_status sc_baseline_load(sc_arena *arena, const char *folder, const sc_strings
                            sc_baseline *out, sc_error *err);
 sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out,
                             sc_follow_up *follow_up, sc_error *err);
-sc_status sc_test_launch(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test,
-                         sc_error *err);
-
-/* Where the judge asks for them, gives the baseline a reference that keeps its starting weights. `weighty`
- * holds it for later tests. */
-sc_status sc_fetch_weights(sc_launcher *launcher, sc_baseline *baseline, sc_baseline *weighty,
-                           sc_test_run *test, sc_error *err);
-/* After a verdict from sketches other than `rounding`: may replace the baseline and the test with fuller
- * ones. */
-sc_status sc_look_closer(sc_launcher *launcher, sc_baseline *baseline, sc_test_run *test, sc_error *err);
-/* Gives the test's verdict its `after_alignment`. */
-sc_status sc_realign(sc_launcher *launcher, const sc_baseline *baseline, sc_test_run *test, sc_error *err);
 
 /* `ref` is a command, or a folder for sc_baseline_load(). `verdicts` has room for one for each test. */
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,

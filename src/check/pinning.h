@@ -7,6 +7,7 @@
 
 /* In the order in which their shares of the loss gap are measured. */
 enum { SC_PIN_WEIGHTS = 1, SC_PIN_BATCHES = 2, SC_PIN_SETTINGS = 4, SC_PIN_PADDING = 8, SC_PIN_ALL = 15 };
+enum { SC_PIN_DROPOUT = 16 }; /* the last cause; a plan switches it off, and no pin */
 
 typedef struct {
     const char *text;    /* the file */

@@ -80,5 +80,11 @@ sc_decision sc_decide(const sc_findings *all, bool complete) {
         keep_all(&kept, all, SC_VOIDS, SC_INCONCLUSIVE);
     }
     sc_answer answer = kept.count ? kept.items[0].answer : complete ? SC_ROUNDING : SC_INCONCLUSIVE;
-    return (sc_decision){answer, kept, wants_pinning};
+    const sc_finding *unconfirmed = sc_earliest(all, SC_UNCONFIRMED);
+    SC_EACH (sc_finding, finding, &kept)
+        if (unconfirmed && finding->answer == SC_BUG) {
+            finding->answer = SC_INCONCLUSIVE;
+            finding->next = unconfirmed->next;
+        }
+    return (sc_decision){unconfirmed ? SC_INCONCLUSIVE : answer, kept, wants_pinning};
 }

@@ -29,6 +29,7 @@ typedef enum {
     SC_NOT_COMPARED,    /* rules out `rounding` */
     SC_DOUBT,           /* rules out a `bug` within its scope, unless one is proved */
     SC_VOIDS,           /* the comparison itself was unsound, so nothing else counts */
+    SC_UNCONFIRMED,     /* another round throws doubt on the answer, even a proved one */
     SC_NOTE             /* worth telling the user, and counts for nothing */
 } sc_effect;
 

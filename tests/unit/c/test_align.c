@@ -1,12 +1,7 @@
-#include "kernel_test.h"
-
-#include <stdio.h>
-#include <stdlib.h>
+#include "recorded.h"
 
 #include "align/weights/align.h"
 #include "align/weights/steer.h"
-#include "record/recorder.h"
-#include "trace/plan.h"
 
 enum { ROWS = 48, COLUMNS = 24, COUNT = ROWS * COLUMNS };
 
@@ -35,36 +30,16 @@ static const cut cuts[] = {{"uneven rows", 31, COLUMNS, later_rows},
                            {"interleaved", ROWS, COLUMNS, interleaved},
                            {"flat", 1, 600, flat}};
 
-static const sc_trace *record(sc_arena *arena, const char *folder, const char *name,
-                              const sc_tensor *weight) {
-    sc_error err;
-    sc_recorder *recorder = NULL;
-    sc_trace *trace = NULL;
-    sc_plan plan = {.folder = sc_path_join(arena, folder, name), .run = "run", .steps = 1};
-    const char *path = sc_path_join(arena, folder, "plan.json");
-    assert_int_equal(sc_plan_write(arena, path, &plan, &err), SC_OK);
-    assert_int_equal(sc_recorder_open(path, 0, 1, &recorder, &err), SC_OK);
-    assert_int_equal(sc_recorder_parameter(recorder, sc_format(arena, "{\"id\": 0, \"name\": \"%s\"}", name),
-                                           weight, &err),
-                     SC_OK);
-    assert_int_equal(sc_recorder_close(recorder, &err), SC_OK);
-    sc_recorder_free(recorder);
-    assert_int_equal(sc_trace_open(arena, plan.folder, &trace, &err), SC_OK);
-    return trace;
-}
-
 static void check_cut(const cut *c, sc_dtype dtype) {
     sc_arena arena = {0};
-    char folder[] = "/tmp/shardcheck-align-XXXXXX";
-    assert_non_null(mkdtemp(folder));
     sc_tensor whole = sc_tensor_new(&arena, dtype, &(sc_shape){2, {ROWS, COLUMNS}}),
               piece = sc_tensor_new(&arena, dtype, &(sc_shape){2, {c->rows, c->columns}});
     for (int64_t i = 0; i < COUNT; i++)
         sc_store(whole.data, dtype, i, (double)(random_below(1 << 20) - (1 << 19)) * 0x1p-23);
     for (int64_t i = 0; i < c->rows * c->columns; i++)
         sc_store(piece.data, dtype, i, sc_tensor_at(&whole, c->place(i / c->columns, i % c->columns)));
-    const sc_reference *reference = sc_reference_build(&arena, record(&arena, folder, "whole", &whole));
-    sc_layout layout = sc_align(&arena, reference, record(&arena, folder, "piece", &piece), 0);
+    const sc_reference *reference = sc_reference_build(&arena, trace_of_weight(&arena, "whole", &whole));
+    sc_layout layout = sc_align(&arena, reference, trace_of_weight(&arena, "piece", &piece), 0);
     const sc_map *map = &layout.ranks[0].items[0]->map;
 
     sc_treatment keyed = sc_treatment_of("w", &whole.shape, false, false, SC_TRACE_FORMAT);
@@ -82,7 +57,6 @@ static void check_cut(const cut *c, sc_dtype dtype) {
             fail_msg("%s: element %lld gets another stand-in", c->name, (long long)i);
     }
     sc_arena_free(&arena);
-    sc_tree_remove(folder);
 }
 
 static void pieces_are_found_by_value_and_any_run_of_them_is_steered_like_the_whole(void **state) {

@@ -1,0 +1,212 @@
+/* What the rounds of one test come to. */
+#include <math.h>
+
+#include "align/limits.h"
+#include "check/rounds.h"
+#include "judge/loss.h"
+
+#define REMOVE_THE_DIFFERENCE "remove the set-up difference in the programs themselves, and check again"
+
+bool sc_layout_may_be_wrong(const sc_verdict *rerun) {
+    /* Each of these needs some of the module's result to be right, which a wrong layout would not leave. */
+    static const sc_kind structural[] = {SC_KIND_OUTPUT_NOT_REDUCED, SC_KIND_OUTPUT_REDUCED_TWICE,
+                                         SC_KIND_BIAS_ADDED_N_TIMES, SC_KIND_EMBEDDING_MASK_EDGE,
+                                         SC_KIND_LOCAL_HEAD_INDEX};
+    if (rerun->answer != SC_BUG || rerun->findings.items[0].phase > SC_PHASE_LOSS) return false;
+    for (size_t i = 0; i < SC_COUNT(structural); i++)
+        if (rerun->findings.items[0].kind == structural[i]) return false;
+    return rerun->findings.items[0].phase != SC_PHASE_LOSS ||
+           rerun->findings.items[0].kind == SC_KIND_UNEXPLAINED;
+}
+
+static bool came_nearer(const sc_verdict *rerun, const sc_verdict *other) {
+    if (rerun->answer != SC_BUG) return rerun->answer == SC_ROUNDING;
+    return !sc_layout_may_be_wrong(rerun) || rerun->findings.items[0].error < other->findings.items[0].error;
+}
+
+static void rank_layout(sc_results *r, const sc_round *round) {
+    const sc_verdict *worse = round->verdict;
+    if (!r->first_pinned) {
+        r->first_pinned = r->best_pinned = round;
+        return;
+    }
+    if (came_nearer(worse, r->best_pinned->verdict)) {
+        worse = r->best_pinned->verdict;
+        r->best_pinned = round;
+    }
+    /* A layout that differs only further on fails in the same way, and is no rival. */
+    const sc_verdict *best = r->best_pinned->verdict;
+    if (worse->answer == SC_BUG && sc_layout_may_be_wrong(best) &&
+        worse->findings.items[0].error != best->findings.items[0].error)
+        r->runner_up = fmin(r->runner_up, worse->findings.items[0].error);
+}
+
+static double first_gap(const sc_verdict *verdict) {
+    return verdict->curve.count ? verdict->curve.items[0].test_loss - verdict->curve.items[0].ref_loss : NAN;
+}
+
+sc_results sc_results_of(const sc_rounds *rounds) {
+    sc_results r = {rounds->items, .runner_up = NAN};
+    SC_EACH (const sc_round, round, rounds) {
+        if (!round->verdict) continue;
+        if (round->request.purpose == SC_ROUND_PINNED)
+            rank_layout(&r, round);
+        else if (round->request.purpose == SC_ROUND_CLOSER && r.unpinned->verdict &&
+                 r.unpinned->verdict->answer == SC_BUG && round->verdict->answer == SC_ROUNDING)
+            r.came_and_went = true;
+        else
+            r.unpinned = round;
+    }
+    if (!r.first_pinned || !isfinite(first_gap(r.unpinned->verdict) + first_gap(r.best_pinned->verdict)))
+        return r;
+    const sc_pinning *pins = &r.first_pinned->request.pins;
+    r.causes = (pins->pinned & ~(pins->loss_settings ? 0U : SC_PIN_SETTINGS)) |
+               (pins->source_padding ? SC_PIN_PADDING : 0) |
+               (r.unpinned->asks.dropout_off ? SC_PIN_DROPOUT : 0);
+    return r;
+}
+
+/* The rounds of the shares are the last ones, in the order of their causes. */
+static void share_out(const sc_rounds *rounds, const sc_results *r, sc_verdict *rerun) {
+    static const char *const causes[] = {"init_by_layout", "data_order", "hidden_default", "vocab_padding",
+                                         "dropout_streams"};
+    const sc_curve_point *before = r->unpinned->verdict->curve.items;
+    const sc_round *end = rounds->items + rounds->count, *share = end;
+    while (share[-1].request.purpose == SC_ROUND_SHARE) share--;
+    double gap = first_gap(r->unpinned->verdict);
+    if (rounds->failure || !isfinite(gap + first_gap(rerun))) return;
+    for (size_t bit = 0; bit < SC_COUNT(causes); bit++) {
+        if (!(r->causes >> bit & 1)) continue;
+        double after = first_gap(rerun);
+        if (share < end)
+            after = sc_loss_of(share++->test, 1, NULL).mean * before->test_loss /
+                        sc_loss_of(r->unpinned->test, 1, NULL).mean -
+                    before->ref_loss;
+        SC_PUSH(&rerun->arena, &rerun->shares, (sc_share){causes[bit], gap - after});
+        gap = after;
+    }
+    SC_PUSH(&rerun->arena, &rerun->shares,
+            (sc_share){rerun->answer == SC_ROUNDING ? "reduction_order" : "unexplained", gap});
+}
+
+/* Carries findings of one class on to a decision over several rounds, where they count for that class. */
+static void carry(sc_findings *to, const sc_finding *from, size_t count, sc_answer answer) {
+    for (size_t i = 0; i < count; i++) {
+        if (from[i].answer != answer) continue;
+        SC_PUSH(to->arena, to, from[i]);
+        to->items[to->count - 1].effect = answer == SC_BUG     ? SC_PROVES_BUG
+                                          : answer == SC_SETUP ? SC_JOBS_DIFFER
+                                                               : SC_NOT_COMPARED;
+    }
+}
+
+static void add_doubt(sc_verdict *verdict, const char *why, const char *next) {
+    sc_findings own = verdict->findings, *all = &verdict->findings;
+    *all = (sc_findings){&verdict->arena};
+    for (sc_answer answer = SC_BUG; answer <= SC_INCONCLUSIVE; answer++)
+        carry(all, own.items, own.count, answer);
+    sc_find(all, SC_UNCONFIRMED, SC_KIND_UNEXPLAINED, NULL, 0, SC_PHASE_INIT, "%s", why)->next = next;
+    sc_verdict_decide(verdict, true);
+    verdict->summary = why;
+}
+
+static bool rests_on_counts(const sc_finding *cause) {
+    double large = fmax(cause->factor, 1 / cause->factor);
+    if (cause->phase == SC_PHASE_GRAD && isfinite(large)) return large < SC_COUNT_FACTOR;
+    return cause->phase == SC_PHASE_LOSS && cause->kind != SC_KIND_VOCAB_LOSS_LOCAL;
+}
+
+/* Why pinning itself could be behind a rerun's answer, or NULL. */
+static const char *doubt_about(const sc_verdict *rerun, const sc_pinning *pins, double runner_up) {
+    if (rerun->answer != SC_BUG) return rerun->answer == SC_SETUP ? "a difference could not be pinned" : NULL;
+    const sc_finding *cause = rerun->findings.items;
+    bool stands_out = cause->error < SC_RIGHT_LAYOUT_ERROR && runner_up > SC_RIGHT_LAYOUT_LEAD * cause->error;
+    if (sc_layout_may_be_wrong(rerun) &&
+        (pins->ambiguous & SC_AMBIGUOUS_ORDER || (pins->ambiguous && !stands_out)))
+        return "the layout of the pinned weights had to be guessed, and may be wrong";
+    if (pins->labels_unseen && (cause->phase == SC_PHASE_LOSS ||
+                                (cause->phase == SC_PHASE_BACKWARD && cause->kind == SC_KIND_UNEXPLAINED)))
+        return "the inputs were pinned, but no labels were seen to pin with them";
+    if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < SC_SAME_FACTOR)
+        return "the test's larger batch explains this if the loss is a sum over the batch";
+    if (pins->pinned & SC_PIN_BATCHES && rests_on_counts(cause))
+        return "the program may have derived a count or a mask from its batch before that was pinned";
+    return NULL;
+}
+
+static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
+    static const char *const by_bit[] = {"initialisation and loading of the weights",
+                                         "sampling of the batches", "the test's own settings",
+                                         "the padded logits", "dropout and its seeds"};
+    const sc_pinning *pins = &r->first_pinned->request.pins;
+    unsigned off = pins->pinned | (r->unpinned->asks.dropout_off ? SC_PIN_DROPOUT : 0);
+    for (size_t bit = 0; bit < SC_COUNT(by_bit); bit++)
+        if (off >> bit & 1) SC_PUSH(&rerun->arena, &rerun->switched_off, by_bit[bit]);
+    first->after_alignment = rerun;
+    const char *doubt = doubt_about(rerun, pins, r->runner_up);
+    if (doubt) {
+        add_doubt(rerun, sc_format(&rerun->arena, "%s: %s", doubt, rerun->findings.items[0].what),
+                  REMOVE_THE_DIFFERENCE);
+        rerun->next = REMOVE_THE_DIFFERENCE;
+        rerun->heat_map = NULL;
+    }
+    if (rerun->answer != SC_BUG) return;
+    sc_findings own = first->findings;
+    first->findings = (sc_findings){&first->arena};
+    carry(&first->findings, rerun->findings.items, 1, SC_BUG);
+    carry(&first->findings, own.items, own.count, SC_SETUP);
+    sc_verdict_decide(first, true);
+    first->summary = sc_format(&first->arena, "behind a set-up difference, %s", rerun->summary);
+    first->heat_map = rerun->heat_map;
+}
+
+/* Stands in for a pinned rerun that was wanted, and could not be had. */
+static sc_verdict *not_pinned(const sc_rounds *rounds, const sc_round *round) {
+    sc_verdict *verdict = sc_verdict_new(round->verdict->evidence);
+    verdict->summary = "this difference cannot be pinned, so a bug could hide behind it";
+    verdict->next = "remove it in the programs themselves, and check again";
+    if (round->asks.other_start) {
+        verdict->summary =
+            "pinning needs the reference's starting weights, and its trace has only their outlines";
+        verdict->next = "give `--ref` the reference's command, or record it with `--trace sketch+weights`";
+    } else if (rounds->failure) {
+        verdict->summary = sc_strdup(&verdict->arena, rounds->failure);
+        verdict->next = REMOVE_THE_DIFFERENCE;
+    } else if (!round->baseline.command) {
+        sc_pinning pins = sc_pin_test(rounds->arena, round->baseline.trace, round->test, SC_PIN_ALL, 0);
+        if (!sc_pins_need_the_reference(&round->asks, &pins)) return verdict;
+        verdict->summary = "pinning must run the reference again, and it is a stored trace";
+        verdict->next = "give `--ref` the reference's command";
+    }
+    return verdict;
+}
+
+sc_verdict *sc_conclude(sc_rounds *rounds) {
+    sc_results r = sc_results_of(rounds);
+    const sc_round *round = r.unpinned;
+    sc_verdict *verdict = round->verdict;
+    if (!round->baseline.command && round->asks.unstirred && round->baseline.plan.stir)
+        sc_verdict_note(verdict, "this pair needs a reference that was stored with `--no-thorough`");
+    if (!round->baseline.command)
+        sc_verdict_note(verdict,
+                        "the reference is a stored trace: record it again when its code or data change");
+    if (round->request.purpose == SC_ROUND_CLOSER)
+        sc_verdict_note(verdict, "sketches showed a difference first, so %s recorded again in full",
+                        round->test->sketched ? "its neighbourhood was" : "the runs were");
+    if (rounds->failure)
+        sc_verdict_note(r.best_pinned ? r.best_pinned->verdict : verdict, "%s", rounds->failure);
+    if (r.came_and_went) {
+        add_doubt(
+            verdict,
+            "the evidence is not enough: the runs parted once, and agreed when they were recorded again",
+            "check again, with more `--steps`: a fault that comes and goes is often a race");
+    } else if (r.best_pinned) {
+        share_out(rounds, &r, r.best_pinned->verdict);
+        attach(verdict, r.best_pinned->verdict, &r);
+    } else if (round->asks.pinned && rounds->may_pin) {
+        verdict->after_alignment = not_pinned(rounds, round);
+    }
+    SC_EACH (sc_round, each, rounds)
+        if (each->verdict == verdict || each->verdict == verdict->after_alignment) each->verdict = NULL;
+    return verdict;
+}

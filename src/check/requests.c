@@ -1,0 +1,149 @@
+/* Which round comes next. Nothing here launches or writes. */
+#include "align/limits.h"
+#include "align/weights/align.h"
+#include "check/rounds.h"
+#include "trace/sketches.h"
+
+typedef struct {
+    sc_arena *arena;
+    const sc_rounds *rounds;
+    const sc_round *last, *unpinned;
+    sc_results results;
+} history;
+
+/* The test again, against the baseline that counts. */
+static sc_request again(const history *h, sc_purpose purpose, const char *suffix) {
+    const sc_request *before = &h->unpinned->request;
+    return (sc_request){purpose, .baseline = h->unpinned->baseline,
+                        .name = sc_format(h->arena, "%s%s", before->name, suffix), .role = before->role};
+}
+
+static bool ask_twin(const history *h, sc_request *out) {
+    *out = h->last->request;
+    if (out->test || !h->last->asks.test_twin) return false;
+    out->why = out->ref_suffix = NULL;
+    out->baseline = h->last->baseline;
+    out->test = h->last->test;
+    return out->twin = true;
+}
+
+static bool ask_weights(const history *h, sc_request *out) {
+    *out = again(h, SC_ROUND_WEIGHTS, "");
+    out->why = "the starting weights are in question: recording the reference again, with them";
+    out->ref_suffix = "-weights";
+    out->baseline.plan.trace = SC_SKETCH_AND_WEIGHTS;
+    out->test = h->unpinned->test;
+    return h->unpinned->asks.start_values && out->baseline.command;
+}
+
+static bool ask_with_weights(const history *h, sc_request *out) {
+    *out = again(h, SC_ROUND_WITH_WEIGHTS, "-weights");
+    out->baseline = h->last->baseline;
+    return h->last->request.purpose == SC_ROUND_WEIGHTS &&
+           (!h->last->verdict || h->last->verdict->answer == SC_INCONCLUSIVE);
+}
+
+static bool ask_unstirred(const history *h, sc_request *out) {
+    const sc_baseline *before = &h->unpinned->baseline;
+    *out = again(h, SC_ROUND_UNSTIRRED, "-unstirred");
+    out->why =
+        "constant weights could not be moved apart alike in both runs: again, leaving them as they are";
+    out->ref_suffix = "-unstirred";
+    out->baseline = h->rounds->first.baseline;
+    out->baseline.plan.stir = false;
+    if (out->baseline.trace->outlined)
+        out->baseline.plan.trace = SC_SKETCH_AND_WEIGHTS; /* placing has failed once */
+    return h->unpinned->asks.unstirred && before->plan.stir && before->command;
+}
+
+static bool ask_closer(const history *h, sc_request *out) {
+    const sc_round *round = h->unpinned;
+    const sc_trace *ref = round->baseline.trace;
+    if (!ref->sketched || !round->baseline.command || round->verdict->answer == SC_ROUNDING) return false;
+    double own = sc_trace_full_bytes(ref), theirs = sc_trace_full_bytes(round->test);
+    bool whole =
+        SC_MAX(own, theirs) <= SC_CLOSER_LOOK_ALLOWANCE * sc_full_trace_limit() &&
+        own * (double)(1 + round->baseline.twins.count) + theirs < SC_USABLE_DISK * h->last->free_bytes;
+    *out = again(h, SC_ROUND_CLOSER, "-closer");
+    out->why = sc_format(h->arena, "the sketches differ: recording again, with %s in full",
+                         whole ? "everything" : "that place");
+    out->ref_suffix = sc_format(h->arena, "-for-%s", out->name);
+    out->baseline.plan.trace = whole ? "full" : ref->outlined ? "sketch" : SC_SKETCH_AND_WEIGHTS;
+    if (whole) return true;
+    out->baseline.plan.focus = sc_strdup(h->arena, round->asks.ref_focus);
+    out->baseline.plan.focus_step = round->asks.focus_step;
+    out->focus = sc_strdup(h->arena, round->asks.test_focus ? round->asks.test_focus : "");
+    return round->asks.ref_focus && (round->verdict->answer != SC_SETUP || round->asks.same_masks);
+}
+
+static sc_request pinned(const history *h, sc_purpose purpose, const char *suffix, unsigned wanted,
+                         unsigned fusions) {
+    sc_request request = again(h, purpose, suffix);
+    request.role =
+        sc_format(h->arena, "%s, pinned%s", request.role, fusions ? " with another fused layout" : "");
+    request.pins = sc_pin_test(h->arena, request.baseline.trace, h->unpinned->test, wanted, fusions);
+    request.fusions = fusions;
+    return request;
+}
+
+static bool ask_pinned(const history *h, sc_request *out) {
+    const sc_follow_up *asks = &h->unpinned->asks;
+    if (!h->rounds->may_pin || !asks->pinned || asks->other_start || h->results.came_and_went) return false;
+    *out = pinned(h, SC_ROUND_PINNED, "-pinned", SC_PIN_ALL, 0);
+    if (out->pins.pinned & SC_PIN_BATCHES) out->baseline.unpinned = h->unpinned->test;
+    if (!sc_pins_need_the_reference(asks, &out->pins)) return out->pins.pinned;
+    /* Without dropout, a generator that also draws the data would draw other data. */
+    sc_pinning own = sc_pin_reference(h->arena, out->baseline.trace, h->unpinned->test,
+                                      asks->unseeded || out->baseline.unpinned);
+    out->ref_suffix = sc_format(h->arena, "-for-%s", h->unpinned->request.name);
+    out->ref_pins = own.pinned ? own.text : NULL;
+    out->baseline.plan.dropout_off = asks->dropout_off;
+    out->pins.labels_unseen |= own.labels_unseen;
+    return out->baseline.command;
+}
+
+static bool ask_other_layout(const history *h, sc_request *out) {
+    const sc_round *first = h->results.first_pinned;
+    if (!first || !(first->request.pins.ambiguous & SC_AMBIGUOUS_FUSION) ||
+        !sc_layout_may_be_wrong(h->results.best_pinned->verdict))
+        return false;
+    for (unsigned fusions = h->last->request.fusions + 1; fusions < SC_FUSION_CHOICES; fusions++) {
+        *out = pinned(h, SC_ROUND_PINNED, sc_format(h->arena, "-pinned%u", fusions), SC_PIN_ALL, fusions);
+        out->baseline = first->baseline;
+        bool tried = false;
+        SC_EACH (const sc_round, round, h->rounds)
+            tried |= sc_equal(round->request.pins.text, out->pins.text);
+        if (!tried) return true;
+    }
+    return false;
+}
+
+/* Pins one more cause each time. The last needs no launch of its own: the pinned rerun removed them all. */
+static bool ask_share(const history *h, sc_request *out) {
+    unsigned left = h->results.causes;
+    SC_EACH (const sc_round, round, h->rounds)
+        if (round->request.purpose == SC_ROUND_SHARE) left &= left - 1;
+    if (!(left &= left - 1)) return false;
+    unsigned wanted = h->results.causes & ~left;
+    *out = pinned(h, SC_ROUND_SHARE, sc_format(h->arena, "-share%u", wanted), wanted, 0);
+    out->role = "one step, for a cause's share";
+    out->baseline.plan.steps = 1;
+    return true;
+}
+
+sc_request sc_next_request(const sc_rounds *rounds) {
+    static const struct {
+        bool (*ask)(const history *h, sc_request *out);
+        sc_purpose latest; /* the last kind of round that it may follow */
+    } reruns[] = {{ask_twin, SC_ROUND_PINNED},          {ask_weights, SC_ROUND_FIRST},
+                  {ask_with_weights, SC_ROUND_WEIGHTS}, {ask_unstirred, SC_ROUND_WITH_WEIGHTS},
+                  {ask_closer, SC_ROUND_UNSTIRRED},     {ask_pinned, SC_ROUND_CLOSER},
+                  {ask_other_layout, SC_ROUND_PINNED},  {ask_share, SC_ROUND_SHARE}};
+    if (!rounds->count) return rounds->first;
+    sc_results results = sc_results_of(rounds);
+    const history h = {rounds->arena, rounds, &rounds->items[rounds->count - 1], results.unpinned, results};
+    sc_request request;
+    for (size_t i = 0; i < SC_COUNT(reruns) && !rounds->failure; i++)
+        if (h.last->request.purpose <= reruns[i].latest && reruns[i].ask(&h, &request)) return request;
+    return (sc_request){SC_ROUND_NONE};
+}

@@ -1,0 +1,81 @@
+/* One test is checked in rounds. Each begins with a request, which follows from the rounds before it.
+ * A new kind of rerun is one purpose here and one function in requests.c. */
+#ifndef SC_CHECK_ROUNDS_H
+#define SC_CHECK_ROUNDS_H
+
+#include "check/check.h"
+#include "check/pinning.h"
+
+/* In the order in which they may come. */
+typedef enum {
+    SC_ROUND_NONE,
+    SC_ROUND_FIRST,
+    SC_ROUND_WEIGHTS,      /* the reference again, with its starting weights */
+    SC_ROUND_WITH_WEIGHTS, /* the test again: values may place what signs could not */
+    SC_ROUND_UNSTIRRED,    /* all runs again, with constant weights left as they are */
+    SC_ROUND_CLOSER,       /* all runs again, with enough in full to place what sketches showed */
+    SC_ROUND_PINNED,       /* the test as the reference's job */
+    SC_ROUND_SHARE         /* one step with some causes pinned, for their share of the loss gap */
+} sc_purpose;
+
+typedef struct {
+    sc_purpose purpose;
+    const char *why; /* for the progress report, or NULL */
+    sc_baseline baseline;
+    const char *ref_suffix; /* unless NULL, the baseline is first recorded again by its plan */
+    const char *ref_pins;
+    const char *name, *role; /* of the test, as for sc_launch() */
+    const sc_trace *test;    /* to judge again; NULL launches it */
+    bool twin;               /* launches a twin of `test` */
+    const char *focus;       /* the test's, if not the plan's */
+    sc_pinning pins;
+    unsigned fusions;
+} sc_request;
+
+typedef struct {
+    sc_request request;
+    sc_baseline baseline;
+    const sc_trace *test;
+    sc_verdict *verdict; /* NULL if it was not judged, or a twin's round has replaced it */
+    sc_follow_up asks;
+    double free_bytes; /* on the disk, after it */
+} sc_round;
+
+typedef struct {
+    sc_arena *arena;
+    const char *command;
+    bool may_pin;
+    sc_request first;
+    sc_round *items;
+    size_t count, capacity;
+    const char *failure; /* of a launch after the first verdict, which stands */
+} sc_rounds;
+
+/* Carries out a round's request, and fills in the rest. */
+typedef sc_status (*sc_round_runner)(void *context, const char *command, sc_round *round, sc_error *err);
+/* Runs rounds until none is requested. The caller frees the verdict. */
+sc_status sc_run_rounds(sc_rounds *rounds, sc_round_runner run, void *context, sc_verdict **out,
+                        sc_error *err);
+
+/* What the rounds so far come to. */
+typedef struct {
+    const sc_round *unpinned;     /* the one whose verdict counts */
+    bool came_and_went;           /* it found a bug, and a closer look found none */
+    const sc_round *first_pinned; /* or NULL */
+    const sc_round *best_pinned;  /* of the fused layouts that were tried */
+    double runner_up;             /* the error of the next best, or NaN */
+    unsigned causes;              /* of the loss gap, as SC_PIN_*; none if there is no gap to share out */
+} sc_results;
+
+/* These two are pure. */
+sc_results sc_results_of(const sc_rounds *rounds);
+sc_request sc_next_request(const sc_rounds *rounds);
+/* Whether a pinned rerun's bug may only be that its weights were pinned in the wrong layout. */
+bool sc_layout_may_be_wrong(const sc_verdict *rerun);
+static inline bool sc_pins_need_the_reference(const sc_follow_up *asks, const sc_pinning *pins) {
+    return asks->dropout_off || asks->unseeded || pins->source_padding;
+}
+/* Takes the verdicts that count out of their rounds, and makes them one. */
+sc_verdict *sc_conclude(sc_rounds *rounds);
+
+#endif
