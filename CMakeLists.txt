@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.16)
 project(shardcheck VERSION 0.1.0 LANGUAGES C)
 
 option(SHARDCHECK_TESTS "Build the C tests and the benchmarks" ON)
+option(SHARDCHECK_LAB "Build the `train` and `experiments` commands" ON)
 option(SHARDCHECK_WERROR "Treat warnings as errors" OFF)
 set(SHARDCHECK_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -33,6 +34,12 @@ link_libraries(Threads::Threads m ${CMAKE_DL_LIBS})
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(REMOVE_ITEM library_sources ${cli_sources})
+if(NOT SHARDCHECK_LAB)
+  file(GLOB_RECURSE lab_sources src/lab/*.c src/cli/train.c src/cli/experiments.c)
+  list(REMOVE_ITEM library_sources ${lab_sources})
+  list(REMOVE_ITEM cli_sources ${lab_sources})
+  set_source_files_properties(src/cli/main.c PROPERTIES COMPILE_DEFINITIONS SC_WITHOUT_LAB)
+endif()
 
 # The library carries the Python code, so that a recorded program's environment needs nothing installed.
 file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS python/shardcheck/*.py)
@@ -59,7 +66,7 @@ add_dependencies(shardcheck shardcheck_shared)
 
 include(cmake/install.cmake)
 
-if(SHARDCHECK_TESTS)
+if(SHARDCHECK_TESTS AND SHARDCHECK_LAB) # the tests make their traces with the engine
   enable_testing()
   find_library(CMOCKA cmocka)
   find_path(CMOCKA_HEADERS cmocka.h)

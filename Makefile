@@ -9,7 +9,7 @@ TOOLS = $(abspath $(VENV))/bin
 IN_VENV = PATH="$(CURDIR)/build:$(TOOLS):$$PATH"
 C_FILES = $(shell find include src tests bench examples -name '*.[ch]' | sort)
 
-.PHONY: all configure install test test-c test-python demo example lint format sanitize clean
+.PHONY: all configure install test test-c test-python demo example lint format sanitize without-lab clean
 
 all: configure
 	cmake --build build -j $(JOBS) --target shardcheck
@@ -61,5 +61,11 @@ sanitize:
 	cmake --build build-tsan -j $(JOBS) --target $(THREADED_TESTS)
 	for test in $(THREADED_TESTS); do build-tsan/$$test || exit 1; done
 
+# The core must not need the laboratory. Unoptimised, since only the link is in question.
+without-lab:
+	cmake -S . -B build-core -DSHARDCHECK_LAB=OFF -DCMAKE_BUILD_TYPE=None $(CMAKE_FLAGS)
+	cmake --build build-core -j $(JOBS) --target shardcheck
+	build-core/shardcheck compare tests/golden/format2 tests/golden/format2/test
+
 clean:
-	rm -rf build build-asan build-tsan
+	rm -rf build build-core build-asan build-tsan

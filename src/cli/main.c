@@ -5,18 +5,13 @@
 
 enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
 
-/* One row a command: X(name) stands for `const sc_command sc_name_command`, in the file of that name. */
-#define COMMANDS(X)                                                                                          \
-    X(check)                                                                                                 \
-    X(record)                                                                                                \
-    X(compare)                                                                                               \
-    X(show)                                                                                                  \
-    X(logs)                                                                                                  \
-    X(train)                                                                                                 \
-    X(experiments)                                                                                           \
-    X(completion)                                                                                            \
-    X(man)                                                                                                   \
-    /* end of the commands */
+/* X(name) stands for `const sc_command sc_name_command`, in the file of that name. */
+#ifdef SC_WITHOUT_LAB
+#define LAB_COMMANDS(X)
+#else
+#define LAB_COMMANDS(X) X(train) X(experiments)
+#endif
+#define COMMANDS(X) X(check) X(record) X(compare) X(show) X(logs) LAB_COMMANDS(X) X(completion) X(man)
 
 #define DECLARE(name) extern const sc_command sc_##name##_command;
 #define ADDRESS(name) &sc_##name##_command,
