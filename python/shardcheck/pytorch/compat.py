@@ -1,6 +1,7 @@
 """Every private name of PyTorch that the capture uses, and what differs between its releases."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
@@ -70,6 +71,12 @@ def in_backward() -> bool:
 def in_function_forward() -> bool:
     """An `autograd.Function` runs its forward with both kinds of gradient off; `no_grad` leaves one on."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def may_take_scalar(node: Any) -> bool:
+    """Whether one of the node's inputs has a single element. PyTorch 2.2 does not say."""
+    edges = [(getattr(earlier, "_input_metadata", None), at) for earlier, at in node.next_functions if earlier]
+    return len(edges) > 1 and any(inputs is None or math.prod(inputs[at].shape) == 1 for inputs, at in edges)
 
 
 def running_sequence_number() -> int:

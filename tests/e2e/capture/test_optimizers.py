@@ -225,18 +225,23 @@ def test_starting_values_that_do_not_last_make_the_record_unsure(bench):
     assert [line["stir"] for line in bench.record(source, "--steer").find(event="unsure")] == [True]
 
 
-def test_a_loss_that_is_injected_in_backward_is_scaled_too(bench):
-    source = """
+@pytest.mark.parametrize(
+    "injected", ["torch.ones(())", "gradient.new_ones(())", "torch.ones((), device=gradient.device).to(gradient)"]
+)
+def test_a_loss_that_is_injected_in_backward_is_scaled_too_and_a_scalar_weight_only_once(bench, injected):
+    source = f"""
         class Attach(torch.autograd.Function):
-            forward = staticmethod(lambda context, x, loss: x.clone())
-            backward = staticmethod(lambda context, gradient: (gradient, torch.ones(())))
+            forward = staticmethod(lambda context, x, loss, shift: x + shift)
+            backward = staticmethod(lambda context, gradient: (gradient, {injected}, gradient.flatten().sum()))
 
         model = network()
-        model[1].register_forward_hook(lambda block, args, out: Attach.apply(out, out.square().mean()))
+        model[1].shift = nn.Parameter(torch.tensor(0.5))
+        model[1].register_forward_hook(lambda block, args, out: Attach.apply(out, out.square().mean(), block.shift))
         train(model)
     """
     watched, steered = bench.record(source), bench.record(source, "--steer", "--no-thorough")
-    wanted = {"phase": "grad", "parameter": "1.up.weight", "step": 1}
     factor = steered.find(event="step")[0]["loss_factor"]
     assert factor < 1
-    assert_close(steered.tensor(**wanted) / factor, watched.tensor(**wanted))
+    for parameter in ("1.up.weight", "1.shift"):
+        wanted = {"phase": "grad", "parameter": parameter, "step": 1}
+        assert_close(steered.tensor(**wanted) / factor, watched.tensor(**wanted))

@@ -1,18 +1,19 @@
 """Scales the loss of a steered run, so that its clip stays idle and its twin rounds differently."""
 
+import contextlib
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import patches
+from .. import compat, patches
 from ..compat import Function
 from ..model import masters
 from ..observe.base import Context, Intervention
 from ..observe.progress import Backward, Update
 from ..record import CODES
-from ..tensors import local
+from ..tensors import local, walk
 
 
 def odd_part(factor: float) -> float:
@@ -20,7 +21,22 @@ def odd_part(factor: float) -> float:
     return float(factor / 2.0 ** math.ceil(math.log2(factor)))
 
 
-def _is_injected(gradient: Any, passed: Tensor) -> bool:
+class _Derived(torch.overrides.TorchFunctionMode):
+    """Follows the tensors that are computed from a gradient's values, and not just from its shape or type."""
+
+    def __init__(self, gradient: Tensor) -> None:
+        self.tensors = {id(gradient): gradient}
+
+    def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        if not (patches.in_compiled_code() or name.startswith("new_") or name.endswith("_like")):
+            read = args[:1] if name in ("to", "type_as") else (args, kwargs)
+            if any(id(tensor) in self.tensors for _, tensor in walk(read)):
+                self.tensors |= {id(tensor): tensor for _, tensor in walk(result)}
+        return result
+
+
+def _is_constant(gradient: Any, passed: Tensor) -> bool:
     if not isinstance(gradient, Tensor) or gradient.numel() in (0, passed.numel()):
         return False
     values = local(gradient).reshape(-1)
@@ -55,12 +71,17 @@ class LossFactor(Intervention):
     def _function_backward(self, original: Function, node: Any, *received: Any) -> Any:
         """A router's balance loss is often attached by a function that passes an activation through, and in its
         backward gives that loss a constant gradient. This does not come from the loss, so it would miss our factor."""
-        sent = original(node, *received)
-        if self.factor == 1 or len(received) != 1 or not isinstance(sent, tuple):
+        if self.factor == 1 or len(received) != 1:
+            return original(node, *received)
+        derived = _Derived(received[0])  # any gradient of one element looks constant, so its source must decide
+        with derived if compat.may_take_scalar(node) else contextlib.nullcontext():
+            sent = original(node, *received)
+        if not isinstance(sent, tuple) or not any(gradient is received[0] for gradient in sent):
             return sent
-        if not any(gradient is received[0] for gradient in sent):
-            return sent
-        return tuple(gradient * self.factor if _is_injected(gradient, received[0]) else gradient for gradient in sent)
+        injected = (id(gradient) not in derived.tensors and _is_constant(gradient, received[0]) for gradient in sent)
+        return tuple(
+            gradient * self.factor if scale else gradient for gradient, scale in zip(sent, injected, strict=True)
+        )
 
     def clip_bound(self, bound: float) -> float:
         """A twin's gradients carry an odd factor. Unless the bound does too, the clip's effect would pass as noise."""
