@@ -60,6 +60,24 @@ def test_a_twin_crosses_a_kink_that_rounding_could(bench, in_place):
     assert (before, after) == ([True, True, False], [False, True, True])
 
 
+def test_a_compiled_function_draws_the_same_mask_in_a_twin_whose_modules_run_eagerly(bench):
+    source = """
+        def other_stream(graph, inputs):  # as Inductor has
+            return lambda *args: (torch.rand(1), graph(*args))[1]
+
+        class Drop(nn.Module):
+            def forward(self, x):
+                return drop(x)
+
+        drop = torch.compile(lambda x: F.dropout(x, 0.5), backend=other_stream)
+        first, *rest = network()
+        train(nn.Sequential(torch.compile(nn.Sequential(first), backend="eager"), Drop(), *rest), steps=1)
+    """
+    before, after = (record.tensor(phase="forward", module="1", role="out") for record in twin_of(bench, source))
+    assert torch.equal(before == 0, after == 0)
+    assert not torch.equal(before, after)
+
+
 ROUTER = """
     from torch.utils.checkpoint import checkpoint
 

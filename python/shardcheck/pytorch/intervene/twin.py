@@ -22,7 +22,7 @@ KINK_UNITS = 32  # of roundoff, times the tensor's root mean square
 FINE = (torch.float32, torch.float64)
 
 _nudged_in: WeakKeyDictionary[Pass, torch.dtype] = WeakKeyDictionary()
-_eager = contextlib.ExitStack()
+_eager: list[contextlib.ExitStack] = []  # holds the switch, once something has needed it
 
 
 def _awaits_nudge(current: Pass | None) -> bool:
@@ -76,23 +76,39 @@ class Twin(Intervention):
         return flipped
 
 
+def _force_eager() -> None:
+    if not _eager:
+        _eager.append(contextlib.ExitStack())
+        _eager[0].enter_context(compat.force_eager())
+
+
+def _with_compiler(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if not _eager:
+        return function(*args, **kwargs)
+    try:
+        _eager.pop().close()
+        return function(*args, **kwargs)
+    finally:
+        _force_eager()
+
+
 def _compile(original: Function, model: Any = None, **options: Any) -> Any:
     """A twin runs eagerly, to reach the first activation. But a function that hides none stays compiled: run eagerly,
     it would draw other random numbers."""
     if model is None:
         return functools.partial(_compile, original, **options)
-    if compat.is_compiling():
+    if patches.in_compiled_code():
         return original(model, **options)
     if not inspect.isfunction(model):
-        _eager.enter_context(compat.force_eager())
+        _force_eager()
         return original(model, **options)
-    result = compile_watched(original, model, **options)
+    result = _with_compiler(compile_watched, original, model, **options)
 
     @functools.wraps(model)
     def function(*args: Any, **kwargs: Any) -> Any:
         if patches.in_compiled_code():
             return result(*args, **kwargs)
         hides = _awaits_nudge(stack.frames[-1].owner) if stack.frames else reached_models(model, args, kwargs)
-        return (model if hides else result)(*args, **kwargs)
+        return model(*args, **kwargs) if hides else _with_compiler(result, *args, **kwargs)
 
     return function
