@@ -15,7 +15,7 @@ const char *sc_element_wise_family(const sc_optimizer_group *group);
 bool sc_same_kernel(const sc_optimizer_group *a, const sc_optimizer_group *b);
 /* Whether an optimizer's key is part of its mathematics, not a choice of kernel or a counter. */
 bool sc_is_optimizer_setting(const sc_json *setting);
-/* A module's setting that stands for a buffer, as the sum of its absolute values. */
+/* A module's setting that stands for a buffer. */
 static inline bool sc_is_buffer(const sc_json *setting) { return sc_starts_with(setting->key, "buffer "); }
 bool sc_settings_equal(const sc_json *a, const sc_json *b);
 /* "`eps` is 1e-06 in the test and 1e-08 in the reference" */

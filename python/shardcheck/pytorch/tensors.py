@@ -75,10 +75,10 @@ def first_floating(value: Any) -> Tensor | None:
     return next((t for _, t in walk(value) if t.is_floating_point() and has_values(t)), None)
 
 
-def sample(tensor: Tensor) -> Tensor:
+def sample(tensor: Tensor, size: int = SAMPLE_SIZE) -> Tensor:
     """A few values from all over the tensor, left on its device."""
     values = local(tensor).reshape(-1)
-    return values[:: max(1, len(values) // SAMPLE_SIZE) | 1].clone()
+    return values[:: max(1, len(values) // size) | 1].clone()
 
 
 def same(a: Tensor | None, b: Tensor | None) -> bool:

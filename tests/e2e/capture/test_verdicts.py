@@ -65,3 +65,16 @@ def test_settings_are_pinned_behind_a_difference(bench):
     )
     verdict = bench.check(ref, test)
     assert (verdict["verdict"], verdict["after_alignment"]["verdict"]) == ("setup", "rounding"), verdict
+
+
+@pytest.mark.parametrize("values", ["torch.linspace(0.5, 1.5, 16)", "torch.arange(16)"])
+def test_a_buffer_in_another_order_is_named(bench, values):
+    source = """
+        model = network()
+        model[1].register_buffer("table", {})
+        model[1].register_forward_hook(lambda block, args, out: out * block.table)
+        train(model)
+    """
+    verdict = bench.check(source.format(values), source.format(f"{values}.flip(0)"), "--no-pin", ranks=1)
+    assert verdict["verdict"] == "setup", verdict["summary"]
+    assert [finding["what"] for finding in verdict["findings"]] == ["its `table[16]` has other values"]

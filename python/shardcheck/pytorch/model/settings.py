@@ -4,9 +4,11 @@ import math
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import compat
+from ..tensors import has_values, sample
 
 # Real numbers in torch.nn's own classes, which people also write as integers.
 REAL_NUMBERS = re.compile(r"p|eps|momentum|negative_slope|alpha|beta|threshold|(min|max)_val|dropout|lambd|max_norm")
@@ -16,6 +18,9 @@ CHOICE_NAMES = re.compile(r"approximate|nonlinearity|padding_mode|(.*_)?act(ivat
 CHOICES = re.compile(
     r"none|tanh|sigmoid|zeros|reflect|replicate|circular|swish|mish|(\w+_)?(re|ge|si|e|se|swig|geg|reg)lu\d?(_\w+)?"
 )
+STATISTICS = re.compile(r"running_|num_batches_tracked")  # buffers that training does not read
+PATTERN_SUMS, PATTERN_VALUES = 8, 1 << 20
+_MULTIPLIER, _PRIME = 40503, 65521
 
 
 def _is_choice(name: str, value: Any) -> bool:
@@ -34,11 +39,22 @@ def of_module(module: nn.Module) -> dict[str, Any]:
         elif _is_choice(name, value) or (builtin and name in SHAPE_FREE and isinstance(value, int)):
             found[name] = value
     for name, buffer in compat.own_buffers(module).items():
-        # With its shape in the key, a shard of a buffer is compared with nothing.
-        if type(buffer) is Tensor and buffer.is_floating_point() and not buffer.is_meta and "running_" not in name:
-            size = float(buffer.detach().cpu().double().nan_to_num(0, 0, 0).abs().sum())
-            found[f"buffer {name}{list(buffer.shape)}"] = size
+        if type(buffer) is Tensor and has_values(buffer) and not STATISTICS.search(name):
+            # With its shape in the key, a shard of a buffer is compared with nothing.
+            found |= _of_buffer(f"buffer {name}{list(buffer.shape)}", buffer.detach())
     return found
+
+
+def _of_buffer(key: str, buffer: Tensor) -> dict[str, Any]:
+    """Sums with scattered weights, which change with the values' signs and order. Integers must agree exactly."""
+    values = sample(buffer, PATTERN_VALUES).cpu()
+    places = torch.arange(1, len(values) + 1, device="cpu")
+    weights = places * places * _MULTIPLIER % _PRIME * 2 - _PRIME
+    if not buffer.is_floating_point():
+        return {key: str(int((values.long() * weights).sum()))}
+    terms = values.double().nan_to_num(0, 0, 0) * weights / _PRIME
+    pattern = [float(terms[first::PATTERN_SUMS].sum()) for first in range(PATTERN_SUMS)]
+    return {key: float(buffer.cpu().double().nan_to_num(0, 0, 0).abs().sum()), f"{key} pattern": pattern}
 
 
 def _plain(value: Any) -> Any:
