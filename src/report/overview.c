@@ -126,8 +126,8 @@ void sc_overview_text(sc_text *out, const sc_trace *trace, bool tensors) {
     if (trace->world > MOST_RANKS)
         line(out, "", sc_format(arena, "and %d more ranks; `--json` lists them", trace->world - MOST_RANKS));
     SC_EACH (const char *, note, &trace->notes) line(out, "note", *note);
-    SC_EACH (const char *, doubt, &trace->doubts) line(out, "unsure", *doubt);
-    SC_EACH (const char *, doubt, &trace->stir_doubts) line(out, "unsure", *doubt);
+    SC_EACH (const sc_doubt, doubt, &trace->doubts) line(out, "unsure", doubt->text);
+    SC_EACH (const sc_doubt, doubt, &trace->stir_doubts) line(out, "unsure", doubt->text);
     if (!tensors) return;
     sc_text_add(out, "\nrank step  phase         type name and shape\n");
     for (int rank = 0; rank < trace->world; rank++) each_entry(out, &trace->ranks[rank], entry_text);
@@ -202,8 +202,8 @@ void sc_overview_json(sc_text *out, const sc_trace *trace, bool tensors) {
     sc_json_put_integer(out, "twin", trace->twin);
     sc_json_open(out, "notes", '[');
     SC_EACH (const char *, note, &trace->notes) sc_json_put_string(out, NULL, *note);
-    SC_EACH (const char *, doubt, &trace->doubts) sc_json_put_string(out, NULL, *doubt);
-    SC_EACH (const char *, doubt, &trace->stir_doubts) sc_json_put_string(out, NULL, *doubt);
+    SC_EACH (const sc_doubt, doubt, &trace->doubts) sc_json_put_string(out, NULL, doubt->text);
+    SC_EACH (const sc_doubt, doubt, &trace->stir_doubts) sc_json_put_string(out, NULL, doubt->text);
     sc_json_close(out, ']');
     sc_json_open(out, "ranks", '[');
     for (int rank = 0; rank < trace->world; rank++) rank_json(out, trace, &trace->ranks[rank], tensors);

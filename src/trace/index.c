@@ -329,15 +329,15 @@ void sc_index_remember(sc_arena *arena, sc_strings *list, const char *remark) {
     if (list->count < 20) SC_PUSH(arena, list, sc_strdup(arena, remark));
 }
 
-static const char *remember(const reader *r, sc_strings *list) {
-    sc_index_remember(r->arena, list, sc_json_string(field(r, "text"), ""));
+static const char *on_note(const reader *r) {
+    sc_index_remember(r->arena, &r->trace->notes, sc_json_string(field(r, "text"), ""));
     return NULL;
 }
 
-static const char *on_note(const reader *r) { return remember(r, &r->trace->notes); }
-
 static const char *on_unsure(const reader *r) {
-    return remember(r, flag(r, "stir") ? &r->trace->stir_doubts : &r->trace->doubts);
+    sc_doubts_add(r->arena, flag(r, "stir") ? &r->trace->stir_doubts : &r->trace->doubts,
+                  sc_doubt_of(r->arena, r->line, r->step_number));
+    return NULL;
 }
 
 static const struct {

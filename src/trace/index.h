@@ -10,7 +10,7 @@ bool sc_index_keeps(const sc_json *line);
 const char *sc_index_apply(sc_arena *arena, sc_trace *trace, sc_record *record, const sc_json *line);
 /* Points an entry at its data. False if that lies outside the files. */
 bool sc_index_resolve(sc_entry *entry, const sc_step_files *files);
-/* Adds a note or a doubt, unless the list has it or is full. */
+/* Adds a note, unless the list has it or is full. */
 void sc_index_remember(sc_arena *arena, sc_strings *list, const char *remark);
 
 uint64_t sc_index_hash(const sc_json *hexadecimal);

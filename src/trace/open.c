@@ -255,8 +255,8 @@ static void merge_share(sc_arena *arena, sc_trace *trace, const sc_trace *part) 
     trace->random_forward |= part->random_forward;
     trace->replayed += part->replayed;
     SC_EACH (const char *, text, &part->notes) sc_index_remember(arena, &trace->notes, *text);
-    SC_EACH (const char *, text, &part->doubts) sc_index_remember(arena, &trace->doubts, *text);
-    SC_EACH (const char *, text, &part->stir_doubts) sc_index_remember(arena, &trace->stir_doubts, *text);
+    SC_EACH (const sc_doubt, doubt, &part->doubts) sc_doubts_add(arena, &trace->doubts, *doubt);
+    SC_EACH (const sc_doubt, doubt, &part->stir_doubts) sc_doubts_add(arena, &trace->stir_doubts, *doubt);
 }
 
 static sc_status open_other_ranks(sc_arena *arena, sc_trace *trace, sc_error *err) {

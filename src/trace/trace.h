@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "tensor/tensor.h"
+#include "trace/doubts.h"
 
 enum { SC_TRACE_FORMAT = 2, SC_MAX_RANKS = 1 << 16, SC_MAX_STEPS = 1000, SC_MAX_INDEX_LINE = 16 << 20 };
 
@@ -130,7 +131,8 @@ typedef struct {
     sc_record *ranks;
     double replayed;     /* top-k choices that were replaced with the reference's, over all ranks */
     bool random_forward; /* some random numbers were drawn before a forward ended */
-    sc_strings notes, doubts, stir_doubts;
+    sc_strings notes;
+    sc_doubts doubts, stir_doubts;
 } sc_trace;
 
 /* Reads the indexes and maps the tensors. Fails, with the remedy, unless every rank's record is whole. */

@@ -38,7 +38,7 @@ class Record:
         self.when_over: Callable[[], None] = lambda: None
         self.step = 1
         self.stepped = False  # an optimizer has run, so the next pass or backward ends the step
-        self._said: set[bytes] = set()
+        self._said: set[str] = set()
         self._sketched: dict[int, bool] = {}  # by module, for this step
 
     def open(self, rank: int, world: int) -> None:
@@ -55,14 +55,17 @@ class Record:
         self.call("event", encode({"event": event, **fields}))
 
     def note(self, text: str) -> None:
-        self._say_once("note", {"text": text})
+        self._say_once("note", text, {"text": text})
 
-    def unsure(self, text: str, stir: bool = False) -> None:
-        self._say_once("unsure", {"text": text, "stir": stir or None})
+    def doubt(
+        self, cause: str, parameters: list[int] | None = None, name: str | None = None, stir: bool = False
+    ) -> None:
+        """State a fact that may excuse a failure, when it first holds. src/trace/doubts.c says which failures."""
+        self._say_once("unsure", cause, {"cause": cause, "parameters": parameters, "name": name, "stir": stir or None})
 
-    def _say_once(self, event: str, fields: Fields) -> None:
-        if self.is_open and encode(fields) not in self._said:
-            self._said.add(encode(fields))
+    def _say_once(self, event: str, key: str, fields: Fields) -> None:
+        if self.is_open and key not in self._said:
+            self._said.add(key)
             self.event(event, fields)
 
     def sketches(self, module: int = -1) -> bool:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.e2e.capture.conftest import Record
+
 PLAIN = "train(network())"
 HEALTHY = {
     "no root": """
@@ -78,3 +80,33 @@ def test_a_buffer_in_another_order_is_named(bench, values):
     verdict = bench.check(source.format(values), source.format(f"{values}.flip(0)"), "--no-pin", ranks=1)
     assert verdict["verdict"] == "setup", verdict["summary"]
     assert [finding["what"] for finding in verdict["findings"]] == ["its `table[16]` has other values"]
+
+
+# A hand-written loss gives `backward` its gradient, so shardcheck cannot scale it.
+NO_LOSS = """
+    model = network()
+    {fault}
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    for step, (x, y) in enumerate(batches(), 1):
+        logits = model(x)
+        if step == {step}:
+            logits.backward((logits.detach().softmax(-1) - F.one_hot(y, 33)) / y.numel())
+        else:
+            loss_of(logits, y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+WRONG_FORWARD = "model[1].up.register_forward_hook(lambda module, args, out: out * 1.5)"
+WRONG_GRADIENT = "model[1].up.weight.register_hook(lambda gradient: gradient * 1.5)"
+
+
+@pytest.mark.parametrize(
+    ("fault", "step", "answer"),
+    [(WRONG_GRADIENT, 1, "inconclusive"), (WRONG_GRADIENT, 2, "bug"), (WRONG_FORWARD, 1, "bug")],
+    ids=["within its reach", "an earlier step", "an earlier phase"],
+)
+def test_a_doubt_excuses_only_what_its_cause_can_change(bench, fault, step, answer):
+    verdict = bench.check(NO_LOSS.format(fault="", step=step), NO_LOSS.format(fault=fault, step=step), ranks=1)
+    assert (verdict["verdict"], verdict["findings"][0]["step"]) == (answer, 1), verdict["summary"]
+    assert ("no loss" in verdict["summary"]) == (answer == "inconclusive")
+    assert [line["cause"] for line in Record(bench.folder / "out" / "test").find(event="unsure")] == ["no_loss"]

@@ -68,5 +68,5 @@ class Adapter:
         return False
 
     def doubts(self) -> Iterable[str]:
-        """Why a difference may prove no bug. Asked after each backward."""
+        """The causes in src/trace/doubts.c that hold. Asked after each backward."""
         return ()

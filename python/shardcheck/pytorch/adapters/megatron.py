@@ -17,7 +17,7 @@ MASTERS = (
     ("fp32_from_float16_groups", "float16_groups"),
     ("shard_fp32_from_float16_groups", "shard_float16_groups"),  # the distributed optimizer
 )
-# Options under which the update happens out of the capture's sight.
+# Options under which the update happens out of the capture's sight. Each is the name of a cause of doubt.
 HIDDEN_UPDATES = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
 
 
@@ -118,7 +118,5 @@ class Megatron(Adapter):
         skipped, self._skipped = self._skipped, False
         return skipped
 
-    def doubts(self) -> Iterator[str]:
-        for option in HIDDEN_UPDATES:
-            if any(getattr(optimizer.config, option, False) for optimizer in self._optimizers):
-                yield f"`--{option.replace('_', '-')}` hides the gradients and master weights; check without it"
+    def doubts(self) -> Iterable[str]:
+        return [name for name in HIDDEN_UPDATES if any(getattr(o.config, name, False) for o in self._optimizers)]

@@ -25,4 +25,4 @@ class TransformerEngine(Adapter):
 
     def doubts(self) -> Iterator[str]:
         if any(vars(layer).get("fp8") for layer in self._layers.values()):  # each forward sets it
-            yield "FP8 and FP4 scales follow the shards, and no twin measures that; check the layout in bf16"
+            yield "scaled_formats"

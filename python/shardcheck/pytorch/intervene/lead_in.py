@@ -48,10 +48,7 @@ class LeadIn(Intervention):
         for module, name, before in self._buffers:  # a router's bias, say, gathers the rounding of every step
             now = compat.own_buffers(module).get(name)
             if now is not None and has_values(now) and fingerprint(now) != before:
-                name = f"{naming.class_name(module)}.{name}"
-                self.record.unsure(
-                    f"the buffer `{name}` changed before the recorded steps, so it may differ between the runs"
-                )
+                self.record.doubt("buffer_drifted", name=f"{naming.class_name(module)}.{name}")
                 return
 
 

@@ -62,11 +62,11 @@ class LossFactor(Intervention):
             seed = backward.seeds[index]
             backward.seeds[index] = (torch.ones_like(backward.roots[index]) if seed is None else seed) * factor
         if not progress.accumulation.has_loss and self.record.world == 1:
-            self.record.unsure("`backward` was given a gradient and no loss, so the loss could not be scaled")
+            self.record.doubt("no_loss")
 
     def before_update(self, update: Update) -> None:
         if self.progress.accumulation.before_optimizer:
-            self.record.unsure("the optimizer was made after `backward`, too late to scale the loss")
+            self.record.doubt("late_optimizer")
 
     def _function_backward(self, original: Function, node: Any, *received: Any) -> Any:
         """A router's balance loss is often attached by a function that passes an activation through, and in its

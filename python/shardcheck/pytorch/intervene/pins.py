@@ -39,7 +39,7 @@ class PinnedSettings(Intervention):
             for tensor in group["params"]:
                 pins = [self.record.pinned("parameter", run.parameter.id) for run in self.masters.runs(tensor)]
                 if any(pin != pins[0] for pin in pins):
-                    self.record.unsure("a flat shard holds parameters whose optimizer settings differ in the reference")
+                    self.record.doubt("mixed_shard", [run.parameter.id for run in self.masters.runs(tensor)])
                 pin = {name: value for name, value in (pins[0] if pins else {}).items() if name in group}
                 pin = {name: tuple(value) if isinstance(value, list) else value for name, value in pin.items()}
                 split.setdefault((index, repr(pin)), group | pin | {"params": []})["params"].append(tensor)

@@ -62,5 +62,4 @@ class StartingWeights(Intervention):
         for node, leaf in _leaf_readers(backward.roots):
             parameter = self.structure.parameter(leaf)
             if parameter and parameter.stirred and compat.sequence_number(node) < parameter.stirred_at:
-                text = "the program read its starting weights before shardcheck had changed them"
-                self.record.unsure(text, stir=not self.record.plan.pins)
+                self.record.doubt("start_read_early", [parameter.id], stir=not self.record.plan.pins)

@@ -10,7 +10,6 @@ from .structure import Parameter, Structure
 
 SAME_DIRECTION = 0.9999
 CLEARLY_CLOSER = 0.25  # in cosine: a rank's own gradient is only a part of the reduced one
-DOUBT = "the optimizer's copies of parameters with equal starting values could not be told apart"
 
 
 class Lookalikes:
@@ -41,13 +40,13 @@ class Lookalikes:
             if cosines[best] > SAME_DIRECTION > cosines[run.parameter]:
                 run.parameter = best
             elif cosines[best] > cosines[run.parameter] + CLEARLY_CLOSER:
-                self.record.unsure(DOUBT)
+                self.record.doubt("lookalikes", [run.parameter.id, best.id])
 
     def check_update(self, parameter: Parameter) -> None:
         """After the first update: a parameter has the values of the copy that really stands for it."""
         self._gradients.clear()
         if not all(run.agrees(local(tensor)) for tensor, run in self.guesses if run.parameter is parameter):
-            self.record.unsure(DOUBT)
+            self.record.doubt("lookalikes", [parameter.id])
 
 
 def _cosine(a: Tensor, b: Tensor) -> float:

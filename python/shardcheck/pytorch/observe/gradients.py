@@ -70,8 +70,8 @@ class Gradients(Component):
         else:
             self.progress.accumulation.norms |= {key: _norm(gradient) for key, gradient in gradients.items()}
         self.clipping.read_adapters()
-        for doubt in (doubt for adapter in self.adapters for doubt in adapter.doubts()):
-            self.record.unsure(doubt)
+        for cause in (cause for adapter in self.adapters for cause in adapter.doubts()):
+            self.record.doubt(cause)
         self.by_hand.keep_gradients(final=False)
 
     def check_cleared(self) -> None:

@@ -53,7 +53,7 @@ class Updates(Component):
             return original(optimizer, *args, **kwargs)
         if self.progress.update is not None:
             if self.progress.update.optimizer is not optimizer:
-                self.record.unsure("one optimizer's step ran inside another's")
+                self.record.doubt("nested_step")
             return original(optimizer, *args, **kwargs)
         closure = argument(args, kwargs, 0, "closure")
         skipped = self.steps.skips_pass() if callable(closure) else self.steps.skipping  # it holds passes
@@ -79,7 +79,7 @@ class Updates(Component):
     @guarded
     def _before(self, update: Update) -> None:
         if update.begun:
-            self.record.unsure("the optimizer evaluates its closure more than once in a step")
+            self.record.doubt("closure_repeated")
             return
         update.begun = True
         if self.record.closing:
@@ -101,9 +101,7 @@ class Updates(Component):
             by_type.setdefault(tensor.dtype, []).extend(run.parameter.id for run in runs)
             for parameter in (run.parameter for run in runs if run.parameter in self.masters.free):
                 if gradient is not None and parameter not in self.progress.accumulation.norms:
-                    self.record.unsure(
-                        "the optimizer updates a tensor that could not be traced to the model's parameters"
-                    )
+                    self.record.doubt("untraced_tensor", [parameter.id])
             if gradient is not None and has_values(gradient):
                 self._record_gradient(tensor, gradient, runs, scale)
                 for intervention in self.interventions:
@@ -134,7 +132,7 @@ class Updates(Component):
     @guarded
     def _after(self, update: Update) -> None:
         if not update.begun:
-            self.record.unsure("the optimizer never called its closure, so its gradients were not seen")
+            self.record.doubt("closure_unused")
         if self._draws is None:
             return
         reduces = compat.count_collectives() != self._collectives

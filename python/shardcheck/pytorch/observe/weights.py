@@ -80,8 +80,7 @@ class Weights(Component):
     def _check_lasted(self, parameter: Parameter) -> None:
         now = fingerprint(parameter.values)
         if parameter.stirred and now != parameter.fingerprint:
-            text = "the program overwrote the starting weights that shardcheck gave it"
-            self.record.unsure(text, stir=not self.record.plan.pins)
+            self.record.doubt("start_overwritten", [parameter.id], stir=not self.record.plan.pins)
         parameter.fingerprint = now
 
 

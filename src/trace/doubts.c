@@ -1,0 +1,59 @@
+#include "trace/doubts.h"
+
+#include "base/text.h"
+
+enum { MOST_DOUBTS = 20 };
+
+/* A cause acts from the run's start unless `when_seen`: most are noticed only after they have acted. None is
+ * narrowed to its parameters, since one wrong weight or gradient reaches all others through the clip or the
+ * next forward. */
+static const struct {
+    const char *cause, *text;
+    bool when_seen;
+    sc_onset onset;
+} causes[] = {
+    {"start_overwritten", "the program overwrote the starting weights that shardcheck gave it"},
+    {"start_read_early", "the program read its starting weights before shardcheck had changed them"},
+    {"buffer_drifted", "changed before the recorded steps, so it may differ between the runs"},
+    {"lookalikes", "the optimizer's copies of parameters with equal starting values could not be told apart"},
+    {"untraced_tensor", "the optimizer updates a tensor that could not be traced to the model's parameters"},
+    {"late_optimizer", "the optimizer was made after `backward`, too late to scale the loss"},
+    {"nested_step", "one optimizer's step ran inside another's"},
+    {"closure_unused", "the optimizer never called its closure, so its gradients were not seen"},
+    {"use_precision_aware_optimizer",
+     "`--use-precision-aware-optimizer` hides the gradients and master weights; check without it"},
+    {"optimizer_cpu_offload",
+     "`--optimizer-cpu-offload` hides the gradients and master weights; check without it"},
+    {"scaled_formats",
+     "FP8 and FP4 scales follow the shards, and no twin measures that; check the layout in bf16"},
+    /* The first evaluation has read the weights, so earlier steps are whole. */
+    {"closure_repeated", "the optimizer evaluates its closure more than once in a step", true},
+    /* Our factor enters at `backward`, after the forward has been recorded. */
+    {"no_loss", "`backward` was given a gradient and no loss, so the loss could not be scaled", true,
+     SC_ACTS_FROM_LOSS},
+    /* Only the optimizer reads these settings, and it gets its gradients as they are. */
+    {"mixed_shard", "a flat shard holds parameters whose optimizer settings differ in the reference", true,
+     SC_ACTS_FROM_UPDATE},
+};
+
+sc_doubt sc_doubt_of(sc_arena *arena, const sc_json *event, int step) {
+    const char *cause = sc_json_string(sc_json_get(event, "cause"), ""),
+               *buffer = sc_json_string(sc_json_get(event, "name"), NULL);
+    for (size_t i = 0; i < SC_COUNT(causes); i++)
+        if (sc_equal(causes[i].cause, cause))
+            return (sc_doubt){buffer ? sc_format(arena, "the buffer `%s` %s", buffer, causes[i].text)
+                                     : causes[i].text,
+                              causes[i].when_seen ? step : 1, causes[i].onset};
+    return (sc_doubt){sc_json_string(sc_json_get(event, "text"), cause), 1, SC_ACTS_ANYWHERE};
+}
+
+void sc_doubts_add(sc_arena *arena, sc_doubts *list, sc_doubt doubt) {
+    SC_EACH (sc_doubt, known, list)
+        if (sc_equal(known->text, doubt.text) || known - list->items == MOST_DOUBTS - 1) {
+            known->step = SC_MIN(known->step, doubt.step);
+            known->onset = SC_MIN(known->onset, doubt.onset);
+            return;
+        }
+    doubt.text = sc_strdup(arena, doubt.text);
+    SC_PUSH(arena, list, doubt);
+}
