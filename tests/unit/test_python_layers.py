@@ -31,6 +31,7 @@ SIGNALS = {"inject.peers", "inject.signs"}
 OTHERS_PRIVATE = {
     "pytorch.adapters.megatron": {"_GLOBAL_ARGS", "_BaseDataParallel"},
     "pytorch.adapters.zero": {"_config", "_partition_all_parameters"},
+    "pytorch.intervene.loss_factor": {"_like"},  # the end of `zeros_like` and its kin
     "pytorch.observe.batches": {"_getframe"},
     "pytorch.patches": {"_exit"},
 }

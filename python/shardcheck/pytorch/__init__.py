@@ -17,12 +17,11 @@ from .model.masters import Masters
 from .model.structure import Structure
 from .observe.activations import Activations
 from .observe.backward import Backwards
-from .observe.base import Context
 from .observe.batches import Batches
 from .observe.by_hand import HandUpdates
 from .observe.calls import Calls
-from .observe.clipping import Clipping
 from .observe.compiled import CompiledPasses
+from .observe.context import Context
 from .observe.gradients import Gradients
 from .observe.optimizers import Updates
 from .observe.passes import Passes
@@ -55,7 +54,7 @@ def _build(plan: Plan) -> None:
 
     activations, randomness = Activations(context), Randomness(context)
     weights, by_hand = Weights(context), HandUpdates(context)
-    gradients, steps = Gradients(context, by_hand, Clipping(context)), Steps(context, weights, by_hand)
+    gradients, steps = Gradients(context, by_hand), Steps(context, weights, by_hand)
     passes = Passes(context, steps, weights, gradients, Batches(context))
     _calls = Calls(context, steps, weights, passes, activations, randomness)
     CompiledPasses(context, steps, passes, randomness)

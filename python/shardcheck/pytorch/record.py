@@ -5,8 +5,7 @@ import functools
 import glob
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,30 +16,10 @@ from ..recorder.record import Fields, Record, encode
 from . import compat, placements
 from .tensors import PLAIN, has_values, local, overwrite
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 LABELS = dict(zip(_FLOATS + _INTEGERS, binding.DTYPES, strict=True))
 CODES = {dtype: code for code, dtype in enumerate(LABELS)}
-
-
-def guarded(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R | None]:
-    """Run a method only while its object's `record` is open. A failure of ours fails the record, never the program."""
-
-    @functools.wraps(method)
-    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
-        if not self.record.is_open:
-            return None
-        try:
-            with compat.quiet():
-                return method(self, *args, **kwargs)
-        except Exception as error:
-            self.record.fail(error)
-            return None
-
-    return run
 
 
 def rank_and_world() -> tuple[int, int]:

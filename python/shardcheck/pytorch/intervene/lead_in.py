@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..model import naming
-from ..observe.base import Context, Intervention
-from ..observe.progress import Update
+from ..observe.context import Context, Intervention, Update
 from ..observe.steps import Steps
 from ..tensors import fingerprint, has_values, local
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from .. import compat, patches
 from ..compat import Function
 from ..model import masters
-from ..observe.base import Context, Intervention
-from ..observe.progress import Backward, Update
+from ..observe.context import Backward, Context, Intervention, Update
 from ..record import CODES
 from ..tensors import local, walk
 

@@ -9,9 +9,7 @@ from torch.overrides import TorchFunctionMode
 from .. import compat, patches
 from ..compat import Function
 from ..model.structure import Parameter
-from ..observe.base import Context, Intervention
-from ..observe.progress import Backward, Frame, stack
-from ..record import guarded
+from ..observe.context import Backward, Context, Frame, Intervention, guarded, stack
 from ..tensors import has_values, local, memory_of
 
 PRODUCTS = frozenset(("linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum"))

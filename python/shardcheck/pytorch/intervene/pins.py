@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from .. import compat, patches
 from ..compat import Function
 from ..model.structure import Structure
-from ..observe.base import Context, Intervention
-from ..observe.progress import Update
+from ..observe.context import Context, Intervention, Update
 from ..observe.randomness import DROPOUTS
 
 RATE_NAMES = re.compile(r"(.*_)?(p?drop(out)?|drop_?path)(_(p|prob|probability|rate|ratio))?")

@@ -6,11 +6,8 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from .. import patches
-from ..compat import Function
-from ..observe.base import Context, Intervention
-from ..observe.progress import Call, Frame, stack
-from ..patches import argument
-from ..record import guarded
+from ..observe.context import Call, Context, Frame, Intervention, guarded, stack
+from ..patches import Function, argument
 from ..tensors import local
 
 MAX_EXPERTS = 512

@@ -5,9 +5,7 @@ from torch import Tensor
 
 from .. import compat
 from ..model.masters import Run
-from ..observe.base import Context, Intervention
-from ..observe.progress import Update
-from ..record import guarded
+from ..observe.context import Context, Intervention, Update, guarded
 from ..tensors import has_values, is_distributed, local, overwrite
 from .loss_factor import odd_part
 

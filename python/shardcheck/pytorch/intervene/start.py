@@ -7,8 +7,7 @@ import torch
 
 from .. import compat
 from ..model.structure import Parameter
-from ..observe.base import Intervention
-from ..observe.progress import Backward
+from ..observe.context import Backward, Intervention
 from ..tensors import fingerprint, has_values, local, overwrite
 
 

@@ -10,12 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import compat, patches
-from ..compat import Function
-from ..observe.base import Context, Intervention
 from ..observe.compiled import compile_watched, reached_models
-from ..observe.progress import Call, Frame, Pass, stack
-from ..patches import argument, with_argument
-from ..record import guarded
+from ..observe.context import Call, Context, Frame, Intervention, Pass, guarded, stack
+from ..patches import Function, argument, with_argument
 from ..tensors import has_values, local, overwrite
 
 KINK_UNITS = 32  # of roundoff, times the tensor's root mean square

@@ -3,14 +3,18 @@
 import weakref
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..adapters.base import Part
 from ..record import TensorRecord
-from ..tensors import has_values, memory_of, same
+from ..tensors import has_values, local, memory_of, same
 from . import matching, naming
 from .structure import Node, Parameter, Structure
+
+SAME_DIRECTION = 0.9999
+CLEARLY_CLOSER = 0.25  # in cosine: a rank's own gradient is only a part of the reduced one
 
 _tracked: list[weakref.ref[Optimizer]] = []
 
@@ -52,11 +56,17 @@ class Run:
         return same(own, self.of(values).to(own.dtype))
 
 
+def _cosine(a: Tensor, b: Tensor) -> float:
+    b = b.to(a)
+    return float(torch.nan_to_num(a @ b / (a.norm() * b.norm())))
+
+
 class Masters:
     def __init__(self, record: TensorRecord, structure: Structure) -> None:
         self.record, self.adapters, self.structure = record, structure.adapters, structure
         self.mapped: dict[int, tuple[Tensor, list[Run]]] = {}  # the tensors that are no parameters themselves
-        self.guesses: list[tuple[Tensor, Run]] = []  # matched by their order alone
+        self._guesses: list[tuple[Tensor, Run]] = []  # matched by their order alone, as several parameters start alike
+        self._gradients: dict[Parameter, Tensor] = {}  # of the parameters that start like those
         self.free: list[Parameter] = []  # updated by an optimizer, and found in no model
 
     def runs(self, tensor: Tensor) -> list[Run]:
@@ -133,5 +143,36 @@ class Masters:
                     copied = memory_of(unknown[key]) != memory_of(parameter.values)
                     runs.append(Run(parameter, span.first, span.offset, span.count, copied))
                     if span.guessed:
-                        self.guesses.append((unknown[key], runs[-1]))
+                        self._guesses.append((unknown[key], runs[-1]))
             self.mapped[key] = unknown[key], runs
+
+    def keep_gradients(self) -> None:
+        """After a backward of the first step: the program may drop them before its optimizer runs."""
+        if self.record.step == 1 and self._guesses:
+            alike = [run.parameter.fingerprint for _, run in self._guesses]
+            for parameter in self.structure.parameters:
+                if parameter.fingerprint in alike and parameter.part.tensor.grad is not None:
+                    self._gradients[parameter] = parameter.part.tensor.grad
+
+    def settle_by_gradients(self) -> None:
+        """At the first step: a copy's gradient points the way that its own parameter's does."""
+        for tensor, run in self._guesses if self._gradients else ():
+            if tensor.grad is None or run.parameter not in self._gradients:
+                continue
+            given = run.of(local(tensor.grad)).double()
+            cosines = {
+                parameter: _cosine(given, local(gradient).reshape(-1)[run.first : run.first + run.count])
+                for parameter, gradient in self._gradients.items()
+                if parameter.fingerprint == run.parameter.fingerprint
+            }
+            best = max(cosines, key=cosines.__getitem__)
+            if cosines[best] > SAME_DIRECTION > cosines[run.parameter]:
+                run.parameter = best
+            elif cosines[best] > cosines[run.parameter] + CLEARLY_CLOSER:
+                self.record.doubt("lookalikes", [run.parameter.id, best.id])
+
+    def check_update(self, parameter: Parameter) -> None:
+        """After the first update: a parameter has the values of the copy that really stands for it."""
+        self._gradients.clear()
+        if not all(run.agrees(local(tensor)) for tensor, run in self._guesses if run.parameter is parameter):
+            self.record.doubt("lookalikes", [parameter.id])

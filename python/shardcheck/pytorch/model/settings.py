@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .. import compat
 from ..tensors import has_values, sample
@@ -18,6 +20,7 @@ CHOICE_NAMES = re.compile(r"approximate|nonlinearity|padding_mode|(.*_)?act(ivat
 CHOICES = re.compile(
     r"none|tanh|sigmoid|zeros|reflect|replicate|circular|swish|mish|(\w+_)?(re|ge|si|e|se|swig|geg|reg)lu\d?(_\w+)?"
 )
+NAMED_BITS = re.compile(r"([1-8])bit|fp(8)", re.IGNORECASE)
 STATISTICS = re.compile(r"running_|num_batches_tracked")  # buffers that training does not read
 PATTERN_SUMS, PATTERN_VALUES = 8, 1 << 20
 _MULTIPLIER, _PRIME = 40503, 65521
@@ -77,3 +80,25 @@ BOOKKEEPING = re.compile(
 def of_group(group: dict[str, Any]) -> dict[str, Any]:
     found = {name: _plain(value) for name, value in group.items() if not BOOKKEEPING.fullmatch(str(name))}
     return {name: value for name, value in found.items() if value is not None}
+
+
+def _stored(value: Any) -> Iterator[Tensor]:
+    """The plain tensors behind a state, which may be a DTensor of a quantised subclass."""
+    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+        for name in value.__tensor_flatten__()[0]:
+            yield from _stored(getattr(value, name))
+    elif isinstance(value, Tensor):
+        yield value
+
+
+def state_bits(optimizer: Optimizer, group: dict[str, Any]) -> int | None:
+    """The bits for each value of the group's coarsest state, if that is stored in bytes."""
+    named = NAMED_BITS.search(type(optimizer).__name__)
+    found = [int(named[1] or named[2])] if named else []
+    for weight in group["params"]:
+        for value in optimizer.state.get(weight, {}).values():
+            for stored in _stored(value):
+                if stored.element_size() == 1 and stored.dtype != torch.bool:
+                    count = next(_stored(weight)).numel()
+                    found += [bits for bits in (8, 4) if count > 1 and stored.numel() * 8 // count == bits]
+    return min(found, default=None)

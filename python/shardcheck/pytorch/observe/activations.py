@@ -9,10 +9,8 @@ from torch import Tensor
 
 from ...recorder.record import Fields
 from .. import compat, placements
-from ..record import guarded
 from ..tensors import has_values, same, sample, walk
-from .base import Component, Context
-from .progress import Call, Edge, Frame
+from .context import Call, Component, Context, Edge, Frame, guarded
 
 RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
 # The commonest line, ready made.

@@ -7,16 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import compat, patches
-from ..compat import Function
 from ..model import masters
-from ..patches import argument, with_argument
-from ..record import guarded
+from ..patches import Function, argument, with_argument
 from ..tensors import has_values, local
 from .activations import Activations
-from .base import Component, Context
 from .batches import was_received
+from .context import Backward, Component, Context, guarded, stack
 from .gradients import Gradients
-from .progress import Backward, stack
 from .randomness import Randomness
 from .steps import Steps
 from .weights import Weights

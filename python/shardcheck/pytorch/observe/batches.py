@@ -17,10 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .. import compat, patches
 from ..compat import Function
 from ..model.structure import Node
-from ..record import guarded
 from ..tensors import has_values, local, memory_of, walk
-from .base import Component, Context
-from .progress import Pass
+from .context import Component, Context, Pass, guarded
 
 NO_SETTINGS = ("reduction", "size_average", "reduce")
 MAX_FRAMES = 4

@@ -9,9 +9,8 @@ from .. import patches, placements
 from ..compat import Function
 from ..model import masters
 from ..model.structure import Parameter
-from ..record import guarded
 from ..tensors import fingerprint, has_values, local, same
-from .base import Component, Context
+from .context import Component, Context, guarded
 
 
 class HandUpdates(Component):

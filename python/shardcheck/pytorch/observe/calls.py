@@ -11,12 +11,10 @@ from .. import compat, patches
 from ..compat import Function
 from ..model import naming
 from ..model.structure import Node
-from ..record import guarded
 from ..tensors import first_floating, has_values, overwrite, same, sample, walk
 from .activations import Activations
-from .base import Component, Context
+from .context import Call, Component, Context, Frame, Pass, guarded, stack
 from .passes import Passes
-from .progress import Call, Frame, Pass, stack
 from .randomness import Randomness
 from .steps import Steps
 from .weights import Weights

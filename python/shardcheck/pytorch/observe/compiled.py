@@ -10,10 +10,8 @@ from torch import nn
 from .. import compat, patches
 from ..compat import Function
 from ..model import naming
-from ..record import guarded
-from .base import Component, Context
+from .context import Component, Context, Frame, guarded, stack
 from .passes import Passes
-from .progress import Frame, stack
 from .randomness import Randomness
 from .steps import Steps
 

@@ -1,5 +1,6 @@
-"""What each backward leaves: its gradients' norms, the program's loss scale, and whether they are dropped unused."""
+"""What happens to gradients before an optimizer has them: their norms, loss scale and clipping, or being dropped."""
 
+import math
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -8,13 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import patches
-from ..compat import Function
 from ..model.structure import Parameter
+from ..patches import Function, argument, with_argument
 from ..tensors import local
-from .base import Component, Context
 from .by_hand import HandUpdates
-from .clipping import Clipping
-from .progress import Accumulation
+from .context import Accumulation, Component, Context, guarded
 
 IDLE = 0.5  # a loss factor up to this keeps the clip idle
 
@@ -26,30 +25,26 @@ def _new_scaler(original: Function, scaler: Any, *args: Any, **kwargs: Any) -> N
     _scalers.add(scaler)
 
 
-def _norm(gradient: Tensor) -> Tensor:
-    values = local(gradient)
-    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.float32 if values.is_mps else torch.float64)
-    return norm
-
-
-def _norms_without_waiting(gradients: dict[Parameter, Tensor], loss_factor: float) -> dict[Parameter, Tensor]:
-    """For sketches. Only a clip that acts is judged by the norms, so at other steps they stay on their device."""
+def _norms(gradients: dict[Parameter, Tensor], sketched: bool, loss_factor: float) -> dict[Parameter, Tensor]:
+    """Only a clip that acts is judged by them, so at other steps a sketched run does not wait for its device."""
     alike: dict[tuple[torch.device, torch.dtype], list[Parameter]] = defaultdict(list)
     for key, gradient in gradients.items():
         alike[gradient.device, gradient.dtype].append(key)
     found: dict[Parameter, Tensor] = {}
-    for (_, dtype), keys in alike.items():
-        wide = torch.promote_types(dtype, torch.float32)
+    for (device, dtype), keys in alike.items():
+        wide = torch.promote_types(dtype, torch.float32 if sketched or device.type == "mps" else torch.float64)
         sizes = [torch.linalg.vector_norm(local(gradients[key]), dtype=wide) for key in keys]
-        found.update(zip(keys, torch.stack(sizes).cpu().unbind() if loss_factor > IDLE else sizes, strict=True))
+        waits = not sketched or loss_factor > IDLE
+        found.update(zip(keys, torch.stack(sizes).cpu().unbind() if waits else sizes, strict=True))
     return found
 
 
 class Gradients(Component):
-    def __init__(self, context: Context, by_hand: HandUpdates, clipping: Clipping) -> None:
+    def __init__(self, context: Context, by_hand: HandUpdates) -> None:
         super().__init__(context)
-        self.by_hand, self.clipping = by_hand, clipping
+        self.by_hand = by_hand
         patches.connect(new_scaler=_new_scaler, scaler_step=self._scaler_step)
+        patches.connect(clip=self._clip, clip_values=self._clip_values)
 
     def _scaler_step(self, original: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(scaler, *args, **kwargs)
@@ -65,11 +60,8 @@ class Gradients(Component):
     def after_backward(self) -> None:
         held = ((parameter, self.structure.gradient(parameter)) for parameter in self.structure.parameters)
         gradients = {parameter: gradient for parameter, gradient in held if gradient is not None}
-        if self.record.sketches():
-            self.progress.accumulation.norms |= _norms_without_waiting(gradients, self.progress.loss_factor)
-        else:
-            self.progress.accumulation.norms |= {key: _norm(gradient) for key, gradient in gradients.items()}
-        self.clipping.read_adapters()
+        self.progress.accumulation.norms |= _norms(gradients, self.record.sketches(), self.progress.loss_factor)
+        self._read_adapters_clip()
         for cause in (cause for adapter in self.adapters for cause in adapter.doubts()):
             self.record.doubt(cause)
         self.by_hand.keep_gradients(final=False)
@@ -91,3 +83,37 @@ class Gradients(Component):
             if gradient is not None and bool(local(gradient).any()):
                 return False
         return had and not self.masters.hold_gradients()
+
+    def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = argument(args, kwargs, 1, "max_norm")
+        if given is not None and (max_norm := self._threshold(float(given))) is not None and max_norm != given:
+            args, kwargs = with_argument(args, kwargs, 1, "max_norm", max_norm)
+        return original(*args, **kwargs)
+
+    def _read_adapters_clip(self) -> None:
+        for owner, name in (setting for adapter in self.adapters for setting in adapter.clip_settings()):
+            given = float(getattr(owner, name) or 0)
+            if given > 0 and (max_norm := self._threshold(given)) not in (None, given):
+                setattr(owner, name, max_norm)
+
+    @guarded
+    def _threshold(self, max_norm: float) -> float:
+        """Record the threshold, and return the one to use: in a pinned rerun, the reference's."""
+        if max_norm != math.inf and not self.record.closing:  # an infinite one only measures the norm
+            max_norm = float(self.record.pinned("clip").get("max_norm", max_norm))
+            self.record.event("clip", {"max_norm": max_norm})
+        return max_norm
+
+    def _clip_values(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = argument(args, kwargs, 1, "clip_value")
+        if given is not None and (bound := self._bound(float(given))) is not None:
+            args, kwargs = with_argument(args, kwargs, 1, "clip_value", bound)
+        return original(*args, **kwargs)
+
+    @guarded
+    def _bound(self, bound: float) -> float:
+        if math.isfinite(bound) and not self.record.closing:
+            self.record.event("clip_values", {"bound": bound})
+        for intervention in self.interventions:
+            bound = intervention.clip_bound(bound)
+        return bound

@@ -9,15 +9,13 @@ from torch.optim import Optimizer
 
 from ...recorder.record import Fields
 from .. import compat, patches, placements
-from ..compat import Function
 from ..model import masters, settings
 from ..model.masters import Run
-from ..patches import argument, with_argument
-from ..record import LABELS, guarded
+from ..patches import Function, argument, with_argument
+from ..record import LABELS
 from ..tensors import has_values
-from .base import Component, Context
-from .inexact_updates import Draws, state_bits
-from .progress import Update
+from . import randomness
+from .context import Component, Context, Update, guarded
 from .steps import Steps
 from .weights import Weights
 
@@ -44,8 +42,8 @@ class Updates(Component):
         self.steps, self.weights = steps, weights
         # Of the running update, if it is recorded: its groups with their events, and the state before it.
         self._groups: list[tuple[dict[str, Any], Fields]] = []
-        self._draws: Draws | None = None
         self._collectives = 0
+        self._generators: list[Any] = []
         patches.connect(new_optimizer=_new_optimizer, step=self._step)
 
     def _step(self, kind: type, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +57,7 @@ class Updates(Component):
         skipped = self.steps.skips_pass() if callable(closure) else self.steps.skipping  # it holds passes
         before = self.steps.before_skipped_update if skipped else self._before
         update = self.progress.update = Update(optimizer)
-        self._groups, self._draws = [], None
+        self._groups, self._generators = [], []
 
         def closure_then_before() -> Any:
             loss = closure()
@@ -92,7 +90,7 @@ class Updates(Component):
             scale = None if grad_scale is None else float(grad_scale)
             for group in update.optimizer.param_groups:
                 self._record_group(update, group, scale)
-            self._collectives, self._draws = compat.count_collectives(), Draws(update.optimizer)
+            self._collectives, self._generators = compat.count_collectives(), randomness.mark(update.optimizer)
 
     def _record_group(self, update: Update, group: dict[str, Any], scale: float | None) -> None:
         by_type: dict[torch.dtype, list[int]] = {}
@@ -133,10 +131,11 @@ class Updates(Component):
     def _after(self, update: Update) -> None:
         if not update.begun:
             self.record.doubt("closure_unused")
-        if self._draws is None:
+        if not self._generators:
             return
-        reduces = compat.count_collectives() != self._collectives
-        facts = {"reduces": reduces or None, "draws": self._draws.happened() or None}
+        optimizer, reduces = update.optimizer, compat.count_collectives() != self._collectives
+        draws = randomness.mark(optimizer) != self._generators or randomness.rounds_stochastically(optimizer)
+        facts = {"reduces": reduces or None, "draws": draws or None}
         for group, event in self._groups:
-            self.record.event("optimizer", event | facts | {"state_bits": state_bits(update.optimizer, group)})
+            self.record.event("optimizer", event | facts | {"state_bits": settings.state_bits(optimizer, group)})
         self.record.stepped = True

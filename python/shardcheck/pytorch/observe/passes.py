@@ -12,10 +12,9 @@ from ..model.structure import Node
 from ..record import LABELS
 from ..tensors import walk
 from . import precision
-from .base import Component, Context
 from .batches import Batches
+from .context import Component, Context, Pass
 from .gradients import Gradients
-from .progress import Pass
 from .steps import Steps
 from .weights import Weights
 

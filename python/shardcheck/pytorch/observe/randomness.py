@@ -1,18 +1,18 @@
-"""Finds the modules that draw random numbers."""
+"""Finds the modules and optimizers that draw random numbers."""
 
+import re
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from .. import compat, patches
-from ..compat import Function
-from ..patches import argument
-from ..record import guarded
-from .base import Component, Context
-from .progress import Frame, Pass, stack
+from ..patches import Function, argument
+from .context import Component, Context, Frame, Pass, guarded, stack
 
 Argument = tuple[int, str, Any]  # its position, name and default
+STOCHASTIC = re.compile(r"stochastic.?(round|fp)", re.IGNORECASE)
 SEED_RANGE = 1 << 16  # one integer from a range as wide as this is a seed
 
 # Each function's rate, and its switch for training.
@@ -41,10 +41,17 @@ def _device_generators() -> list[torch.Generator]:
     return [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
 
 
-def mark(held: list[torch.Generator]) -> list[Any]:
-    """A value that changes with any draw from `held` or from a default generator."""
+def mark(optimizer: Optimizer) -> list[Any]:
+    """A value that changes with any draw from the optimizer's own generators or from a default one."""
+    held = [value for value in vars(optimizer).values() if isinstance(value, torch.Generator)]
     positions = [_position(generator) for generator in (torch.default_generator, *_device_generators(), *held)]
     return [_own_stream_draws, *(at if isinstance(at, int) else bytes(at.tolist()) for at in positions)]
+
+
+def rounds_stochastically(optimizer: Optimizer) -> bool:
+    """A fused kernel may keep its own seed, and then only its switch shows."""
+    switches = (item for owner in (vars(optimizer), *optimizer.param_groups) for item in owner.items())
+    return any(value is True and STOCHASTIC.search(str(name)) for name, value in switches)
 
 
 class Randomness(Component):

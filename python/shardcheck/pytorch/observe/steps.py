@@ -6,10 +6,9 @@ The steps before `--from-step`, and all those of a replica watch, are skipped: t
 from collections.abc import Callable
 
 from .. import compat
-from ..record import guarded, rank_and_world
-from .base import Component, Context
+from ..record import rank_and_world
 from .by_hand import HandUpdates
-from .progress import Accumulation, Update
+from .context import Accumulation, Component, Context, Update, guarded
 from .replicas import ReplicaWatch
 from .weights import Weights
 

@@ -2,17 +2,12 @@
 
 from collections.abc import Iterable
 
-from ..model.lookalikes import Lookalikes
 from ..model.structure import Node, Parameter
 from ..tensors import fingerprint
-from .base import Component, Context
+from .context import Component
 
 
 class Weights(Component):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.lookalikes = Lookalikes(self.record, self.structure, self.masters)
-
     def before_pass(self, root: Node, training: bool) -> None:
         """Declare what is new or was reloaded, and start what is about to be trained."""
         first_step = self.record.step == 1
@@ -46,7 +41,7 @@ class Weights(Component):
             if step == 1:
                 self._check_lasted(parameter)
             elif step == 2:
-                self.lookalikes.check_update(parameter)
+                self.masters.check_update(parameter)
                 if parameter.before_forward and not self.progress.gathers_late:
                     self.progress.gathers_late = parameter.before_forward != fingerprint(parameter.values)
 
@@ -61,7 +56,7 @@ class Weights(Component):
         elif self.record.sketches() and not self.record.stepped and not routine.lasting:
             held = (parameter for parameter in self._started() if parameter.read_at and parameter.readable)
             routine.lasting = {p for p in held if fingerprint(p.values) == p.fingerprint}
-        self.lookalikes.keep_gradients()
+        self.masters.keep_gradients()
 
     def before_update(self) -> None:
         """For an optimizer that was made after the first pass, and for weights that no forward has read."""
@@ -72,7 +67,7 @@ class Weights(Component):
             self.read(self._started())
             for parameter in self._started() if self.record.step == 1 else ():
                 self._check_lasted(parameter)
-        self.lookalikes.settle_by_gradients()
+        self.masters.settle_by_gradients()
 
     def _started(self) -> list[Parameter]:
         return [parameter for parameter in self.structure.parameters if parameter.started]

@@ -1,17 +1,25 @@
-"""Where the program has got to: plain data that the observers fill in, and that interventions read."""
+"""What observers and interventions share: where the program has got to, and the moments at which it can be changed."""
 
 import contextlib
+import functools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ...recorder.record import Fields
-from ..model.structure import Node, Parameter
+from .. import compat
+from ..model.masters import Masters, Run
+from ..model.structure import Node, Parameter, Structure
+from ..record import TensorRecord
 
+P = ParamSpec("P")
+R = TypeVar("R")
+C = TypeVar("C", bound="Component")
 Edge = tuple[Any, int]  # a node of the graph, or a leaf tensor, and which of its outputs
 
 
@@ -115,6 +123,8 @@ class Routine:
 
 @dataclass
 class Progress:
+    """Plain data, which the observers fill in."""
+
     latest: Pass | None = None
     backward: Backward | None = None  # while it runs
     update: Update | None = None  # while it runs
@@ -130,3 +140,74 @@ class Progress:
     calls: dict[Node, list[Call]] = field(default_factory=dict)  # this step's, for recomputation
     accumulation: Accumulation = field(default_factory=Accumulation)
     routine: Routine = field(default_factory=Routine)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The layers below. It holds no observer: one that needs another is given it, so that the order stays plain."""
+
+    record: TensorRecord
+    structure: Structure
+    masters: Masters
+    progress: Progress = field(default_factory=Progress)
+    interventions: list["Intervention"] = field(default_factory=list)
+
+
+class Component:
+    def __init__(self, context: Context) -> None:
+        self.record, self.progress, self.interventions = context.record, context.progress, context.interventions
+        self.structure, self.masters, self.adapters = context.structure, context.masters, context.structure.adapters
+
+
+def guarded(method: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P], R | None]:
+    """Run a method only while the record is open. A failure of ours fails the record, never the program."""
+
+    @functools.wraps(method)
+    def run(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
+        if not self.record.is_open:
+            return None
+        try:
+            with compat.quiet():
+                return method(self, *args, **kwargs)
+        except Exception as error:
+            self.record.fail(error)
+            return None
+
+    return run
+
+
+class Intervention(Component):
+    """One kind of change. A plain `record` has none."""
+
+    def opened(self) -> None:
+        """The first recorded pass is about to begin."""
+
+    def start(self, parameters: list[Parameter]) -> None:
+        """These are about to be trained for the first time."""
+
+    def start_late(self, parameters: list[Parameter]) -> None:
+        """These, if any, came to light only at an optimizer's step."""
+
+    def wants_outputs(self, current: Pass) -> bool:
+        """Whether `output` is also wanted for the calls of this pass that are not recorded."""
+        return False
+
+    def output(self, frame: Frame, output: Tensor) -> Tensor | None:
+        """A module's first floating output, before it is recorded. Returns a tensor to take its place, or None."""
+        return None
+
+    def before_backward(self, backward: Backward) -> None:
+        """Before its losses are recorded."""
+
+    def clip_bound(self, bound: float) -> float:
+        """The bound that `clip_grad_value_` gets."""
+        return bound
+
+    def before_update(self, update: Update) -> None:
+        """Before its gradients are recorded."""
+
+    def gradient(self, update: Update, tensor: Tensor, gradient: Tensor, runs: list[Run]) -> None:
+        """The gradient of one of the optimizer's tensors has been recorded."""
+
+    def before_skipped_update(self, update: Update) -> None:
+        """At a step before `--from-step`, and again whenever the optimizer evaluates its closure."""
