@@ -101,6 +101,7 @@ typedef struct sc_log_options {
 } sc_log_options;
 
 /* Judges two training logs. Each is a file, a folder, or "-" for standard input. `options` may be NULL.
+ * To judge the runs that one file holds side by side, give its path twice.
  * The caller frees *out with sc_verdict_free(). It is NULL on failure. */
 SC_API sc_status sc_compare_logs(const char *ref, const char *test, const sc_log_options *options,
                                  sc_verdict **out, sc_error *err);

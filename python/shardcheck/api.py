@@ -79,7 +79,7 @@ def compare(ref: Path, test: Path, *, twins: Sequence[Path] = ()) -> Verdict:
 
 def logs(
     ref: Path,
-    test: Path,
+    test: Path | None = None,
     *,
     precision: str | None = None,
     loss_key: str | None = None,
@@ -88,11 +88,14 @@ def logs(
     test_step_key: str | None = None,
     baselines: Sequence[Path] = (),
 ) -> Verdict:
-    """Judge two training logs. `baselines` are logs of runs that are known to be healthy."""
+    """Judge two training logs, or the runs that one file holds side by side.
+
+    `baselines` are logs of runs that are known to be healthy.
+    """
     texts = (text and encoded(text) for text in (precision, loss_key, step_key, test_loss_key, test_step_key))
     options = library.LogOptions(sizeof(library.LogOptions), *texts, library.paths(baselines), len(baselines))
     handle = c_void_p()
-    library.call("sc_compare_logs", encoded(ref), encoded(test), byref(options), byref(handle))
+    library.call("sc_compare_logs", encoded(ref), encoded(ref if test is None else test), byref(options), byref(handle))
     return take(handle)
 
 

@@ -1,8 +1,10 @@
-#include <sys/stat.h>
+#include <unistd.h>
 
 #include "cli/cli.h"
+#include "logs/judge/verdict.h"
 #include "report/log_listing.h"
 #include "report/plot.h"
+#include "report/report.h"
 
 typedef struct {
     const char *precision, *csv_file;
@@ -28,12 +30,6 @@ static const char *key_at(const sc_strings *keys, size_t index) {
     return index < keys->count ? keys->items[index] : NULL;
 }
 
-static bool is_same_file(const char *a, const char *b) {
-    struct stat first, second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
-}
-
 static sc_status check_call(const sc_call *call, const options *given, sc_error *err) {
     size_t logs = call->operands.count;
     if (logs < 1 || logs > 2)
@@ -44,15 +40,17 @@ static sc_status check_call(const sc_call *call, const options *given, sc_error 
     if (given->loss_keys.count > logs || given->step_keys.count > logs)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give one for both logs, or one for each"},
                        "there are more keys than logs");
-    if (logs == 1 && (given->baselines.count || call->html_file || call->junit_file || call->markdown))
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give both logs: `shardcheck logs REF TEST`"},
-                       "one log gives no verdict, so it takes no baseline or report");
+    if (logs == 1 && given->baselines.count)
+        return sc_fail(
+            err, SC_ERR_USAGE,
+            &(sc_diag){.hint = "give both logs: `shardcheck logs REF TEST`; a file with two runs is both"},
+            "one log takes no baseline");
     if (sc_equal(given->csv_file, "-") && call->json)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "name a file: `--csv series.csv`"},
                        "`--csv -` and `--json` both want standard output");
     for (size_t i = 0; given->csv_file && i < logs + given->baselines.count; i++)
-        if (is_same_file(given->csv_file,
-                         i < logs ? call->operands.items[i] : given->baselines.items[i - logs]))
+        if (sc_is_same_file(given->csv_file,
+                            i < logs ? call->operands.items[i] : given->baselines.items[i - logs]))
             return sc_fail(err, SC_ERR_USAGE,
                            (&(sc_diag){.file = given->csv_file, .hint = "give `--csv` another name"}),
                            "`--csv` would overwrite one of the logs");
@@ -66,21 +64,60 @@ static sc_status write_csv(sc_call *call, const char *path, const sc_text *csv, 
     return SC_OK;
 }
 
+static void free_verdict(void *verdict) { sc_verdict_free(verdict); }
+
+/* A file whose runs cannot be compared is still listed. */
+static sc_verdict *judge_runs(sc_call *call, const options *given, sc_log *log) {
+    if (!log->runs.count) return NULL;
+    sc_verdict *verdict = sc_verdict_new("logs");
+    sc_arena_defer(call->arena, free_verdict, verdict);
+    sc_error problem = {0};
+    if (sc_judge_runs(log, &(sc_log_judging){given->precision}, verdict, &problem) == SC_OK) return verdict;
+    SC_PUSH(call->arena, &log->notes, sc_format(call->arena, "there is no verdict: %s", problem.message));
+    return NULL;
+}
+
+static sc_status write_report(const char *path, void (*form)(sc_text *, sc_verdicts), sc_verdicts verdicts,
+                              sc_arena *arena, sc_error *err) {
+    sc_text text = {.arena = arena};
+    if (path) form(&text, verdicts);
+    return path ? sc_cli_write_file(path, &text, err) : SC_OK;
+}
+
+/* The exit code is 0 whatever the verdict, as with `show`. */
 static sc_status show_log(sc_call *call, const options *given, sc_error *err) {
     sc_log *log = NULL;
     SC_TRY(sc_log_read(call->arena, call->operands.items[0],
                        &(sc_log_keys){key_at(&given->loss_keys, 0), key_at(&given->step_keys, 0)}, &log,
                        err));
     SC_TRY(sc_log_require_steps(log, err));
+    const sc_verdict *verdict = judge_runs(call, given, log);
+    sc_verdicts verdicts = {&verdict, 1};
+    if (!verdict && (call->html_file || call->junit_file || call->markdown))
+        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give both logs: `shardcheck logs REF TEST`"},
+                       "one log gives no verdict, so it takes no report");
+    SC_TRY(write_report(call->html_file, sc_report_html, verdicts, call->arena, err));
+    SC_TRY(write_report(call->junit_file, sc_report_junit, verdicts, call->arena, err));
     sc_text csv = {.arena = call->arena}, text = {.arena = call->arena};
     if (given->csv_file) {
         sc_list_log_csv(&csv, log);
         SC_TRY(write_csv(call, given->csv_file, &csv, err));
     }
-    if (call->json)
-        sc_list_log_json(call->arena, &call->out, log);
-    else
+    if (call->json) {
+        sc_list_log_json(call->arena, &call->out, log, verdict);
+    } else if (call->markdown) {
+        sc_report_markdown(&text, verdicts);
+    } else if (verdict) {
+        sc_report_text(&text, verdicts, sc_cli_colour(STDOUT_FILENO));
+        if (!given->no_plot && verdict->curve.count > 1)
+            sc_plot_curve(&text, verdict->curve.items, verdict->curve.count, false);
+        if (!log->runs.items[0]->experiment) {
+            sc_text_add(&text, "\n");
+            sc_list_log_text(&text, log, false);
+        }
+    } else {
         sc_list_log_text(&text, log, !given->no_plot);
+    }
     sc_emit(&call->out, sc_text_string(&text));
     return SC_OK;
 }
@@ -116,10 +153,12 @@ static sc_status run(sc_call *call, sc_error *err) {
 const sc_command sc_logs_command = {
     .name = "logs",
     .usage = "REF TEST | FILE",
-    .summary = "give a verdict from two training logs, or show the steps of one",
+    .summary =
+        "give a verdict from two training logs, or from one table of two runs; or show the steps of one log",
     .examples = "shardcheck logs one-gpu.log tp2.log\n"
                 "shardcheck logs runs/ref/tensorboard runs/fsdp/tensorboard --precision bf16\n"
                 "shardcheck logs ref.log test.log --baseline dp2.log --csv series.csv\n"
+                "shardcheck logs results.md\n"
                 "shardcheck logs train.out --loss-key ce --step-key it",
     .flags = flags,
     .options_size = sizeof(options),

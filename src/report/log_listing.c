@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "logs/formats/settings.h"
 #include "report/plot.h"
+#include "report/report.h"
 
 enum { EDGE_STEPS = 10, PLOTTED = 2048, PIECE = 64 << 10 };
 
@@ -61,16 +62,39 @@ static void add_plot(sc_text *out, const sc_log *log) {
     sc_plot_curve(out, points, count, true);
 }
 
+static sc_strings notes_of(sc_arena *arena, const sc_log *log) {
+    sc_strings notes = {0};
+    if (log->runs.count)
+        SC_PUSH(
+            arena, &notes,
+            sc_format(
+                arena,
+                "the file holds several runs: the steps are those of `%s`, and `--loss-key` picks another",
+                log->runs.items[0]->run));
+    SC_EACH (const char *, note, &log->notes) SC_PUSH(arena, &notes, *note);
+    return notes;
+}
+
+static void add_names(sc_text *out, const sc_log *log) {
+    if (log->norm_name) sc_text_printf(out, "  norm        `%s`\n", log->norm_name);
+    SC_EACH (sc_log *, other, &log->others)
+        sc_text_printf(out, "%s`%s`", other == log->others.items ? "  also read   " : ", ",
+                       sc_log_part_name(*other));
+    if (log->others.count) sc_text_add(out, "\n");
+}
+
 void sc_list_log_text(sc_text *out, const sc_log *log, bool with_plot) {
     size_t count = log->steps.count;
     sc_text_printf(out, "%s: %s, %zu step%s of `%s`\n", sc_printable(out->arena, log->path, false),
                    log->format, count, count == 1 ? "" : "s", log->loss_name);
+    add_names(out, log);
     add_settings(out, log);
     if (log->validation.count)
         sc_text_printf(out, "  validation  %zu losses, the last %.7g\n", log->validation.count,
                        log->validation.items[log->validation.count - 1].loss);
     if (log->crash) sc_text_printf(out, "  ends with   %s\n", log->crash);
-    SC_EACH (const char *, note, &log->notes) sc_text_printf(out, "  note        %s\n", *note);
+    sc_strings notes = notes_of(out->arena, log);
+    SC_EACH (const char *, note, &notes) sc_text_printf(out, "  note        %s\n", *note);
     sc_text_printf(out, "\n%11s %14s %14s %14s\n", "step", "loss", "grad norm", "learning rate");
     for (size_t i = 0; i < count; i++) {
         if (i == EDGE_STEPS && count > 2 * (size_t)EDGE_STEPS + 1) {
@@ -97,16 +121,34 @@ static void put_value(sc_text *out, const char *key, bool present, double value)
         sc_json_put_string(out, key, NULL);
 }
 
-void sc_list_log_json(sc_arena *arena, const sc_sink *sink, const sc_log *log) {
+/* The listing and the verdict share the key `notes`. */
+static void put_notes_and_verdict(sc_text *out, const sc_log *log, const sc_verdict *verdict) {
+    sc_strings notes = notes_of(out->arena, log);
+    if (verdict) {
+        sc_verdict with_notes = *verdict;
+        with_notes.notes = (sc_strings){0};
+        SC_PUSH(out->arena, &with_notes.notes, notes.items[0]);
+        SC_EACH (const char *, note, &verdict->notes) SC_PUSH(out->arena, &with_notes.notes, *note);
+        sc_report_json_keys(out, &with_notes);
+        return;
+    }
+    sc_json_open(out, "notes", '[');
+    SC_EACH (const char *, note, &notes) sc_json_put_string(out, NULL, *note);
+    sc_json_close(out, ']');
+}
+
+void sc_list_log_json(sc_arena *arena, const sc_sink *sink, const sc_log *log, const sc_verdict *verdict) {
     sc_text out = {.arena = arena};
     sc_json_open(&out, NULL, '{');
     sc_json_put_integer(&out, "schema", 1);
     sc_json_put_string(&out, "format", log->format);
     sc_json_put_string(&out, "loss_key", log->loss_name);
     sc_json_put_string(&out, "crash", log->crash);
-    sc_json_open(&out, "notes", '[');
-    SC_EACH (const char *, note, &log->notes) sc_json_put_string(&out, NULL, *note);
+    sc_json_put_string(&out, "norm_key", log->norm_name);
+    sc_json_open(&out, "other_keys", '[');
+    SC_EACH (sc_log *, other, &log->others) sc_json_put_string(&out, NULL, sc_log_part_name(*other));
     sc_json_close(&out, ']');
+    put_notes_and_verdict(&out, log, verdict);
     sc_json_open(&out, "steps", '[');
     SC_EACH (const sc_log_step, step, &log->steps) {
         sc_json_open(&out, NULL, '{');

@@ -99,3 +99,8 @@ SC_KIND(LOSS_SCALE_SKIP, "loss_scale_skip",
         "give both runs a fixed loss scale that does not overflow, or use bf16")
 SC_KIND(LOGGED_VALUE_DIFFERS, "logged_value_differs",
         "log the value after it has been reduced over the ranks")
+SC_KIND(VALUE_MISSING, "value_missing",
+        "find out why the value is missing: many writers leave a NaN empty; if the run only ended, cut those "
+        "rows")
+SC_KIND(TOO_LITTLE_COMPARED, "too_little_compared",
+        "log every step of both runs, for at least three steps that are not skipped")

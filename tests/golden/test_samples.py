@@ -13,7 +13,7 @@ from .samples import REPORTS, SAMPLES, judge, unpack
 
 EXPECTED = json.loads(REPORTS.read_text())
 OTHER_ORDER_OF_SUMS = 1e-4  # relative; each CPU's kernels add up an error in their own order
-NOT_FROM_TRACES = {"logged_value_differs"}
+NOT_FROM_TRACES = {"logged_value_differs", "too_little_compared", "value_missing"}
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ enum {
     SHARED_WORD = 15,
     MOST_OTHERS = 100
 };
+enum { GENERAL_TRUST = 2 }; /* the most that a format has whose names the user chose */
 
 void sc_log_note(sc_reader *reader, const char *format, ...) {
     if (reader->log->notes.count >= MOST_NOTES) return;
@@ -126,6 +127,7 @@ static void fill_steps(sc_reader *reader, sc_log *log, sc_track *losses, const s
     log->ranks_differ =
         2 * losses->conflicts >= losses->count && !losses->redrawn && (losses->several_ranks || !rerun);
     log->overwritten = log->ranks_differ || (losses->redrawn && !losses->restarts) ? 0 : losses->conflicts;
+    log->steps_doubtful = log->overwritten > losses->count && losses->format->trust <= GENERAL_TRUST;
     log->loss_name = sc_printable(reader->arena, losses->name, false);
     log->loss_id = id_of(losses, which);
     log->norm_name = norms ? sc_printable(reader->arena, norms->name, false) : NULL;
@@ -198,7 +200,7 @@ static void note_choices(sc_reader *reader, const sc_track *track) {
     }
     if (track->meaning.fit <= SC_FIT_DOUBTFUL && !track->steps_guessed && !track->run)
         sc_log_note(reader, "`%s` may not be the training loss: `--loss-key` picks another", track->name);
-    if (track->steps_guessed && track->count > 1)
+    if (track->steps_guessed && (track->count > 1 || !log->runs.count))
         sc_log_note(
             reader,
             "no true step numbers were found, so its records are counted: `--step-key` names the step");
@@ -275,15 +277,12 @@ static void add_runs(sc_reader *reader, const leads *found) {
         sc_track losses = copy_of(reader, *lead);
         const char *rows = group_name(reader, *lead), *name = by_columns ? losses.run : rows;
         *run = shared;
+        run->notes = (sc_strings){0};
         run->run = sc_printable(reader->arena, name && *name ? name : losses.name, false);
         run->experiment = by_columns && rows ? sc_printable(reader->arena, rows, false) : NULL;
         fill_log(reader, run, &losses, run_of(*lead));
         SC_PUSH(reader->arena, &log->runs, run);
     }
-    sc_log_note(reader,
-                "the file holds several runs, such as `%s` and `%s`; the first is listed, and `--loss-key` "
-                "picks another",
-                log->runs.items[0]->run, log->runs.items[1]->run);
 }
 
 sc_status sc_choose_track(sc_reader *reader, sc_error *err) {
@@ -307,6 +306,9 @@ sc_status sc_choose_track(sc_reader *reader, sc_error *err) {
     sc_track *lead = found.items[0];
     selection which = run_of(lead);
     which.any_run = log->runs_are_others = found.count > 1 && by_names && reader->groups.count < 2;
+    const char *rows = group_name(reader, lead);
+    if (lead->run || rows)
+        log->run = sc_format(reader->arena, "%s %s", rows ? rows : "", lead->run ? lead->run : "");
     fill_log(reader, log, lead, which);
     note_choices(reader, lead);
     return SC_OK;

@@ -59,12 +59,13 @@ typedef struct sc_log {
     struct {
         sc_log_step *items;
         size_t count;
-    } steps;            /* in order, each step once */
-    int first_step;     /* what the format calls the first step: 0, 1, or -1 if unknown */
-    bool steps_guessed; /* the file has no true step numbers */
-    bool ranks_differ;  /* each rank logged a loss of its own */
-    bool one_rank_loss; /* the format logs one rank's loss, not the whole batch's */
-    size_t overwritten; /* records that a later one of the same step replaced */
+    } steps;             /* in order, each step once */
+    int first_step;      /* what the format calls the first step: 0, 1, or -1 if unknown */
+    bool steps_guessed;  /* the file has no true step numbers */
+    bool ranks_differ;   /* each rank logged a loss of its own */
+    bool one_rank_loss;  /* the format logs one rank's loss, not the whole batch's */
+    size_t overwritten;  /* records that a later one of the same step replaced */
+    bool steps_doubtful; /* most records were, in a format whose step was found by its name */
     sc_log_blanks blank_losses, blank_norms;
     SC_VEC(sc_log_loss) validation; /* validation and test losses, in the file's order */
     SC_VEC(sc_log_setting *) settings;
@@ -82,7 +83,7 @@ typedef struct sc_log {
 
     /* Where the file holds several runs: experiment by experiment, each with its reference first. */
     SC_VEC(struct sc_log *) runs;
-    const char *run, *experiment; /* the names of one of those; `experiment` may be NULL */
+    const char *run, *experiment; /* the names of one of those; else NULL */
     bool runs_are_others;         /* `others` holds all their series too, under their full names */
 } sc_log;
 
@@ -94,6 +95,8 @@ typedef struct {
  * A log with no steps is no failure here, so that its crash line and settings can be read. */
 sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys, sc_log **out,
                       sc_error *err);
+
+bool sc_is_same_file(const char *a, const char *b);
 
 /* The name of the quantity that one of `others` adds. */
 static inline const char *sc_log_part_name(const sc_log *log) {

@@ -51,8 +51,9 @@ static sc_status read_content(void *context, sc_error *err) {
                          .hint = source->size
                                      ? binary_hint(source)
                                      : "check that the job ran, and that its output went to this file"};
-        return sc_fail(err, SC_ERR_FORMAT, &place,
-                       source->size ? "the file is binary, not a log" : "the file is empty");
+        return sc_fail(err, SC_ERR_FORMAT, &place, "%s is %s",
+                       sc_equal(job->path, "-") ? "standard input" : "the file",
+                       source->size ? "binary, not a log" : "empty");
     }
     SC_TRY(events ? sc_read_tfevents(reader, source, err) : sc_read_document(reader, source, &done, err));
     if (!events && !done) SC_TRY(sc_read_lines(reader, source, err));
@@ -152,6 +153,12 @@ sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys
         log->missing_hint = "it has the arguments but no step: Megatron-LM prints steps on the last rank, so "
                             "give that node's log or the whole folder";
     return SC_OK;
+}
+
+bool sc_is_same_file(const char *a, const char *b) {
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
 }
 
 sc_status sc_log_require_steps(const sc_log *log, sc_error *err) {

@@ -97,16 +97,77 @@ static bool nothing_differs(const sc_log_facts *facts) {
            !crashed_first(series, series->test);
 }
 
-static void check_enough_losses(const sc_log_facts *facts, sc_findings *out) {
+static void check_enough_values(const sc_log_facts *facts, sc_findings *out) {
     const sc_log_series *series = &facts->series;
-    if (series->losses > 1 || !nothing_differs(facts)) return;
+    if (series->losses > 1 || (series->zero_losses && series->norms > 1) || !nothing_differs(facts)) return;
     const char *what = "no step has a loss in both logs: the steps were skipped";
     if (series->means_apart)
         what = "the logged losses are means over different steps, so none could be compared";
     if (series->losses) what = "only one loss could be compared, so no update was tested";
-    sc_find(out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, NULL, series->points[0].step, SC_PHASE_LOSS, "%s",
-            what)
-        ->next = "log every step of both runs, for at least three steps that are not skipped";
+    if (series->zero_losses)
+        what = "the losses are 0 in both runs and the gradient norms could not be compared, so nothing was "
+               "tested";
+    sc_finding *found = sc_find(out, SC_NOT_COMPARED, SC_KIND_TOO_LITTLE_COMPARED, NULL,
+                                series->points[0].step, SC_PHASE_LOSS, "%s", what);
+    if (series->zero_losses) found->next = "log the gradient norm in both runs, or run " SC_CHECK_COMMAND;
+}
+
+static void check_two_columns(const sc_log_facts *facts, sc_findings *out) {
+    const sc_log *log = facts->series.ref;
+    if (!facts->series.one_run || !sc_equal(log->loss_name, facts->series.test->loss_name)) return;
+    sc_text others = {.arena = out->arena};
+    SC_EACH (sc_log *, other, &log->others)
+        if ((*other)->part != SC_LOG_OTHER_NORM)
+            sc_text_printf(&others, "%s`%s`", others.size ? ", " : "; it also has ", (*other)->loss_name);
+    sc_find(out, SC_VOIDS, SC_KIND_TOO_LITTLE_COMPARED, NULL, facts->series.points[0].step, SC_PHASE_LOSS,
+            "both logs are the same file, so `%s` would be compared with itself%s", log->loss_name,
+            sc_text_string(&others))
+        ->next = "give the other run's log, or name each run's column: `--loss-key REF --loss-key TEST`";
+}
+
+static bool has_value_at(const sc_log *log, int64_t step, int flag) {
+    SC_EACH (const sc_log_step, each, &log->steps)
+        if (each->step >= step) return each->step == step && (each->flags & flag);
+    return false;
+}
+
+/* A blank counts where the other run has a value, or where the lead's loss never comes back. A killed job's
+ * last line may lack its norm. */
+static bool report_blanks(const sc_log_series *series, bool in_test, bool norms, sc_findings *out) {
+    const sc_log *log = in_test ? series->test : series->ref, *other = in_test ? series->ref : series->test;
+    sc_log_blanks blanks = norms ? log->blank_norms : log->blank_losses;
+    if (!blanks.count || (norms && blanks.count == 1 && blanks.to_the_end)) return false;
+    int64_t there = blanks.first + (in_test ? series->shift : -series->shift);
+    bool ends = !norms && !series->part && blanks.to_the_end && blanks.count > 1;
+    if (!ends && !has_value_at(other, there, norms ? SC_STEP_HAS_NORM : SC_STEP_HAS_LOSS)) return false;
+    int64_t step = (in_test ? there : blanks.first) + series->origin.from_one;
+    sc_find(out, SC_NOT_COMPARED, SC_KIND_VALUE_MISSING, NULL, step, norms ? SC_PHASE_GRAD : SC_PHASE_LOSS,
+            "the %s's `%s` is blank or missing at %zu step%s from step %" PRId64
+            ", while its log goes on: that may be a NaN",
+            in_test ? "test" : "reference", norms ? log->norm_name : log->loss_name, blanks.count,
+            blanks.count == 1 ? "" : "s", step);
+    return true;
+}
+
+static bool report_any_blanks(const sc_log_series *series, sc_findings *out) {
+    return report_blanks(series, true, false, out) || report_blanks(series, false, false, out) ||
+           report_blanks(series, true, true, out) || report_blanks(series, false, true, out);
+}
+
+static void check_blanks(const sc_log_facts *facts, sc_findings *out) {
+    if (report_any_blanks(&facts->series, out)) return;
+    SC_EACH (const sc_log_series, other, &facts->others)
+        if (report_any_blanks(other, out)) return;
+}
+
+static void check_steps_were_read(const sc_log_facts *facts, sc_findings *out) {
+    const sc_log *log = facts->series.test->steps_doubtful ? facts->series.test : facts->series.ref;
+    if (!log->steps_doubtful) return;
+    sc_find(out, SC_VOIDS, SC_KIND_TOO_LITTLE_COMPARED, NULL, facts->series.points[0].step, SC_PHASE_LOSS,
+            "%zu records of the %s fall on steps that come again, and only %zu were kept: its step may have "
+            "been misread",
+            log->overwritten, log == facts->series.test ? "test" : "reference", log->steps.count)
+        ->next = "name the step with `--step-key NAME`, or cut the log down to one run";
 }
 
 /* Where the precision is a guess, say what the other guess would give. */
@@ -136,6 +197,7 @@ static void check_assumed_precision(const sc_log_facts *facts, sc_findings *out)
 
 void sc_run_log_checks(const sc_log_facts *facts, sc_findings *out) {
     static void (*const checks[])(const sc_log_facts *, sc_findings *) = {
-        check_settings, check_values, check_crashes, check_enough_losses, check_assumed_precision};
+        check_two_columns, check_steps_were_read, check_settings,      check_values,
+        check_crashes,     check_blanks,          check_enough_values, check_assumed_precision};
     for (size_t i = 0; i < SC_COUNT(checks); i++) checks[i](facts, out);
 }

@@ -23,6 +23,11 @@ static void add_overview(sc_verdict *verdict, const sc_log_facts *logs) {
                     series->count, series->count == 1 ? "" : "s", series->points[0].step,
                     series->points[series->count - 1].step, formats, logs->limits.precision->name,
                     precision_source(logs));
+    sc_text others = {.arena = logs->arena};
+    SC_EACH (const sc_log_series, other, &logs->others)
+        sc_text_printf(&others, "%s`%s`", others.size ? ", " : "", sc_log_part_name(other->ref));
+    if (others.size && series->norms) sc_text_printf(&others, ", `%s`", ref->norm_name);
+    if (others.size) sc_verdict_fact(verdict, "and also", "%s", others.data);
     if (logs->limits.baselines)
         sc_verdict_fact(verdict, "yardstick", "%zu healthy run%s, up to step %" PRId64,
                         logs->limits.baselines, logs->limits.baselines == 1 ? "" : "s",
@@ -104,9 +109,16 @@ static void add_notes(sc_verdict *verdict, const sc_log_facts *logs) {
     else if (verdict->answer == SC_SETUP)
         sc_verdict_note(verdict, "a set-up difference can hide a bug: compare again without it, or let "
                                  "`shardcheck check` look behind it");
-    if (series->placeholder_norm)
+    sc_text left_out = {.arena = logs->arena};
+    SC_EACH (const char *, name, &logs->left_out)
+        sc_text_printf(&left_out, "%s`%s`", left_out.size ? ", " : "", *name);
+    if (left_out.size)
+        sc_verdict_note(verdict, "not compared, being in one log only, at other steps or always 0: %s",
+                        left_out.data);
+    if (series->zero_losses) sc_verdict_note(verdict, "the losses are 0 in both runs, which shows nothing");
+    if (series->ref_norm_zero || series->test_norm_zero)
         sc_verdict_note(verdict, "the %s's gradient norm is always 0, so it was not compared",
-                        series->placeholder_norm == series->ref ? "reference" : "test");
+                        series->test_norm_zero ? "test" : "reference");
     else if (!series->norms && first)
         sc_verdict_note(
             verdict,
@@ -149,11 +161,14 @@ static void add_curve(sc_verdict *verdict, const sc_log_series *series) {
 
 static void sum_up_rounding(sc_verdict *verdict, const sc_log_facts *logs) {
     const sc_log_limits *limits = &logs->limits;
+    const char *what = logs->series.zero_losses ? "gradient norms"
+                       : logs->series.norms     ? "losses and gradient norms"
+                                                : "losses";
     const char *assumed = limits->assumed ? " (the precision is assumed)" : "";
     const char *rounding = sc_format(logs->arena, "%s rounding explains%s", limits->precision->name, assumed);
-    verdict->summary = sc_format(logs->arena, "the logged %s of %zu steps differ by no more than %s",
-                                 logs->series.norms ? "losses and gradient norms" : "losses",
-                                 logs->series.losses, limits->baselines ? "the baselines do" : rounding);
+    verdict->summary = sc_format(logs->arena, "the logged %s of %zu steps differ by no more than %s", what,
+                                 logs->series.zero_losses ? logs->series.norms : logs->series.losses,
+                                 limits->baselines ? "the baselines do" : rounding);
     verdict->next =
         "most silent bugs do not show in a loss; to compare every gradient, run " SC_CHECK_COMMAND;
 }

@@ -6,6 +6,7 @@
 
 typedef struct {
     double median, spread; /* most ratios are within `spread` of the median, relatively */
+    double digits, moved;  /* what printing can do to a ratio, and how far the reference moved, relatively */
     size_t count;
     const sc_log_point *first;
 } ratios;
@@ -23,6 +24,9 @@ static ratios first_ratios(const sc_log_series *series, bool norms, size_t most)
             !isnormal(pair->test / pair->ref))
             continue;
         if (!found.count) found.first = &series->points[i];
+        found.digits = fmax(found.digits, pair->slack / fmin(fabs(pair->ref), fabs(pair->test)));
+        found.moved =
+            fmax(found.moved, fabs(pair->ref / (norms ? found.first->norm.ref : found.first->loss.ref) - 1));
         values[found.count++] = pair->test / pair->ref;
     }
     if (!found.count) return found;
@@ -57,6 +61,25 @@ static named_factor name_factor(double factor, double tolerance) {
     return name;
 }
 
+/* Accumulation steps may be any whole number. */
+static named_factor name_whole_factor(double factor, double tolerance) {
+    named_factor name = name_factor(factor, tolerance);
+    double above_one = factor < 1 ? 1 / factor : factor, whole = round(above_one);
+    if (name.size && !name.root) return name;
+    bool near =
+        whole > 1 && whole < INT16_MAX && fabs(above_one - whole) <= fmin(whole * tolerance, NEAR_WHOLE);
+    return (named_factor){near ? (int)whole : 0, false, factor < 1};
+}
+
+/* The same ratio at every step, while the values move too much for it to be a constant gap. */
+static bool is_constant(ratios found) {
+    double size = fabs(found.median - 1);
+    double tolerance = found.count < FEWEST_ALIKE ? EXACT_FACTOR : NEAR_FACTOR * fmin(size, 1);
+    return found.count > 1 && size > NEAR_FACTOR + CLEARLY * found.digits &&
+           found.spread <= tolerance + found.digits &&
+           found.moved * fmin(size, 1) > CLEARLY * found.spread + found.digits;
+}
+
 static const char *factor_text(sc_arena *arena, named_factor name) {
     return sc_format(arena, "%s%s%d", name.inverse ? "1/" : "", name.root ? "sqrt " : "", name.size);
 }
@@ -70,13 +93,14 @@ static sc_log_difference *find_loss_factor(sc_log_facts *facts, ratios loss, rat
     if (!loss.count) return NULL;
     const sc_log_pair *pair = &loss.first->loss;
     double first = pair->test / pair->ref;
-    named_factor name = name_factor(first, NEAR_FACTOR);
+    named_factor name = name_whole_factor(first, NEAR_FACTOR + loss.digits);
     /* With plain SGD a scaled loss also trains differently, and only the first ratio holds. */
     bool steady =
-        loss.count >= FEWEST_ALIKE && loss.spread < STEADY && fabs(loss.median / first - 1) < STEADY;
+        is_constant(loss) || (loss.count >= FEWEST_ALIKE &&
+                              fmax(loss.spread, fabs(loss.median / first - 1)) < STEADY + loss.digits);
     bool exact =
-        loss.first->age == 1 && name_factor(first, EXACT_FACTOR + pair->slack / fabs(pair->ref)).size;
-    if (!name.size || name.root || !(steady || exact)) return NULL;
+        loss.first->age == 1 && name_whole_factor(first, EXACT_FACTOR + pair->slack / fabs(pair->ref)).size;
+    if (!name.size || !(steady || exact)) return NULL;
     const char *factor = factor_text(facts->arena, name);
     if (sc_pair_finite(&loss.first->norm) && steady && fabs(norm.median - 1) < STEADY)
         return with_factor(
@@ -112,6 +136,23 @@ static sc_log_difference *find_loss_offset(sc_log_facts *facts) {
     return found;
 }
 
+/* Bits against nats, or a sum over tokens against their mean. */
+static sc_log_difference *find_scaled_loss(sc_log_facts *facts, ratios loss, ratios norm) {
+    if (!is_constant(loss)) return NULL;
+    bool trains_so = is_constant(norm) && fabs(norm.median / loss.median - 1) < STEADY;
+    sc_log_difference *found =
+        trains_so
+            ? sc_add_symptom(facts, SC_PROVES_BUG, SC_KIND_LOSS_NOT_DIVIDED, loss.first, SC_PHASE_LOSS,
+                             "the loss and the gradient norm are %.4g times the reference's at every step",
+                             loss.median)
+            : sc_add_symptom(facts, SC_JOBS_DIFFER, SC_KIND_LOGGED_VALUE_DIFFERS, loss.first, SC_PHASE_LOSS,
+                             "the logged loss is %.4g times the reference's at every step, so it is scaled "
+                             "in another way",
+                             loss.median);
+    found->finding.next = "check what each run divides its loss by, and in which unit it logs it";
+    return with_factor(loss.median, found);
+}
+
 /* A norm that was logged after clipping stands still, and agrees whatever the gradients are. */
 static bool norm_moves(const sc_log_series *series, const sc_log_point *first) {
     for (const sc_log_point *p = first; p < series->points + series->count && p < first + FIRST_FEW; p++)
@@ -142,6 +183,7 @@ static sc_log_difference *find_norm_factor(sc_log_facts *facts, ratios loss, rat
     named_factor name =
         clean ? name_factor(factor, fmax(facts->limits.norm, NEAR_FACTOR) + digits) : (named_factor){0};
     if (clean && fabs(factor - 1) <= facts->limits.norm) return NULL;
+    if (!name.size && is_constant(norm)) name = name_whole_factor(norm.median, NEAR_FACTOR);
     if (!name.size) { /* other weights, or chaos, blur each ratio but not their median */
         if (!at_start) norm = first_ratios(&facts->series, true, MOST_RATIOS);
         if (norm.count < FEWEST_ALIKE) return NULL;
@@ -167,6 +209,7 @@ sc_log_difference *sc_find_log_factor(sc_log_facts *facts) {
            norm = first_ratios(&facts->series, true, FIRST_FEW);
     sc_log_difference *found = find_loss_factor(facts, loss, norm);
     if (!found) found = find_loss_offset(facts);
+    if (!found) found = find_scaled_loss(facts, loss, norm);
     if (!found) found = find_share_of_loss(facts, loss, norm);
     if (!found) found = find_norm_factor(facts, loss, norm);
     if (found) found->unmistakable = true;

@@ -4,7 +4,7 @@
 #define SC_LOGS_JUDGE_FACTS_H
 
 #include "logs/judge/limits.h"
-#include "verdict/verdict.h"
+#include "logs/judge/verdict.h"
 
 #define SC_CHECK_COMMAND "`shardcheck check --ref \"REF COMMAND\" --test \"TEST COMMAND\"`"
 
@@ -30,12 +30,19 @@ typedef struct {
     sc_log_differences symptoms, causes; /* the gravest symptom first, and the earliest cause */
     const char *layout;                  /* the differences that must not matter; NULL if there are none */
     const char *doubt, *start_doubt;     /* why the settings cannot clear any gap, or one in the first loss */
+    SC_VEC(sc_log_series) others;        /* the further losses and norms that were compared */
+    sc_strings left_out;                 /* the names of those that were not */
     size_t unknown_differences;
     double padding_gap; /* what vocabulary padding alone adds to the test's first loss; NaN if equal */
 } sc_log_facts;
 
 void sc_find_log_causes(sc_log_facts *facts);
 void sc_find_log_symptoms(sc_log_facts *facts);
+void sc_find_other_symptoms(sc_log_facts *facts, const sc_log_judging *how);
+/* Where the logs lead with different quantities and one of them has the other's too, makes that its lead. */
+void sc_match_leads(sc_arena *arena, const sc_log **ref, const sc_log **test);
+/* The view of `log` that holds the same loss or norm as `wanted`; NULL if there is none. */
+const sc_log *sc_log_like(const sc_log *log, const sc_log *wanted, sc_log_part part);
 /* A constant factor on the loss or the norm, or a constant ln N on the loss. */
 sc_log_difference *sc_find_log_factor(sc_log_facts *facts);
 /* Adds a symptom with no numbers yet. The pointer holds until the next. */

@@ -64,6 +64,19 @@ static double first_loss_limit(const sc_log_precision *precision, const sc_log *
     return loss < HIGHEST_ENTROPY ? roundoff : roundoff * loss * SHARED_ERROR;
 }
 
+/* A policy's loss is a sum that nearly cancels, and may start at 0: its next values show the size of its
+ * terms. */
+static double size_of_loss(const sc_log_series *series, const sc_log_point *first) {
+    double largest = 0;
+    bool cancels = fabs(first->loss.ref) <= first->loss.slack;
+    for (const sc_log_point *p = first; p < series->points + series->count && p < first + FIRST_FEW; p++) {
+        if (!sc_pair_finite(&p->loss)) continue;
+        largest = fmax(largest, fabs(p->loss.ref));
+        cancels |= p->loss.ref * first->loss.ref < 0;
+    }
+    return cancels ? largest : fabs(first->loss.ref);
+}
+
 sc_log_limits sc_log_limits_for(const sc_log_series *series, const sc_log_precision *given) {
     const sc_log_precision *ref = sc_precision_of(series->ref), *test = sc_precision_of(series->test);
     sc_log_limits limits = {.precision = ref && (!test || ref->roundoff > test->roundoff) ? ref : test};
@@ -71,11 +84,14 @@ sc_log_limits sc_log_limits_for(const sc_log_series *series, const sc_log_precis
     limits.assumed = !limits.precision && !series->coarse_values;
     if (!limits.precision) limits.precision = &precisions[BF16];
     const sc_log_point *first = sc_first_loss(series);
-    limits.first_loss = first ? fabs(first->loss.ref) : 1;
+    limits.first_loss = first ? size_of_loss(series, first) : 1;
     bool experts = sc_log_setting_number(series->ref, "num_experts", 0) > 1;
     limits.loss = first_loss_limit(limits.precision, series->ref, fmax(limits.first_loss, 1e-30)) *
                   (experts ? EXPERT_LOSS : 1);
     limits.norm = limits.precision->norm_limit * (experts ? EXPERT_NORM : 1);
+    /* Another loss need be no mean over many tokens, so it is held no tighter than a norm. */
+    if (series->part == SC_LOG_OTHER_LOSS || series->part == SC_LOG_VALIDATION)
+        limits.loss = fmax(limits.loss, limits.norm * limits.first_loss);
     return limits;
 }
 

@@ -17,6 +17,7 @@ enum {
     GRID_SAMPLE = 64,      /* values that tell whether a log is rounded to bf16 */
     LATE_START_NARROW = 2, /* a late first loss is judged as of this step, or other seeds pass */
     LATE_START_WIDE = 100, /* the same in fp32, whose limit starts far lower */
+    PADDING_UNIT = 64,     /* vocabularies are padded to a multiple of it */
     EXTRA_SKIPS = 3,       /* healthy fp16 runs overflow at different late steps */
 };
 /* Reading */
@@ -25,6 +26,7 @@ static const double CLEARLY = 10;        /* a fit, a value or a gap stands out a
 static const double SHIFT_AGREES = 2e-3; /* of the loss: steps counted from 0 and from 1 are the same steps */
 static const double GRID_CHANCE = 1e-4;  /* that values lie on the bf16 grid by luck */
 static const double FLOAT_NOISE = 1e-5;  /* of a value that went through some fp32 operations */
+static const double NEAR_ZERO = 1e-6;    /* what fp32 leaves of a sum that cancels */
 /* The first loss and norm */
 static const double ROUNDOFFS = 32;      /* that the layers add up to, in one token's loss */
 static const double UNTRAINED_BELOW = 1; /* a loss further under ln(vocabulary) comes from trained weights */
@@ -34,9 +36,10 @@ static const double SHARED_ERROR = 0.25;   /* of a roundoff: the weights' roundi
 static const double TRAINED_LOSS = 4;      /* under it the model is trained, and its logits are large */
 static const double TRAINED_ROUNDOFFS = 2; /* in the loss of such a model */
 static const double HIGHEST_ENTROPY =
-    13;                              /* over ln of the largest vocabularies: the loss is something else */
-static const double EXPERT_LOSS = 4; /* a near tie can send a token to another expert */
-static const double EXPERT_NORM = 2; /* which moves the norm less than the loss */
+    13;                                  /* over ln of the largest vocabularies: the loss is something else */
+static const double UNTRAINED_LOSS = 10; /* ln 22,000: only the first steps have so high a loss */
+static const double EXPERT_LOSS = 4;     /* a near tie can send a token to another expert */
+static const double EXPERT_NORM = 2;     /* which moves the norm less than the loss */
 static const double SAME_START = 1.0 / 6; /* of the limit: two draws of the weights seldom come this near */
 static const double SAME_START_DIGITS = 5e-4; /* of the loss: coarser digits cannot show an equal start */
 static const double SAME_NORM = 0.25;         /* of the limit: other weights move the first norm by more */
@@ -58,6 +61,7 @@ static const double DRIFT_OF_NORM = 0.3;   /* the same for the norm, which is fa
 static const double DRIFT_OF_BASELINE =
     3;                                   /* times the baselines' widest gap, which no mean exceeds by much */
 static const double DRIFT_SHARE = 0.25;  /* of the steps, at the end, where a drift has added up */
+static const double FEW_RECORDS = 0.5;   /* of that drift, where a handful of records is all there is */
 static const double ONE_WAY = 0.9;       /* of the gaps on one side: chaos wanders to both */
 static const double SPIKE_NORM = 3;      /* times the least norm so far: a spike multiplies any gap */
 static const double SPIKE_LOSS = 0.25;   /* or this share over the least loss, */
@@ -68,7 +72,8 @@ static const double BIAS_SPREAD = 0.25;  /* of that bias: how far its steps may 
 static const double MORE_SKIPS = 2;      /* times the other run's late skips is more than luck */
 static const double BASELINE_MARGIN = 6; /* a baseline is one draw, maybe from a quieter layout */
 static const double BASELINE_FLOOR = 0.125; /* of the usual limit in 16 bits, however quiet the baselines */
-static const double FLOOR_GROWTH = 16; /* after which the baselines' own gaps have grown past the floor */
+static const double FLOOR_GROWTH = 16;  /* after which the baselines' own gaps have grown past the floor */
+static const double MOST_PADDING = 0.1; /* of the vocabulary: more is another vocabulary */
 /* Constant factors */
 static const double MOST_AGREE = 0.75;      /* of the ratios make a factor; the rest may be spikes */
 static const double EXACT_FACTOR = 2e-4;    /* one ratio this near a whole number is no chance */
@@ -82,7 +87,8 @@ static const double OFFSET_AT_LEAST = 5e-3; /* a rank's share of the softmax is 
 static const double OFFSET_AT_MOST = 0.05;  /* at more, most gaps would be near some ln N */
 static const double NORM_MOVES = 0.05;      /* a norm that moves less may have been logged after clipping */
 static const double RANKS_SHARE = 0.75;     /* of the loss, or less: one rank's part of it */
-static const double REDRAWN_NORM = 1.5;     /* other random weights change the norm by less */
+static const double NEAR_WHOLE = 0.1;   /* further from a whole number, a large factor is near it by chance */
+static const double REDRAWN_NORM = 1.5; /* other random weights change the norm by less */
 
 typedef struct {
     const char *name;

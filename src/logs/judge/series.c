@@ -206,8 +206,9 @@ static int64_t start_of(const sc_log *log) { return log->steps.items[0].step - l
 
 static void fill_points(sc_log_series *series) {
     const sc_log *ref = series->ref, *test = series->test;
-    int from_one = 1 - first_step_of(ref);
-    int64_t began = series->resumed ? start_of(ref) + from_one : 0;
+    int64_t from_one = series->origin.from_one, began = series->origin.began;
+    bool one_column = series->one_run && sc_equal(ref->norm_name, test->norm_name);
+    bool has_norms = !series->ref_norm_zero && !series->test_norm_zero && !one_column;
     size_t ref_counted = 0, test_counted = 0;
     for (walk at = {ref, test, series->shift}; meet(&at); at.in_ref++, at.in_test++) {
         const sc_log_step *a = &ref->steps.items[at.in_ref], *b = &test->steps.items[at.in_test];
@@ -222,7 +223,7 @@ static void fill_points(sc_log_series *series) {
                                 .norm = pair_of(norm_of(a), norm_of(b)),
                                 .ref_skipped = a->skipped,
                                 .test_skipped = b->skipped};
-        if (series->placeholder_norm) point->norm.in_ref = point->norm.in_test = false;
+        if (!has_norms) point->norm.in_ref = point->norm.in_test = false;
         if (series->ref_skips != series->test_skips)
             series->skips_part = SC_MIN(series->skips_part, series->count);
         compare_rates(series, &at, point);
@@ -245,24 +246,54 @@ static void widen_coarse_values(sc_log_series *series) {
     }
 }
 
-sc_status sc_log_align(sc_arena *arena, const sc_log *ref, const sc_log *test, sc_log_series *out,
-                       sc_error *err) {
+/* A policy loss with centred advantages is 0 by construction, whatever the model does. */
+static void leave_out_zero_losses(sc_log_series *series) {
+    const sc_log_point *end = series->points + series->count;
+    for (const sc_log_point *point = series->points; point < end; point++)
+        if (point->loss.in_ref && point->loss.in_test &&
+            !(fabs(point->loss.ref) < NEAR_ZERO && fabs(point->loss.test) < NEAR_ZERO))
+            return;
+    series->zero_losses = series->losses > 0;
+    series->losses = 0;
+    for (sc_log_point *point = series->points; point < end; point++)
+        point->loss.in_ref = point->loss.in_test = false;
+}
+
+static void pair_up(sc_arena *arena, sc_log_series *series) {
+    series->points = SC_NEW(arena, sc_log_point, SC_MIN(series->ref->steps.count, series->test->steps.count));
+    series->skips_part = SIZE_MAX;
+    series->ref_norm_zero = norm_is_placeholder(series->ref);
+    series->test_norm_zero = norm_is_placeholder(series->test);
+    fill_points(series);
+    widen_coarse_values(series);
+    leave_out_zero_losses(series);
+}
+
+sc_status sc_log_align_like(const sc_log_series *lead, sc_arena *arena, const sc_log *ref, const sc_log *test,
+                            sc_log_series *out) {
+    *out = (sc_log_series){ref,
+                           test,
+                           ref->part,
+                           .origin = lead->origin,
+                           .shift = lead->shift,
+                           .ages_unknown = lead->ages_unknown};
+    pair_up(arena, out);
+    return out->count ? SC_OK : SC_ERR_USAGE;
+}
+
+sc_status sc_log_align(sc_arena *arena, const sc_log *ref, const sc_log *test, bool one_file,
+                       sc_log_series *out, sc_error *err) {
     SC_TRY(sc_log_require_steps(ref, err));
     SC_TRY(sc_log_require_steps(test, err));
-    *out =
-        (sc_log_series){.ref = ref,
-                        .test = test,
-                        .skips_part = SIZE_MAX,
-                        .ages_unknown = ref->steps_guessed || test->steps_guessed,
-                        .points = SC_NEW(arena, sc_log_point, SC_MIN(ref->steps.count, test->steps.count))};
-    choose_shift(out);
+    *out = (sc_log_series){ref, test, .ages_unknown = ref->steps_guessed || test->steps_guessed,
+                           .one_run = one_file && sc_equal(ref->run, test->run)};
+    if (!one_file) choose_shift(out);
     out->resumed = ref->loaded_checkpoint && test->loaded_checkpoint &&
                    start_of(ref) == start_of(test) + out->shift && ref->steps.count > 1 &&
                    ref->steps.items[1].step - ref->steps.items[0].step == ref->steps.items[0].span;
-    if (norm_is_placeholder(ref) != norm_is_placeholder(test))
-        out->placeholder_norm = norm_is_placeholder(ref) ? ref : test;
-    fill_points(out);
-    widen_coarse_values(out);
+    out->origin.from_one = 1 - first_step_of(ref);
+    out->origin.began = out->resumed ? start_of(ref) + out->origin.from_one : 0;
+    pair_up(arena, out);
     if (out->count) return SC_OK;
     return sc_fail(err, SC_ERR_USAGE,
                    (&(sc_diag){.file = test->path,

@@ -22,13 +22,20 @@ typedef struct {
 
 typedef struct {
     const sc_log *ref, *test;
+    sc_log_part part;
     sc_log_point *points;
     size_t count, losses, norms; /* the last two count the pairs that can be compared */
     size_t means_apart;          /* steps whose losses are means over different steps */
     int shift; /* added to the test's steps, as its file writes them, to meet the reference's */
+    struct {
+        int64_t from_one; /* added to the reference's steps */
+        int64_t began;    /* the step that both runs were resumed from */
+    } origin;
     bool shift_guessed, ages_unknown, resumed;
-    bool coarse_values; /* the loss or the norm was rounded to bf16 before it was printed */
-    const sc_log *placeholder_norm;
+    bool coarse_values;                 /* the loss or the norm was rounded to bf16 before it was printed */
+    bool one_run;                       /* both sides are the same rows of one file */
+    bool zero_losses;                   /* every loss is 0 in both runs, so none counts as compared */
+    bool ref_norm_zero, test_norm_zero; /* at every step: it was never computed */
     size_t skips_part; /* the first point where only one run skipped; `count` if there is none */
     int64_t ref_skips, test_skips;
     struct {
@@ -38,8 +45,11 @@ typedef struct {
     } rate;
 } sc_log_series;
 
-sc_status sc_log_align(sc_arena *arena, const sc_log *ref, const sc_log *test, sc_log_series *out,
-                       sc_error *err);
+sc_status sc_log_align(sc_arena *arena, const sc_log *ref, const sc_log *test, bool one_file,
+                       sc_log_series *out, sc_error *err);
+/* For a further loss or norm, whose steps are counted as the lead's are. */
+sc_status sc_log_align_like(const sc_log_series *lead, sc_arena *arena, const sc_log *ref, const sc_log *test,
+                            sc_log_series *out);
 
 static inline int64_t sc_last_step(const sc_log *log) { return log->steps.items[log->steps.count - 1].step; }
 static inline bool sc_pair_finite(const sc_log_pair *pair) {

@@ -135,9 +135,46 @@ static const char *padding_remedy(const comparison *c, const sc_log *smaller, co
                      smaller == c->ref ? "reference" : "test", flag, size);
 }
 
+/* Equal logits, as from weights that are 0, give a loss of exactly ln(rows). NaN for any other loss. */
+static double rows_of_loss(double loss, double slack) {
+    static const double unpadded[] = {30522, 32001, 50257, 50277, 250002}; /* of common tokenizers */
+    double rows = exp(loss), tolerance = rows * (slack + FLOAT_NOISE) / 2;
+    double padded = round(rows / PADDING_UNIT) * PADDING_UNIT;
+    if (tolerance > PADDING_UNIT / (double)CLEARLY) return NAN;
+    for (size_t i = 0; i < SC_COUNT(unpadded); i++)
+        if (fabs(rows - unpadded[i]) <= tolerance) return unpadded[i];
+    return fabs(rows - padded) <= tolerance ? padded : NAN;
+}
+
+/* Whether `larger` is the next multiple of the unit times some tensor-parallel size. */
+static bool pads_to(double smaller, double larger) {
+    for (int ranks = 1; ranks <= 2 * PADDING_UNIT && larger < smaller * (1 + MOST_PADDING); ranks++)
+        if (larger > smaller && ceil(smaller / (PADDING_UNIT * ranks)) * PADDING_UNIT * ranks == larger)
+            return true;
+    return false;
+}
+
+static void find_padding_in_losses(comparison *c) {
+    const sc_log_point *first = sc_first_loss(&c->facts->series);
+    if (!first) return;
+    double ref = rows_of_loss(first->loss.ref, first->loss.slack),
+           test = rows_of_loss(first->loss.test, first->loss.slack);
+    if (!pads_to(ref, test) && !pads_to(test, ref)) return;
+    c->facts->padding_gap = log(test / ref);
+    add_cause(
+        c, SC_KIND_VOCAB_PADDING, SC_PHASE_INIT, NULL,
+        sc_format(
+            c->arena,
+            "the losses are ln %.0f in the reference and ln %.0f in the test: the vocabulary is padded to "
+            "two sizes, so they are two models",
+            ref, test))
+        ->redraw = true;
+}
+
 static void compare_padding(comparison *c) {
     double ref = sc_log_setting_number(c->ref, "padded_vocab_size", NAN),
            test = sc_log_setting_number(c->test, "padded_vocab_size", NAN);
+    if (!(ref > 0 && test > 0)) find_padding_in_losses(c);
     if (!(ref > 0 && test > 0) || !differs(c, "padded_vocab_size") || differs(c, "vocab_size") ||
         differs(c, "tokenizer_type"))
         return;

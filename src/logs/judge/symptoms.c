@@ -112,6 +112,8 @@ static double loss_limit(const sc_log_facts *s, const history *past, const sc_lo
     if (point->age <= limits->baseline_age)
         return fmin(sc_loss_limit(limits, point->age),
                     fmax(chaos, HEADROOM * sc_healthy_gap(limits, point->age)));
+    if (s->series.part == SC_LOG_VALIDATION || (s->series.part && !past->seen && point->age > 1))
+        return chaos;
     int64_t latest = limits->precision->narrow ? LATE_START_NARROW : LATE_START_WIDE;
     if (!past->seen) return fmin(sc_loss_limit(limits, SC_MIN(point->age, latest)), chaos);
     if (wanders(past)) chaos = fmax(chaos, HEADROOM * past->widest_gap);
@@ -136,17 +138,20 @@ static bool is_jump(const sc_log_facts *s, const history *past, size_t at, size_
     return true;
 }
 
+static const char *unit_of(const sc_log_facts *s) { return s->series.ages_unknown ? "record" : "step"; }
+
 static sc_log_difference *add_loss_gap(sc_log_facts *s, const history *past, const sc_log_point *point,
                                        double limit, bool jump) {
     double gap = point->loss.test - point->loss.ref;
     const char *how = jump ? "jumps away from the reference's by" : "differs by";
-    const char *after =
-        !past->seen ? (point->age == 1 ? ", before any update" : ", the first that both logs have")
-        : point->age > EARLY && !jump
-            ? ", after a clean start: more than healthy runs drift"
-            : sc_format(s->arena, ", after agreeing within %.1e", fmax(past->widest_gap, point->loss.slack));
-    sc_log_difference *found = ADD_GAP(s, point, SC_PHASE_LOSS, "the loss %s %+.3g at step %" PRId64 "%s",
-                                       how, gap, point->step, after);
+    const char *after = !past->seen ? (s->series.ages_unknown ? ""
+                                       : point->age == 1      ? ", before any update"
+                                                              : ", the first that both logs have")
+                        : point->age > EARLY && !jump ? ", after a clean start: more than healthy runs drift"
+                                                      : sc_format(s->arena, ", after agreeing within %.1e",
+                                                                  fmax(past->widest_gap, point->loss.slack));
+    sc_log_difference *found = ADD_GAP(s, point, SC_PHASE_LOSS, "the loss %s %+.3g at %s %" PRId64 "%s", how,
+                                       gap, unit_of(s), point->step, after);
     found->finding.error = fabs(gap);
     found->finding.limit = limit + point->loss.slack;
     return found;
@@ -154,24 +159,30 @@ static sc_log_difference *add_loss_gap(sc_log_facts *s, const history *past, con
 
 static sc_log_difference *add_norm_gap(sc_log_facts *s, const sc_log_point *point, double limit) {
     sc_log_difference *found = ADD_GAP(
-        s, point, SC_PHASE_GRAD, "the gradient norm is %.6g at step %" PRId64 ", and the reference's is %.6g",
-        point->norm.test, point->step, point->norm.ref);
+        s, point, SC_PHASE_GRAD, "the gradient norm is %.6g at %s %" PRId64 ", and the reference's is %.6g",
+        point->norm.test, unit_of(s), point->step, point->norm.ref);
     found->finding.factor = point->norm.test / point->norm.ref;
     found->finding.error = fabs(found->finding.factor - 1);
     found->finding.limit = limit + point->norm.slack / point->norm.ref;
     return found;
 }
 
+/* With no step numbers, a first loss near ln(vocabulary) still shows that training has just begun. */
+static bool starts_untrained(const sc_log_facts *s) {
+    double loss = s->series.points[0].loss.ref;
+    return loss > UNTRAINED_LOSS && loss < HIGHEST_ENTROPY && sc_same_start(s);
+}
+
 /* The first gap over its limit. It is a bug if it, or one soon after, is far over. */
 static bool find_gap(sc_log_facts *s, size_t end, size_t in_line) {
     const sc_log_series *series = &s->series;
-    bool narrow = s->limits.precision->narrow, proved = false;
+    bool narrow = s->limits.precision->narrow, proved = false, proved_at_once = false;
     history past = {.least_loss = INFINITY, .least_norm = INFINITY};
     sc_log_difference *first = NULL;
     for (size_t i = 0; i < end && !proved && !(first && series->points[i].age > EARLY); i++) {
         const sc_log_point *point = &series->points[i];
-        bool can_prove = point->age <= EARLY && !past.unstable && i < in_line && !series->ages_unknown &&
-                         (past.seen || point->age == 1);
+        bool can_prove =
+            point->age <= EARLY && !past.unstable && i < in_line && (past.seen || point->age == 1);
         double far = point->age == 1 && narrow && !s->limits.baseline_age ? FAR_AT_FIRST : FAR;
         if (sc_pair_finite(&point->loss)) {
             double limit = loss_limit(s, &past, point, i < in_line), over = sc_pair_gap(&point->loss) / limit;
@@ -181,17 +192,24 @@ static bool find_gap(sc_log_facts *s, size_t end, size_t in_line) {
             proved = can_prove && over > far;
         }
         bool early = point->age <= (narrow ? EARLY_NORMS : EARLY) && (!series->ages_unknown || !past.seen);
+        early |= series->zero_losses; /* the norms are all there is */
         remember(&past, point);
         if (!sc_pair_finite(&point->norm) || !early || past.unstable || i >= in_line) continue;
         double limit =
             sc_norm_limit(&s->limits, point->age) * (point->age > 1 || series->ages_unknown ? HEADROOM : 1);
+        if (series->zero_losses) limit = fmin(limit, DRIFT_OF_NORM);
         double over = sc_pair_relative_gap(&point->norm) / limit;
         if (!first && over > 1) first = add_norm_gap(s, point, limit);
         proved |= can_prove && over > far;
+        proved_at_once = proved && i == 0;
     }
     if (!first) return false;
-    if (proved) first->finding.effect = SC_PROVES_BUG;
     first->needs_settings = first->onset == sc_onset(1, false) || !sc_same_start(s);
+    if (proved && (!series->ages_unknown || (proved_at_once && starts_untrained(s))))
+        first->finding.effect = SC_PROVES_BUG;
+    else if (proved && !first->needs_settings)
+        first->finding.what =
+            sc_format(s->arena, "%s: a bug, if each record is one step", first->finding.what);
     return true;
 }
 
@@ -226,6 +244,28 @@ static bool find_drift(sc_log_facts *s, size_t end, bool norms) {
     found->finding.limit = limit;
     found->onset = sc_onset(last->age, norms);
     return true;
+}
+
+/* A few records show no drift, and no roughness that would excuse a gap: the last must be close. */
+static bool find_last_apart(sc_log_facts *s, size_t end) {
+    if (!end || end >= 2 * (size_t)RECENT) return false;
+    const sc_log_point *last = &s->series.points[end - 1];
+    if (last->age <= EARLY || last->age <= s->limits.baseline_age) return false;
+    double limit =
+        sc_drift_limit(&s->limits, last->loss.ref, last->age) * (end < FIRST_FEW ? FEW_RECORDS : 1);
+    if (sc_pair_finite(&last->loss) && sc_pair_gap(&last->loss) > limit) {
+        sc_finding *found = &ADD_GAP(s, last, SC_PHASE_LOSS,
+                                     "the loss is %.7g at step %" PRId64
+                                     ", and the reference's is %.7g: more than healthy runs drift",
+                                     last->loss.test, last->step, last->loss.ref)
+                                 ->finding;
+        found->error = fabs(last->loss.test - last->loss.ref);
+        found->limit = limit + last->loss.slack;
+        return true;
+    }
+    double norm_limit = FAR * DRIFT_OF_NORM * fmin(last->norm.test / last->norm.ref, 1);
+    return end < FIRST_FEW && sc_pair_finite(&last->norm) && sc_pair_relative_gap(&last->norm) > norm_limit &&
+           add_norm_gap(s, last, norm_limit);
 }
 
 /* A factor too small to pass the limit at one step still shows by being the same at each. */
@@ -270,7 +310,8 @@ static void find_skips(sc_log_facts *s) {
 void sc_find_log_symptoms(sc_log_facts *s) {
     size_t in_line = s->series.skips_part, end = find_not_finite(s, &in_line);
     bool parted = (end > 0 && sc_find_log_factor(s)) || find_gap(s, end, in_line) ||
-                  find_steady_bias(s, end) || find_drift(s, end, false) || find_drift(s, end, true);
+                  find_steady_bias(s, end) || find_drift(s, end, false) || find_drift(s, end, true) ||
+                  find_last_apart(s, end);
     sc_log_difference *both = parted && end < s->series.count ? s->symptoms.items : NULL;
     if (both && (both[1].finding.effect == SC_PROVES_BUG || both[0].finding.effect != SC_PROVES_BUG)) {
         sc_log_difference not_finite = both[0];

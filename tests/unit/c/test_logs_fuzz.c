@@ -239,7 +239,7 @@ static void damaged_logs_give_a_verdict_or_a_message(void **state) {
 
 static void the_public_call_checks_its_options(void **state) {
     (void)state;
-    static const char log[] = "step,loss\n1,2.5000\n2,2.2500\n";
+    static const char log[] = "step,ref_loss,tp2_loss\n1,2.5000,2.5000\n2,2.2500,2.2500\n";
     assert_int_equal(sc_file_write(path, log, sizeof log - 1, 0600, NULL), SC_OK);
     sc_verdict *verdict = NULL;
     assert_int_equal(sc_compare_logs(path, path, &(sc_log_options){0}, &verdict, NULL), SC_ERR_USAGE);

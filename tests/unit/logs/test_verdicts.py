@@ -69,7 +69,7 @@ SIGNS = {
         "norm",
     ),
     "nan": (changed(lambda k, value: math.nan if k >= 30 else value), "bug", "bug", "unexplained", "NaN"),
-    "one step": (HEALTHY[:1], "inconclusive", "inconclusive", "unexplained", "only one"),
+    "one step": (HEALTHY[:1], "inconclusive", "inconclusive", "too_little_compared", "only one"),
 }
 
 
@@ -214,8 +214,8 @@ def test_skipped_steps(save):
 
 
 def test_nan_in_both_runs_proves_nothing(save):
-    log = save(table(SIGNS["nan"][0]))
-    assert judge(log, log)["verdict"] == "inconclusive"
+    text = table(SIGNS["nan"][0])
+    assert "in both runs" in judge(save(text), save(text))["summary"]
 
 
 def test_ranks_that_log_their_own_losses_are_averaged(save, tmp_path):
