@@ -15,7 +15,7 @@ static sc_status write_from_device(void *context, sc_error *err) {
 
 sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
                                     const sc_location *location, bool *done, sc_error *err) {
-    return sc_recorder_run_and_tell(
+    return sc_recorder_run_changing(
         write_from_device, &(sc_recorder_call){recorder, fields, tensor, .location = location}, done, err);
 }
 
@@ -41,7 +41,7 @@ static sc_status fill_on_device(void *context, sc_error *err) {
 sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int parameter, int64_t first,
                                       sc_tensor *gradient, const sc_location *location, bool *done,
                                       sc_error *err) {
-    return sc_recorder_run_and_tell(fill_on_device,
+    return sc_recorder_run_changing(fill_on_device,
                                     &(sc_recorder_call){recorder, .values = gradient, .location = location,
                                                         .parameter = parameter, .first = first},
                                     done, err);
@@ -61,7 +61,7 @@ static sc_status nudge_on_device(void *context, sc_error *err) {
 
 sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype compute, sc_tensor *contiguous,
                                    const sc_location *location, bool *done, sc_error *err) {
-    return sc_recorder_run_and_tell(
+    return sc_recorder_run_changing(
         nudge_on_device,
         &(sc_recorder_call){recorder, .values = contiguous, .location = location, .compute = compute}, done,
         err);

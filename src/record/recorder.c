@@ -88,7 +88,7 @@ sc_status sc_recorder_open(const char *plan_path, int rank, int world, sc_record
 
 void sc_recorder_free(sc_recorder *recorder) {
     if (!recorder) return;
-    SC_EACH (sc_steered_parameter, steered, &recorder->parameters) sc_sketching_let_go(steered);
+    SC_EACH (sc_steered_parameter, steered, &recorder->parameters) sc_sketching_release(steered);
     sc_sketcher_free(&recorder->sketcher);
     sc_arena_free(&recorder->routes.arena);
     sc_arena_free(&recorder->arena);
@@ -182,7 +182,7 @@ static sc_status write_parameter(void *context, sc_error *err) {
     if (id == recorder->parameters.count)
         SC_PUSH(&recorder->arena, &recorder->parameters, steered);
     else
-        sc_sketching_let_go(&recorder->parameters.items[id]);
+        sc_sketching_release(&recorder->parameters.items[id]);
     recorder->parameters.items[id] = steered;
     return SC_OK;
 }

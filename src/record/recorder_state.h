@@ -39,7 +39,7 @@ struct sc_recorder {
     uint64_t nudges;
     bool sketching, chose_trace;
     sc_sketcher sketcher;
-    sc_table focus, headed; /* by module name; the latter to whether its heads are still to be written */
+    sc_table focus, heads;  /* by module name; the latter to whether its heads are still to be written */
     sc_table backward_seen; /* by pass */
 };
 
@@ -63,7 +63,7 @@ sc_status sc_recorder_run(sc_status (*work)(void *call, sc_error *err), sc_recor
 sc_status sc_recorder_write(sc_recorder *recorder, const char *fields, const char *role,
                             const sc_tensor *tensor, sc_error *err);
 
-sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call,
+sc_status sc_recorder_run_changing(sc_status (*work)(void *, sc_error *), sc_recorder_call *call,
                                    bool *changed, sc_error *err);
 /* The call's parameter, placed. */
 sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err);
@@ -78,7 +78,7 @@ bool sc_could_be_sketched(const sc_tensor *start, const sc_shape *whole);
 /* True if it keeps the starting values in memory for now, and has said so on the open `parameter` line. */
 bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start,
                        sc_steered_parameter *steered);
-void sc_sketching_let_go(sc_steered_parameter *steered);
+void sc_sketching_release(sc_steered_parameter *steered);
 /* Writes the starting values that a reference still holds, as it does if it never trains them. */
 sc_status sc_sketching_close(sc_recorder *recorder, sc_error *err);
 /* Ends the open `placed` line, and writes what must be kept of the starting values. */

@@ -3,13 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "align/limits.h"
 #include "tensor/nearest.h"
-
-/* How far rounding may have moved a token's scores, in units of roundoff. The same token is far nearer
- * than this to itself, and any other token far further. */
-static double reach_of(sc_dtype compute) { return fmin(4096 * sc_dtypes[compute].roundoff, 0.125); }
-
-enum { TOKENS_FOR_AN_OFFSET = 32, REACH_PER_OFFSET = 16 };
 
 typedef struct {
     const sc_tensor *scores, *features, *choices;
@@ -125,7 +120,7 @@ static int64_t choice_of(const token *t, int64_t k) {
  * this must not grow with the number of experts, as the row's norm does. */
 static double margin_of(const token *t, int64_t expert, double reach) {
     double size2 = size2_of(t->scores, t->row), experts = (double)sc_shape_last(&t->scores->shape);
-    return reach * fmin(sqrt(size2), 2 * fmax(fabs(score_of(t, expert)), sqrt(size2 / experts)));
+    return reach * fmin(sqrt(size2), SC_TIE_WIDTH * fmax(fabs(score_of(t, expert)), sqrt(size2 / experts)));
 }
 
 static bool has_chosen(const token *t, int64_t expert) {
@@ -161,10 +156,10 @@ static bool has_offset(sc_arena *scratch, const token *own, const token *const *
         sc_table_put(scratch, &seen, sc_mix((uintptr_t)other), lead);
         for (int64_t j = 0; j < experts; j++) {
             double moved = score_of(&t, j) - score_of(other, j);
-            if (fabs(moved) > reach / REACH_PER_OFFSET * fabs(score_of(&t, j))) lead[j] += moved > 0 ? 1 : -1;
+            if (fabs(moved) > SC_LEAST_OFFSET * reach * fabs(score_of(&t, j))) lead[j] += moved > 0 ? 1 : -1;
         }
     }
-    for (int64_t j = 0; j < experts && seen.count >= TOKENS_FOR_AN_OFFSET; j++)
+    for (int64_t j = 0; j < experts && seen.count >= SC_OFFSET_TOKENS; j++)
         if ((size_t)llabs(lead[j]) == seen.count) return true;
     return false;
 }
@@ -173,7 +168,7 @@ int64_t sc_replay_routes(sc_routes *routes, const sc_trace *reference, int step,
                          const sc_tensor *features, sc_tensor *choices, sc_dtype compute) {
     int64_t width = sc_shape_last(&choices->shape), changed = 0;
     if (!reference) return 0;
-    double reach = reach_of(compute);
+    double reach = fmin(SC_TOKEN_REACH * sc_dtypes[compute].roundoff, SC_MOST_TOKEN_REACH);
     token own = {scores, row_count(features) == row_count(scores) ? features : scores, choices, 0};
     const token_index *all = index_for(routes, reference, step, &own);
     sc_arena scratch = {0};

@@ -5,24 +5,20 @@
 #include "align/weights/sketch.h"
 #include "record/recorder_state.h"
 
-enum { LARGEST_QUEUED = 1 << 20 };
-
-/* The head of a tensor is its first values. Those around a dropout show whether ranks draw the same mask. */
-enum { HEAD_VALUES = 8192, MOST_HEADED = 6 };
-
-static void choose_headed(sc_recorder *recorder) {
+/* The head of a tensor is its first values. */
+static void choose_heads(sc_recorder *recorder) {
     if (!recorder->reference || !recorder->placer.reference) return;
     const sc_record *record = &recorder->reference->ranks[0];
     SC_EACH (const sc_pass, pass, &record->passes)
         SC_EACH (const int, id, &pass->random_modules)
-            if (recorder->headed.count < MOST_HEADED)
-                *SC_TABLE_ITEM(&recorder->arena, &recorder->headed,
+            if (recorder->heads.count < SC_MOST_HEADS)
+                *SC_TABLE_ITEM(&recorder->arena, &recorder->heads,
                                sc_hash_string(record->modules.items[*id].name), bool) = true;
 }
 
 static sc_status begin(sc_recorder *recorder, sc_error *err) {
     recorder->sketching = true;
-    choose_headed(recorder);
+    choose_heads(recorder);
     recorder->sketcher.writer = recorder->writer;
     for (const char *name = recorder->plan.focus; name && *name; name += strcspn(name, "\n") + 1) {
         sc_table_put(&recorder->arena, &recorder->focus, sc_hash_bytes(name, strcspn(name, "\n")), recorder);
@@ -70,7 +66,7 @@ bool sc_sketching_in_focus(const sc_recorder *recorder, int64_t module) {
 }
 
 static bool wants_head(const sc_recorder *recorder, int64_t module) {
-    const bool *wanted = entry_for_module(recorder, &recorder->headed, module);
+    const bool *wanted = entry_for_module(recorder, &recorder->heads, module);
     return wanted && *wanted && sc_writer_step(recorder->writer) == 1;
 }
 
@@ -138,11 +134,12 @@ static sc_status write_bands(sc_recorder_call *call, const sc_json *fields, cons
 
 static sc_status write_head(sc_recorder_call *call, const sc_json *fields, int64_t module, sc_error *err) {
     sc_recorder *recorder = call->recorder;
-    sc_tensor head = {
-        call->tensor->data, call->tensor->dtype, {1, {SC_MIN(sc_tensor_count(call->tensor), HEAD_VALUES)}}};
+    sc_tensor head = {call->tensor->data,
+                      call->tensor->dtype,
+                      {1, {SC_MIN(sc_tensor_count(call->tensor), SC_HEAD_VALUES)}}};
     sc_sketch_order order = {with_phase(recorder, fields, SC_AT_HEAD), "head"};
     if (sc_equal(sc_json_string(sc_json_get(fields, "role"), ""), "out"))
-        *(bool *)entry_for_module(recorder, &recorder->headed, module) = false;
+        *(bool *)entry_for_module(recorder, &recorder->heads, module) = false;
     if (!sc_location_is_contiguous(call->tensor, call->location)) return SC_OK;
     if (call->location) return sc_sketcher_write(&recorder->sketcher, &order, &head, call->location, err);
     SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
@@ -167,7 +164,7 @@ sc_status sc_sketching_write(sc_recorder_call *call, sc_error *err) {
         return SC_OK;
     if (order.keys.count && sc_equal(phase, "grad") && sc_writer_step(recorder->writer) == SC_BANDED_STEP)
         SC_TRY(write_bands(call, fields, &order, err));
-    bool small = call->location && sc_tensor_bytes(tensor) <= LARGEST_QUEUED &&
+    bool small = call->location && sc_tensor_bytes(tensor) <= SC_LARGEST_QUEUED &&
                  sc_location_is_contiguous(tensor, call->location);
     if (order.keys.count || small)
         return sc_sketcher_write(&recorder->sketcher, &order, tensor, call->location, err);

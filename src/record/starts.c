@@ -6,16 +6,14 @@
 #include "align/weights/sketch.h"
 #include "record/recorder_state.h"
 
-/* A piece that is no larger than its sketch is kept as it is. So is a small whole: alignment may need its
- * gradient's values. */
-enum { SKETCH_BYTES = SC_BUCKETS * sizeof(float), SMALLEST_WHOLE = 4096 };
+enum { SKETCH_BYTES = SC_BUCKETS * sizeof(float) }; /* a piece that is no larger is kept as it is */
 
 bool sc_could_be_sketched(const sc_tensor *start, const sc_shape *whole) {
     return sc_can_sketch(start->dtype) && sc_tensor_bytes(start) > SKETCH_BYTES && !sc_is_vector(whole) &&
-           sc_shape_count(whole) >= SMALLEST_WHOLE;
+           sc_shape_count(whole) >= SC_SMALLEST_SKETCHED;
 }
 
-void sc_sketching_let_go(sc_steered_parameter *steered) {
+void sc_sketching_release(sc_steered_parameter *steered) {
     if (steered->held.data) munmap((void *)steered->held.data, steered->held.size);
     steered->held = (sc_bytes){0};
 }

@@ -59,7 +59,7 @@ static sc_status place(void *context, sc_error *err) {
         steered->steering = recorder->treatments ? (sc_steering){(*piece)->map, recorder->treatments}
                                                  : steer_alone(recorder, *piece);
         SC_TRY(write_placed(recorder, *piece, &steered->steering, err));
-        if (steered->steering.map.count) sc_sketching_let_go(steered);
+        if (steered->steering.map.count) sc_sketching_release(steered);
     }
     return SC_OK;
 }
@@ -90,7 +90,7 @@ static sc_status start(void *context, sc_error *err) {
     return SC_OK;
 }
 
-sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_recorder_call *call,
+sc_status sc_recorder_run_changing(sc_status (*work)(void *, sc_error *), sc_recorder_call *call,
                                    bool *changed, sc_error *err) {
     sc_status status = sc_recorder_run(work, call, err);
     if (changed) *changed = call->changed;
@@ -99,7 +99,7 @@ sc_status sc_recorder_run_and_tell(sc_status (*work)(void *, sc_error *), sc_rec
 
 sc_status sc_recorder_start(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *values,
                             bool *changed, sc_error *err) {
-    return sc_recorder_run_and_tell(
+    return sc_recorder_run_changing(
         start, &(sc_recorder_call){recorder, .values = values, .parameter = parameter, .first = first},
         changed, err);
 }
@@ -120,19 +120,14 @@ sc_status sc_recorder_stand_in(sc_recorder *recorder, int parameter, int64_t fir
         err);
 }
 
-/* As small as the type's range allows: in fp16 a small gradient underflows. */
-static double idle_factor(sc_dtype compute, bool loss_scaled) {
-    if (compute != SC_F16) return 0x1p-16;
-    return loss_scaled ? 0x1p-6 : 0x1p-2;
-}
-
 double sc_recorder_loss_factor(sc_recorder *recorder, sc_dtype compute, bool loss_scaled) {
     /* Exact in bf16. Below 1, so that a twin does not overflow where the reference did not. */
     static const double odd_factors[] = {0.6875, 0.8125, 0.59375, 0.90625};
     const sc_plan *plan = &recorder->plan;
     int step = sc_writer_step(recorder->writer);
     if (!plan->steer) return 1;
-    recorder->loss_factor = step < plan->steps ? idle_factor(compute, loss_scaled) : 1;
+    double idle = compute != SC_F16 ? SC_IDLE_LOSS : loss_scaled ? SC_IDLE_LOSS_SCALED : SC_IDLE_LOSS_FP16;
+    recorder->loss_factor = step < plan->steps ? idle : 1;
     const sc_trace *reference = recorder->reference;
     if (reference && step <= reference->steps && sc_trace_compute(reference) == compute)
         recorder->loss_factor = sc_trace_step(reference, 0, step)->loss_factor;
@@ -164,7 +159,7 @@ static sc_status batch(void *context, sc_error *err) {
 
 sc_status sc_recorder_batch(sc_recorder *recorder, const char *fields, sc_tensor *values, bool *changed,
                             sc_error *err) {
-    return sc_recorder_run_and_tell(batch, &(sc_recorder_call){recorder, fields, .values = values}, changed,
+    return sc_recorder_run_changing(batch, &(sc_recorder_call){recorder, fields, .values = values}, changed,
                                     err);
 }
 
@@ -187,7 +182,7 @@ static sc_status route(void *context, sc_error *err) {
 sc_status sc_recorder_route(sc_recorder *recorder, const char *fields, const sc_tensor *scores,
                             const sc_tensor *features, sc_tensor *choices, sc_dtype compute, bool *changed,
                             sc_error *err) {
-    return sc_recorder_run_and_tell(
+    return sc_recorder_run_changing(
         route, &(sc_recorder_call){recorder, fields, scores, features, choices, .compute = compute}, changed,
         err);
 }

@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-enum { REMEMBERED = 4 };
-
 typedef SC_VEC(const int64_t *) row_maps;
 typedef SC_VEC(sc_map) column_maps;
 
@@ -74,10 +72,10 @@ static column_maps column_candidates(const attempt *a, const sc_entry *entry, in
             if (map.count && width != a->ref.width) add_candidate(arena, remembered, map);
         }
     if (width == a->ref.width) return candidates;
-    for (size_t i = remembered->count; i > 0 && candidates.count < REMEMBERED; i--)
+    for (size_t i = remembered->count; i > 0 && candidates.count < SC_REMEMBERED_MAPS; i--)
         add_candidate(arena, &candidates, remembered->items[i - 1]);
     int64_t shards = (a->ref.width + width - 1) / width;
-    for (int64_t i = 0; i < SC_MIN(shards, 64); i++) {
+    for (int64_t i = 0; i < SC_MIN(shards, SC_MOST_CHUNKS); i++) {
         int64_t at = (entry->rank + i) % shards * width;
         add_candidate(arena, &candidates, one_run(arena, at, SC_MIN(width, a->ref.width - at)));
     }
@@ -100,20 +98,19 @@ static void score(const attempt *a, sc_overlay *o) {
     double *row_errors2 = SC_NEW(&scratch, double, o->rows.count);
     sc_diff left = o->diff = measure_rows(&a->ref, o, &o->rows, row_errors2);
     o->factor = sc_diff_scale(&o->diff);
-    if (a->site->backward && o->factor > 0 && fabs(o->factor - 1) > a->tolerance / 8) {
+    if (a->site->backward && o->factor > 0 && fabs(o->factor - 1) > SC_FACTOR_TOLERANCE * a->tolerance) {
         sc_rows scaled = o->rows;
         scaled.scale /= o->factor;
         left = measure_rows(&a->ref, o, &scaled, row_errors2);
     }
     o->error = sc_diff_error(&left);
-    double typical2 = left.ref2 / (double)o->rows.count, wrong = 0, glaring = 0;
+    double typical2 = left.ref2 / (double)o->rows.count, wrong = 0, far_off = 0;
     for (int64_t row = 0; row < o->rows.count; row++) {
-        wrong += row_errors2[row] > pow(2 * a->tolerance, 2) * typical2;
-        glaring +=
-            row_errors2[row] > pow(16 * a->tolerance, 2) * typical2; /* one bad token among thousands */
+        wrong += row_errors2[row] > pow(SC_WRONG_ROW * a->tolerance, 2) * typical2;
+        far_off += row_errors2[row] > pow(SC_FAR_OFF_ROW * a->tolerance, 2) * typical2;
     }
     o->wrong_rows = wrong / (double)o->rows.count;
-    o->right = o->error <= a->tolerance && (glaring == 0 || a->site->backward);
+    o->right = o->error <= a->tolerance && (far_off == 0 || a->site->backward);
     sc_arena_free(&scratch);
 }
 
@@ -121,7 +118,7 @@ static void keep_better(const attempt *a, sc_overlay *best, const sc_map *column
     if (!row_map || best->right) return;
     sc_overlay tried = {.rank = best->rank, .rows = best->rows, .row_map = row_map, .columns = *columns};
     score(a, &tried);
-    if (!best->row_map || tried.right || tried.error < 0.9 * best->error) *best = tried;
+    if (!best->row_map || tried.right || tried.error < SC_BETTER_MAP * best->error) *best = tried;
 }
 
 static const int64_t *in_order(sc_arena *arena, int64_t count) {
@@ -141,13 +138,13 @@ static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, con
     row_maps *known = SC_TABLE_ITEM(relater->arena, &relater->row_maps, key, row_maps);
     column_maps candidates = column_candidates(a, entry, best.rows.width);
     SC_EACH (const sc_map, columns, &candidates)
-        for (size_t back = 1; back <= SC_MIN(known->count, REMEMBERED); back++)
+        for (size_t back = 1; back <= SC_MIN(known->count, SC_REMEMBERED_MAPS); back++)
             keep_better(a, &best, columns, known->items[known->count - back]);
     if (best.right) return best;
     if (!known->count && best.rows.count == a->ref.count)
         SC_EACH (const sc_map, columns, &candidates)
             keep_better(a, &best, columns, in_order(relater->arena, best.rows.count));
-    for (size_t i = 0; i < SC_MIN(candidates.count, (size_t)2 * REMEMBERED) && !best.right; i++)
+    for (size_t i = 0; i < SC_MIN(candidates.count, (size_t)2 * SC_REMEMBERED_MAPS) && !best.right; i++)
         keep_better(a, &best, &candidates.items[i],
                     sc_rows_match(relater->arena, &a->ref, &best.rows, &candidates.items[i], a->tolerance,
                                   a->site->backward));
@@ -162,7 +159,7 @@ static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, con
 
 sc_diff sc_overlay_offset(const sc_rows *ref, const sc_overlay *o) {
     sc_diff offset = {0};
-    if (!o->row_map || o->rows.count < 4) return offset;
+    if (!o->row_map || o->rows.count < SC_ROWS_FOR_AN_OFFSET) return offset;
     SC_EACH (const sc_block, block, &o->columns)
         for (int64_t j = 0; j < block->columns; j++) {
             double ours = 0, theirs = 0, rows = (double)o->rows.count;
@@ -177,11 +174,10 @@ sc_diff sc_overlay_offset(const sc_rows *ref, const sc_overlay *o) {
     return offset;
 }
 
-/* The sums are good to 1e-5, so what is left can be known only to a share of what was taken out. */
 static bool is_only_offset(const attempt *a, const sc_overlay *o) {
     if (o->right || a->site->backward || !isfinite(o->error)) return false;
     double left2 = o->diff.diff2 - sc_overlay_offset(&a->ref, o).diff2;
-    return left2 <= fmax(a->tolerance * a->tolerance * o->diff.ref2, 1e-4 * o->diff.diff2);
+    return left2 <= fmax(a->tolerance * a->tolerance * o->diff.ref2, SC_OFFSET_LEFTOVER * o->diff.diff2);
 }
 
 /* A row counts as found where an equal one was: nothing tells them apart. */
@@ -294,7 +290,7 @@ static sc_relation relate_counterpart(const attempt *a, const sc_counterpart *c)
         if (largest < 2 || !sums.copies_disagree) break;
         relation.copies_disagree |=
             sc_map_count(&relation.overlays.items[0].columns, 0) == a->ref.width && most == c->entries.count;
-        if (sums.type == SC_TERMS || sums.error < 0.7 * relation.error) relation = sums;
+        if (sums.type == SC_TERMS || sums.error < SC_BETTER_SUM * relation.error) relation = sums;
         most = largest / 2; /* a later pipeline stage does not show which ranks share a batch */
     }
     return relation;

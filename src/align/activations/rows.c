@@ -4,8 +4,6 @@
 
 #include "tensor/nearest.h"
 
-enum { MOST_COMPARISONS = 1 << 26 };
-
 sc_rows sc_rows_of(sc_arena *arena, const sc_tensor *tensors, size_t count, double scale) {
     sc_rows rows = {
         .width = SC_MAX(sc_shape_last(&tensors[0].shape), 1), .dtype = tensors[0].dtype, .scale = scale};
@@ -68,9 +66,9 @@ static int64_t find_row(matching *m, int64_t row, int64_t expected) {
     int64_t found = -1;
     if (expected >= 0 && expected < m->ref_count && sc_distance2(own, m->ref + expected, best) <= best) {
         found = expected;
-        best = sc_distance2(own, m->ref + expected, best) / 4;
+        best = sc_distance2(own, m->ref + expected, best) * (float)SC_CLEARLY_BETTER;
     }
-    if (m->budget < m->ref_count || best == 0 || (found >= 0 && m->budget < MOST_COMPARISONS / 2))
+    if (m->budget < m->ref_count || best == 0 || (found >= 0 && m->budget < SC_ROW_SEARCH_BUDGET / 2))
         return found;
     m->budget -= m->ref_count;
     if (!m->tree) m->tree = sc_kd_tree_of(m->scratch, m->ref, m->ref_count);
@@ -105,7 +103,7 @@ static void join_runs(const matching *m, int64_t *map, int64_t count, int64_t st
         for (int64_t row = start; row < end && fits; row++) {
             const sc_point *own = m->test + row;
             fits = sc_distance2(own, m->ref + (origin + row * step), INFINITY) <=
-                   4 * sc_distance2(own, m->ref + map[row], INFINITY);
+                   sc_distance2(own, m->ref + map[row], INFINITY) / SC_CLEARLY_BETTER;
         }
         for (int64_t row = start; row < end && fits; row++) map[row] = origin + row * step;
         end = start;
@@ -146,11 +144,11 @@ const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows 
     matching m = {points_of(&scratch, ref, &theirs),
                   points_of(&scratch, test, &ours),
                   ref->count,
-                  MOST_COMPARISONS,
-                  (float)pow(fmin(fmax(4 * tolerance, 1e-3), 0.25), 2),
+                  SC_ROW_SEARCH_BUDGET,
+                  (float)pow(fmin(fmax(SC_ROW_REACH * tolerance, SC_LEAST_ROW_REACH), SC_MOST_ROW_REACH), 2),
                   &scratch};
     int64_t *map = SC_NEW(arena, int64_t, test->count), found = 0, missed = 0, last = -1;
-    for (int64_t row = 0; row < test->count && missed <= 2 * found + 256; row++) {
+    for (int64_t row = 0; row < test->count && missed <= 2 * found + SC_MISSED_ROWS; row++) {
         map[row] = find_row(&m, row, last + 1);
         last = map[row] >= 0 ? map[row] : last + 1;
         found += map[row] >= 0;

@@ -237,7 +237,7 @@ static void mark_losses(sc_sites *sites) {
              later++)
             site->is_loss |=
                 later->module == site->module && later->output && site->output &&
-                8 * size_of(later) <= size_of(last) &&
+                SC_LOSS_SHRINKS * size_of(later) <= size_of(last) &&
                 size_of(later) <= size_of(last) / sc_shape_last(&last->ref.items[0]->tensor.shape);
     }
 }

@@ -5,11 +5,6 @@
 #include "align/weights/pair.h"
 #include "align/weights/sketch.h"
 
-/* Unrelated gradients are at right angles. A choice changes only for one that is clearly the same. */
-#define CLEARLY_SAME 0.95
-#define CLEARLY_BETTER 0.5
-enum { MOST_SHARDS = 256, MOST_RIVALS = 1024 };
-
 typedef struct {
     sc_arena *arena;
     const sc_reference *reference;
@@ -46,7 +41,7 @@ static void consider(choice *c, sc_map map, int whole) {
 }
 
 static void consider_shards(choice *c, const sc_whole *whole) {
-    for (int64_t index = 0; index < MOST_SHARDS; index++) {
+    for (int64_t index = 0; index < SC_MOST_GRADIENT_SHARDS; index++) {
         sc_map map = sc_map_shard(c->arena, whole, &sc_piece_start(c->piece)->shape, index);
         if (!map.count) return;
         if (sc_map_fits(c->reference, c->piece, &map)) consider(c, map, whole->index);
@@ -55,7 +50,7 @@ static void consider_shards(choice *c, const sc_whole *whole) {
 
 /* The cosine that unrelated vectors of so few values pass about once in 100,000 tries. */
 static double beyond_chance(int64_t count) {
-    return count < 2 ? 1 : sqrt(1 - pow(1e-5, 2 / (double)(count - 1)));
+    return count < 2 ? 1 : sqrt(1 - pow(SC_CHANCE_MATCH, 2 / (double)(count - 1)));
 }
 
 static void choose_by_gradient(choice *c, int whole) {
@@ -66,17 +61,17 @@ static void choose_by_gradient(choice *c, int whole) {
                  sc_split_axis(&sc_piece_start(c->piece)->shape, &wholes[whole].start.tensor.shape) >= 0 &&
                  (c->piece->placement == SC_BY_GUESS ||
                   wholes[whole].start.tensor.shape.axes > 2); /* stacked experts may be equal */
-    if ((alike->count < 2 && !shard) || alike->count > MOST_RIVALS) return;
+    if ((alike->count < 2 && !shard) || alike->count > SC_MOST_EQUAL_WEIGHTS) return;
     double present = cosine_under(c, &c->piece->map, whole);
-    if (present > 1 - 1e-3) return;
+    if (present > 1 - SC_SETTLED_MISFIT) return;
     c->best = c->piece->map;
-    c->best_cosine = fmax(CLEARLY_SAME, 1 - CLEARLY_BETTER * CLEARLY_BETTER * (1 - present));
+    c->best_cosine = fmax(1 - SC_SAME_MISFIT, 1 - SC_CLEARLY_BETTER * (1 - present));
     if (!shard && sc_equal(c->piece->parameter->name, wholes[whole].name))
         c->best_cosine = fmax(c->best_cosine, beyond_chance(sc_map_count(&c->piece->map, whole)));
-    SC_EACH (const int, rival, alike) {
-        if (*rival != whole && !sc_map_count(&c->piece->map, *rival))
-            consider(c, sc_map_retarget(c->arena, &c->piece->map, whole, *rival), *rival);
-        if (shard) consider_shards(c, &wholes[*rival]);
+    SC_EACH (const int, equal, alike) {
+        if (*equal != whole && !sc_map_count(&c->piece->map, *equal))
+            consider(c, sc_map_retarget(c->arena, &c->piece->map, whole, *equal), *equal);
+        if (shard) consider_shards(c, &wholes[*equal]);
     }
     c->piece->map = c->best;
 }
@@ -84,7 +79,7 @@ static void choose_by_gradient(choice *c, int whole) {
 /* A constant piece that nothing placed, as when a stage holds only a norm or every name differs. */
 static void place_by_gradient(choice *c) {
     c->best = (sc_map){0};
-    c->best_cosine = CLEARLY_SAME;
+    c->best_cosine = 1 - SC_SAME_MISFIT;
     const sc_parameter *parameter = c->piece->parameter;
     SC_EACH (const sc_whole, whole, &c->reference->wholes) {
         if (!whole->constant) continue;
@@ -98,7 +93,7 @@ static void place_by_gradient(choice *c) {
 }
 
 /* The first step with a gradient that is not zero. */
-static int telling_step(const sc_piece *piece) {
+static int first_gradient_step(const sc_piece *piece) {
     SC_EACH (const sc_entry *const, entry, &piece->tensors)
         if ((*entry)->moment == SC_AT_GRAD && ((*entry)->sketch || !sc_is_constant(&(*entry)->tensor)))
             return (*entry)->step;
@@ -107,7 +102,7 @@ static int telling_step(const sc_piece *piece) {
 
 static void refine(choice *c) {
     sc_piece *piece = c->piece;
-    c->step = telling_step(piece);
+    c->step = first_gradient_step(piece);
     if (!c->step) return;
     if (!piece->map.count && piece->constant) place_by_gradient(c);
     sc_table seen = {0};
@@ -121,16 +116,16 @@ static void refine(choice *c) {
 
 /* A fault can make a gradient look like a neighbour's, as along a residual stream. That neighbour's own piece
  * then fits clearly better. */
-static bool is_outbid(choice c, const sc_pieces *pieces) {
+static bool another_fits_better(choice c, const sc_pieces *pieces) {
     const sc_piece *moved = c.piece;
     int whole = moved->map.items[0].whole;
-    c.step = telling_step(moved);
+    c.step = first_gradient_step(moved);
     double misfit = 1 - cosine_under(&c, &moved->map, whole);
     SC_EACH (sc_piece *const, other, pieces) {
         c.piece = *other;
         if (*other != moved && sc_map_count(&c.piece->map, whole) &&
             sc_map_region(&c.piece->map, whole) == sc_map_region(&moved->map, whole) &&
-            1 - cosine_under(&c, &c.piece->map, whole) < CLEARLY_BETTER * CLEARLY_BETTER * misfit)
+            1 - cosine_under(&c, &c.piece->map, whole) < SC_CLEARLY_BETTER * misfit)
             return true;
     }
     return false;
@@ -147,7 +142,7 @@ static void refine_rank(choice c, const sc_pieces *pieces) {
     for (size_t i = 0; i < pieces->count; i++) {
         c.piece = pieces->items[i];
         if (before[i].count && before[i].items[0].whole != c.piece->map.items[0].whole &&
-            is_outbid(c, pieces))
+            another_fits_better(c, pieces))
             c.piece->map = before[i];
     }
     sc_arena_free(&scratch);

@@ -23,7 +23,8 @@ static size_t common_prefix(const char *a, const char *b) {
 }
 
 /* The vector of this length that the reference keeps beside a matrix. A tied matrix is in several modules. */
-static int companion(const sc_placer *placer, const sc_piece *piece, const sc_whole *matrix, int64_t length) {
+static int vector_beside(const sc_placer *placer, const sc_piece *piece, const sc_whole *matrix,
+                         int64_t length) {
     int best = -1, best_distance = 0;
     const sc_piece *held = matrix->first;
     const sc_pieces *pieces = &placer->reference->layout.ranks[held->record->rank];
@@ -36,7 +37,8 @@ static int companion(const sc_placer *placer, const sc_piece *piece, const sc_wh
             if (whole == matrix || sc_whole_count(whole) != length ||
                 !sc_is_vector(&whole->start.tensor.shape))
                 continue;
-            int away = other->parameter->id - held->parameter->id, distance = away > 0 ? away : 1000 - away;
+            int away = other->parameter->id - held->parameter->id,
+                distance = away > 0 ? away : (int)pieces->count - away;
             if (sc_equal(leaf_name(whole->name), leaf_name(piece->parameter->name))) distance = 0;
             if (best >= 0 && distance >= best_distance) continue;
             best = whole->index;
@@ -64,10 +66,10 @@ static sc_map follow_lines(sc_placer *placer, const sc_piece *piece, const sc_pi
         if (first.whole != seen || seen_length != (is_row ? rows : columns)) {
             seen = first.whole;
             seen_length = is_row ? rows : columns;
-            vector.whole = companion(placer, piece, whole, seen_length);
+            vector.whole = vector_beside(placer, piece, whole, seen_length);
             sc_place last = sc_map_find(&matrix->map, i * along + (line_length - 1) * across);
             if (last.whole >= 0) other_end = whole_at(placer, last.whole);
-            if (other_end != whole && companion(placer, piece, other_end, seen_length) != vector.whole)
+            if (other_end != whole && vector_beside(placer, piece, other_end, seen_length) != vector.whole)
                 return (sc_map){0};
         }
         if (vector.whole < 0) return (sc_map){0};
@@ -91,7 +93,7 @@ static const char *translated_name(const sc_placer *placer, const sc_piece *piec
     return sc_format(placer->arena, "%.*s%s", (int)their_end, theirs, own + our_end);
 }
 
-static bool anchors(const sc_piece *piece) {
+static bool is_placed_surely(const sc_piece *piece) {
     return (piece->placement == SC_BY_VALUE || piece->placement == SC_BY_SHAPE) && !piece->constant &&
            piece->map.count;
 }
@@ -102,16 +104,16 @@ static size_t position_of(const sc_placer *placer, const sc_piece *piece) {
     return at;
 }
 
-static const sc_piece *nearest_anchor(const sc_placer *placer, size_t position, int direction) {
+static const sc_piece *nearest_placed(const sc_placer *placer, size_t position, int direction) {
     for (size_t at = position + (size_t)direction; at < placer->in_order.count; at += (size_t)direction)
-        if (anchors(placer->in_order.items[at])) return placer->in_order.items[at];
+        if (is_placed_surely(placer->in_order.items[at])) return placer->in_order.items[at];
     return NULL;
 }
 
 static const sc_ids *namesakes(const sc_placer *placer, const sc_piece *piece) {
     size_t position = position_of(placer, piece);
-    const sc_piece *before = nearest_anchor(placer, position, -1),
-                   *after = nearest_anchor(placer, position, 1);
+    const sc_piece *before = nearest_placed(placer, position, -1),
+                   *after = nearest_placed(placer, position, 1);
     const char *own = piece->parameter->name;
     bool closer_before = before && (!after || common_prefix(own, before->parameter->name) >
                                                   common_prefix(own, after->parameter->name));
@@ -121,7 +123,7 @@ static const sc_ids *namesakes(const sc_placer *placer, const sc_piece *piece) {
 }
 
 /* A module may hold several vectors that would fit. A namesake that is large enough has the first claim. */
-static bool lands_on_rival(const sc_placer *placer, const sc_piece *piece, const sc_map *map) {
+static bool belongs_elsewhere(const sc_placer *placer, const sc_piece *piece, const sc_map *map) {
     bool has_namesake = false;
     SC_EACH (const int, index, namesakes(placer, piece)) {
         const sc_whole *whole = whole_at(placer, *index), *landed = whole_at(placer, map->items[0].whole);
@@ -142,7 +144,7 @@ static bool follow_matrix(sc_placer *placer, sc_piece *piece, const sc_piece *ma
         if (count != (axis ? columns : rows)) continue;
         sc_map map = axis ? follow_lines(placer, piece, matrix, 1, columns, rows)
                           : follow_lines(placer, piece, matrix, columns, 1, columns);
-        if (!map.count || !fits(placer, piece, &map) || lands_on_rival(placer, piece, &map)) continue;
+        if (!map.count || !fits(placer, piece, &map) || belongs_elsewhere(placer, piece, &map)) continue;
         piece->map = map;
         return true;
     }
@@ -165,9 +167,9 @@ bool sc_place_after_matrix(sc_placer *placer, sc_piece *piece) {
  * whole. */
 static int64_t likely_shard(const sc_placer *placer, const sc_piece *piece, int64_t shards) {
     size_t position = position_of(placer, piece);
-    for (size_t away = 1; away < 8; away++) {
+    for (size_t away = 1; away < SC_NEIGHBOURS_ASKED; away++) {
         size_t at = away % 2 ? position - (away + 1) / 2 : position + away / 2;
-        if (at >= placer->in_order.count || !anchors(placer->in_order.items[at])) continue;
+        if (at >= placer->in_order.count || !is_placed_surely(placer->in_order.items[at])) continue;
         const sc_map *map = &placer->in_order.items[at]->map;
         int64_t size = sc_map_count(map, -1), first = map->items[0].at;
         if (map->count == 1 && size * shards == sc_whole_count(whole_at(placer, map->items[0].whole)))
@@ -192,7 +194,7 @@ static bool try_whole(sc_placer *placer, sc_piece *piece, const sc_whole *whole)
     int64_t size = parameter->whole.size[axis], shards = (shape->size[axis] + size - 1) / size;
     int64_t likely =
         sc_json_integer(sc_json_get(parameter->split, "index"), likely_shard(placer, piece, shards));
-    for (int64_t tried = 0; tried < SC_MIN(shards, 1024); tried++) {
+    for (int64_t tried = 0; tried < SC_MIN(shards, SC_MOST_SHARDS); tried++) {
         sc_map map = sc_map_shard(placer->arena, whole, &parameter->whole, (llabs(likely) + tried) % shards);
         if (!map.count || !fits(placer, piece, &map)) continue;
         piece->map = map;
@@ -210,10 +212,10 @@ static bool is_taken(const sc_placer *placer, int whole) {
 
 /* The nearest free whole that fits, in the reference's order of calls, up to the next one that values placed.
  */
-static bool try_beside(sc_placer *placer, sc_piece *piece, const sc_piece *anchor, int direction,
+static bool try_beside(sc_placer *placer, sc_piece *piece, const sc_piece *placed, int direction,
                        bool same_size) {
-    int index = anchor ? anchor->map.items[direction > 0 ? anchor->map.count - 1 : 0].whole : -1;
-    for (int passed = 0; passed < 3;) {
+    int index = placed ? placed->map.items[direction > 0 ? placed->map.count - 1 : 0].whole : -1;
+    for (int passed = 0; passed < SC_MATRICES_PASSED;) {
         index += direction;
         if (index < 0 || (size_t)index >= placer->reference->wholes.count) return false;
         const sc_whole *whole = whole_at(placer, index);
@@ -227,13 +229,14 @@ static bool try_beside(sc_placer *placer, sc_piece *piece, const sc_piece *ancho
 bool sc_place_by_neighbours(sc_placer *placer, sc_piece *piece) {
     const sc_ids *named = namesakes(placer, piece);
     size_t position = position_of(placer, piece);
-    const sc_piece *before = nearest_anchor(placer, position, -1),
-                   *after = nearest_anchor(placer, position, 1);
+    const sc_piece *before = nearest_placed(placer, position, -1),
+                   *after = nearest_placed(placer, position, 1);
     if (named->count <= 1 ||
         (!before && !after)) /* else renumbered stages share the name, and order must tell */
         SC_EACH (const int, index, named)
             if (!is_taken(placer, *index) && try_whole(placer, piece, whole_at(placer, *index))) return true;
-    if (!piece->constant && !placer->any_values && sc_tensor_count(sc_piece_start(piece)) > 8) return false;
+    if (!piece->constant && !placer->any_values && sc_tensor_count(sc_piece_start(piece)) > SC_FEW_VALUES)
+        return false;
     for (int same_size = 1; same_size >= 0; same_size--) {
         if (before && try_beside(placer, piece, before, 1, same_size)) return true;
         if (after && try_beside(placer, piece, after, -1, same_size)) return true;

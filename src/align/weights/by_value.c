@@ -5,12 +5,6 @@
 #include "align/weights/outline.h"
 #include "align/weights/place.h"
 
-enum { SEED = 4, SAMPLED_ROWS = 8, MOST_CANDIDATES = 64, TRIES_BEFORE_SKIPPING = 3 };
-
-/* Against an outline. Weights that are nearly the same have long runs of equal signs all over, so searches
- * inside are counted. */
-enum { CONVINCING_SIGNS = 64, MOST_SEARCHES_INSIDE = 16 };
-
 typedef struct {
     sc_placer *placer;
     const sc_piece *piece;
@@ -32,7 +26,8 @@ static bool same_value(const sc_tensor *a, int64_t i, const sc_tensor *b, int64_
     if (j < 0 || j >= sc_tensor_count(b)) return false;
     double x = sc_tensor_at(a, i), y = sc_tensor_at(b, j);
     if (a->dtype == b->dtype) return x == y;
-    return fabs(x - y) <= 1.01 * sc_dtypes[sc_coarser(a->dtype, b->dtype)].roundoff * fabs(y) + 0x1p-24;
+    return fabs(x - y) <=
+           SC_CAST_SLACK * sc_dtypes[sc_coarser(a->dtype, b->dtype)].roundoff * fabs(y) + SC_CAST_FLOOR;
 }
 
 /* How far row `row` of the block matches, up to `most` values. */
@@ -51,7 +46,7 @@ static int64_t run_length(search *s, const sc_block *block, int64_t row, int64_t
 static int64_t area(const sc_block *block) { return block->rows * block->columns; }
 
 static sc_block grown_by_values(search *s, sc_block block) {
-    int64_t seed = SC_MIN(block.columns, SEED);
+    int64_t seed = SC_MIN(block.columns, SC_SEED_VALUES);
     while (s->row + block.rows < s->rows && run_length(s, &block, block.rows, seed) == seed) block.rows++;
     return block;
 }
@@ -59,7 +54,7 @@ static sc_block grown_by_values(search *s, sc_block block) {
 /* Every second sign matches by chance, so each row is read whole, and the largest rectangle is taken. */
 static sc_block grown_by_signs(search *s, sc_block block) {
     sc_block best = block;
-    while (s->row + block.rows < s->rows && block.columns >= SEED) {
+    while (s->row + block.rows < s->rows && block.columns >= SC_SEED_VALUES) {
         block.columns = run_length(s, &block, block.rows, block.columns);
         block.rows++;
         if (area(&block) > area(&best)) best = block;
@@ -76,23 +71,23 @@ static void grow_down(search *s, sc_block *block, const sc_whole *whole) {
         sc_block tried = (whole->outlined ? grown_by_signs : grown_by_values)(s, first_row);
         if (area(&tried) > area(block)) *block = tried;
     }
-    /* One row can run on by chance; several do not. */
-    for (int64_t i = 1; i < SC_MIN(block->rows, SAMPLED_ROWS); i++)
-        block->columns = run_length(s, block, i * (block->rows - 1) / (SC_MIN(block->rows, SAMPLED_ROWS) - 1),
-                                    block->columns);
+    for (int64_t i = 1; i < SC_MIN(block->rows, SC_SAMPLED_ROWS); i++)
+        block->columns = run_length(
+            s, block, i * (block->rows - 1) / (SC_MIN(block->rows, SC_SAMPLED_ROWS) - 1), block->columns);
 }
 
 static void try_seed(search *s, const sc_whole *whole, int64_t at) {
     int64_t whole_columns = sc_row_length(&whole->start.tensor.shape), left = s->columns - s->column;
     const int64_t strides[] = {1, whole_columns, 2, 2 * whole_columns};
     bool coarse = !sc_is_wide(sc_dtypes[sc_coarser(s->values->dtype, whole->start.tensor.dtype)].roundoff);
-    int64_t convincing =
-        whole->outlined ? CONVINCING_SIGNS : SC_MIN(sc_tensor_count(s->values), (int64_t)SEED << coarse);
-    for (size_t i = 0; i < SC_COUNT(strides) && s->candidates < MOST_CANDIDATES; i++) {
+    int64_t convincing = whole->outlined
+                             ? SC_SEED_SIGNS
+                             : SC_MIN(sc_tensor_count(s->values), (int64_t)SC_SEED_VALUES << coarse);
+    for (size_t i = 0; i < SC_COUNT(strides) && s->candidates < SC_MOST_CANDIDATES; i++) {
         sc_block block = {whole->index,  1,         0, s->row * s->columns + s->column, s->columns, at,
                           whole_columns, strides[i]};
         block.columns = run_length(s, &block, 0, left);
-        if (block.columns < SC_MIN(left, SEED)) continue;
+        if (block.columns < SC_MIN(left, SC_SEED_VALUES)) continue;
         grow_down(s, &block, whole);
         s->candidates += !whole->outlined || area(&block) >= convincing;
         if (area(&block) >= convincing && area(&block) > area(&s->best)) s->best = block;
@@ -102,7 +97,7 @@ static void try_seed(search *s, const sc_whole *whole, int64_t at) {
 /* Up to 16 signs from the seed on, each `stride` after the last. `mask` gets a bit for each. */
 static unsigned seed_signs(search *s, int64_t stride, int64_t most, unsigned *mask) {
     unsigned bits = 0;
-    int64_t count = most >= 256 ? 16 : SC_MIN(most, 8); /* a short line may be fused from narrow parts */
+    int64_t count = most >= SC_LONG_LINE ? 16 : SC_MIN(most, 8);
     for (int64_t i = 0; i < count; i++)
         bits |= sc_sign_at(own_signs(s), s->row * s->columns + s->column + i * stride) << i;
     *mask = (1U << count) - 1;
@@ -124,12 +119,12 @@ static void search_signs_inside(search *s, const sc_whole *whole) {
 }
 
 static void search_whole(search *s, const sc_whole *whole, bool inside) {
-    if (whole->constant || (whole->outlined && sc_tensor_count(s->values) < CONVINCING_SIGNS)) return;
+    if (whole->constant || (whole->outlined && sc_tensor_count(s->values) < SC_SEED_SIGNS)) return;
     const sc_tensor *values = &whole->start.tensor;
     uint16_t key = sc_edge_key(s->values, s->row * s->columns + s->column);
     int64_t count = sc_tensor_count(values), columns = sc_row_length(&values->shape);
     if (inside && whole->outlined) {
-        if (s->searches_inside <= MOST_SEARCHES_INSIDE) search_signs_inside(s, whole);
+        if (s->searches_inside <= SC_MOST_SIGN_SEARCHES) search_signs_inside(s, whole);
     } else if (inside) {
         for (int64_t at = 0; at < count && !s->best.rows; at++)
             if (sc_edge_key(values, at) == key) try_seed(s, whole, at);
@@ -159,7 +154,7 @@ static void search_everywhere(search *s, bool inside) {
 
 /* Among wholes with equal values, as in layers that were copied: the namesake, else the first not yet taken.
  */
-static int deal_out(sc_placer *placer, const sc_piece *piece, const sc_ids *alike, int64_t at) {
+static int pick_among_equals(sc_placer *placer, const sc_piece *piece, const sc_ids *alike, int64_t at) {
     int chosen = -1;
     SC_EACH (const int, index, alike) {
         if (sc_table_get(&placer->claims, sc_hash_pair((uint64_t)*index, (uint64_t)at))) continue;
@@ -180,19 +175,19 @@ static bool find_block(search *s) {
         try_seed(s, whole, s->last.at + sc_row_length(&whole->start.tensor.shape));
     }
     if (!s->best.rows) search_everywhere(s, false);
-    if (!s->best.rows && s->failures < 2) search_everywhere(s, true);
+    if (!s->best.rows && s->failures < SC_MISSES_INSIDE) search_everywhere(s, true);
     s->failures += !s->best.rows;
     if (!s->best.rows) return false;
     s->last = s->best;
     s->best.whole =
-        deal_out(s->placer, s->piece, sc_wholes_like(reference, reference->wholes.items[s->best.whole].hash),
-                 s->best.at);
+        pick_among_equals(s->placer, s->piece,
+                          sc_wholes_like(reference, reference->wholes.items[s->best.whole].hash), s->best.at);
     return true;
 }
 
 /* A seed of equal values, as in a row of padding, would match anywhere. */
 static bool seed_is_blank(const search *s) {
-    int64_t first = s->row * s->columns + s->column, length = SC_MIN(s->columns - s->column, SEED);
+    int64_t first = s->row * s->columns + s->column, length = SC_MIN(s->columns - s->column, SC_SEED_VALUES);
     for (int64_t i = 1; i < length; i++)
         if (!same_value(s->values, first, s->values, first + i)) return false;
     return length > 1;
@@ -229,7 +224,7 @@ static int64_t find_band(search *s, sc_map *map, int64_t free_from) {
 
 bool sc_place_by_value(sc_placer *placer, sc_piece *piece) {
     search s = {.placer = placer, .piece = piece, .values = sc_piece_start(piece)};
-    if (piece->constant || sc_tensor_count(s.values) < SEED) return false;
+    if (piece->constant || sc_tensor_count(s.values) < SC_SEED_VALUES) return false;
     s.columns = sc_row_length(&s.values->shape);
     s.rows = sc_tensor_count(s.values) / s.columns;
     for (int64_t free_from = 0; s.row < s.rows;) {
@@ -237,9 +232,7 @@ bool sc_place_by_value(sc_placer *placer, sc_piece *piece) {
         if (height)
             free_from = s.row + height;
         else
-            height = s.failures < TRIES_BEFORE_SKIPPING
-                         ? 1
-                         : 1 + s.rows / 16; /* a block found later grows back up */
+            height = s.failures < SC_MISSES_BEFORE_SKIPPING ? 1 : 1 + s.rows / SC_SKIP_PARTS;
         s.row += height;
     }
     sc_arena_free(&s.scratch);
@@ -250,6 +243,7 @@ bool sc_place_equal(sc_placer *placer, sc_piece *piece) {
     const sc_ids *alike = sc_wholes_like(placer->reference, sc_start_hash(&piece->parameter->start));
     if (piece->constant || !alike->count) return false;
     SC_PUSH(placer->arena, &piece->map,
-            sc_block_run(deal_out(placer, piece, alike, 0), 0, 0, sc_tensor_count(sc_piece_start(piece))));
+            sc_block_run(pick_among_equals(placer, piece, alike, 0), 0, 0,
+                         sc_tensor_count(sc_piece_start(piece))));
     return true;
 }

@@ -141,8 +141,7 @@ uint64_t sc_map_region(const sc_map *map, int whole) {
 
 static sc_operand operand(const sc_values *values, int64_t at, int64_t row_stride, int64_t column_stride) {
     const sc_tensor *tensor = &values->tensor;
-    /* Small tensors share their pages with others, and releasing those costs more than it saves. */
-    bool release = values->mapped && sc_tensor_bytes(tensor) >= 64 << 10;
+    bool release = values->mapped && sc_tensor_bytes(tensor) >= SC_SMALLEST_RELEASED;
     return (sc_operand){(const char *)tensor->data + at * (int64_t)sc_dtypes[tensor->dtype].size,
                         tensor->dtype,
                         row_stride,

@@ -2,6 +2,7 @@
 #ifndef SC_ALIGN_WEIGHTS_MAP_H
 #define SC_ALIGN_WEIGHTS_MAP_H
 
+#include "align/limits.h"
 #include "tensor/diff.h"
 #include "tensor/sketch.h"
 #include "trace/trace.h"

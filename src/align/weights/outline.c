@@ -3,7 +3,7 @@
 #include "align/weights/place.h"
 
 /* Signs are read a word at a time, from any bit of a byte on, so there is room past the last. */
-enum { AT_ONCE = 56, SPARE_BYTES = 8, NARROWEST = 32 };
+enum { AT_ONCE = 56, SPARE_BYTES = 8 };
 
 static size_t sign_bytes(int64_t count) { return (size_t)(count + 7) / 8 + SPARE_BYTES; }
 
@@ -68,14 +68,14 @@ static size_t outline_bytes(const sc_parameter *parameter) {
 
 bool sc_outline_make(sc_arena *arena, const sc_parameter *parameter, sc_tensor *out) {
     int64_t count = sc_tensor_count(&parameter->start.tensor), changes = 0;
-    if (sc_row_length(&parameter->whole) < NARROWEST) return false;
+    if (sc_row_length(&parameter->whole) < SC_NARROWEST_OUTLINED) return false;
     *out = sc_tensor_new(arena, SC_U8, &(sc_shape){1, {(int64_t)outline_bytes(parameter)}});
     uint8_t *signs = (uint8_t *)out->data + edge_count(&parameter->whole) * sizeof(uint16_t);
     write_edges(parameter, out->data);
     write_signs(&parameter->start.tensor, signs);
     for (int64_t at = 0; at + 1 < count; at += AT_ONCE)
         changes += __builtin_popcountll(signs_from(signs, at, AT_ONCE) ^ signs_from(signs, at + 1, AT_ONCE));
-    return 3 * changes > count; /* random signs change at every second value */
+    return SC_SIGN_CHANGES * changes > count;
 }
 
 /* A piece's stored outline, or NULL if it kept its values instead. */

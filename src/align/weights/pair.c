@@ -2,7 +2,7 @@
 
 #include "align/weights/align.h"
 
-enum { MOST_FUSED = 3, LOOK_AHEAD = 4 };
+enum { MOST_FUSED = 3 }; /* Q, K and V */
 
 typedef struct {
     int64_t filled; /* elements that different pieces have taken */
@@ -79,7 +79,7 @@ static void count_filled(pairing *p) {
 }
 
 /* Whether the values that matched did so because both runs start from the same weights. */
-static bool values_are_telling(pairing *p) {
+static bool start_from_same_weights(pairing *p) {
     bool flawless = true, shifted = false, one_rank_matches = false;
     for (int rank = 0; rank < p->layout->trace->world; rank++) {
         int matrices = 0, matched = 0;
@@ -234,10 +234,10 @@ static bool take_fused(pairing *p, sc_piece *piece, const sc_whole *const *open,
 }
 
 static void pair_by_order(pairing *p, sc_piece *piece) {
-    const sc_whole *open[LOOK_AHEAD];
+    const sc_whole *open[SC_LOOK_AHEAD];
     int count = 0;
     SC_EACH (const sc_whole, whole, &p->reference->wholes)
-        if (count < LOOK_AHEAD && is_open(p, piece, whole)) open[count++] = whole;
+        if (count < SC_LOOK_AHEAD && is_open(p, piece, whole)) open[count++] = whole;
     int64_t size = sc_shape_count(&piece->parameter->whole);
     const int64_t cuts[] = {p->shards, 1};
     for (size_t cut = 0; cut < SC_COUNT(cuts) && count && !piece->map.count; cut++) {
@@ -350,15 +350,15 @@ void sc_pair_the_rest(sc_placer *placer, sc_layout *layout, unsigned fusions) {
         SC_PUSH(p.arena, alike, whole->index);
     }
     count_filled(&p);
-    bool telling = !(fusions & SC_IGNORE_VALUES) && values_are_telling(&p), any_open = false;
+    bool same_start = !(fusions & SC_IGNORE_VALUES) && start_from_same_weights(&p), any_open = false;
     EACH_PIECE(piece, layout) {
-        if (!telling) unplace(*piece);
+        if (!same_start) unplace(*piece);
         any_open |= (*piece)->used && (*piece)->placement == SC_UNPLACED && !is_complete(*piece);
     }
     if (!any_open) return;
     EACH_PIECE(piece, layout)
     if ((*piece)->map.count && is_matrix(*piece)) sc_table_put(p.arena, &p.by_name, name_key(*piece), *piece);
-    if (!telling) layout->foreign = NULL;
+    if (!same_start) layout->foreign = NULL;
     count_filled(&p);
     p.shards = usual_shards(&p);
     for (int rank = 0; rank < layout->trace->world; rank++) {

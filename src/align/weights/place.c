@@ -5,11 +5,10 @@
 #include "align/weights/outline.h"
 
 int64_t sc_row_length(const sc_shape *shape) {
-    enum { SHORTEST = 4 };
     int64_t count = SC_MAX(sc_shape_count(shape), 1);
-    if (sc_shape_last(shape) >= SHORTEST && shape->axes < 4) return sc_shape_last(shape);
-    return shape->axes && shape->size[0] && count / shape->size[0] >= SHORTEST ? count / shape->size[0]
-                                                                               : count;
+    if (sc_shape_last(shape) >= SC_SEED_VALUES && shape->axes < 4) return sc_shape_last(shape);
+    return shape->axes && shape->size[0] && count / shape->size[0] >= SC_SEED_VALUES ? count / shape->size[0]
+                                                                                     : count;
 }
 
 bool sc_is_vector(const sc_shape *shape) {
@@ -86,7 +85,7 @@ void sc_place_rank(sc_placer *placer, const sc_pieces *pieces) {
     placer->by_id = *pieces;
     placer->in_order = sc_pieces_in_order(placer->arena, pieces);
     placer->claims = (sc_table){0};
-    placer->search_budget = 1 << 27;
+    placer->search_budget = SC_SEARCH_BUDGET;
     /* Each kind of piece leans on the kinds before it. */
     for (int vectors = 0; vectors < 2; vectors++)
         SC_EACH (sc_piece *, piece, &placer->in_order)

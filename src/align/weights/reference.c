@@ -33,7 +33,7 @@ static bool are_copies(const sc_piece *a, const sc_piece *b) {
     if (x->hash == y->hash) return true;
     sc_values first = sc_entry_values(x), second = sc_entry_values(y);
     sc_diff diff = sc_values_measure(&first, &second);
-    return sc_diff_error(&diff) < 0.125;
+    return sc_diff_error(&diff) < SC_COPY_ERROR;
 }
 
 static int new_whole(builder *b, const sc_piece *piece) {

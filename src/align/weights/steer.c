@@ -22,14 +22,10 @@ sc_treatment *sc_treatments_of(sc_arena *arena, const sc_reference *reference) {
     return treatments;
 }
 
-#define STAND_IN_SIZE 0x1p-7F
-#define STIRRED_ZERO_SIZE 0x1p-4
-#define STIRRED_FRACTION 0x1p-3
-
 static double stirred(const sc_treatment *treatment, int64_t at, double value) {
     /* A norm weight has no salt: it is then right even where a rank mistakes one norm for another. */
-    if (value != 0) return value * (1 + STIRRED_FRACTION * sc_pattern(0x5717, at));
-    return STIRRED_ZERO_SIZE * sc_pattern((uint32_t)treatment->salt, at);
+    if (value != 0) return value * (1 + SC_STIRRED_FRACTION * sc_pattern(0x5717, at));
+    return SC_STIRRED_ZERO * sc_pattern((uint32_t)treatment->salt, at);
 }
 
 bool sc_stir(const sc_steering *steering, int64_t first, sc_tensor *values) {
@@ -71,10 +67,10 @@ sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int ste
     /* Padding stays as it is. A constant that found no place is most likely uniform in the reference too. */
     if (sc_map_count(&map, -1) < count)
         SC_PUSH(arena, &fills,
-                (sc_fill){{0, 1, count, 0, count}, seed, steering->map.count ? 0 : STAND_IN_SIZE});
+                (sc_fill){{0, 1, count, 0, count}, seed, steering->map.count ? 0 : SC_STAND_IN_SIZE});
     SC_EACH (sc_block, b, &map) {
         if (steering->treatments[b->whole].uniform) b->at = b->at_row_stride = b->at_column_stride = 0;
-        SC_PUSH(arena, &fills, (sc_fill){*b, seed, STAND_IN_SIZE, steering->treatments[b->whole].corner});
+        SC_PUSH(arena, &fills, (sc_fill){*b, seed, SC_STAND_IN_SIZE, steering->treatments[b->whole].corner});
     }
     return fills;
 }
@@ -90,10 +86,9 @@ void sc_stand_in(const sc_steering *steering, int step, int64_t first, sc_tensor
 }
 
 uint64_t sc_steering_key(const sc_steering *steering, int64_t count) {
-    enum { SAMPLES = 61 };
     uint64_t key = 0;
-    for (int64_t i = 0; count && i < SAMPLES; i++) {
-        sc_place place = sc_map_find(&steering->map, i * (count - 1) / (SAMPLES - 1));
+    for (int64_t i = 0; count && i < SC_KEY_SAMPLES; i++) {
+        sc_place place = sc_map_find(&steering->map, i * (count - 1) / (SC_KEY_SAMPLES - 1));
         bool keyed = place.whole >= 0 && !steering->treatments[place.whole].uniform;
         key = sc_hash_pair(key, keyed ? (uint64_t)place.at + 1 : 0);
         sc_corner corner = keyed ? steering->treatments[place.whole].corner : (sc_corner){0};
