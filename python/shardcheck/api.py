@@ -38,6 +38,7 @@ def check(
     thorough: bool = True,
     pin: bool = True,
     trace: str = "auto",
+    resolution: float | None = None,
     stored_twins: Sequence[Path] = (),
     progress: Callable[[str], object] | None = None,
 ) -> Verdict:
@@ -61,6 +62,7 @@ def check(
             progress=library.sink(progress),
             interrupt=pointer(interrupt),
             trace=encoded(trace),
+            resolution=resolution or 0,
         )
         arguments = (_shell_line(ref), _shell_line(test), byref(options), byref(handle))
         try:  # on another thread, since Python handles Ctrl-C only between C calls

@@ -65,6 +65,7 @@ class CheckOptions(ctypes.Structure):
         ("interrupt", POINTER(c_int)),
         ("trace", c_char_p),
         ("from_step", c_int64),
+        ("resolution", c_double),
     )
 
 

@@ -31,6 +31,16 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Resolution:
+    """How large a fault could have hidden. The limits are relative."""
+
+    median: float
+    worst: float
+    tensor: str  # that has the worst
+    factor: float | None  # the smallest that would have been found on any one gradient
+
+
+@dataclass(frozen=True)
 class Verdict:
     verdict: Answer
     summary: str
@@ -42,6 +52,7 @@ class Verdict:
     next: str | None
     after_alignment: Verdict | None
     _reports: dict[Format, str] = field(repr=False, compare=False)
+    resolution: Resolution | None = None  # where the runs agree
 
     def __bool__(self) -> bool:
         """True only for `rounding`, so that `assert verdict` cannot pass by accident."""
@@ -75,6 +86,7 @@ def _verdict(document: dict[str, Any], reports: dict[Format, str]) -> Verdict:
         next=document["next"],
         after_alignment=_verdict(document["after_alignment"], reports) if document["after_alignment"] else None,
         _reports=reports,
+        resolution=Resolution(**document["resolution"]) if document["resolution"] else None,
     )
 
 

@@ -17,7 +17,7 @@ static sc_status check(void *context, sc_error *err) {
 static sc_status compare(void *context, sc_error *err) {
     request *self = context;
     const sc_strings twins = {(const char **)self->options.stored_twins, self->options.stored_twin_count};
-    return sc_compare_paths(&self->arena, self->ref, self->test, &twins, &self->verdict, err);
+    return sc_compare_paths(&self->arena, self->ref, self->test, &twins, 0, &self->verdict, err);
 }
 
 static sc_status serve(sc_status (*work)(void *, sc_error *), request *self, sc_verdict **out,

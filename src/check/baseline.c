@@ -79,7 +79,8 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
                           .twins = baseline->twins.items,
                           .twin_count = baseline->twins.count,
                           .test_twin = baseline->test_twin,
-                          .unpinned = baseline->unpinned};
+                          .unpinned = baseline->unpinned,
+                          .wanted_resolution = baseline->wanted_resolution};
     SC_TRY(sc_judge_traces(&runs, out, follow_up, err));
     if (test->replayed)
         sc_verdict_note(
@@ -91,7 +92,8 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
 }
 
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
-                           sc_verdict **out, sc_error *err) {
+                           double wanted_resolution, sc_verdict **out, sc_error *err) {
+    SC_TRY(sc_check_wanted_resolution(wanted_resolution, err));
     if (!sc_path_exists(ref)) return sc_fail_errno(err, "open the reference", ref);
     if (!sc_path_exists(test)) return sc_fail_errno(err, "open the test", test);
     if (sc_is_folder(ref) != sc_is_folder(test))
@@ -103,12 +105,13 @@ sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, c
         if (twins->count)
             return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "leave out `--twin`"},
                            "safetensors files have no twin");
-        return sc_judge_bare(arena, ref, test, out, err);
+        return sc_judge_bare(arena, ref, test, wanted_resolution, out, err);
     }
     sc_baseline baseline;
     sc_trace *trace = NULL;
     sc_follow_up unused = {0};
     SC_TRY(sc_baseline_load(arena, ref, twins, &baseline, err));
     SC_TRY(read_trace(arena, test, &trace, err));
+    baseline.wanted_resolution = wanted_resolution;
     return sc_baseline_judge(&baseline, trace, out, &unused, err);
 }

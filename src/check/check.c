@@ -19,6 +19,12 @@ sc_status sc_check_steps(int64_t steps, sc_error *err) {
                    "`--steps` must be from 1 to %d, not %" PRId64, SC_MAX_STEPS, steps);
 }
 
+sc_status sc_check_wanted_resolution(double share, sc_error *err) {
+    if (share >= 0 && share < 1) return SC_OK;
+    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "it is a share: `--resolution 0.02` asks for 2%"},
+                   "`--resolution` must be between 0 and 1, not %g", share);
+}
+
 sc_status sc_check_trace_kind(const char *kind, sc_error *err) {
     if (!kind || sc_equal(kind, "full") || sc_equal(kind, "sketch") || sc_equal(kind, "auto") ||
         sc_equal(kind, SC_SKETCH_AND_WEIGHTS))
@@ -144,6 +150,7 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
         (!launches && !start_alike(request->baseline.trace, round->baseline.trace)))
         return SC_OK;
     sc_baseline baseline = round->baseline;
+    baseline.wanted_resolution = self->options->resolution;
     baseline.test_twin = request->twin ? launched : NULL;
     SC_TRY(sc_baseline_judge(&baseline, round->test, &round->verdict, &round->asks, err));
     round->verdict->test = sc_strdup(&round->verdict->arena, command);
@@ -155,6 +162,7 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
     SC_TRY(sc_check_steps(options->steps, err));
     SC_TRY(sc_check_first_step(options->from_step, NULL, err));
     SC_TRY(sc_check_trace_kind(options->trace, err));
+    SC_TRY(sc_check_wanted_resolution(options->resolution, err));
     if (options->twins < 0 || options->twins > MOST_TWINS)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "1 twin is usually enough"},
                        "`--twins` must be from 0 to %d", MOST_TWINS);

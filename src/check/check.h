@@ -14,6 +14,7 @@ typedef struct {
     SC_VEC(const sc_trace *) twins;
     const sc_trace *test_twin;
     const sc_trace *unpinned; /* see sc_runs */
+    double wanted_resolution;
 } sc_baseline;
 
 /* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins,
@@ -31,11 +32,12 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
                        const sc_check_options *options, sc_verdict **verdicts, sc_error *err);
 /* Two traces, or two safetensors files. */
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
-                           sc_verdict **out, sc_error *err);
+                           double wanted_resolution, sc_verdict **out, sc_error *err);
 
 /* 0 stands for a step that was not given. `reference` may be NULL. */
 sc_status sc_check_first_step(int64_t step, const sc_trace *reference, sc_error *err);
 sc_status sc_check_steps(int64_t steps, sc_error *err);
-sc_status sc_check_trace_kind(const char *kind, sc_error *err); /* accepts NULL */
+sc_status sc_check_wanted_resolution(double share, sc_error *err); /* 0 asks for none */
+sc_status sc_check_trace_kind(const char *kind, sc_error *err);    /* accepts NULL */
 
 #endif

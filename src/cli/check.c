@@ -40,6 +40,8 @@ static const sc_flag flags[] = {
      "move constant weights apart, so that zeros hide nothing (default)"},
     {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough),
      "leave the starting weights as they are"},
+    {"--resolution", "SHARE", SC_FLAG_NUMBER, offsetof(options, check.resolution),
+     "`inconclusive` unless every gradient's limit is this tight, such as 0.02"},
     {"--no-pin", NULL, SC_FLAG_SWITCH, offsetof(options, no_pin),
      "do not rerun the test to look behind a set-up difference"},
     {0}};

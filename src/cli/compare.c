@@ -1,18 +1,26 @@
 #include "check/check.h"
 #include "cli/cli.h"
 
-static const sc_flag flags[] = {{"--twin", "DIR", SC_FLAG_REPEATED, 0,
+typedef struct {
+    sc_strings twins;
+    double resolution;
+} options;
+
+static const sc_flag flags[] = {{"--twin", "DIR", SC_FLAG_REPEATED, offsetof(options, twins),
                                  "a twin of the reference, which measures its noise; may be repeated"},
+                                {"--resolution", "SHARE", SC_FLAG_NUMBER, offsetof(options, resolution),
+                                 "`inconclusive` unless every limit is this tight, such as 0.02"},
                                 {0}};
 
 static sc_status run(sc_call *call, sc_error *err) {
+    const options *given = call->options;
     SC_EACH (const char *, word, &call->rest) SC_PUSH(call->arena, &call->operands, *word);
     if (call->operands.count != 2)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "`shardcheck compare REF TEST`"},
                        "`compare` needs two traces, or two safetensors files");
     sc_verdict *verdict = NULL;
-    SC_TRY(sc_compare_paths(call->arena, call->operands.items[0], call->operands.items[1], call->options,
-                            &verdict, err));
+    SC_TRY(sc_compare_paths(call->arena, call->operands.items[0], call->operands.items[1], &given->twins,
+                            given->resolution, &verdict, err));
     return sc_cli_report(call, verdict, err);
 }
 
@@ -23,6 +31,6 @@ const sc_command sc_compare_command = {
     .examples = "shardcheck compare ref test --twin twin\n"
                 "shardcheck compare one-gpu.safetensors tp2.safetensors",
     .flags = flags,
-    .options_size = sizeof(sc_strings),
+    .options_size = sizeof(options),
     .gives_verdict = true,
     .run = run};

@@ -1,5 +1,6 @@
 /* What a report says of the evidence: the curve, each tensor's reading, and what `rounding` rests on. */
 #include "diagnose/diagnose.h"
+#include "judge/resolution.h"
 
 static void add_curve(sc_verdict *verdict, const sc_facts *facts) {
     for (int step = 1; step <= facts->steps; step++) {
@@ -100,6 +101,9 @@ void sc_describe_evidence(sc_verdict *verdict, const sc_facts *facts) {
     add_curve(verdict, facts);
     add_readings(verdict, facts);
     if (verdict->answer == SC_ROUNDING) describe_rounding(verdict, facts);
+    if ((verdict->answer == SC_ROUNDING || verdict->answer == SC_INCONCLUSIVE) && !facts->parted &&
+        !facts->origin)
+        sc_verdict_resolve(verdict, sc_resolution_of(facts));
     if (facts->ref->lead_in)
         sc_verdict_note(
             verdict, "nothing before step %lld was compared%s", (long long)facts->ref->lead_in + 1,

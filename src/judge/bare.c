@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "judge/resolution.h"
 #include "tensor/diff.h"
 #include "trace/safetensors_read.h"
 
@@ -231,7 +232,7 @@ static void judge_files(comparison *self, const sc_named_tensors *ref, const sc_
     }
 }
 
-static void conclude(const comparison *self, size_t ref_count) {
+static void conclude(const comparison *self, size_t ref_count, double wanted_resolution) {
     sc_verdict *verdict = self->verdict;
     size_t left_out = verdict->unmatched.count;
     verdict->parameter_coverage = (double)self->compared / (double)SC_MAX(ref_count, 1);
@@ -241,6 +242,11 @@ static void conclude(const comparison *self, size_t ref_count) {
         sc_verdict_fact(verdict, "largest", "%.1e in `%s`, against a limit of %.1e", self->worst.error,
                         self->worst.tensor, self->worst.limit);
     sc_verdict_note(verdict, "bare files have no twin, so the limits come from the type alone");
+    if (!verdict->findings.count) {
+        sc_verdict_resolve(
+            verdict, sc_resolution_among(self->arena, verdict->readings.items, verdict->readings.count));
+        sc_require_resolution(verdict->resolution, wanted_resolution, &verdict->findings);
+    }
     sc_verdict_decide(verdict, !left_out && self->informative);
     if (verdict->findings.count) {
         verdict->summary = verdict->findings.items[0].what;
@@ -257,8 +263,8 @@ static void conclude(const comparison *self, size_t ref_count) {
     }
 }
 
-sc_status sc_judge_bare(sc_arena *arena, const char *ref_path, const char *test_path, sc_verdict **out,
-                        sc_error *err) {
+sc_status sc_judge_bare(sc_arena *arena, const char *ref_path, const char *test_path,
+                        double wanted_resolution, sc_verdict **out, sc_error *err) {
     sc_named_tensors ref, test;
     SC_TRY(sc_safetensors_read(arena, ref_path, &ref, err));
     SC_TRY(sc_safetensors_read(arena, test_path, &test, err));
@@ -267,6 +273,6 @@ sc_status sc_judge_bare(sc_arena *arena, const char *ref_path, const char *test_
     verdict->test = sc_strdup(&verdict->arena, test_path);
     comparison self = {.arena = arena, .verdict = verdict};
     judge_files(&self, &ref, &test);
-    conclude(&self, ref.count);
+    conclude(&self, ref.count, wanted_resolution);
     return SC_OK;
 }

@@ -20,6 +20,7 @@ typedef struct {
     /* For a rerun with pinned batches, the test's first run. The program may have counted its own labels
      * before they were replaced. */
     const sc_trace *unpinned;
+    double wanted_resolution; /* the widest limit that the user accepts, or 0 */
 } sc_runs;
 
 /* How the test starts one whole weight of the reference. */
@@ -48,7 +49,8 @@ typedef struct {
     double error;            /* less the step's common factor, if that explains all */
     double copies_gap;       /* between copies within the test */
     double noise, limit, copies_limit;
-    bool testable; /* see sc_gradient_limits */
+    double ref_noise, unwidened_limit; /* without the test's twin */
+    bool testable, vanishes;           /* see sc_gradient_limits */
 } sc_gradient;
 
 typedef struct {
@@ -84,6 +86,7 @@ typedef struct sc_facts {
     bool reduces_late; /* gradients may still be summed after they were read */
     sc_dtype compute;  /* the coarsest type that either run computes in */
     const sc_precision *arithmetic;
+    double wanted_resolution;
     sc_module_differences module_differences;
 
     sc_start *starts; /* by whole */

@@ -113,6 +113,7 @@ static sc_status add_twin(sc_facts *facts, const sc_layout *twin, int step, sc_e
     at->clip_acts |= m.factor != 1;
     for (int whole = 0; whole < facts->wholes; whole++) {
         at->gradients[whole].noise = fmax(at->gradients[whole].noise, m.out[whole].error);
+        at->gradients[whole].ref_noise = at->gradients[whole].noise;
         if (!at->twin) at->gradients[whole].twin_diff = m.out[whole].diff;
     }
     if (!at->twin) at->twin = twin;
@@ -189,6 +190,13 @@ static int ranks_in_a_stage(const sc_facts *facts) {
     return (int)SC_MIN(most, (size_t)facts->test->world);
 }
 
+static double median_ref_noise(const sc_facts *facts, const sc_gradient *gradients, double *noises) {
+    size_t count = 0;
+    for (const sc_gradient *g = gradients; g < gradients + facts->wholes; g++)
+        if (g->size > 0) noises[count++] = g->ref_noise / g->size;
+    return sc_median(noises, count);
+}
+
 static void set_limits(sc_facts *facts, int step, int ranks) {
     sc_gradient *gradients = facts->at[step].gradients;
     double *noises = SC_NEW(facts->arena, double, facts->wholes + facts->steps),
@@ -203,6 +211,7 @@ static void set_limits(sc_facts *facts, int step, int ranks) {
                                  .model_noise = sc_median(noises, count),
                                  .model_error = sc_median(errors, count),
                                  .further_terms = sc_micro_batches(facts->test, step) - 1 + ranks - 1};
+    double ref_model_noise = median_ref_noise(facts, gradients, noises);
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         sc_gradient *g = &gradients[whole->index];
         const sc_precision *precision = sc_tensor_precision(facts->arithmetic, g->stored);
@@ -217,6 +226,11 @@ static void set_limits(sc_facts *facts, int step, int ranks) {
         g->limit = limits.limit;
         g->copies_limit = limits.copies_limit;
         g->testable = limits.testable;
+        g->vanishes = limits.vanishes;
+        sc_gradient_evidence unwidened = seen;
+        unwidened.twin_error = g->ref_noise;
+        unwidened.model_noise = ref_model_noise;
+        g->unwidened_limit = sc_gradient_limits_for(precision, &unwidened).limit;
     }
 }
 

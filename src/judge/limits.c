@@ -54,6 +54,7 @@ static const double
     ASSUMED_TERMS = 16,      /* more may be summed in fp32 or as a tree, so they count only as far as seen */
     BELIEVABLE_SUM = 2,      /* times the estimate: a larger error in most gradients is not the sum's */
     MOSTLY_NOISE = 0.25,     /* of its size: such a gradient tests nothing */
+    WIDEST_LIMIT = 0.1,      /* real faults, such as a leaking mask, pass a wider one */
     UNTESTABLE_WIDENING = 4, /* so that it fails only if it is grossly wrong */
     STALLED_FROM = 4,        /* times the model's noise, in a vector: it was summed in the narrow type */
     FEW_VALUES = 64,         /* the noise of fewer is itself uncertain, */
@@ -129,18 +130,21 @@ static double gradient_noise(const sc_precision *p, const sc_gradient_evidence *
 
 bool sc_is_mostly_noise(double noise, double size) { return !(noise < MOSTLY_NOISE * size); }
 
+bool sc_is_too_wide(double limit) { return limit > WIDEST_LIMIT; }
+
 sc_gradient_limits sc_gradient_limits_for(const sc_precision *p, const sc_gradient_evidence *seen) {
     double noise = gradient_noise(p, seen), values = (double)SC_MAX(seen->values, 1),
            few_values = values < FEW_VALUES ? 1 + FEW_WIDENING / pow(values, FEW_POWER) : 1,
            limit = p->multiple * few_values * noise;
     bool testable = !sc_is_mostly_noise(noise, seen->size) && p->multiple * noise < seen->size;
     /* One that is zero in exact arithmetic has noise of its neighbours' scale. */
-    if (!testable)
-        limit = fmax(UNTESTABLE_WIDENING * limit, p->multiple * p->roundoff * seen->neighbours_size);
+    double residue = p->multiple * p->roundoff * seen->neighbours_size;
+    if (!testable) limit = fmax(UNTESTABLE_WIDENING * limit, residue);
     double copies_limit = testable && values >= FEW_IN_COPIES ? p->multiple * noise : limit;
     bool stalled = seen->has_twin && seen->is_vector &&
                    noise > STALLED_FROM * fmax(seen->model_noise, p->roundoff) * seen->size;
-    return (sc_gradient_limits){noise, stalled ? p->stalled_sum * limit : limit, copies_limit, testable};
+    return (sc_gradient_limits){noise, stalled ? p->stalled_sum * limit : limit, copies_limit, testable,
+                                !testable && !(seen->size > residue)};
 }
 
 double sc_factor_limit(const sc_precision *p, const sc_factor_evidence *seen) {

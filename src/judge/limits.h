@@ -40,6 +40,7 @@ typedef struct {
     double noise, limit;
     double copies_limit; /* between copies within one run */
     bool testable;       /* it is not zero, and not mostly noise */
+    bool vanishes;       /* it is zero, or only the rounding of its neighbours' terms */
 } sc_gradient_limits;
 
 sc_gradient_limits sc_gradient_limits_for(const sc_precision *precision, const sc_gradient_evidence *seen);
@@ -47,6 +48,8 @@ sc_gradient_limits sc_gradient_limits_for(const sc_precision *precision, const s
 double sc_noise_over_steps(const sc_precision *precision, int64_t values, double *samples, size_t count,
                            bool ends_at_last_step);
 bool sc_is_mostly_noise(double noise, double size);
+/* Whether agreement within this relative limit means too little. */
+bool sc_is_too_wide(double limit);
 
 /* The rest are relative, but for the limits of an update and of copies, which are L2 norms. */
 typedef struct {

@@ -39,6 +39,19 @@ static void put_finding(sc_text *out, const sc_finding *finding) {
     sc_json_close(out, '}');
 }
 
+static void put_resolution(sc_text *out, const sc_resolution *resolution) {
+    if (!resolution->tensor) {
+        sc_json_put_value(out, "resolution", NULL);
+        return;
+    }
+    sc_json_open(out, "resolution", '{');
+    put_measure(out, "median", resolution->median);
+    put_measure(out, "worst", resolution->worst);
+    sc_json_put_string(out, "tensor", resolution->tensor);
+    put_measure(out, "factor", resolution->factor);
+    sc_json_close(out, '}');
+}
+
 static void put_evidence(sc_text *out, const sc_verdict *verdict) {
     sc_json_open(out, "facts", '[');
     SC_EACH (const sc_fact, fact, &verdict->facts) {
@@ -72,6 +85,7 @@ void sc_report_json_keys(sc_text *out, const sc_verdict *verdict) {
     put_measure(out, "parameters", verdict->parameter_coverage);
     put_strings(out, "unmatched", &verdict->unmatched);
     sc_json_close(out, '}');
+    put_resolution(out, &verdict->resolution);
     if (verdict->after_alignment) {
         sc_json_open(out, "after_alignment", '{');
         sc_report_json_keys(out, verdict->after_alignment);

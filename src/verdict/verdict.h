@@ -37,6 +37,13 @@ typedef struct {
     double loss_gap;
 } sc_share;
 
+/* How large a fault could have hidden: relative limits, over all gradients or other compared tensors. */
+typedef struct {
+    const char *tensor; /* with the worst; NULL if there is no resolution */
+    double median, worst;
+    double factor; /* the smallest that would be found on any one gradient; NaN where there are none */
+} sc_resolution;
+
 typedef enum { SC_NOT_TESTED, SC_PASSED, SC_FAILED } sc_outcome;
 typedef struct {
     const char *name;
@@ -55,6 +62,7 @@ struct sc_verdict {
     const char *next;          /* the next step where no finding gives one */
     double parameter_coverage; /* 0 to 1; NaN where there are no parameters to cover */
     sc_strings unmatched;
+    sc_resolution resolution; /* where the runs agree */
     SC_VEC(sc_check_outcome) checks;
     SC_VEC(sc_reading) readings;
     SC_VEC(sc_curve_point) curve;

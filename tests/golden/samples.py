@@ -93,6 +93,7 @@ SAMPLES = [
     Sample("hidden_default", "gpt", "--norm-eps 1e-3"),
     Sample("hidden_default-clip", "mlp", "--clip 0.1", "--clip 0.2"),
     Sample("loss_scale_skip", "mlp", "--overflow-step 1", "--scale-loss"),
+    Sample("wide_limits", "engine", "--tensor-model-parallel-size 2", "--bf16 --init-method-std 1"),
     Sample(
         "zero_gradient",
         "engine",
@@ -111,4 +112,9 @@ def unpack(folder):
 def judge(shardcheck, folder):
     """The report on one unpacked sample. Its paths are relative, and so the same everywhere."""
     twins = [twin.name for twin in sorted(folder.glob("twin*"))]
-    return reports.compare(shardcheck, "ref", "test", twins, cwd=folder)
+    report = reports.compare(shardcheck, "ref", "test", twins, cwd=folder)
+    if report.get("resolution") and report["resolution"]["median"] < 1e-3:
+        # The noise of fp32 is its last bit, which each CPU's kernels measure a little differently.
+        report["resolution"] = "under 0.1%"
+        report["facts"] = [fact for fact in report["facts"] if fact["label"] != "resolution"]
+    return report
