@@ -91,7 +91,7 @@ static void draw_map(sc_verdict *verdict, const pair *both, const sc_diff *whole
 }
 
 /* NULL once there are too many to list. */
-static sc_finding *convict(comparison *self, const pair *both, const char *what) {
+static sc_finding *report(comparison *self, const pair *both, const char *what) {
     if (self->failed++ >= MOST_FINDINGS) return NULL;
     sc_finding *finding = sc_find(&self->verdict->findings, SC_PROVES_BUG, SC_KIND_UNEXPLAINED,
                                   both->ref->name, 1, SC_PHASE_FORWARD, "`%s` %s", both->ref->name, what);
@@ -144,7 +144,7 @@ static void judge_floats(comparison *self, pair *both) {
         what = sc_format(self->arena, "differs by %.1e in the %" PRId64 " values from element %" PRId64,
                          error, both->columns, whole.worst_row * both->columns);
     }
-    sc_finding *finding = convict(self, both, what);
+    sc_finding *finding = report(self, both, what);
     if (!finding) return;
     finding->error = error;
     finding->limit = limit;
@@ -165,7 +165,7 @@ static void judge_integers(comparison *self, const pair *both) {
         for (int64_t i = 0; equal && i < both->count; i++)
             equal = sc_tensor_at(&both->ref->tensor, i) == sc_tensor_at(&both->test->tensor, i);
     }
-    if (!equal) convict(self, both, "holds other integers than the reference's");
+    if (!equal) report(self, both, "holds other integers than the reference's");
 }
 
 static const char *describe(sc_arena *arena, const sc_named_tensor *item) {

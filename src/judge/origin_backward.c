@@ -50,7 +50,7 @@ static bool is_off(const sc_origin *o, int site) {
 }
 
 /* If the only wrong gradients are terms of the right ones, summing those would mend it: the activations are
- * innocent. */
+ * not at fault. */
 static bool only_terms_fail(const sc_origin *o) {
     for (int whole = 0; whole < o->facts->wholes; whole++)
         if (sc_gradient_is_wrong(o->facts, o->step, whole) && sc_copies_add_up(o, whole) == 0) return false;

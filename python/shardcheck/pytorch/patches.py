@@ -70,7 +70,7 @@ PATCHES = (
     Patch("kink", _F, "relu_ leaky_relu leaky_relu_", "the same", named=True),
     Patch("os_exit", "os", "_exit", "forked ranks leave through it, and run no atexit handler", TRACED),
     Patch("sys_exit", "sys", "exit", "an atexit handler cannot see the status", TRACED),
-    Patch("process_start", "multiprocessing.process.BaseProcess", "start", "a launcher's trial is no rank's", TRACED),
+    Patch("process_start", "multiprocessing.process.BaseProcess", "start", "a launcher's passes are no rank's", TRACED),
 )
 
 compiled_depth = 0  # how many compiled functions are running

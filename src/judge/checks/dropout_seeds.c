@@ -43,7 +43,7 @@ static bool check_stream(const sc_facts *facts, sc_findings *out, const sc_recor
     double agreement = mask_agreement(in, outputs);
     bool replicated = in[0]->hash == in[1]->hash;
     if (agreement < 0 || replicated == (agreement == 1)) return true;
-    /* The terms of a sum rightly share a mask. Copies that part show in the gradients, which convict. */
+    /* The terms of a sum rightly share a mask. Copies that part show in the gradients, which decide. */
     if (!replicated && !is_split(facts, sc_module_tensor(pair[0], SC_AT_FORWARD, module->name, true), module))
         return true;
     sc_finding *finding =

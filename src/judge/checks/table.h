@@ -27,7 +27,7 @@ SC_CHECK(token_losses, SC_IN_TRAINING)
 SC_CHECK(copies, SC_IN_TRAINING)
 SC_CHECK(outputs, SC_IN_INFERENCE)
 
-/* If not, is there an innocent reason? */
+/* If not, is there a harmless reason? */
 SC_CHECK(batch_norm, SC_ON_MISMATCH)
 SC_CHECK(clip_threshold, SC_ON_MISMATCH)
 SC_CHECK(narrow_sums, SC_ON_MISMATCH)

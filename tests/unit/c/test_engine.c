@@ -112,13 +112,13 @@ static void *call_collectives(void *context) {
 static void each_route_adds_every_member_once(void **state) {
     (void)state;
     sc_arena arena = {0};
-    for (int trial = 0; trial < 3 * MOST_MEMBERS; trial++) {
-        int size = trial / 3 + 1;
+    for (int attempt = 0; attempt < 3 * MOST_MEMBERS; attempt++) {
+        int size = attempt / 3 + 1;
         sc_group *group = sc_group_create(&arena, size, size < 3);
         collective_call calls[MOST_MEMBERS];
         pthread_t threads[MOST_MEMBERS];
         for (int m = 0; m < size; m++) {
-            calls[m].member = (sc_member){group, m, size, (sc_route)(trial % 3)};
+            calls[m].member = (sc_member){group, m, size, (sc_route)(attempt % 3)};
             for (size_t i = 0; i < SC_COUNT(calls[m].summed); i++)
                 calls[m].summed[i] = calls[m].exchanged[i] = (double)((i + 1) << m);
             assert_int_equal(pthread_create(&threads[m], NULL, call_collectives, &calls[m]), 0);

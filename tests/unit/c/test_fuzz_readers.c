@@ -204,10 +204,10 @@ static void reseal(sc_text *index) {
 typedef struct {
     sc_arena arena;
     sc_runs runs;
-} trial;
+} comparison;
 
 static sc_status judge_and_report(void *context, sc_error *err) {
-    trial *self = context;
+    comparison *self = context;
     sc_verdict *verdict = NULL;
     SC_TRY(sc_judge_traces(&self->runs, &verdict, &(sc_follow_up){0}, err));
     write_every_report(&self->arena, verdict);
@@ -219,7 +219,7 @@ static void index_mutants_are_refused_or_judged(void **state) {
     const sc_trace *ref = record_engine("ref", "1", NULL), *test = record_engine("test", "2", ref->folder);
     long accepted = 0, total = rounds(1500);
     for (long round = 0; round < total; round++) {
-        trial self = {.runs = {ref, test}};
+        comparison self = {.runs = {ref, test}};
         const sc_trace *victim = round % 3 ? test : ref;
         const char *path = victim->ranks[random_below(victim->world)].index_path;
         sc_bytes original;
