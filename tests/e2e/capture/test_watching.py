@@ -211,6 +211,12 @@ def test_a_failed_program_leaves_no_whole_record(bench, ending):
     assert "the program" in (trace / "rank0.failed").read_text()
 
 
+def test_a_release_without_a_required_function_fails_the_recording_and_names_it(bench):
+    _, done = bench.launch("del sys.exit\ntrain(network())")
+    assert done.returncode == 2
+    assert "`sys.exit` does not exist in this release" in done.stderr
+
+
 def test_forked_ranks_close_their_records_and_workers_write_none(bench):
     record = bench.record("""
         model = network()
