@@ -80,7 +80,7 @@
 #define SC_RIGHT_LAYOUT_ERROR 0.3    /* a wrong fused layout mixes unrelated rows: it is off by its whole size */
 #define SC_RIGHT_LAYOUT_LEAD 2       /* and wrong layouts are all about equally wrong */
 #define SC_COUNT_FACTOR 1.5          /* two batches' token counts differ by less; a wrong divisor is 2 or more */
-#define SC_SAME_FACTOR 0.02          /* how well a factor is measured in 16 bits */
+#define SC_FACTOR_ERROR 0.02         /* how well a factor is measured in 16 bits */
 
 /* clang-format on */
 #endif

@@ -127,7 +127,7 @@ static const char *doubt_about(const sc_verdict *rerun, const sc_pinning *pins, 
     if (pins->labels_unseen && (cause->phase == SC_PHASE_LOSS ||
                                 (cause->phase == SC_PHASE_BACKWARD && cause->kind == SC_KIND_UNEXPLAINED)))
         return "the inputs were pinned, but no labels were seen to pin with them";
-    if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < SC_SAME_FACTOR)
+    if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < SC_FACTOR_ERROR)
         return "the test's larger batch explains this if the loss is a sum over the batch";
     if (pins->pinned & SC_PIN_BATCHES && rests_on_counts(cause))
         return "the program may have derived a count or a mask from its batch before that was pinned";
