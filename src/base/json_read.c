@@ -86,7 +86,7 @@ static bool read_string(parser *p, const char **out) {
 }
 
 static bool read_scalar(parser *p, sc_json *value) {
-    if (take(p, "null") || take(p, "None")) return true;
+    if (take(p, "null") || take(p, "None") || take(p, "none")) return true; /* logs are read in lower case */
     value->type = SC_JSON_BOOL;
     if (take(p, "false") || take(p, "False")) return true;
     value->number = 1;

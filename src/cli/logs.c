@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
+#include "logs/judge/limits.h"
 #include "logs/judge/verdict.h"
 #include "report/log_listing.h"
 #include "report/plot.h"
@@ -37,14 +38,16 @@ static sc_status check_call(const sc_call *call, const options *given, sc_error 
                        &(sc_diag){.hint = "give `REF TEST` for a verdict, or one log to see its steps; "
                                           "`--baseline` comes after them"},
                        "`logs` takes one or two logs, not %zu", logs);
-    if (given->loss_keys.count > logs || given->step_keys.count > logs)
+    if (given->loss_keys.count > 2 || given->step_keys.count > 2)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give one for both logs, or one for each"},
-                       "there are more keys than logs");
+                       "there are more than two keys");
     if (logs == 1 && given->baselines.count)
         return sc_fail(
             err, SC_ERR_USAGE,
             &(sc_diag){.hint = "give both logs: `shardcheck logs REF TEST`; a file with two runs is both"},
             "one log takes no baseline");
+    const sc_log_precision *precision = NULL;
+    SC_TRY(sc_precision_option(given->precision, &precision, err));
     if (sc_equal(given->csv_file, "-") && call->json)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "name a file: `--csv series.csv`"},
                        "`--csv -` and `--json` both want standard output");
@@ -66,15 +69,35 @@ static sc_status write_csv(sc_call *call, const char *path, const sc_text *csv, 
 
 static void free_verdict(void *verdict) { sc_verdict_free(verdict); }
 
-/* A file whose runs cannot be compared is still listed. */
-static sc_verdict *judge_runs(sc_call *call, const options *given, sc_log *log) {
-    if (!log->runs.count) return NULL;
-    sc_verdict *verdict = sc_verdict_new("logs");
+static sc_status compare(const options *given, const char *ref, const char *test, sc_verdict **out,
+                         sc_error *err) {
+    sc_log_options how = {.size = sizeof how,
+                          .precision = given->precision,
+                          .loss_key = key_at(&given->loss_keys, 0),
+                          .step_key = key_at(&given->step_keys, 0),
+                          .test_loss_key = key_at(&given->loss_keys, 1),
+                          .test_step_key = key_at(&given->step_keys, 1),
+                          .baselines = given->baselines.items,
+                          .baseline_count = given->baselines.count};
+    return sc_compare_logs(ref, test, &how, out, err);
+}
+
+/* The runs are those that two keys name, or else those that the reader found. If those cannot be compared,
+ * the file is still listed. */
+static sc_status judge_runs(sc_call *call, const options *given, sc_log *log, const sc_verdict **out,
+                            sc_error *err) {
+    sc_verdict *verdict = NULL;
+    bool named = given->loss_keys.count > 1 || given->step_keys.count > 1;
+    if (!named && !log->runs.count) return SC_OK;
+    if (named) SC_TRY(compare(given, log->path, log->path, &verdict, err));
+    if (!named) verdict = sc_verdict_new("logs");
     sc_arena_defer(call->arena, free_verdict, verdict);
     sc_error problem = {0};
-    if (sc_judge_runs(log, &(sc_log_judging){given->precision}, verdict, &problem) == SC_OK) return verdict;
-    SC_PUSH(call->arena, &log->notes, sc_format(call->arena, "there is no verdict: %s", problem.message));
-    return NULL;
+    if (named || sc_judge_runs(log, &(sc_log_judging){given->precision}, verdict, &problem) == SC_OK)
+        *out = verdict;
+    else
+        SC_PUSH(call->arena, &log->notes, sc_format(call->arena, "there is no verdict: %s", problem.message));
+    return SC_OK;
 }
 
 static sc_status write_report(const char *path, void (*form)(sc_text *, sc_verdicts), sc_verdicts verdicts,
@@ -91,7 +114,8 @@ static sc_status show_log(sc_call *call, const options *given, sc_error *err) {
                        &(sc_log_keys){key_at(&given->loss_keys, 0), key_at(&given->step_keys, 0)}, &log,
                        err));
     SC_TRY(sc_log_require_steps(log, err));
-    const sc_verdict *verdict = judge_runs(call, given, log);
+    const sc_verdict *verdict = NULL;
+    SC_TRY(judge_runs(call, given, log, &verdict, err));
     sc_verdicts verdicts = {&verdict, 1};
     if (!verdict && (call->html_file || call->junit_file || call->markdown))
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give both logs: `shardcheck logs REF TEST`"},
@@ -111,7 +135,7 @@ static sc_status show_log(sc_call *call, const options *given, sc_error *err) {
         sc_report_text(&text, verdicts, sc_cli_colour(STDOUT_FILENO));
         if (!given->no_plot && verdict->curve.count > 1)
             sc_plot_curve(&text, verdict->curve.items, verdict->curve.count, false);
-        if (!log->runs.items[0]->experiment) {
+        if (!log->runs.count || !log->runs.items[0]->experiment) {
             sc_text_add(&text, "\n");
             sc_list_log_text(&text, log, false);
         }
@@ -126,16 +150,8 @@ static sc_status run(sc_call *call, sc_error *err) {
     const options *given = call->options;
     SC_TRY(check_call(call, given, err));
     if (call->operands.count == 1) return show_log(call, given, err);
-    sc_log_options how = {.size = sizeof how,
-                          .precision = given->precision,
-                          .loss_key = key_at(&given->loss_keys, 0),
-                          .step_key = key_at(&given->step_keys, 0),
-                          .test_loss_key = key_at(&given->loss_keys, 1),
-                          .test_step_key = key_at(&given->step_keys, 1),
-                          .baselines = given->baselines.items,
-                          .baseline_count = given->baselines.count};
     sc_verdict *verdict = NULL;
-    SC_TRY(sc_compare_logs(call->operands.items[0], call->operands.items[1], &how, &verdict, err));
+    SC_TRY(compare(given, call->operands.items[0], call->operands.items[1], &verdict, err));
     sc_text csv = {.arena = call->arena}, plot = {.arena = call->arena};
     if (given->csv_file) sc_curve_csv(&csv, verdict->curve.items, verdict->curve.count);
     if (!given->no_plot && !call->json && !call->markdown)

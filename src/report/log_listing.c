@@ -127,7 +127,7 @@ static void put_notes_and_verdict(sc_text *out, const sc_log *log, const sc_verd
     if (verdict) {
         sc_verdict with_notes = *verdict;
         with_notes.notes = (sc_strings){0};
-        SC_PUSH(out->arena, &with_notes.notes, notes.items[0]);
+        if (log->runs.count) SC_PUSH(out->arena, &with_notes.notes, notes.items[0]);
         SC_EACH (const char *, note, &verdict->notes) SC_PUSH(out->arena, &with_notes.notes, *note);
         sc_report_json_keys(out, &with_notes);
         return;

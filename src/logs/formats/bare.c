@@ -11,7 +11,6 @@ static const sc_log_format bare = BARE("columns"), mlflow = BARE("mlflow");
 
 enum { WIDEST = 16, MLFLOW_WIDTH = 3 };
 static const double EARLIEST_TIME = 1e9, EARLIEST_MILLISECONDS = 1e12; /* since 1970: the year 2001 */
-static const double SAME_START = 0.01;
 
 typedef enum { CONSTANT, TIME, COUNT, MEASURE } kind;
 
@@ -105,9 +104,8 @@ bool sc_add_bare_columns(sc_reader *reader, sc_columns *columns) {
     bool is_mlflow = columns->count == MLFLOW_WIDTH &&
                      columns->items[0].values.items[0].number >= EARLIEST_MILLISECONDS && count == 1 &&
                      measures[0] == &columns->items[1];
-    bool two_runs =
-        count == 2 && !reader->in_folder &&
-        fabs(measures[0]->values.items[0].number / measures[1]->values.items[0].number - 1) < SAME_START;
+    bool two_runs = count == 2 && !reader->in_folder &&
+                    sc_start_alike(measures[0]->values.items[0].number, measures[1]->values.items[0].number);
     if (count > 1 && !two_runs && !asked) note_choice(reader, columns, MEASURE, "loss", "--loss-key");
     if ((count != 1 && !two_runs && !asked) || !name_the_counts(reader, columns)) return false;
     for (size_t i = 0; i < count && !asked; i++) name_the_measure(reader, &measures[i]->field, is_mlflow);
@@ -116,6 +114,11 @@ bool sc_add_bare_columns(sc_reader *reader, sc_columns *columns) {
 
 /* Splits a line that is all numbers, and returns its separator; else 0. */
 static char split_numbers(const char *line, sc_row *row) {
+    row->cells[0] = sc_bytes_of(line);
+    row->count = 1;
+    if (sc_skip_wrapper(line, line + row->cells[0].size) > line &&
+        sc_cell_value(row->cells[0], false).present)
+        return ' '; /* print(loss) */
     for (const char *separator = "\t;| ,"; *separator; separator++) {
         if (!strchr(line, *separator) && *separator != ',') continue;
         sc_split_row(line, *separator, row);
@@ -190,8 +193,8 @@ bool sc_read_bare_rows(sc_reader *reader, const char *text) {
         }
         for (size_t i = 0; i < row.count; i++) {
             sc_value value = sc_cell_value(row.cells[i], false);
-            value.blank = !value.present;
             value.ends_line = !stop && i + 1 == row.count;
+            value.blank = !value.present && !value.ends_line;
             SC_PUSH(arena, &columns.items[i].values, value);
         }
         if (!rows++ && is_header(reader, above, separator, columns.count, &row)) return false;

@@ -17,6 +17,7 @@ bool sc_is_aligned(char separator) {
 }
 
 bool sc_can_split(const char *text, char separator) {
+    if (*text == '|' && strchr(",;", separator)) return false; /* a Markdown row */
     return sc_is_aligned(separator) || strchr(text, separator);
 }
 
@@ -29,11 +30,12 @@ static bool ends_cell(const char *at, char separator) {
 static bool goes_on(sc_bytes before, sc_bytes word) {
     sc_bytes last = {0};
     for (sc_bytes rest = before, next; sc_next_word(&rest, &next);) last = next;
-    if (!word.size || *word.data == '(' || sc_word_in(word, "gpu gpus rate time ")) return true;
+    if (!word.size || *word.data == '(' || sc_word_in(word, "gpu gpus rate time name final % ")) return true;
     if (sc_cell_value(word, true).present) return sc_word_in(last, "step iter iteration run tp dp pp ");
-    if (sc_word_in(word, "diff difference error "))
+    if (sc_word_in(word, "diff difference error rel abs "))
         return sc_word_in(last, "abs rel relative max loss norm ");
-    bool complete = sc_word_in(last, "step steps iter iteration epoch loss norm lr rate diff ");
+    bool complete =
+        sc_word_in(last, "step steps iter iteration epoch loss norm lr rate diff experiment name config ");
     return !complete && sc_word_in(word, "loss grad gradient norm grad_norm ");
 }
 
@@ -71,6 +73,12 @@ sc_bytes sc_without_prefix(sc_bytes cell) {
 void sc_drop_cells(sc_row *row, size_t first, size_t count) {
     row->count -= count;
     memmove(row->cells + first, row->cells + first + count, (row->count - first) * sizeof *row->cells);
+}
+
+void sc_add_corner(sc_row *row) {
+    row->count = SC_MIN(row->count + 1, SC_MOST_COLUMNS);
+    memmove(row->cells + 1, row->cells, (row->count - 1) * sizeof *row->cells);
+    row->cells[0].size = 0;
 }
 
 static bool is_prefix(sc_bytes cell) { return cell.size && !sc_without_prefix(cell).size; }
@@ -129,9 +137,13 @@ bool sc_cell_is_text(sc_bytes cell) {
 sc_value sc_cell_value(sc_bytes cell, bool is_step) {
     const char *remark = memmem(cell.data, cell.size, " (", 2); /* `2.31 (+0.01)` */
     if (remark) cell.size = (size_t)(remark - cell.data);
+    for (size_t i = 1; i + 1 < cell.size; i++) /* a tick or a cross after it */
+        if (cell.data[i] == ' ' && (cell.data[i + 1] & 0x80))
+            cell = trim(cell.data, cell.data + i, decoration);
     char text[LONGEST_NUMBER];
     size_t size = 0, commas = 0, last_mark = 0;
-    if (cell.size >= sizeof text || (cell.size && sc_is_letter(cell.data[0])))
+    if (cell.size >= sizeof text ||
+        (cell.size && (sc_is_letter(cell.data[0]) || cell.data[cell.size - 1] == ',')))
         return sc_value_of(cell.data, cell.size);
     for (size_t i = 0; i < cell.size; i++) {
         commas += cell.data[i] == ',';

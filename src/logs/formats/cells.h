@@ -24,6 +24,8 @@ void sc_split_row(const char *at, char separator, sc_row *out);
 /* Splits a row under a header of `width` cells. Fails where aligned text has another width. */
 bool sc_split_to_width(const char *text, char separator, size_t width, sc_row *row);
 void sc_drop_cells(sc_row *row, size_t first, size_t count);
+/* In aligned text, nothing shows the empty heading over the names of the rows. */
+void sc_add_corner(sc_row *row);
 /* A launcher's prefix lands in the first cell, or makes cells of its own. */
 sc_bytes sc_without_prefix(sc_bytes cell);
 void sc_drop_prefixes(sc_row *row, size_t width);

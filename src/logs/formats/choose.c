@@ -37,10 +37,24 @@ static bool is_stray(const sc_track *track, const sc_track *other) {
            !(other->steps_guessed && !track->steps_guessed);
 }
 
+/* Where the user chose all names, a line with a step is the log, and a dict with none is a debugging print.
+ */
+static bool has_truer_steps(const sc_track *a, const sc_track *b) {
+    return !a->steps_guessed && b->steps_guessed && b->format->trust <= 1 && a->meaning.fit >= PLAIN_FIT &&
+           2 * a->count >= b->count;
+}
+
+static bool is_mere_guess(const sc_track *track, const sc_track *other) {
+    return track->meaning.fit <= SC_FIT_DOUBTFUL && other->meaning.fit >= PLAIN_FIT &&
+           track->count < other->count;
+}
+
 static bool is_better(const sc_track *a, const sc_track *b) {
     if (a->meaning.asked != b->meaning.asked) return a->meaning.asked;
     if (a->format->trust && b->format->trust && has_loss(a) != has_loss(b)) return has_loss(a);
     if (is_stray(a, b) != is_stray(b, a)) return is_stray(b, a);
+    if (is_mere_guess(a, b) != is_mere_guess(b, a)) return is_mere_guess(b, a);
+    if (has_truer_steps(a, b) != has_truer_steps(b, a)) return has_truer_steps(a, b);
     if (a->format->trust != b->format->trust) return a->format->trust > b->format->trust;
     return a->meaning.fit != b->meaning.fit ? a->meaning.fit > b->meaning.fit : a->count > b->count;
 }
@@ -72,6 +86,7 @@ static sc_track *best_loss(const sc_reader *reader, selection which) {
 static bool shares_steps(const sc_track *lead, const sc_track *other) {
     if (other->evaluation != lead->evaluation || other->steps_guessed != lead->steps_guessed)
         return lead->redrawn && other->meaning.role != SC_ROLE_LOSS;
+    if (lead->by_epoch || other->by_epoch) return lead->by_epoch == other->by_epoch;
     return !other->counted_alone || other->count == lead->count || other->count + 1 == lead->count;
 }
 
@@ -154,6 +169,8 @@ static void add_others(sc_reader *reader, sc_log *log, const sc_track *lead, con
     const sc_log shared = *log;
     SC_EACH (sc_track *, each, &reader->tracks) {
         const sc_track *track = *each;
+        if (!track->count && track->blanks.count > 1 && track->meaning.role == SC_ROLE_LOSS)
+            SC_PUSH(reader->arena, &log->always_blank, sc_printable(reader->arena, track->name, false));
         if (track == norms || !is_other(reader, track, lead, which)) continue;
         if (log->others.count == MOST_OTHERS) {
             sc_log_note(reader, "only the first %d further losses and norms were read", MOST_OTHERS);
@@ -200,10 +217,18 @@ static void note_choices(sc_reader *reader, const sc_track *track) {
     }
     if (track->meaning.fit <= SC_FIT_DOUBTFUL && !track->steps_guessed && !track->run)
         sc_log_note(reader, "`%s` may not be the training loss: `--loss-key` picks another", track->name);
-    if (track->steps_guessed && (track->count > 1 || !log->runs.count))
+    if (track->by_epoch)
+        sc_log_note(reader, "there is one record for each epoch, so the epoch stands for the step");
+    else if (track->steps_guessed && (track->count > 1 || !log->runs.count))
         sc_log_note(
             reader,
             "no true step numbers were found, so its records are counted: `--step-key` names the step");
+    SC_EACH (sc_track *, other, &reader->tracks)
+        if ((*other)->format == track->format && (*other)->steps_guessed && !track->steps_guessed &&
+            !(*other)->evaluation && !(*other)->redrawn && (*other)->count > track->count &&
+            sc_equal((*other)->name, track->name))
+            sc_log_note(reader, "%zu more values of `%s` have no whole step number, and were left out",
+                        (*other)->count, track->name);
     if (track->counter.carried)
         sc_log_note(reader, "the step starts again in each epoch, so the count was carried on");
     if (log->blank_losses.count)
@@ -286,7 +311,10 @@ static void add_runs(sc_reader *reader, const leads *found) {
 }
 
 sc_status sc_choose_track(sc_reader *reader, sc_error *err) {
-    SC_EACH (sc_track *, track, &reader->tracks) sc_track_sort(reader, *track);
+    SC_EACH (sc_track *, track, &reader->tracks) {
+        sc_number_by_epochs(*track);
+        sc_track_sort(reader, *track);
+    }
     sc_log *log = reader->log;
     if (reader->out_of_memory)
         return sc_fail(err, SC_ERR_MEMORY, &(sc_diag){.file = log->path}, "out of memory");

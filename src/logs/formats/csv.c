@@ -27,8 +27,10 @@ typedef struct {
     SC_VEC(column) columns;                                                     /* those with a role */
     size_t step_column, split_column, rank_column, metric_column, value_column; /* plus 1 */
     size_t labels[MOST_LABELS], label_count; /* the columns that name a row's run or experiment */
+    size_t middles[MOST_HEADINGS];           /* twice the offset of each heading's middle in its line */
     size_t run_columns;                      /* losses whose names say which run they belong to */
     bool has_rows, has_norm;
+    bool by_values; /* no heading says that its columns are two runs */
 } table;
 
 /* Aligned text can be split in several ways. The first row shows which is right. */
@@ -90,13 +92,19 @@ static bool is_remark(sc_bytes name) {
            sc_has_word(name, "description observation observations note notes comment result status match ");
 }
 
+/* A Markdown row opens with a bar. */
+static size_t first_column(const table *t) {
+    return t->separator == '|' && !*t->names.items[0] && t->width > 1;
+}
+
 /* Much of a job's output has words such as `gpu` in it. Headings are few and short, and the first is the
  * step's or the experiment's. */
 static bool looks_like_headings(const table *t) {
     SC_EACH (const char *, name, &t->names)
         if (strlen(*name) > LONGEST_HEADING || strpbrk(*name, "[]{}")) return false;
-    size_t first = !*t->names.items[0] && t->width > 1;
-    bool labelled = sc_is_label_name(sc_bytes_of(t->names.items[first])) || t->step_column == first + 1;
+    size_t first = first_column(t);
+    bool labelled = !*t->names.items[first] || sc_is_label_name(sc_bytes_of(t->names.items[first])) ||
+                    t->step_column == first + 1;
     return t->width <= MOST_HEADINGS &&
            (labelled || !sc_is_aligned(t->separator) || t->separator == SC_WIDE_GAPS);
 }
@@ -108,13 +116,16 @@ static void add_unnamed_runs(sc_reader *reader, sc_arena *arena, table *t) {
     size_t named = 0;
     for (size_t i = 0; i < t->names.count; i++) {
         sc_bytes name = sc_bytes_of(t->names.items[i]);
-        bool is_label = !t->step_column && i == (size_t)!*t->names.items[0];
+        bool is_label = !t->step_column && i == first_column(t);
         if (is_label || is_remark(name) || sc_meaning_of(reader, name).role) continue;
         SC_PUSH(arena, &found, (column){{name, .meaning = meaning}, i, name.data});
         named += sc_names_run(name) != SC_NO_RUN;
     }
-    bool a_pair = found.count == 2 && ((named && t->step_column) || best_column(t, SC_ROLE_DIFFERENCE));
+    bool has_difference = best_column(t, SC_ROLE_DIFFERENCE);
+    bool a_pair = found.count == 2 && (t->step_column || has_difference) &&
+                  !sc_word_in(found.items[0].field.name, "train training ");
     if (named < 2 && !a_pair) return;
+    t->by_values = !named && !has_difference;
     t->format = &unnamed;
     SC_EACH (column, each, &found)
         if (a_pair || sc_names_run(each->field.name)) add_column(arena, t, *each);
@@ -143,6 +154,8 @@ static bool read_names(sc_reader *reader, sc_arena *arena, const sc_line *line, 
             t->format = &lightning;
         if (role && t->columns.count < SC_MOST_FIELDS)
             found.field.name = sc_numbered_name(arena, name, copies_before(t, name) + 1);
+        if (i < MOST_HEADINGS)
+            t->middles[i] = 2 * (size_t)(row->cells[i].data - line->text) + row->cells[i].size;
         note_special(t, name, i + 1);
         add_column(arena, t, found);
         SC_PUSH(arena, &t->names, name.data);
@@ -155,6 +168,10 @@ static bool read_header(sc_reader *reader, const sc_line *line, char separator, 
     sc_split_row(line->text, separator, row);
     if (sc_is_aligned(separator)) sc_drop_prefixes(row, 1);
     if (!row->count || (row->count == 1 && separator != ' ')) return false;
+    if (separator == SC_WIDE_GAPS && sc_starts_with(line->text, "  ") && sc_names_run(row->cells[0]) &&
+        !sc_is_label_name(row->cells[0]) &&
+        !sc_has_word(sc_bytes_of(line->text), "step iter iteration epoch "))
+        sc_add_corner(row);
     bool exported = strstr(line->text, "__min") ||
                     (strstr(line->text, " - ") && separator == ',' && sc_word_in(row->cells[0], "step "));
     *t = (table){.format = exported ? &wandb : &plain, .separator = separator, .width = row->count};
@@ -201,6 +218,7 @@ static table kept_table(sc_arena *arena, const table *from) {
 static void try_header(sc_reader *reader, const sc_line *line, sc_row *row) {
     table found[WAYS];
     size_t count = 0;
+    if (strstr(line->text, "%|")) return; /* a progress bar */
     for (const char *separator = SC_SEPARATORS; *separator && (!count || sc_is_aligned(found[0].separator));
          separator++)
         count +=
@@ -224,11 +242,6 @@ static sc_bytes cell_at(const sc_row *row, size_t place) {
     return place && place <= row->count ? row->cells[place - 1] : (sc_bytes){"", 0};
 }
 
-static bool is_layout_name(const char *name) {
-    return sc_word_in(sc_bytes_of(name),
-                      "tp dp pp cp ep gpus ranks world_size num_gpus seed tp_size precision dtype ");
-}
-
 /* A column names the runs if its heading or its first cell says so. */
 static void find_labels(sc_reader *reader, table *t, const sc_row *row) {
     bool experiments = t->run_columns > 1;
@@ -236,9 +249,10 @@ static void find_labels(sc_reader *reader, table *t, const sc_row *row) {
     for (size_t i = 0; i < SC_MIN(row->count, t->width) && t->label_count < (experiments ? 1U : MOST_LABELS);
          i++) {
         sc_bytes name = sc_bytes_of(t->names.items[i]), cell = row->cells[i];
-        if (sc_meaning_of(reader, name).role || i + 1 == t->split_column || i + 1 == t->metric_column)
+        if (sc_meaning_of(reader, name).role ||
+            (i + 1 == t->split_column && sc_names_run(cell) < SC_RUN_LAYOUT) || i + 1 == t->metric_column)
             continue;
-        bool layout = is_layout_name(name.data) && !t->rank_column && !experiments && !sc_word_in(cell, "0 ");
+        bool layout = sc_is_layout_name(name) && !t->rank_column && !experiments && !sc_word_in(cell, "0 ");
         bool text = sc_cell_is_text(cell) &&
                     (experiments ? !t->step_column
                                  : sc_names_run(cell) >= SC_RUN_LAYOUT && !strchr(name.data, '/') &&
@@ -247,9 +261,9 @@ static void find_labels(sc_reader *reader, table *t, const sc_row *row) {
     }
 }
 
-static sc_bytes label_of(sc_reader *reader, const table *t, const sc_row *row) {
+static sc_bytes label_of(sc_reader *reader, const table *t, const sc_row *row, size_t from, size_t to) {
     sc_text label = {.arena = &reader->scratch};
-    for (size_t i = 0; i < t->label_count; i++) {
+    for (size_t i = from; i < to; i++) {
         sc_bytes cell = cell_at(row, t->labels[i] + 1);
         if (!cell.size) continue;
         if (label.size) sc_text_add(&label, " ");
@@ -266,8 +280,9 @@ static int digits_of(sc_bytes cell) {
 /* A table of experiments whose gaps were lost: a name, words, the numbers side by side, more words. */
 static bool pick_out_numbers(const table *t, const sc_line *line, sc_row *row) {
     if (t->separator != SC_HEADINGS || t->step_column || t->run_columns < 2) return false;
-    size_t first = t->columns.items[0].index, last = first, start = 0;
+    size_t first = t->width, last = 0, start = 0;
     SC_EACH (const column, each, &t->columns) {
+        if (each->field.meaning.role == SC_ROLE_DIFFERENCE) continue;
         first = SC_MIN(first, each->index);
         last = SC_MAX(last, each->index);
     }
@@ -287,12 +302,37 @@ static bool pick_out_numbers(const table *t, const sc_line *line, sc_row *row) {
     return true;
 }
 
+/* In aligned text an empty cell leaves only a gap, so each number goes under the nearest heading. Where the
+ * gaps were lost, all but the step count as blank. */
+static bool spread_short_row(const table *t, const sc_line *line, sc_row *row) {
+    if (!sc_is_aligned(t->separator) || t->step_column != 1 || t->width > MOST_HEADINGS) return false;
+    sc_split_row(line->text, ' ', row);
+    sc_drop_prefixes(row, 1);
+    if (!row->count || row->count >= t->width || line->is_cut) return false;
+    sc_bytes cells[MOST_HEADINGS];
+    for (size_t i = 0; i < t->width; i++) cells[i] = i ? (sc_bytes){"", 0} : row->cells[0];
+    for (size_t i = 0, place = 0; i < row->count; i++) {
+        sc_bytes cell = row->cells[i];
+        if (!sc_cell_value(cell, false).present) return false;
+        if (!i || !strstr(line->text, "  ")) continue;
+        size_t middle = 2 * (size_t)(cell.data - line->text) + cell.size;
+        for (place++;
+             place + row->count - i < t->width && 2 * middle > t->middles[place] + t->middles[place + 1];)
+            place++;
+        cells[place] = cell;
+    }
+    if (!t->has_rows && (row->count < 2 || !cells[1].size)) return false;
+    row->count = t->width;
+    memcpy(row->cells, cells, t->width * sizeof *cells);
+    return true;
+}
+
 static sc_value value_at(const table *t, const sc_line *line, const sc_row *row, size_t place, sc_role role) {
     sc_bytes cell = cell_at(row, place);
     sc_value value = sc_cell_value(cell, role == SC_ROLE_STEP &&
                                              (t->separator == ';' || memchr(cell.data, ',', cell.size)));
     value.ends_line = value.present && cell.data + cell.size == line->text + line->size;
-    value.blank = !value.present && t->format != &wandb; /* there a NaN is written out */
+    value.blank = !value.present && (place < row->count || !line->is_cut);
     return value;
 }
 
@@ -324,9 +364,16 @@ static bool add_run(sc_reader *reader, const table *t, const sc_line *line, cons
     sc_roles roles = sc_find_roles(reader, fields, count);
     sc_value rank = sc_cell_value(cell_at(row, t->rank_column), true);
     roles.rank = sc_value_is_step(rank) ? (int)SC_MIN(rank.number, 1e6) + 1 : 0;
-    roles.run = run;
-    roles.label = label_of(reader, t, row);
+    /* In `experiment,layout,loss` the first names the experiment, and the rest its runs. */
+    bool nested = !run && t->label_count > 1 &&
+                  sc_has_word(sc_bytes_of(t->names.items[t->labels[0]]), "experiment test case ");
+    roles.run = nested ? label_of(reader, t, row, 1, t->label_count).data : run;
+    roles.label = label_of(reader, t, row, 0, nested ? 1 : t->label_count);
     if (t->step_column && !roles.field[SC_ROLE_STEP]) return false;
+    /* An export has a row for each step of any run, and writes a NaN out. */
+    if (t->format == &wandb && t->runs.count > 1 && !roles.field[SC_ROLE_NORM] &&
+        !(roles.field[SC_ROLE_LOSS] && roles.field[SC_ROLE_LOSS]->value.present))
+        return false;
     return sc_add_roles(reader, t->format, &roles) || roles.field[SC_ROLE_NORM];
 }
 
@@ -341,9 +388,12 @@ static bool mostly_numbers(const sc_row *row) {
 static bool proves_header(const table *t, const sc_row *row) {
     if (t->format != &unnamed) return !sc_is_aligned(t->separator) || t->label_count || mostly_numbers(row);
     size_t numbers = 0;
+    double first = NAN;
     SC_EACH (const column, each, &t->columns) {
-        sc_bytes cell = cell_at(row, each->index + 1);
-        numbers += each->run && sc_cell_value(cell, false).decimals > 0;
+        sc_value value = sc_cell_value(cell_at(row, each->index + 1), false);
+        if (!each->run || value.decimals <= 0) continue;
+        if (!numbers) first = value.number;
+        numbers += !t->by_values || sc_start_alike(first, value.number);
     }
     return numbers > 1 && row->count == t->width;
 }
@@ -377,7 +427,11 @@ static bool check_row(sc_reader *reader, const table *t, const sc_line *line, co
 }
 
 static bool read_row(sc_reader *reader, table *t, const sc_line *line, sc_row *row) {
-    bool fits = sc_split_to_width(line->text, t->separator, t->width, row);
+    const char *bar =
+        sc_is_aligned(t->separator) ? strstr(line->text, ": 100%|") : NULL; /* YOLO's rows end in one */
+    const char *text =
+        bar ? sc_strndup(&reader->scratch, line->text, (size_t)(bar - line->text)) : line->text;
+    bool fits = sc_split_to_width(text, t->separator, t->width, row) || spread_short_row(t, line, row);
     if (!(fits && (t->step_column || t->separator != SC_HEADINGS || mostly_numbers(row))) &&
         !pick_out_numbers(t, line, row) && !fits)
         return false;

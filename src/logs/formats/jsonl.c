@@ -9,11 +9,18 @@ static const sc_log_format json = {"json", .trust = 1, .first_step = -1, .averag
                                    .drops_zeros = true};
 
 static sc_bytes label_in(sc_reader *reader, const sc_json *object) {
-    SC_JSON_EACH (member, object)
-        if (member->type == SC_JSON_STRING && sc_is_label_name(sc_bytes_of(member->key)) &&
-            !sc_equal(member->key, "name")) /* as often the metric's or the logger's */
-            return sc_bytes_of(sc_lower_copy(&reader->scratch, member->text, strlen(member->text)));
-    return (sc_bytes){0};
+    sc_text label = {.arena = &reader->scratch};
+    SC_JSON_EACH (member, object) {
+        sc_bytes key = sc_bytes_of(member->key);
+        /* A `name` is as often the metric's or the logger's. */
+        if (member->type == SC_JSON_STRING && (sc_is_label_name(key) || sc_word_in(key, "mode ")) &&
+            (!sc_word_in(key, "name mode ") || sc_names_run(sc_bytes_of(member->text)) >= SC_RUN_LAYOUT))
+            sc_text_printf(&label, "%s%s", label.size ? " " : "", member->text);
+        if (member->type == SC_JSON_NUMBER && sc_word_in(key, "tp tp_size gpus num_gpus world_size ") &&
+            !sc_json_get(object, "rank"))
+            sc_text_printf(&label, "%s%s=%s", label.size ? " " : "", member->key, member->text);
+    }
+    return (sc_bytes){label.data, label.size};
 }
 
 static bool add_fields(sc_reader *reader, const sc_log_format *format, sc_field *fields, size_t count,
@@ -37,10 +44,11 @@ bool sc_jsonl_line(sc_reader *reader, const sc_line *line) {
         if (reader->refusal || (reader->line_is_cut && !strchr(at, '}'))) return true;
         /* A record that is almost JSON, with a stray comma or a `tensor(...)`, still belongs to the series.
          */
-        if (strchr(at + 1, '{') || !strchr(at, '}') || sc_is_list(strchr(at, '['))) return false;
-        return add_fields(reader, &jsonl, fields,
-                          sc_split_fields(line->text, line->size, fields, SC_MOST_FIELDS), (sc_bytes){0},
-                          sc_rank_in(line->text));
+        if (strchr(at + 1, '{') || !strchr(at, '}')) return false;
+        size_t count = sc_split_fields(line->text, line->size, fields, SC_MOST_FIELDS);
+        const sc_field *loss = sc_find_roles(reader, fields, count).field[SC_ROLE_LOSS];
+        if (sc_is_list(loss ? loss->name.data + loss->name.size : strchr(at, '['))) return false;
+        return add_fields(reader, &jsonl, fields, count, (sc_bytes){0}, sc_rank_in(line->text));
     }
     size_t count = sc_json_fields(reader, object, fields);
     /* `step 10 {"loss": 2.3}` */
@@ -62,16 +70,23 @@ static bool read_rows(sc_reader *reader, const sc_json *rows) {
     return found;
 }
 
-/* {"step": [1, 2], "loss": [2.5, 2.4]}, and the same under the name of each run. */
+/* {"step": [1, 2], "loss": [2.5, 2.4]} or {"loss": {"1": 2.5, "2": 2.4}}, and the same under the name of each
+ * run. */
 static void find_columns(sc_reader *reader, const sc_json *object, const char *prefix, sc_columns *columns) {
     SC_JSON_EACH (member, object) {
-        if (!member->key || columns->count == SC_MOST_FIELDS) return;
+        if (!member->key || columns->count >= SC_MOST_FIELDS) return;
         const char *name = sc_format(reader->arena, "%s%.100s", prefix, member->key);
-        if (member->type == SC_JSON_OBJECT && !*prefix)
+        bool indexed = member->count > 1 && member->first->key && sc_is_digit(*member->first->key);
+        if (member->type == SC_JSON_OBJECT && !*prefix && !indexed)
             find_columns(reader, member, sc_format(reader->arena, "%s/", name), columns);
-        if (member->type != SC_JSON_ARRAY || !member->first || member->first->first) continue;
-        sc_column column = {.field.name = sc_bytes_of(name)};
-        SC_JSON_EACH (cell, member) SC_PUSH(reader->arena, &column.values, sc_json_value(cell));
+        if ((member->type != SC_JSON_ARRAY && !indexed) || !member->first || member->first->first) continue;
+        sc_column column = {.field.name = sc_bytes_of(name)}, index = {.field.name = sc_bytes_of("i")};
+        SC_JSON_EACH (cell, member) {
+            SC_PUSH(reader->arena, &column.values, sc_json_value(cell));
+            if (indexed) SC_PUSH(reader->arena, &index.values, sc_value_of(cell->key, strlen(cell->key)));
+        }
+        if (indexed && !columns->count) SC_PUSH(reader->arena, columns, index);
+
         SC_PUSH(reader->arena, columns, column);
     }
 }

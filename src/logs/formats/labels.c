@@ -8,9 +8,15 @@
 enum { MOST_GROUPS = 200, MOST_TITLE_WORDS = 12 };
 
 bool sc_is_label_name(sc_bytes name) {
-    return sc_word_in(name, "run run_name run_id name config configuration layout variant experiment exp "
-                            "setup setting settings case job version branch parallelism strategy ") ||
+    return sc_word_in(name,
+                      "run run_name run_id name config configuration layout variant experiment exp "
+                      "setup setting settings case job version branch parallelism strategy test model method "
+                      "framework backend impl implementation hardware series ") ||
            (sc_has_word(name, "run experiment config test ") && sc_has_word(name, "name id case "));
+}
+
+bool sc_is_layout_name(sc_bytes name) {
+    return sc_word_in(name, "tp dp pp cp ep gpus ranks world_size num_gpus seed tp_size precision dtype ");
 }
 
 static bool has_fraction(const char *text) {

@@ -43,8 +43,11 @@ static const char *replace_typography(const char *at, const char *end, char *raw
         const char *bytes, *plain;
     } marks[] = {{"\xc2\xa0", " "},     {"\xe2\x80\xaf", " "}, {"\xe2\x80\x89", " "},  {"\xe2\x88\x92", "-"},
                  {"\xef\xbb\xbf", ""},  {"\xe2\x80\x8b", ""},  {"\xe2\x80\x9c", "\""}, {"\xe2\x80\x9d", "\""},
-                 {"\xe2\x94\x82", "|"}, {"\xe2\x94\x83", "|"}, {"\xe2\x95\x91", "|"},  {"\xef\xbc\x9a", ":"},
-                 {"\xef\xbc\x8c", ","}};
+                 {"\xe2\x94\x82", "|"}, {"\xe2\x94\x83", "|"}, {"\xe2\x95\x91", "|"},  {"\xe3\x80\x80", " "}};
+    if (end - at >= 3 && memcmp(at, "\xef\xbc", 2) == 0 && ((unsigned char)at[2] & 0xc0) == 0x80) {
+        raw[(*size)++] = (char)(' ' + (at[2] & 0x3f)); /* full-width digits and punctuation */
+        return at + 3;
+    }
     for (size_t i = 0; i < SC_COUNT(marks); i++) {
         size_t length = strlen(marks[i].bytes);
         if ((size_t)(end - at) < length || memcmp(at, marks[i].bytes, length) != 0) continue;
@@ -136,6 +139,7 @@ static void take_line(sc_reader *reader, sc_arena *arena, line_buffers *buffers,
         !may_matter(buffers, at, end))
         return;
     sc_line line = clean(arena, buffers, at, end);
+    line.is_cut = reader->line_is_cut;
     if (line.size) offer(reader, &line);
     buffers->since_scratch += line.size;
     if (buffers->since_scratch < SCRATCH_BYTES) return;
@@ -183,6 +187,8 @@ sc_status sc_read_lines(sc_reader *reader, sc_source *source, sc_error *err) {
     if (!reader->refusal)
         take_line(reader, source->arena, &buffers, source->data, source->data + source->size);
     if (!reader->refusal) read_unread(reader);
+    if (reader->state.is_header && !reader->tracks.count && !reader->in_folder)
+        sc_log_note(reader, "the table has a header and no rows");
     reader->line_is_cut = false;
     sc_hf_finish(reader);
     sc_plain_finish(reader);

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "logs/formats/cells.h"
 #include "logs/formats/reader.h"
 
 static const sc_log_format list = {"list", .trust = 1, .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
@@ -126,20 +127,34 @@ static bool has_little_else(const char *text) {
     return lines <= MOST_OTHER_LINES;
 }
 
+/* Whether `at` ends a name, as in `tp2,10.78,10.22`, and not one of the numbers. */
+static bool follows_name(const char *text, const char *at) {
+    const char *start = at;
+    while (start > text && !strchr(" ,\t\n", start[-1])) start--;
+    return sc_cell_is_text((sc_bytes){start, (size_t)(at - start)});
+}
+
 bool sc_read_lists(sc_reader *reader, const char *text) {
     sc_arena *arena = reader->state.unread.arena;
     const char *end = text + strlen(text), *floor = text;
     bool alone = has_little_else(text) && !reader->crash_weight;
     sc_columns lists = {0};
-    for (const char *at = strpbrk(text, "[(:="); at; at = strpbrk(at, "[(:=")) {
+    const char *marks = alone ? "[(:=, \t" : "[(:=";
+    for (const char *at = strpbrk(text, marks); at; at = strpbrk(at, marks)) {
         bool bracket = *at == '[' || *at == '(';
+        if (strchr(", \t", *at) && !follows_name(text, at)) {
+            at++;
+            continue;
+        }
         const char *inside = at + 1 + strspn(at + 1, bracket ? " \n" : " ");
         sc_column found = {0};
         sc_columns rows = {0};
         const char *stop = scan_items(arena, inside, end, bracket ? ", \t\n" : ", \t", &found);
         if (*at == '[' && !found.values.count) stop = scan_rows(arena, inside, end, &rows);
         bool nested = rows.count && rows.items[0].values.count > 1;
-        if (!nested && found.values.count < (*at == '[' ? 2U : FEWEST_VALUES)) {
+        bool in_name = !bracket && found.values.count && found.values.items[0].decimals <= 0 &&
+                       has_fractions(&found); /* `tp=2 10.78` */
+        if (in_name || (!nested && found.values.count < (*at == '[' ? 2U : FEWEST_VALUES))) {
             at++;
             continue;
         }

@@ -67,6 +67,7 @@ typedef struct sc_log {
     size_t overwritten;  /* records that a later one of the same step replaced */
     bool steps_doubtful; /* most records were, in a format whose step was found by its name */
     sc_log_blanks blank_losses, blank_norms;
+    sc_strings always_blank;        /* the names of losses that never have a value */
     SC_VEC(sc_log_loss) validation; /* validation and test losses, in the file's order */
     SC_VEC(sc_log_setting *) settings;
     sc_table settings_by_key;

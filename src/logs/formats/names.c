@@ -30,6 +30,8 @@ bool sc_next_word(sc_bytes *rest, sc_bytes *word) {
     word->data = at;
     while (at < end && is_word_character(*at)) at++;
     word->size = (size_t)(at - word->data);
+    if (word->size > 4 && memcmp(word->data, "loss", 4) == 0 && !sc_word_in(*word, "losses lossy lossless "))
+        at = word->data + (word->size = 4); /* `loss2`, `lossG` */
     *rest = (sc_bytes){at, (size_t)(end - at)};
     return word->size > 0;
 }
@@ -90,7 +92,7 @@ static int step_fit(const words *name) {
         fit = 40;
     if (!fit) return 0;
     if (has(name, "global optimizer optim opt ")) return SC_MIN(fit + 20, SC_FIT_EXACT);
-    return fit - (int)last - (has(name, "micro local mini inner sub ") ? 25 : 0);
+    return fit - (int)last - (has(name, "micro local mini inner sub fwd forward mb ") ? 25 : 0);
 }
 
 /* ms-swift's `global_step/max_steps`. */
@@ -114,8 +116,8 @@ static int cost_of_word(sc_bytes word) {
     if (sc_word_in(word, "train training lm ")) return 1;
     if (sc_word_in(word, "global total reduced metrics step ce batch main current iter language model "))
         return 3;
-    if (sc_word_in(word, "policy actor pg pi ")) return 4;
-    if (sc_word_in(word, "value vf v critic entropy ent reward ")) return 25;
+    if (sc_word_in(word, "policy actor act pg pi surrogate ")) return 4;
+    if (sc_word_in(word, "value vf v critic cri entropy ent reward ")) return 25;
     if (sc_word_in(word, "avg average mean epoch final running smoothed smooth ema local samples "))
         return 12;
     if (sc_word_in(word, "aux auxiliary z balancing balance router mtp moe kl reg l2 indexer ")) return 55;
@@ -145,7 +147,7 @@ static int norm_fit(const words *name) {
         return 0;
     int fit = SC_FIT_EXACT - (int)name->count - (has(name, "clipped after post ") ? 30 : 0) -
               (has(name, "critic value vf reward ") ? 10 : 0);
-    if (has(name, "gradnorm gnorm gradnorms gnorms ") ||
+    if (has(name, "gradnorm gnorm gradnorms gnorms grdn ") ||
         (has(name, "norm norms ") && has(name, "grad grads gradient gradients g gradnorm ")))
         return fit;
     return sc_word_in(name->items[name->count - 1], "norm norms gn ") &&
@@ -237,7 +239,9 @@ static bool names_quantity(sc_bytes word) {
                       "values cross grad grads gradient gradients norm norms gnorm gradnorm gn val valid "
                       "validation eval aux auxiliary z balancing load router mtp moe kl reg l1 l2 policy "
                       "actor pg pi value vf critic entropy reward box bbox cls dfl obj mask recon gen "
-                      "generator disc discriminator g d diff ");
+                      "generator disc discriminator g d diff sum scaled unscaled raw weighted normalized per "
+                      "token bits nats "
+                      "text image audio chosen rejected ");
 }
 
 sc_bytes sc_name_label(sc_bytes name) {

@@ -28,7 +28,8 @@ static const char *name_end(const sc_field *field) { return field->name.data + f
 
 /* The mark may stand before the step, or just before the loss. Between them it belongs to another value. */
 static bool is_evaluation(const char *text, const sc_field *step, const sc_field *loss) {
-    if (!step || step > loss) return marks_evaluation(text, loss->name.data);
+    if (!step || step > loss || name_end(loss - 1) > loss->name.data)
+        return marks_evaluation(text, loss->name.data);
     return marks_evaluation(text, name_end(step)) || marks_evaluation(name_end(loss - 1), loss->name.data);
 }
 
@@ -77,7 +78,10 @@ static counts find_counts(const char *text, const char *from, const char *end, b
 }
 
 static bool may_hold_record(const sc_reader *reader, const char *text) {
-    if (reader->keys.loss_key || !reader->state.has_steps || reader->state.heading.used) return true;
+    const sc_track *last = reader->state.last_track;
+    if (reader->keys.loss_key || !reader->state.has_steps || reader->state.heading.used ||
+        (last && strstr(text, last->name)))
+        return true;
     static const char *const words[] = {"loss", "norm", "nll",     "xent", "cost",
                                         "ce",   "mse",  "entropy", "epoch"};
     for (size_t i = 0; i < SC_COUNT(words); i++)
@@ -156,13 +160,53 @@ static bool is_no_record(const char *text, const sc_field *loss) {
            strstr(text, "warning");
 }
 
+/* `step 5 loss: ?`, where the lines before had a number under that name. */
+static bool find_blank_loss(const sc_reader *reader, const char *text, sc_field *out) {
+    const sc_track *last = reader->state.last_track;
+    const char *name = last && last->format == &plain ? strstr(text, last->name) : NULL;
+    const char *mark = name ? name + strlen(last->name) : "";
+    if ((*mark != ':' && *mark != '=') || reader->line_is_cut) return false;
+    *out = (sc_field){{name, strlen(last->name)}, {.blank = true}};
+    return true;
+}
+
+/* `step 1 baseline=2.31 fsdp=2.32`: only the runs have names, and their values start out alike. */
+static bool find_unnamed_losses(const sc_reader *reader, sc_field *fields, size_t count) {
+    const sc_track *last = reader->state.last_track;
+    sc_field *first = NULL;
+    bool found = false;
+    for (sc_field *field = fields; field < fields + count; field++) {
+        if (field->meaning.role || field->value.decimals <= 0 || !sc_names_run(field->name) ||
+            sc_names_other_measure(field->name))
+            continue;
+        if (!first) first = field;
+        bool seen = last && sc_name_id(sc_bytes_of(last->name)) == sc_name_id(first->name);
+        if (field == first || !(seen || sc_start_alike(first->value.number, field->value.number))) continue;
+        first->meaning = field->meaning = (sc_meaning){SC_ROLE_LOSS, SC_FIT_DOUBTFUL};
+        found = true;
+    }
+    return found;
+}
+
+/* `loss 2.31 vs 2.32`. The new name lies outside the line. */
+static void name_second_values(sc_reader *reader, sc_field *fields, size_t count) {
+    for (size_t i = 1; i < count; i++)
+        if (sc_word_in(fields[i].name, "vs vs. versus ") && fields[i - 1].meaning.role >= SC_ROLE_LOSS)
+            fields[i] = (sc_field){sc_numbered_name(&reader->scratch, fields[i - 1].name, 2), fields[i].value,
+                                   fields[i - 1].meaning};
+}
+
 bool sc_plain_line(sc_reader *reader, const sc_line *line) {
     if (!may_hold_record(reader, line->text) || (reader->state.megatron && !reader->keys.loss_key))
         return false;
     const char *text = without_box(reader, line);
     sc_field fields[SC_MOST_FIELDS];
-    size_t count = sc_split_fields(text, line->size, fields, SC_MOST_FIELDS);
+    size_t count = sc_split_fields(text, line->size, fields, SC_MOST_FIELDS - 1);
     sc_roles roles = sc_find_roles(reader, fields, count);
+    if (roles.field[SC_ROLE_STEP] && !roles.field[SC_ROLE_LOSS] && !roles.field[SC_ROLE_VALIDATION] &&
+        !find_unnamed_losses(reader, fields, count))
+        count += find_blank_loss(reader, text, &fields[count]);
+    if (!roles.field[SC_ROLE_LOSS]) roles = sc_find_roles(reader, fields, count);
     const sc_field *loss = roles.field[SC_ROLE_LOSS], *step = roles.field[SC_ROLE_STEP],
                    *epoch = roles.field[SC_ROLE_EPOCH], *norm = roles.field[SC_ROLE_NORM];
     if (step && sc_is_list(name_end(step))) return false;
@@ -195,6 +239,7 @@ bool sc_plain_line(sc_reader *reader, const sc_line *line) {
     roles.bonus = step && (strstr(text, "(step)") || strstr(text, "(update)") || strstr(text, "[step]"));
     if (roles.bonus)
         sc_log_note(reader, "only the lines marked as a step were read; the others are micro-batches");
+    name_second_values(reader, fields, count);
     sc_track *track = sc_add_roles(reader, &plain, &roles);
     if (!roles.field[SC_ROLE_STEP] && reader->state.heading.step.present) add_under_heading(reader, roles);
     if (track && bar) {

@@ -14,6 +14,7 @@ typedef struct {
     const char *text; /* in lower case */
     const char *raw;
     size_t size;
+    bool is_cut; /* the file ends with no line end */
 } sc_line;
 
 typedef struct sc_reader sc_reader;
@@ -33,9 +34,9 @@ typedef struct {
 typedef struct {
     const sc_log_format *format;
     const char *name;
-    const char *run; /* the run that its column belongs to, or NULL */
-    int group;       /* of the rows that it came from; see labels.c */
-    uint64_t key;
+    const char *run;           /* the run that its column belongs to, or NULL */
+    int group;                 /* of the rows that it came from; see labels.c */
+    uint64_t key, other_names; /* the latter is a hash of what else its first record holds */
     sc_meaning meaning;
     sc_log_step *steps; /* from malloc(), so that growth leaves no old copy behind */
     size_t count, capacity;
@@ -45,8 +46,10 @@ typedef struct {
     int file, first_file, other_run; /* other_run: a file, plus 1, that disagrees and is no other rank */
     int rank;                        /* as its last line gave it, plus 1 */
     bool several_ranks, steps_guessed, redrawn;
-    bool evaluation;    /* its lines are marked as an evaluation's */
-    bool counted_alone; /* with no step, and no loss beside it */
+    bool evaluation;        /* its lines are marked as an evaluation's */
+    bool counted_alone;     /* with no step, and no loss beside it */
+    bool by_epoch;          /* its steps are epochs */
+    SC_VEC(int64_t) epochs; /* of its records, while they have one and no step */
     sc_log_blanks blanks;
     struct sc_count { /* see steps.c */
         int64_t epoch, start, previous_start, highest, first, last;
@@ -59,6 +62,7 @@ typedef struct {
     int64_t step;
     sc_value loss, norm, rate;
     uint8_t skipped, flags;
+    int64_t epoch; /* plus 1, where the record has one and no step */
 } sc_record;
 
 /* A record whose names the user chose. */
@@ -165,11 +169,14 @@ void sc_saw_name(sc_reader *reader, sc_bytes name);
 
 /* steps.c: the step of a record, counted on across epochs, or by the records where it has none */
 int64_t sc_step_of(sc_reader *reader, sc_track *track, const sc_roles *roles);
+/* Counted records that turn out to be one for each epoch take its number. The track must then be sorted. */
+void sc_number_by_epochs(sc_track *track);
 
 /* labels.c: runs that take turns in the rows of one file */
 void sc_title_line(sc_reader *reader, const sc_line *line);
 int sc_row_group_of(sc_reader *reader, const sc_roles *roles);
 bool sc_is_label_name(sc_bytes name);
+bool sc_is_layout_name(sc_bytes name); /* such as `tp` or `world_size` */
 /* What the numbers under a heading such as `tp=2` are: losses, unless the caption says otherwise. */
 sc_meaning sc_assumed_meaning(sc_reader *reader);
 

@@ -85,10 +85,18 @@ static sc_track *track_of(sc_reader *reader, const sc_log_format *format, const 
 }
 
 /* The field whose track counts the steps. A row of an evaluation leaves the training loss empty. */
-static const sc_field *lead_of(const sc_reader *reader, const sc_roles *roles) {
+static const sc_field *lead_of(const sc_roles *roles) {
     const sc_field *loss = roles->field[SC_ROLE_LOSS], *validation = roles->field[SC_ROLE_VALIDATION];
-    if (loss && (loss->value.present || (!validation && !reader->line_is_cut))) return loss;
+    if (loss && (loss->value.present || !validation)) return loss;
     return roles->field[SC_ROLE_NORM] ? roles->field[SC_ROLE_NORM] : validation;
+}
+
+static uint64_t names_beside_losses(const sc_roles *roles) {
+    uint64_t sum = 0;
+    for (const sc_field *field = roles->all; field < roles->all + roles->count; field++)
+        if (field->meaning.role != SC_ROLE_LOSS && field->meaning.role != SC_ROLE_NORM)
+            sum += sc_hash_bytes(field->name.data, field->name.size);
+    return sum;
 }
 
 /* Some writers leave out a NaN, key and all. */
@@ -96,7 +104,9 @@ static void mark_missing_loss(sc_reader *reader, const sc_log_format *format, co
     sc_track *last = reader->state.last_track;
     if (!last || last->format != format || !format->trust || last->counter.carried || roles->run ||
         !roles->field[SC_ROLE_STEP] || roles->field[SC_ROLE_LOSS] || roles->field[SC_ROLE_VALIDATION] ||
-        !(roles->field[SC_ROLE_RATE] || roles->field[SC_ROLE_NORM]) || reader->line_is_cut)
+        reader->line_is_cut ||
+        !(roles->field[SC_ROLE_RATE] || roles->field[SC_ROLE_NORM] ||
+          names_beside_losses(roles) == last->other_names))
         return;
     sc_track_add(reader, last, &(sc_record){(int64_t)value_in(roles, SC_ROLE_STEP).number, {.blank = true}});
 }
@@ -106,12 +116,17 @@ sc_track *sc_add_roles(sc_reader *reader, const sc_log_format *format, const sc_
     if (step.ends_line && reader->line_is_cut && !roles->field[SC_ROLE_LOSS]) return NULL;
     sc_list_validation(reader, step, value_in(roles, SC_ROLE_VALIDATION));
     mark_missing_loss(reader, format, roles);
-    const sc_field *lead = lead_of(reader, roles);
+    const sc_field *lead = lead_of(roles);
     if (!lead || (!step.present && reader->keys.step_key)) return NULL;
     bool has_loss = lead->meaning.role == SC_ROLE_LOSS;
     int group = sc_row_group_of(reader, roles);
+    for (const sc_field *field = roles->all; has_loss && field < lead;
+         field++) /* the left run is the reference */
+        if (field->meaning.role == SC_ROLE_LOSS && is_usable(field))
+            track_of(reader, format, roles, field, group);
     sc_track *track = track_of(reader, format, roles, lead, group);
     if (lead->value.blank && !step.present && !track->count) return NULL;
+    if (!track->count) track->other_names = names_beside_losses(roles);
     track->counted_alone |= !has_loss && !step.present;
     reader->saw_difference |= has_loss && roles->field[SC_ROLE_DIFFERENCE];
 
@@ -120,14 +135,18 @@ sc_track *sc_add_roles(sc_reader *reader, const sc_log_format *format, const sc_
         record.step <= track->steps[track->count - 1].step)
         return NULL;
     record.rate = value_in(roles, SC_ROLE_RATE);
+    sc_value epoch = value_in(roles, SC_ROLE_EPOCH);
+    if (!step.present && epoch.decimals == 0 && sc_value_is_step(epoch))
+        record.epoch = (int64_t)epoch.number + 1;
     sc_track_add(reader, track, &record);
     for (const sc_field *field = roles->all; field < roles->all + roles->count; field++) {
         sc_role role = field->meaning.role;
         if (field == lead || role < SC_ROLE_LOSS || role > SC_ROLE_NORM || !is_usable(field) ||
-            (field->value.blank && (!has_loss || reader->line_is_cut)))
+            (field->value.blank && !has_loss))
             continue;
         sc_track *own = track_of(reader, format, roles, field, group);
         sc_record other = sc_record_with(record.step, role, field->value);
+        other.epoch = record.epoch;
         if (own != track) sc_track_add(reader, own, &other);
     }
     if (has_loss) reader->state.last_track = track;
@@ -201,7 +220,7 @@ static bool marks_validation(const sc_json *member, const char *name) {
 /* {"tag": "loss", "value": 2.5} */
 static const char *metric_of(sc_reader *reader, const sc_json *object) {
     SC_JSON_EACH (member, object)
-        if (member->type == SC_JSON_STRING && sc_word_in(sc_bytes_of(member->key), "tag metric name "))
+        if (member->type == SC_JSON_STRING && sc_word_in(sc_bytes_of(member->key), "tag metric name key "))
             return sc_lower_copy(&reader->scratch, member->text, strnlen(member->text, LONGEST_NAME));
     return "value";
 }

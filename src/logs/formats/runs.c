@@ -6,8 +6,7 @@
 #include "logs/formats/reader.h"
 
 enum { FIRST_FEW = 3 };
-/* Two runs of one job start this close, or in this steady a ratio. */
-static const double CLOSE = 0.01, STEADY = 0.002;
+static const double STEADY = 0.002; /* a ratio that is a constant factor */
 
 static sc_bytes label_of(const sc_track *track) { return sc_name_label(sc_bytes_of(track->name)); }
 
@@ -17,7 +16,7 @@ static uint64_t quantity_of(const sc_track *track) {
 
 static bool values_match(const sc_track *a, const sc_track *b) {
     double first = a->steps[0].loss / b->steps[0].loss;
-    if (fabs(first - 1) < CLOSE) return true;
+    if (sc_start_alike(a->steps[0].loss, b->steps[0].loss)) return true;
     if (SC_MIN(a->count, b->count) < FIRST_FEW || a->steps[0].loss == a->steps[1].loss) return false;
     for (size_t i = 1; i < FIRST_FEW; i++)
         if (!(fabs(a->steps[i].loss / b->steps[i].loss / first - 1) < STEADY)) return false;

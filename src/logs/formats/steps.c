@@ -4,9 +4,6 @@
 
 #include "logs/formats/reader.h"
 
-/* A job that is started again gives its first loss again, to within this. */
-static const double SAME_START = 0.01;
-
 static void carry_on(struct sc_count *count, int64_t step) {
     count->start = SC_MIN(count->highest + (step == 0), (int64_t)1 << 52);
     count->carried = true;
@@ -27,7 +24,7 @@ static bool starts_an_epoch(const sc_track *track, const sc_roles *roles, int64_
     if (count->carried) return true;
     double from_first = fabs(loss - count->first_loss);
     bool ran_out = roles->total > 0 && (double)(2 * count->last - count->first) >= roles->total;
-    return from_first > SAME_START * fabs(count->first_loss) &&
+    return isfinite(from_first) && !sc_start_alike(count->first_loss, loss) &&
            (ran_out || fabs(loss - count->last_loss) < from_first);
 }
 
@@ -59,4 +56,15 @@ int64_t sc_step_of(sc_reader *reader, sc_track *track, const sc_roles *roles) {
     count->last_loss = value;
     count->highest = SC_MAX(count->highest, count->start + step);
     return count->start + step;
+}
+
+void sc_number_by_epochs(sc_track *track) {
+    if (track->count < 2 || track->epochs.count != track->count || track->in_order != track->count) return;
+    const int64_t *epochs = track->epochs.items;
+    size_t rises = 0;
+    for (size_t i = 1; i < track->count; i++) rises += epochs[i] > epochs[i - 1];
+    if (4 * rises < 3 * (track->count - 1)) return; /* a restart repeats a few */
+    for (size_t i = 0; i < track->count; i++) track->steps[i].step = epochs[i];
+    track->by_epoch = true;
+    track->in_order = 0;
 }

@@ -199,6 +199,8 @@ void sc_track_add(sc_reader *reader, sc_track *track, const sc_record *record) {
     }
     track->in_order += follows && track->in_order == track->count;
     track->latest = track->count;
+    if (record->epoch && track->epochs.count == track->count)
+        SC_PUSH(reader->arena, &track->epochs, record->epoch - 1);
     track->steps[track->count++] = step;
 }
 

@@ -126,6 +126,7 @@ static sc_bytes name_before(const char *floor, const char *at) {
         while (word > floor && is_name_character(word[-1]) && word[-1] != '|') word--;
         while (word < end && !sc_is_word(*word)) word++;
         if (word == end || sc_is_digit(*word)) break;
+        if (strchr("esbi", *word) && word + 1 < end && sc_is_digit(word[1])) break; /* `e1 s20 loss` counts */
         start = word;
     }
     if (start == at) /* a name in another script */
@@ -164,8 +165,42 @@ static bool has_unit(const char *after, sc_value value) {
     return *after == '%' || (value.decimals == 0 && sc_starts_with(after, " ms") && !sc_is_word(after[3]));
 }
 
+static sc_bytes last_word(sc_bytes text) {
+    sc_bytes last = {text.data, 0};
+    for (sc_bytes word; sc_next_word(&text, &word);) last = word;
+    return last;
+}
+
+/* A fraction right after a whole number has its name further back: `loss at step 5: 2.31`, `loss[5] = 2.31`
+ * or `loss (tp=2): 2.31`. The `count` fields since `from` are all whole numbers; the result is their new
+ * count. */
+static size_t name_past_counts(const char *from, sc_bytes between, sc_value value, sc_field *fields,
+                               size_t count) {
+    static const char counters[] = "step steps iter iteration iterations batch batches epoch epochs update ";
+    sc_field *last = &fields[count - 1];
+    sc_bytes word = last_word(between), before = last_word(last->name);
+    if (word.size ? !sc_word_in(word, "is ") && !sc_word_in(word, counters)
+                  : between.size > strspn(between.data, " :=)]") || between.size == strspn(between.data, " "))
+        return count;
+    const char *loss = memmem(from, (size_t)(between.data - from), "loss", 4);
+    const char *start = loss ? name_before(from, loss + 4).data : last->name.data;
+    if (!sc_word_in(word, counters) && !sc_word_in(before, counters) && *between.data != ']') {
+        sc_bytes name = {start, (size_t)(between.data - start) + (*between.data == ')')};
+        if (!word.size && sc_names_run(last->name)) *last = (sc_field){name, value};
+        return count;
+    }
+    if (!loss) return count;
+    if (sc_word_in(word, counters)) last->name = word;
+    for (size_t i = 0; i < count; i++)
+        if (sc_has_word(fields[i].name, "loss ")) fields[i].name = last_word(fields[i].name);
+    if (*between.data == ']') last->meaning = (sc_meaning){SC_ROLE_STEP, SC_FIT_DOUBTFUL};
+    fields[count] = (sc_field){{start, (size_t)(loss + 4 - start)}, value};
+    return count + 1;
+}
+
 size_t sc_split_fields(const char *text, size_t size, sc_field *fields, size_t room) {
-    size_t count = 0;
+    size_t count = 0, whole = 0; /* the fields that end the list and are whole numbers, from `since` on */
+    const char *since = text;
     const char *end = text + size, *floor = text;
     for (const char *at = text; at < end && count < room;) {
         sc_value value = {0};
@@ -188,8 +223,16 @@ size_t sc_split_fields(const char *text, size_t size, sc_field *fields, size_t r
             value.ends_line = after == end;
         }
         sc_bytes name = name_before(floor, at);
-        if (name.size && !is_glued(after) && !has_unit(after, value))
-            fields[count++] = (sc_field){name, value};
+        size_t known = count;
+        bool stands_alone = !is_glued(after) && !has_unit(after, value);
+        bool is_whole = value.decimals <= 0 && sc_value_is_step(value);
+        if (stands_alone && whole && !is_whole && at - floor < LONGEST_REMARK)
+            count += name_past_counts(since, (sc_bytes){floor, (size_t)(at - floor)}, value,
+                                      fields + count - whole, whole) -
+                     whole;
+        if (name.size && stands_alone && count == known) fields[count++] = (sc_field){name, value};
+        whole = is_whole && count > known ? whole + 1 : 0;
+        if (!whole) since = after;
         while (after < end && (sc_is_word(*after) || *after == '.')) after++;
         at = floor = after;
     }

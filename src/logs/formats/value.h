@@ -2,6 +2,8 @@
 #ifndef SC_LOGS_FORMATS_VALUE_H
 #define SC_LOGS_FORMATS_VALUE_H
 
+#include <math.h>
+
 #include "logs/formats/names.h"
 
 typedef struct {
@@ -31,6 +33,8 @@ sc_value sc_value_after(const char *text, const char *label);
 /* A cell or a string that is one number and nothing else. Of a count such as `5/100`, the first. */
 sc_value sc_value_of(const char *text, size_t size);
 bool sc_value_is_step(sc_value value);
+/* Two runs of one job, or a job and its restart, give first losses this close. */
+static inline bool sc_start_alike(double a, double b) { return fabs(a - b) < 0.01 * fabs(a); }
 
 /* Past `tensor(`, `np.float32(` and the like at `at`; else `at`. */
 const char *sc_skip_wrapper(const char *at, const char *end);

@@ -43,6 +43,9 @@ static bool read_header(sc_reader *reader, const sc_line *line, char separator, 
                         struct sc_wide_table *t) {
     sc_split_row(line->text, separator, row);
     if (sc_is_aligned(separator)) sc_drop_prefixes(row, 1);
+    sc_role role = SC_ROLE_NONE;
+    if (sc_is_aligned(separator) && row->count && step_in(reader, row->cells[0], false, &role) >= 0)
+        sc_add_corner(row);
     if (row->count < 3) return false;
     sc_bytes corner = row->cells[separator == '|' && !row->cells[0].size];
     bool bare = !corner.size || sc_is_label_name(corner) || sc_has_word(corner, "step steps iter iteration ");
@@ -82,11 +85,17 @@ static const char *name_of_row(sc_reader *reader, const struct sc_wide_table *t,
     return name.data;
 }
 
+/* Prose is full of whole numbers. */
+static bool is_measured(sc_bytes cell) {
+    sc_value value = sc_cell_value(cell, false);
+    return value.present && (value.decimals > 0 || !isfinite(value.number));
+}
+
 static bool read_row(sc_reader *reader, const struct sc_wide_table *t, const sc_line *line, sc_row *row) {
     char separator =
         (char)(t->separator == ' ' ? SC_HEADINGS : t->separator); /* so that a name may have spaces */
     if (!sc_split_to_width(line->text, separator, t->width, row) || row->count != t->width ||
-        !sc_cell_value(row->cells[t->first], false).present)
+        !is_measured(row->cells[t->first]))
         return false;
     const char *name = name_of_row(reader, t, row);
     if (!name) return false;

@@ -105,8 +105,8 @@ static void check_enough_values(const sc_log_facts *facts, sc_findings *out) {
         what = "the logged losses are means over different steps, so none could be compared";
     if (series->losses) what = "only one loss could be compared, so no update was tested";
     if (series->zero_losses)
-        what = "the losses are 0 in both runs and the gradient norms could not be compared, so nothing was "
-               "tested";
+        what = "the losses are 0 or -1 in both runs and the gradient norms could not be compared, so nothing "
+               "was tested";
     sc_finding *found = sc_find(out, SC_NOT_COMPARED, SC_KIND_TOO_LITTLE_COMPARED, NULL,
                                 series->points[0].step, SC_PHASE_LOSS, "%s", what);
     if (series->zero_losses) found->next = "log the gradient norm in both runs, or run " SC_CHECK_COMMAND;
@@ -154,10 +154,21 @@ static bool report_any_blanks(const sc_log_series *series, sc_findings *out) {
            report_blanks(series, true, true, out) || report_blanks(series, false, true, out);
 }
 
+static bool is_always_blank(const sc_log *log, const char *name) {
+    SC_EACH (const char *, blank, &log->always_blank)
+        if (sc_equal(*blank, name)) return true;
+    return false;
+}
+
 static void check_blanks(const sc_log_facts *facts, sc_findings *out) {
     if (report_any_blanks(&facts->series, out)) return;
     SC_EACH (const sc_log_series, other, &facts->others)
         if (report_any_blanks(other, out)) return;
+    SC_EACH (const char *, name, &facts->left_out)
+        if (is_always_blank(facts->series.test, *name) != is_always_blank(facts->series.ref, *name))
+            sc_find(out, SC_NOT_COMPARED, SC_KIND_VALUE_MISSING, NULL, facts->series.points[0].step,
+                    SC_PHASE_LOSS, "`%s` is blank at every step of one run, and has values in the other",
+                    *name);
 }
 
 static void check_steps_were_read(const sc_log_facts *facts, sc_findings *out) {

@@ -42,7 +42,9 @@ static sc_status check_one_stdin(const comparison *job, bool read_once, sc_error
     for (size_t i = 0; i < job->options.baseline_count; i++)
         count += sc_equal(job->options.baselines[i], "-");
     if (count <= 1) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give the others as files, or as `<(COMMAND)`"},
+    return sc_fail(err, SC_ERR_USAGE,
+                   &(sc_diag){.hint = "give the others as files, or as `<(COMMAND)`; to pick two columns, "
+                                      "save the table as a file"},
                    "only one log can come from standard input");
 }
 

@@ -115,7 +115,8 @@ static void add_notes(sc_verdict *verdict, const sc_log_facts *logs) {
     if (left_out.size)
         sc_verdict_note(verdict, "not compared, being in one log only, at other steps or always 0: %s",
                         left_out.data);
-    if (series->zero_losses) sc_verdict_note(verdict, "the losses are 0 in both runs, which shows nothing");
+    if (series->zero_losses)
+        sc_verdict_note(verdict, "the losses are 0 or -1 in both runs, which shows nothing");
     if (series->ref_norm_zero || series->test_norm_zero)
         sc_verdict_note(verdict, "the %s's gradient norm is always 0, so it was not compared",
                         series->test_norm_zero ? "test" : "reference");

@@ -15,15 +15,13 @@ typedef SC_VEC(judged_pair) judged_pairs;
 
 static sc_status judge_each(const sc_log *log, const sc_log_judging *how, sc_arena *arena, judged_pairs *out,
                             sc_error *err) {
-    const sc_log *ref = NULL;
     SC_EACH (sc_log *, run, &log->runs) {
-        if (!ref || !sc_equal(ref->experiment, (*run)->experiment)) {
-            ref = *run;
-            continue;
-        }
-        judged_pair pair = {ref, *run, sc_verdict_new("logs")};
+        sc_log *const *ref = log->runs.items;
+        while (!sc_equal((*ref)->experiment, (*run)->experiment)) ref++;
+        if (ref == run) continue;
+        judged_pair pair = {*ref, *run, sc_verdict_new("logs")};
         sc_arena_defer(arena, free_verdict, pair.verdict);
-        SC_TRY(sc_judge_logs(ref, *run, how, pair.verdict, err));
+        SC_TRY(sc_judge_logs(*ref, *run, how, pair.verdict, err));
         SC_PUSH(arena, out, pair);
     }
     if (out->count) return SC_OK;

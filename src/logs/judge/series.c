@@ -246,12 +246,18 @@ static void widen_coarse_values(sc_log_series *series) {
     }
 }
 
-/* A policy loss with centred advantages is 0 by construction, whatever the model does. */
+/* A policy loss with centred advantages is 0 by construction, whatever the model does. A pipeline stage that
+ * has no loss prints 0 or -1. */
+static bool says_nothing(double loss, double slack) {
+    return fabs(loss) <= fmax(NEAR_ZERO, slack) || loss == -1;
+}
+
 static void leave_out_zero_losses(sc_log_series *series) {
     const sc_log_point *end = series->points + series->count;
     for (const sc_log_point *point = series->points; point < end; point++)
         if (point->loss.in_ref && point->loss.in_test &&
-            !(fabs(point->loss.ref) < NEAR_ZERO && fabs(point->loss.test) < NEAR_ZERO))
+            !(says_nothing(point->loss.ref, point->loss.slack) &&
+              says_nothing(point->loss.test, point->loss.slack)))
             return;
     series->zero_losses = series->losses > 0;
     series->losses = 0;

@@ -318,7 +318,7 @@ static void find_doubts(comparison *c) {
     if (unknown)
         setup->doubt = sc_format(c->arena, "%zu setting%s that shardcheck does not know differ%s", unknown,
                                  unknown == 1 ? "" : "s", unknown == 1 ? "s" : "");
-    if (!c->ref->settings.count || !c->test->settings.count)
+    if (!c->ref->settings.count || !c->test->settings.count || sc_equal(c->ref->path, c->test->path))
         setup->start_doubt = "there is no configuration to read";
     else if (!c->ref->all_settings || !c->test->all_settings)
         setup->start_doubt = "the logs give only part of their configuration";

@@ -246,6 +246,20 @@ static bool find_drift(sc_log_facts *s, size_t end, bool norms) {
     return true;
 }
 
+/* Too few records to show a drift: the last norms must not all be far off to one side. */
+static bool find_last_norms_apart(sc_log_facts *s, size_t end) {
+    if (!end || end >= 2 * (size_t)RECENT) return false;
+    double limit = end < FIRST_FEW ? FAR * DRIFT_OF_NORM : DRIFT_OF_NORM;
+    size_t count = end < FIRST_FEW ? 1 : LASTING, above = 0, below = 0;
+    const sc_log_point *first = &s->series.points[end - count];
+    for (const sc_log_point *point = first; point < first + count; point++) {
+        if (!sc_pair_finite(&point->norm)) return false;
+        above += point->norm.test - point->norm.slack > point->norm.ref * (1 + limit);
+        below += point->norm.ref - point->norm.slack > point->norm.test * (1 + limit);
+    }
+    return SC_MAX(above, below) == count && add_norm_gap(s, first, above ? limit : limit / (1 + limit));
+}
+
 /* A few records show no drift, and no roughness that would excuse a gap: the last must be close. */
 static bool find_last_apart(sc_log_facts *s, size_t end) {
     if (!end || end >= 2 * (size_t)RECENT) return false;
@@ -253,19 +267,15 @@ static bool find_last_apart(sc_log_facts *s, size_t end) {
     if (last->age <= EARLY || last->age <= s->limits.baseline_age) return false;
     double limit =
         sc_drift_limit(&s->limits, last->loss.ref, last->age) * (end < FIRST_FEW ? FEW_RECORDS : 1);
-    if (sc_pair_finite(&last->loss) && sc_pair_gap(&last->loss) > limit) {
-        sc_finding *found = &ADD_GAP(s, last, SC_PHASE_LOSS,
-                                     "the loss is %.7g at step %" PRId64
-                                     ", and the reference's is %.7g: more than healthy runs drift",
-                                     last->loss.test, last->step, last->loss.ref)
-                                 ->finding;
-        found->error = fabs(last->loss.test - last->loss.ref);
-        found->limit = limit + last->loss.slack;
-        return true;
-    }
-    double norm_limit = FAR * DRIFT_OF_NORM * fmin(last->norm.test / last->norm.ref, 1);
-    return end < FIRST_FEW && sc_pair_finite(&last->norm) && sc_pair_relative_gap(&last->norm) > norm_limit &&
-           add_norm_gap(s, last, norm_limit);
+    if (!sc_pair_finite(&last->loss) || sc_pair_gap(&last->loss) <= limit) return false;
+    sc_finding *found = &ADD_GAP(s, last, SC_PHASE_LOSS,
+                                 "the loss is %.7g at step %" PRId64
+                                 ", and the reference's is %.7g: more than healthy runs drift",
+                                 last->loss.test, last->step, last->loss.ref)
+                             ->finding;
+    found->error = fabs(last->loss.test - last->loss.ref);
+    found->limit = limit + last->loss.slack;
+    return true;
 }
 
 /* A factor too small to pass the limit at one step still shows by being the same at each. */
@@ -311,7 +321,7 @@ void sc_find_log_symptoms(sc_log_facts *s) {
     size_t in_line = s->series.skips_part, end = find_not_finite(s, &in_line);
     bool parted = (end > 0 && sc_find_log_factor(s)) || find_gap(s, end, in_line) ||
                   find_steady_bias(s, end) || find_drift(s, end, false) || find_drift(s, end, true) ||
-                  find_last_apart(s, end);
+                  find_last_apart(s, end) || find_last_norms_apart(s, end);
     sc_log_difference *both = parted && end < s->series.count ? s->symptoms.items : NULL;
     if (both && (both[1].finding.effect == SC_PROVES_BUG || both[0].finding.effect != SC_PROVES_BUG)) {
         sc_log_difference not_finite = both[0];

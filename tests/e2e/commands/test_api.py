@@ -51,6 +51,8 @@ def test_logs():
         succeed("-c", f"{command} > {name}", program="sh")
     verdict = shardcheck.logs("ref.log", Path("test.log"), precision="fp32")
     assert verdict.evidence == "logs" and verdict.summary == report("logs", "ref.log", "test.log")["summary"]
+    Path("both.csv").write_text("step,ref_loss,tp2_loss\n1,9.1201,18.2402\n2,8.7502,17.5004\n")
+    assert "2 times" in shardcheck.logs("both.csv").summary
 
 
 def test_a_failure_is_an_exception_with_the_commands_output():

@@ -53,12 +53,33 @@ static const struct {
     {"wandb-csv", "\"Step\",\"a - loss\",\"a - loss__MIN\"\n", "\"#\",\"$\",\"1\"\n", ""},
     {"jsonl", "", "{\"step\": #, \"mode\": \"train\", \"train\": {\"loss\": [$]}, \"lr\": 1}\n", ""},
     {"text", "Namespace(lr=0.1, betas=(0.9, 1), precision='fp32')\n",
-     "[rank0] Epoch 1 [#/9] loss=tensor($) gnorm 1,000\n[eval] step # loss $\n", ""},
+     "[rank0] Epoch 1 [#/99] loss=tensor($) gnorm 1,000\n[eval] step # loss $\n", ""},
+    {"csv", "| Step | `tp=1` loss | TP=2 loss | tp=1 grad norm | TP=2 grad norm | diff |\n|-|-|\n",
+     "| # | $ | **$** | $ | $ | 0 |\n", ""},
+    {"csv", "step    A100     H100\n", "#       $   $\n", "99      2.5\n"},
+    {"csv", "Experiment Description Single GPU TP=2 Note\n", "e# zero weights $ $ same\n", ""},
+    {"csv", "experiment,layout,step,loss\n", "a,tp1,#,$\na,tp2,#,$\nb,tp1,#,\n", ""},
+    {"csv", "        step 1  step 2  step 3\n", "run #  $  $  $\n", ""},
+    {"csv", "Epoch  box_loss  cls_loss  Size\n", "#/30  $  $  640: 100%|x| 8/8\n", ""},
+    {"text", "baseline:\nstep 1 loss 9.0\nstep 2 loss 8.5\nwith TP=2:\n",
+     "step # loss $ vs $ aux_loss: None\n", ""},
+    {"text", "", "Step # | single GPU: $ | TP=2: $\n", ""},
+    {"text", "", "== Step #/30 ==\nactor/pg_loss:np.float64($) critic/loss $\ngrad norm: $\n", ""},
+    {"text", "", "Epoch(train) [#][1/2] loss: $\n[#, 2] loss (x) at step 2: $ loss[3] = $\n", ""},
+    {"text", "", "Epoch #0: lossG=$ val_loss=$\n", ""},
+    {"jsonl", "",
+     "{\"tp\": 1, \"step\": #, \"loss\": $}\n{\"tp\": 2, \"step\": #, \"loss\": $, \"kl_loss\": null}\n", ""},
+    {"json", "{\"loss\": {", "\"#\": $, ", "\"99\": null}}"},
+    {"list", "ref = [9.0, 8.5]\nDDP losses: [", "tensor($, device='cuda:0'),\n", "None]\n"},
+    {"list", "tp=1 9.0 8.5 8.25\ntp=2", " $", "\n"},
+    {"columns", "[", "[1731000000.25, #, $], ", "[1731000001.5, 99, 2.0]]"},
+    {"columns", "", "#;$;$\n", ""},
+    {"mlflow", "", "1731000000000 $ #\n", ""},
     {"tfevents", "", "", ""},
 };
 
 enum { STEPS = 24, ROOM = 16 << 10 };
-static long rounds = 6000;
+static long rounds = 10000;
 static uint64_t random_state = 1;
 
 static size_t draw(size_t below) { return (size_t)(sc_mix(++random_state) % below); }
@@ -107,7 +128,16 @@ static void damage(buffer *file) {
                                          "/",
                                          ":",
                                          "=",
-                                         "\\"};
+                                         "\\",
+                                         "(",
+                                         ")",
+                                         "\t",
+                                         "  ",
+                                         "null",
+                                         " tp2 ",
+                                         " vs ",
+                                         "epoch ",
+                                         "\xef\xbc"};
     size_t at = draw(file->size + 1), size = draw(SC_MIN(file->size - at, 200) + 1);
     const char *piece = pieces[draw(SC_COUNT(pieces))];
     char copy[200];
@@ -203,7 +233,8 @@ static sc_status one_round(void *context, sc_error *err) {
     sc_log *sound = NULL, *damaged = NULL;
     assert_int_equal(read_sample(&round->arena, round->seed, false, &sound, err), SC_OK);
     assert_string_equal(sound->format, seeds[round->seed].format);
-    assert_true(sound->steps.count >= STEPS);
+    if (sound->steps.count < STEPS && sound->runs.count < 2)
+        fail_msg("not read: %s", seeds[round->seed].body);
     SC_TRY(read_sample(&round->arena, round->seed, true, &damaged, err));
     SC_TRY(sc_log_require_steps(damaged, err));
     for (size_t i = 1; i < damaged->steps.count; i++)
@@ -211,9 +242,10 @@ static sc_status one_round(void *context, sc_error *err) {
     sc_text text = {.arena = &round->arena};
     sc_list_log_text(&text, damaged, true);
     round->verdict = sc_verdict_new("logs");
-    bool swap = draw(2);
+    bool swap = draw(2), alone = damaged->runs.count && draw(2);
     sc_log_judging how = {draw(2) ? "fp32" : NULL, (const sc_log *const[]){damaged}, draw(4) == 0};
-    SC_TRY(sc_judge_logs(swap ? damaged : sound, swap ? sound : damaged, &how, round->verdict, err));
+    SC_TRY(alone ? sc_judge_runs(damaged, &how, round->verdict, err)
+                 : sc_judge_logs(swap ? damaged : sound, swap ? sound : damaged, &how, round->verdict, err));
     assert_int_equal(round->verdict->answer == SC_ROUNDING, round->verdict->findings.count == 0);
     sc_report_text(&text, (sc_verdicts){(const sc_verdict *const[]){round->verdict}, 1}, false);
     sc_plot_curve(&text, round->verdict->curve.items, round->verdict->curve.count, false);

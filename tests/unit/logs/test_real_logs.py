@@ -1,10 +1,13 @@
 """Logs of real jobs. They are not part of the project, so these tests skip where they are absent."""
 
 import csv
+import os
+import subprocess
+import sys
 
 import pytest
 
-from tests.unit.logs.support import SHARED, judge, needs_shared, read, refusal, run
+from tests.unit.logs.support import SHARDCHECK, SHARED, judge, needs_shared, read, refusal, run
 
 pytestmark = needs_shared
 
@@ -73,3 +76,10 @@ def test_the_six_experiments_differ_by_padding_alone(name):
 def test_the_experiments_that_crash_are_quoted(name, error):
     for side in "single", "tp":
         assert error in refusal(SHARED / "six" / f"{name}_{side}.log")
+
+
+@pytest.mark.parametrize("folder", ["failing", "passing"])
+def test_files_in_the_shapes_that_people_post(folder):
+    command = [sys.executable, SHARED / "ordinary" / "score.py", SHARED / "ordinary" / folder]
+    done = subprocess.run(command, env={**os.environ, "PATH": str(SHARDCHECK.parent)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
