@@ -36,26 +36,30 @@ static bool meet(walk *at) {
 }
 
 /* The mean relative loss gap over the first few common steps; infinite if there are too few. */
-static double early_gap(const sc_log *ref, const sc_log *test, int shift, size_t fewest) {
-    double sum = 0;
+static double early_gap(const sc_log *ref, const sc_log *test, int shift, size_t fewest, bool but_widest) {
+    double sum = 0, widest = 0;
     size_t count = 0;
     for (walk at = {ref, test, shift}; count < FIRST_FEW && meet(&at); at.in_ref++, at.in_test++) {
         double a = ref->steps.items[at.in_ref].loss, b = test->steps.items[at.in_test].loss;
         if (!isfinite(a) || !isfinite(b)) continue;
-        sum += fabs(a - b) / (fabs(a) + 1e-300);
+        double gap = fabs(a - b) / (fabs(a) + 1e-300);
+        sum += gap;
+        widest = fmax(widest, gap);
         count++;
     }
+    if (but_widest && count > 1) return (sum - widest) / (double)(count - 1);
     return count >= fewest ? sum / (double)count : INFINITY;
 }
 
-/* Where a format does not say whether it counts from 0 or 1, clearly equal losses do. */
+/* Where a format does not say whether it counts from 0 or 1, clearly equal losses do. A shift must do more
+ * than leave out one odd step. */
 static void choose_shift(sc_log_series *series) {
     const sc_log *ref = series->ref, *test = series->test;
     series->shift = first_step_of(ref) - first_step_of(test);
     if (ref->first_step >= 0 && test->first_step >= 0) return;
-    double best = fmin(early_gap(ref, test, series->shift, 1) / CLEARLY, SHIFT_AGREES);
+    double best = fmin(early_gap(ref, test, series->shift, 1, true) / CLEARLY, SHIFT_AGREES);
     for (int shift = -1; shift <= 1; shift++) {
-        double gap = early_gap(ref, test, shift, FEWEST_ALIKE);
+        double gap = early_gap(ref, test, shift, FEWEST_ALIKE, false);
         if (!(gap < best)) continue;
         best = gap;
         series->shift = shift;

@@ -202,6 +202,11 @@ def test_steps_from_zero_meet_steps_from_one(save):
     assert judge(save(table(from_zero)), save(table(from_zero[1:])))["verdict"] == "rounding"
 
 
+def test_a_flat_curve_is_not_shifted_to_leave_out_its_first_step(save):
+    flat = [(k, 8.1234 - 1e-4 * k, 1.234) for k in range(1, 6)]
+    assert judge(save(table(flat)), save(table([(1, 8.15, 1.234), *flat[1:]])))["findings"][0]["step"] == 1
+
+
 def test_skipped_steps(save):
     def fp16(skips, rows):
         lines = [(k, None, None, 0, 1) for k in range(1, skips + 1)] + [(k + skips, *rest) for k, *rest in rows]
