@@ -17,7 +17,7 @@ static const sc_flag flags[] = {
     {"--precision", "TYPE", SC_FLAG_STRING, offsetof(options, precision),
      "fp32, tf32, fp16, bf16 or fp8, where the logs do not say"},
     {"--baseline", "LOG...", SC_FLAG_LIST, offsetof(options, baselines),
-     "runs known to be healthy, as the yardstick"},
+     "runs known to be healthy, whose gaps set the limits"},
     {"--loss-key", "NAME", SC_FLAG_REPEATED, offsetof(options, loss_keys),
      "the column, tag or word of the loss; given twice, REF's and TEST's"},
     {"--step-key", "NAME", SC_FLAG_REPEATED, offsetof(options, step_keys), "likewise for the step"},

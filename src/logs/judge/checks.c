@@ -40,8 +40,7 @@ static const char *next_step(const sc_log_facts *facts, const sc_finding *findin
     if (facts->series.ages_unknown || (first && first->age > 1 && finding->step == first->step))
         return "log the step, the loss and the gradient norm at each of the first steps, or "
                "run " SC_CHECK_COMMAND;
-    if (!needs_settings)
-        return "give a healthy run as a yardstick with `--baseline LOG`, or run " SC_CHECK_COMMAND;
+    if (!needs_settings) return "give a healthy run with `--baseline LOG`, or run " SC_CHECK_COMMAND;
     return "other weights, data or dropout masks, or one rank's own loss, look the same as a bug "
            "here; " SC_CHECK_COMMAND " tells them apart";
 }
@@ -192,7 +191,8 @@ static void check_assumed_precision(const sc_log_facts *facts, sc_findings *out)
     const sc_log_pair *norm = &sc_first_loss(&facts->series)->norm;
     if (!strict.symptoms.count) {
         SC_NOTE_THAT(out, "the logs do not give the precision, but they agree within the limits of fp32 too");
-    } else if (sc_pair_finite(norm) && fabs(norm->test - norm->ref) + norm->slack < FP32_NORM * norm->ref) {
+    } else if (sc_pair_finite(norm) &&
+               fabs(norm->test - norm->ref) + norm->slack < NORMS_OF_FP32 * norm->ref) {
         sc_finding finding = strict.symptoms.items[0].finding;
         finding.effect = SC_NOT_COMPARED;
         finding.what = sc_format(

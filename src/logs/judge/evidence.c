@@ -29,7 +29,7 @@ static void add_overview(sc_verdict *verdict, const sc_log_facts *logs) {
     if (others.size && series->norms) sc_text_printf(&others, ", `%s`", ref->norm_name);
     if (others.size) sc_verdict_fact(verdict, "and also", "%s", others.data);
     if (logs->limits.baselines)
-        sc_verdict_fact(verdict, "yardstick", "%zu healthy run%s, up to step %" PRId64,
+        sc_verdict_fact(verdict, "baselines", "%zu healthy run%s, up to step %" PRId64,
                         logs->limits.baselines, logs->limits.baselines == 1 ? "" : "s",
                         logs->limits.baseline_age + series->points[0].step - series->points[0].age);
     if (logs->layout) sc_verdict_fact(verdict, "layout", "%s", logs->layout);

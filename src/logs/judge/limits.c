@@ -7,13 +7,10 @@
 
 enum { FP64, FP32, TF32, FP16, BF16, FP8 };
 
-/* A gradient is off by a few roundoffs in each element, mostly across its own direction, so its norm moves by
- * less. In fp32 the sum of squares itself is the weak part: on a CPU, PyTorch's norm of a GPT-2 embedding can
- * move by 1e-3 when the tensor is cut in two. */
 static const sc_log_precision precisions[] = {
-    [FP64] = {"fp64", 0x1p-40, 1e-9, false},       [FP32] = {"fp32", 0x1p-24, 1.5e-3, false},
-    [TF32] = {"tf32", 0x1p-11, 6 * 0x1p-11, true}, [FP16] = {"fp16", 0x1p-11, 6 * 0x1p-11, true},
-    [BF16] = {"bf16", 0x1p-8, 3 * 0x1p-8, true},   [FP8] = {"fp8", 0x1p-5, 2 * 0x1p-5, true},
+    [FP64] = {"fp64", FP64_ROUNDOFF, FP64_NORM, false}, [FP32] = {"fp32", FP32_ROUNDOFF, FP32_NORM, false},
+    [TF32] = {"tf32", FP16_ROUNDOFF, FP16_NORM, true},  [FP16] = {"fp16", FP16_ROUNDOFF, FP16_NORM, true},
+    [BF16] = {"bf16", BF16_ROUNDOFF, BF16_NORM, true},  [FP8] = {"fp8", FP8_ROUNDOFF, FP8_NORM, true},
 };
 
 const sc_log_precision *sc_precision_named(const char *name) {

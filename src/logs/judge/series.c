@@ -5,7 +5,7 @@
 #include "logs/judge/limits.h"
 
 static double digit_worth(double value, int decimals) {
-    return decimals == SC_ALL_DECIMALS ? fabs(value) * 0x1p-24 : pow(10, -decimals);
+    return decimals == SC_ALL_DECIMALS ? fabs(value) * FP32_ROUNDOFF : pow(10, -decimals);
 }
 
 /* A log that starts at 0, or at 9 and goes on by tens, counts from 0. */

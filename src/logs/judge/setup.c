@@ -140,7 +140,7 @@ static double rows_of_loss(double loss, double slack) {
     static const double unpadded[] = {30522, 32001, 50257, 50277, 250002}; /* of common tokenizers */
     double rows = exp(loss), tolerance = rows * (slack + FLOAT_NOISE) / 2;
     double padded = round(rows / PADDING_UNIT) * PADDING_UNIT;
-    if (tolerance > PADDING_UNIT / (double)CLEARLY) return NAN;
+    if (tolerance > PADDING_UNIT / CLEARLY) return NAN;
     for (size_t i = 0; i < SC_COUNT(unpadded); i++)
         if (fabs(rows - unpadded[i]) <= tolerance) return unpadded[i];
     return fabs(rows - padded) <= tolerance ? padded : NAN;

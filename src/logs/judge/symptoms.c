@@ -260,7 +260,7 @@ static bool find_last_norms_apart(sc_log_facts *s, size_t end) {
     return SC_MAX(above, below) == count && add_norm_gap(s, first, above ? limit : limit / (1 + limit));
 }
 
-/* A few records show no drift, and no roughness that would excuse a gap: the last must be close. */
+/* A few records show no drift, and no roughness that would explain a gap: the last must be close. */
 static bool find_last_apart(sc_log_facts *s, size_t end) {
     if (!end || end >= 2 * (size_t)RECENT) return false;
     const sc_log_point *last = &s->series.points[end - 1];
