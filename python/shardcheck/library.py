@@ -66,6 +66,7 @@ class CheckOptions(ctypes.Structure):
         ("trace", c_char_p),
         ("from_step", c_int64),
         ("resolution", c_double),
+        ("no_bypass", c_bool),
     )
 
 

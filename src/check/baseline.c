@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "check/check.h"
 #include "judge/bare.h"
@@ -12,6 +13,24 @@ static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
                      .reference = reference->folder};
 }
 
+sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *role, const char *command,
+                          sc_plan plan, sc_trace **out, sc_error *err) {
+    sc_arena *arena = launcher->arena;
+    sc_status status = sc_launch(launcher, name, role, command, plan, out, err);
+    if (status == SC_OK || status == SC_ERR_INTERRUPTED || status == SC_ERR_MEMORY ||
+        !sc_trace_began_bypass(arena, sc_path_join(arena, launcher->workspace->folder, name)))
+        return status;
+    const char *log = sc_format(arena, "%s.log", sc_path_join(arena, launcher->workspace->shown, name)),
+               *kept =
+                   sc_format(arena, "%s-bypassed.log", sc_path_join(arena, launcher->workspace->shown, name));
+    plan.no_bypass = sc_format(arena, "the program failed in that step; its output is in %s",
+                               rename(log, kept) ? log : kept);
+    sc_emit(&launcher->progress,
+            "      it failed in the extra step that runs each block alone: again, without that\n");
+    launcher->planned++;
+    return sc_launch(launcher, name, role, command, plan, out, err);
+}
+
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
                              int twins, sc_baseline *out, sc_error *err) {
     sc_arena *arena = launcher->arena;
@@ -23,10 +42,11 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .stir = plan.stir,
                      .pins = plan.pins,
                      .dropout_off = plan.dropout_off,
+                     .no_bypass = plan.no_bypass,
                      .trace = plan.trace,
                      .focus = plan.focus,
                      .focus_step = plan.focus_step};
-    SC_TRY(sc_launch(launcher, name, "the reference", command, plan, &trace, err));
+    SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
     if (trace->steps > 0 && trace->steps < plan.steps) {
         sc_emitf(&launcher->progress,
                  "the reference ends after step %" PRId64
@@ -34,14 +54,14 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                  trace->lead_in + trace->steps);
         plan.steps = trace->steps;
         launcher->planned++;
-        SC_TRY(sc_launch(launcher, name, "the reference", command, plan, &trace, err));
+        SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
     }
     plan.reference = trace->folder;
     *out = (sc_baseline){.command = command, .plan = plan, .trace = trace};
     for (plan.twin = 1; plan.twin <= twins; plan.twin++) {
         const char *role = twins == 1 ? "the twin" : sc_format(arena, "twin %" PRId64, plan.twin);
-        SC_TRY(sc_launch(launcher, sc_format(arena, "twin%" PRId64 "%s", plan.twin, suffix), role, command,
-                         plan, &trace, err));
+        SC_TRY(sc_launch_steps(launcher, sc_format(arena, "twin%" PRId64 "%s", plan.twin, suffix), role,
+                               command, plan, &trace, err));
         SC_PUSH(arena, &out->twins, trace);
     }
     return SC_OK;

@@ -78,10 +78,12 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     SC_TRY(sc_workspace_clear(launcher->workspace, &kept, err));
     SC_TRY(sc_runtime_install(launcher->workspace, &launcher->runtime, err));
     announce(self, tests);
+    const char *no_bypass = self->baseline.plan.no_bypass = options->no_bypass ? SC_NO_BYPASS_GIVEN : NULL;
     if (self->baseline.trace) return SC_OK;
     const sc_plan plan = {.steps = options->steps,
                           .from_step = options->from_step,
                           .stir = options->thorough,
+                          .no_bypass = no_bypass,
                           .trace = options->trace ? options->trace : "auto"};
     return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
 }
@@ -129,7 +131,7 @@ static sc_status launch_test(sc_launcher *launcher, const char *command, const s
     plan.twin = plan.of_test = request->twin;
     if (request->twin) name = sc_format(launcher->arena, "%s-twin", name);
     if (request->twin) role = sc_format(launcher->arena, "a twin of %s", role);
-    return sc_launch(launcher, name, role, command, plan, out, err);
+    return sc_launch_steps(launcher, name, role, command, plan, out, err);
 }
 
 /* The one place that launches a test, or a reference again. */

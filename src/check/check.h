@@ -17,6 +17,10 @@ typedef struct {
     double wanted_resolution;
 } sc_baseline;
 
+/* As sc_launch(), and once more without the bypassed step if the program fails in that. */
+sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *role, const char *command,
+                          sc_plan plan, sc_trace **out, sc_error *err);
+
 /* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins,
  * dropout_off, trace and the focus count. */
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,

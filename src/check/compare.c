@@ -31,19 +31,22 @@ static void ask_about_sketches(comparison *self, const sc_facts *facts) {
 }
 
 /* The mismatch gets its name, and keeps the class that the decision gave it. */
-static void diagnose(comparison *self, const sc_origin *origin) {
+static void diagnose(comparison *self, sc_facts *facts) {
     sc_verdict *verdict = self->verdict;
+    const sc_origin *first = facts->origin,
+                    *origin = facts->origin = verdict->answer == SC_BUG ? sc_sharpest_origin(first) : first;
     sc_finding named = sc_diagnose(&verdict->arena, origin),
                *mismatch = sc_earliest(&verdict->findings, SC_MISMATCH);
     if (verdict->answer == SC_BUG) verdict->heat_map = sc_heat_map_of(&verdict->arena, origin, named.tensor);
     if (mismatch) {
         named.answer = mismatch->answer;
         named.scope = mismatch->scope;
+        named.step = first->step;
         *mismatch = named;
     }
     bool no_signature =
         named.kind == SC_KIND_UNEXPLAINED || (named.phase == SC_PHASE_GRAD && isnan(named.factor));
-    self->follow_up.test_twin = no_signature && sc_may_be_kernel_noise(origin);
+    self->follow_up.test_twin = no_signature && sc_may_be_kernel_noise(first);
 }
 
 static sc_status compare(void *context, sc_error *err) {
@@ -61,7 +64,7 @@ static sc_status compare(void *context, sc_error *err) {
             .unseeded = facts.twins.count && !facts.has_twin,
             .dropout_off = !facts.test->dropout_off &&
                            (sc_first_random_pass(facts.ref, NULL) || sc_first_random_pass(facts.test, NULL))};
-    if (facts.origin) diagnose(self, facts.origin);
+    if (facts.origin) diagnose(self, &facts);
     if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
     sc_summarise(verdict, &facts);
     sc_describe_evidence(verdict, &facts);

@@ -52,7 +52,7 @@ static const sc_slot *source_of(const sc_batch_pins *pins, const step_batches *s
 sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const sc_trace *target,
                                  bool even_if_equal) {
     sc_batch_pins *pins = SC_NEW(arena, sc_batch_pins, 1);
-    *pins = (sc_batch_pins){source, target, SC_MAX(SC_MIN(source->steps, target->steps), 1),
+    *pins = (sc_batch_pins){source, target, SC_MAX(SC_MIN(sc_steps_taken(source), sc_steps_taken(target)), 1),
                             .needed = even_if_equal};
     pins->by_step = SC_NEW(arena, step_batches, pins->steps);
     for (int step = 0; step < pins->steps; step++)

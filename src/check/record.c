@@ -45,6 +45,7 @@ static sc_status follow_reference(sc_arena *arena, sc_plan *plan, sc_error *err)
                       .stir = trace->stir,
                       .dropout_off = trace->dropout_off,
                       .twin = plan->twin,
+                      .no_bypass = plan->no_bypass,
                       .reference = sc_path_absolute(arena, trace->folder)};
     return SC_OK;
 }

@@ -128,6 +128,7 @@ static bool ask_share(const history *h, sc_request *out) {
     *out = pinned(h, SC_ROUND_SHARE, sc_format(h->arena, "-share%u", wanted), wanted, 0);
     out->role = "one step, for a cause's share";
     out->baseline.plan.steps = 1;
+    out->baseline.plan.no_bypass = "only its loss is wanted";
     return true;
 }
 

@@ -42,6 +42,8 @@ static const sc_flag flags[] = {
      "leave the starting weights as they are"},
     {"--resolution", "SHARE", SC_FLAG_NUMBER, offsetof(options, check.resolution),
      "`inconclusive` unless every gradient's limit is this tight, such as 0.02"},
+    {"--no-bypass", NULL, SC_FLAG_SWITCH, offsetof(options, check.no_bypass),
+     "in 16-bit types, leave out the extra step that runs each block alone"},
     {"--no-pin", NULL, SC_FLAG_SWITCH, offsetof(options, no_pin),
      "do not rerun the test to look behind a set-up difference"},
     {0}};

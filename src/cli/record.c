@@ -5,7 +5,7 @@
 
 typedef struct {
     sc_recording recording;
-    bool no_thorough;
+    bool no_thorough, no_bypass;
 } options;
 
 static const options defaults = {.recording.plan = {.steps = 3, .trace = "auto"}};
@@ -29,6 +29,8 @@ static const sc_flag flags[] = {
      "for a steered reference: full, sketch, sketch+weights, or auto (default)"},
     {"--no-thorough", NULL, SC_FLAG_SWITCH, offsetof(options, no_thorough),
      "with --steer: leave the starting weights as they are"},
+    {"--no-bypass", NULL, SC_FLAG_SWITCH, offsetof(options, no_bypass),
+     "with --steer: leave out the extra step that runs each block alone"},
     {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout),
      "stop the command if it takes longer (default: no limit)"},
     {0}};
@@ -82,6 +84,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     bool is_quoted = call->rest.count == 1 && strchr(first, ' ') && !sc_path_exists(first);
     recording.words = is_quoted ? sc_shell_words(call->arena, first) : call->rest;
     recording.plan.stir = recording.plan.steer && !given->no_thorough;
+    if (given->no_bypass) recording.plan.no_bypass = SC_NO_BYPASS_GIVEN;
     recording.keep_stdout = call->json;
     recording.progress = call->progress;
     recording.interrupt = sc_cli_catch_signals();

@@ -14,8 +14,8 @@ static bool crosses_ranks(const sc_origin *o, size_t site) {
 static void name_scaled(const sc_origin *o, sc_findings *out, size_t site) {
     double factor = o->seen[site].factor / o->base_factor;
     sc_kind kind = SC_KIND_UNEXPLAINED;
-    if (factor > 1 && sc_layout_explains(o->facts, factor, SC_SAME_FACTOR)) kind = SC_KIND_GRAD_REDUCED_TWICE;
-    if (factor < 1 && sc_layout_explains(o->facts, factor, SC_SAME_FACTOR)) kind = SC_KIND_GRAD_WRONG_DIVISOR;
+    if (factor > 1 && sc_layout_explains(o->facts, factor, SC_NEAR_COUNT)) kind = SC_KIND_GRAD_REDUCED_TWICE;
+    if (factor < 1 && sc_layout_explains(o->facts, factor, SC_NEAR_COUNT)) kind = SC_KIND_GRAD_WRONG_DIVISOR;
     if (site > 0 && crosses_ranks(o, site)) kind = SC_KIND_STAGE_GRAD_RESCALED;
     const sc_site *own = &o->sites.items[site];
     const char *what = sc_format(o->facts->arena, "the gradient of its %s is %.4g times the right one",

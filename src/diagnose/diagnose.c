@@ -31,6 +31,10 @@ sc_finding *sc_name_whole(const sc_origin *o, sc_findings *out, sc_signature fou
     sc_finding *finding = sc_name(o, out, sc_whole_at(o->facts, o->whole)->name, found.kind, found.what);
     finding->error = gradient->error / gradient->size;
     finding->limit = gradient->limit / gradient->size;
+    if (gradient->error <= gradient->limit && gradient->factor != 0) {
+        finding->error = fabs(gradient->factor);
+        finding->limit = gradient->factor_limit;
+    }
     if (found.factor > 0) finding->factor = found.factor;
     finding->consequences--;
     sc_add_holders(o->facts, out, finding, o->whole);

@@ -1,5 +1,6 @@
 /* What a report says of the evidence: the curve, each tensor's reading, and what `rounding` rests on. */
 #include "diagnose/diagnose.h"
+#include "judge/blocks.h"
 #include "judge/resolution.h"
 
 static void add_curve(sc_verdict *verdict, const sc_facts *facts) {
@@ -24,15 +25,19 @@ static void add_reading(sc_verdict *verdict, sc_reading reading) {
     SC_PUSH(&verdict->arena, &verdict->readings, reading);
 }
 
+static void add_gradients(sc_verdict *verdict, const sc_facts *facts, int step) {
+    SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
+        const sc_gradient *g = &facts->at[step].gradients[whole->index];
+        if (g->testable)
+            add_reading(verdict, (sc_reading){whole->name, facts->ref->lead_in + step, SC_PHASE_GRAD,
+                                              g->error / g->size, g->noise / g->size,
+                                              sc_with_drift(facts, step, g->limit) / g->size});
+    }
+}
+
 static void add_readings(sc_verdict *verdict, const sc_facts *facts) {
-    for (int step = 1; step <= facts->compared_steps; step++)
-        SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
-            const sc_gradient *g = &facts->at[step].gradients[whole->index];
-            if (g->testable)
-                add_reading(verdict, (sc_reading){whole->name, facts->ref->lead_in + step, SC_PHASE_GRAD,
-                                                  g->error / g->size, g->noise / g->size,
-                                                  sc_with_drift(facts, step, g->limit) / g->size});
-        }
+    for (int step = 1; step <= facts->compared_steps; step++) add_gradients(verdict, facts, step);
+    if (facts->blocks.step && !facts->parted) add_gradients(verdict, facts, facts->blocks.step);
     for (size_t i = 0; facts->inference && i < facts->inference->sites.count; i++) {
         const sc_site *site = &facts->inference->sites.items[i];
         const sc_activation *seen = &facts->inference->seen[i];
@@ -76,7 +81,7 @@ static void describe_rounding(sc_verdict *verdict, const sc_facts *facts) {
                         worst->error, worst->tensor, worst->noise, worst->limit);
     if (!facts->steps) return;
     sc_verdict_fact(verdict, "compared", "%zu gradients%s over %d step%s, in %s, on %d rank%s against %d",
-                    verdict->readings.count / (size_t)facts->compared_steps,
+                    verdict->readings.count / (size_t)(facts->compared_steps + (facts->blocks.step > 0)),
                     facts->steered && weights_moved(facts) ? " and their updates" : "", facts->compared_steps,
                     facts->compared_steps > 1 ? "s" : "", sc_dtypes[facts->compute].label, facts->test->world,
                     facts->test->world > 1 ? "s" : "", facts->ref->world);
@@ -104,6 +109,11 @@ void sc_describe_evidence(sc_verdict *verdict, const sc_facts *facts) {
     if ((verdict->answer == SC_ROUNDING || verdict->answer == SC_INCONCLUSIVE) && !facts->parted &&
         !facts->origin)
         sc_verdict_resolve(verdict, sc_resolution_of(facts));
+    if (facts->blocks.step &&
+        (verdict->answer == SC_ROUNDING || (facts->origin && sc_is_bypassed(facts->origin))))
+        sc_verdict_fact(verdict, "blocks",
+                        "each of %d ran alone in one more step, which leaves less noise; %d differed",
+                        facts->blocks.count, sc_wrong_blocks(facts));
     if (facts->ref->lead_in)
         sc_verdict_note(
             verdict, "nothing before step %lld was compared%s", (long long)facts->ref->lead_in + 1,

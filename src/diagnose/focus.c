@@ -18,6 +18,10 @@ static void suspect(suspects *all, int first, int last, int step) {
 
 static void suspect_origin(suspects *all, const sc_origin *o) {
     int latest = 0, right = 0, wholes = all->facts->wholes;
+    int block = sc_is_bypassed(o) ? all->facts->blocks.of[o->whole].first : -1;
+    for (int whole = block; block >= 0 && whole < wholes; whole++)
+        if (all->facts->blocks.of[whole].first == block) suspect(all, whole, whole, o->step);
+    if (block >= 0) return;
     for (int i = 0; i <= o->site; i++) {
         latest = SC_MAX(latest, o->sites.items[i].whole);
         if (o->seen[i].type == SC_COPIES) right = latest;

@@ -111,7 +111,7 @@ static bool name_open_sum(const sc_origin *o, sc_findings *out, size_t site, con
     else if (p->offset_share > NEARLY_ALL)
         sc_name_site(o, out, name, SC_KIND_BIAS_ADDED_N_TIMES,
                      "its output is off by the same vector for every token");
-    else if (sc_layout_explains(o->facts, times, SC_SAME_FACTOR))
+    else if (sc_layout_explains(o->facts, times, SC_NEAR_COUNT))
         sc_name_site(o, out, name, SC_KIND_OUTPUT_REDUCED_TWICE,
                      "its output is summed over the ranks more than once")
             ->factor = round(times);
@@ -213,7 +213,7 @@ static sc_signature of_shards(const sc_origin *o, const sc_site *maker, const pa
 
 static void name_values(const sc_origin *o, sc_findings *out, size_t site, const pattern *p) {
     const sc_site *maker = producer_of(o, site);
-    bool scaled = sc_layout_explains(o->facts, p->multiple, SC_SAME_FACTOR);
+    bool scaled = sc_layout_explains(o->facts, p->multiple, SC_NEAR_COUNT);
     sc_signature found = {0};
     if (scaled && p->multiple > 1)
         found =

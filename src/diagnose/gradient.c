@@ -5,6 +5,8 @@ enum { MOST_TIED = 2 };                /* wrong gradients, if only a tied weight
 static const double SAME_COUNT = 0.02, /* between the factor and the number of micro-batches */
     SAME_AS_LOSS = 0.1;                /* and between it and the loss's */
 
+static bool follows_a_right_step(const sc_origin *o) { return o->step > 1 && !sc_is_bypassed(o); }
+
 static bool held_by_fewer_ranks_than_others(const sc_origin *o, int whole) {
     for (int other = 0; other < o->facts->wholes; other++)
         if (!sc_gradient_is_wrong(o->facts, o->step, other) && o->at->gradients[other].testable &&
@@ -23,8 +25,19 @@ static sc_signature of_disagreeing_copies(const sc_origin *o, int whole, bool mo
         return (sc_signature){SC_KIND_DP_GRAD_NOT_SYNCED,
                               "each data-parallel rank keeps a gradient of its own"};
     if (sum > 0) return (sc_signature){SC_KIND_REPLICATED_GRAD_NOT_REDUCED, adds_up};
-    return (sc_signature){o->step > 1 || !most_fail ? SC_KIND_BUFFER_RACE : SC_KIND_UNEXPLAINED,
+    return (sc_signature){follows_a_right_step(o) || !most_fail ? SC_KIND_BUFFER_RACE : SC_KIND_UNEXPLAINED,
                           "the ranks' copies of its gradient disagree"};
+}
+
+sc_signature sc_scaled_gradient(const sc_origin *o) {
+    double factor = o->multiple;
+    const char *scaled = sc_format(
+        o->facts->arena, "its gradient is %.4g times the reference's, unlike other weights'", factor);
+    if (held_by_fewer_ranks_than_others(o, o->whole))
+        return (sc_signature){SC_KIND_EXPERT_GRAD_SCALE, scaled, factor};
+    if (factor > 1 && o->at->batch.groups < 2 && sc_layout_explains(o->facts, factor, SC_NEAR_COUNT))
+        return (sc_signature){SC_KIND_GRAD_REDUCED_TWICE, scaled, factor};
+    return (sc_signature){SC_KIND_GRAD_WRONG_DIVISOR, scaled, factor};
 }
 
 static sc_signature signature_of(const sc_origin *o, int whole) {
@@ -41,19 +54,12 @@ static sc_signature signature_of(const sc_origin *o, int whole) {
     if (gradient->diff.non_finite_mismatch)
         return (sc_signature){SC_KIND_UNEXPLAINED, "its gradient is not finite in one of the runs"};
     if (gradient->copies_gap > gradient->copies_limit) return of_disagreeing_copies(o, whole, most_fail);
-    double factor = o->multiple;
-    const char *scaled =
-        sc_format(facts->arena, "its gradient is %.4g times the reference's, unlike other weights'", factor);
-    if (factor > 0 && held_by_fewer_ranks_than_others(o, whole))
-        return (sc_signature){SC_KIND_EXPERT_GRAD_SCALE, scaled, factor};
-    if (factor > 1 && o->at->batch.groups < 2 && sc_layout_explains(facts, factor, SC_SAME_FACTOR))
-        return (sc_signature){SC_KIND_GRAD_REDUCED_TWICE, scaled, factor};
-    if (factor > 0) return (sc_signature){SC_KIND_GRAD_WRONG_DIVISOR, scaled, factor};
+    if (o->multiple > 0) return sc_scaled_gradient(o);
     if (o->phase == SC_PHASE_NORM)
         return (sc_signature){SC_KIND_GRAD_NORM_PARTIAL,
                               "the gradients agree until they are large enough to be clipped, as if each "
                               "rank clipped its own before they were summed"};
-    if (most_fail && o->step > 1)
+    if (most_fail && follows_a_right_step(o))
         return (sc_signature){SC_KIND_ACCUMULATION_LOST, "the gradients still hold those of the step before"};
     if (most_fail && sc_micro_batches(facts->test, o->step) > 1)
         return (sc_signature){SC_KIND_ACCUMULATION_LOST,

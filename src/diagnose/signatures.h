@@ -4,8 +4,8 @@
 
 #include "judge/origin.h"
 
-#define SC_FAR_OFF 0.3      /* values that were mixed up are off by about their own size */
-#define SC_SAME_FACTOR 0.05 /* between a measured factor and a count of ranks or micro-batches */
+#define SC_FAR_OFF 0.3     /* values that were mixed up are off by about their own size */
+#define SC_NEAR_COUNT 0.05 /* between a measured factor and a count of ranks or micro-batches */
 
 typedef struct {
     sc_kind kind;
@@ -28,5 +28,6 @@ sc_finding *sc_name(const sc_origin *origin, sc_findings *out, const char *tenso
 sc_finding *sc_name_site(const sc_origin *origin, sc_findings *out, const char *tensor, sc_kind kind,
                          const char *what);
 sc_finding *sc_name_whole(const sc_origin *origin, sc_findings *out, sc_signature found);
+sc_signature sc_scaled_gradient(const sc_origin *origin); /* for one that has a `multiple` */
 
 #endif

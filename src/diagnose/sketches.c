@@ -48,11 +48,14 @@ void sc_name_by_sketches(const sc_origin *o, sc_findings *out) {
         sc_name(o, out, "grad_norm", SC_KIND_UNEXPLAINED,
                 "the gradients agree while the clip is idle, and differ once it acts")
             ->next = "check that every rank clips by the norm of the whole model's gradient";
+    } else if (o->multiple > 0) {
+        sc_name_whole(o, out, sc_scaled_gradient(o));
     } else {
         const sc_gradient *gradient = &o->at->gradients[o->whole];
         const char *what = gradient->copies_gap > gradient->copies_limit
                                ? "the ranks' copies of its gradient disagree"
-                               : "its gradient is the first wrong one that backward reaches";
+                           : sc_is_bypassed(o) ? "its gradient is the furthest off"
+                                               : "its gradient is the first wrong one that backward reaches";
         what = sc_format(o->facts->arena, "%s%s", what, wrong_lines(o, sc_whole_at(o->facts, o->whole)));
         sc_name_whole(o, out, (sc_signature){SC_KIND_UNEXPLAINED, what});
     }

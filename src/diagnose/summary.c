@@ -87,5 +87,10 @@ void sc_summarise(sc_verdict *verdict, const sc_facts *facts) {
     condense(verdict);
     advise(&verdict->findings, facts);
     SC_EACH (sc_finding, finding, &verdict->findings) finding->step += facts->ref->lead_in;
-    verdict->summary = summary_of(&verdict->arena, verdict->findings.items);
+    const sc_finding *first = verdict->findings.items;
+    bool alone = first->answer == SC_BUG && facts->blocks.step &&
+                 first->step == facts->ref->lead_in + facts->blocks.step;
+    verdict->summary = alone ? sc_format(&verdict->arena, "with each block run alone, the runs part in %s",
+                                         place_of(&verdict->arena, first))
+                             : summary_of(&verdict->arena, first);
 }

@@ -60,7 +60,7 @@ static double stale_count(const sc_facts *facts, int step) {
     return before > 0 && after > 0 ? after / before : 1;
 }
 
-static void gather_batch(sc_facts *facts, int step) {
+void sc_gather_batch(sc_facts *facts, int step) {
     sc_step_batch *batch = &facts->at[step].batch;
     batch->test = sc_batch_of(facts->arena, facts->test, step, false);
     batch->stale_count = stale_count(facts, step);
@@ -89,5 +89,5 @@ void sc_gather_batches(sc_facts *facts) {
                 sc_trace_step(facts->ref, 0, step)->overflows)
                 facts->same_batch_steps = step - 1;
     }
-    for (int step = 1; step <= steps; step++) gather_batch(facts, step);
+    for (int step = 1; step <= steps; step++) sc_gather_batch(facts, step);
 }

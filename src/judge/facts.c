@@ -83,7 +83,7 @@ sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts,
                         .compute = sc_coarser(sc_trace_compute(ref), sc_trace_compute(test)),
                         .steps = SC_MIN(ref->steps, test->steps)};
     facts->arithmetic = sc_type_precision(facts->compute, sc_uses_tf32(ref) || sc_uses_tf32(test));
-    facts->at = SC_NEW(arena, sc_step_facts, facts->steps + 2);
+    facts->at = SC_NEW(arena, sc_step_facts, facts->steps + 3);
     SC_TRY(align_runs(facts, runs, err));
     facts->module_differences = sc_differing_modules(arena, facts->reference, &facts->layout);
     gather_optimizer(facts, ref);
@@ -93,7 +93,8 @@ sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts,
     if (!ref->steps && !test->steps) gather_inference(facts);
     if (!facts->steps) return SC_OK;
     SC_TRY(sc_gather_gradients(facts, err));
-    return sc_gather_steps(facts, err);
+    SC_TRY(sc_gather_steps(facts, err));
+    return sc_gather_blocks(facts, err);
 }
 
 bool sc_layout_explains(const sc_facts *facts, double factor, double tolerance) {

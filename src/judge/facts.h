@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "align/activations/batch.h"
-#include "align/weights/layout.h"
+#include "align/weights/blocks.h"
 #include "judge/limits.h"
 #include "judge/loss.h"
 #include "judge/settings.h"
@@ -51,6 +51,7 @@ typedef struct {
     double noise, limit, copies_limit;
     double ref_noise, unwidened_limit; /* without the test's twin */
     bool testable, vanishes;           /* see sc_gradient_limits */
+    double factor, factor_limit; /* in the bypassed step: its own, less 1, beyond the step's common one */
 } sc_gradient;
 
 typedef struct {
@@ -102,6 +103,12 @@ typedef struct sc_facts {
     int compared_steps;   /* the comparison ends where the runs part: all that follows is knock-on */
     bool parted;
     sc_step_facts *at; /* by step, from 1 */
+    struct {
+        int step;              /* the bypassed one; 0 unless it was compared */
+        const char *why_not;   /* NULL also where the type is too fine to need it */
+        const sc_in_block *of; /* by whole */
+        int count;
+    } blocks;
 
     const struct sc_activations *inference; /* of a program that only infers: see activations.h */
     const struct sc_origin *origin;         /* costly, so NULL until a mismatch needs it: see origin.h */
@@ -119,7 +126,8 @@ static inline double sc_with_drift(const sc_facts *facts, int step, double limit
 }
 static inline bool sc_gradient_is_wrong(const sc_facts *facts, int step, int whole) {
     const sc_gradient *gradient = &facts->at[step].gradients[whole];
-    return !(gradient->error <= sc_with_drift(facts, step, gradient->limit));
+    return !(gradient->error <= sc_with_drift(facts, step, gradient->limit)) ||
+           fabs(gradient->factor) > sc_with_drift(facts, step, gradient->factor_limit);
 }
 
 /* Whether `factor` is n or 1/n for an n that the number of ranks or micro-batches explains. */

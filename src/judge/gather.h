@@ -10,8 +10,11 @@ bool sc_twin_holds(const sc_facts *facts, const sc_layout *twin,
                    int step); /* it has the same weights and batch */
 sc_status sc_gather_gradients(sc_facts *facts, sc_error *err);
 sc_status sc_gather_steps(sc_facts *facts, sc_error *err);
+sc_status sc_gather_blocks(sc_facts *facts, sc_error *err);
 
-/* For each of those steps. */
+/* For one step. */
+void sc_gather_batch(sc_facts *facts, int step);
+sc_status sc_gather_step_gradients(sc_facts *facts, int step, sc_error *err);
 void sc_gather_update(sc_facts *facts, int step);
 sc_status sc_gather_errors(sc_facts *facts, int step, double factor, sc_error *err);
 

@@ -91,7 +91,7 @@ static uint64_t first_input(const sc_trace *trace, int step) {
 }
 
 bool sc_twin_holds(const sc_facts *facts, const sc_layout *twin, int step) {
-    if (step > SC_MAX(twin->trace->steps, 1) || (!twin->trace->steps && facts->steps)) return false;
+    if (step > SC_MAX(sc_steps_taken(twin->trace), 1) || (!twin->trace->steps && facts->steps)) return false;
     return hash_of_conditions(twin->trace, step) == hash_of_conditions(facts->ref, step) &&
            first_input(twin->trace, step) == first_input(facts->ref, step);
 }
@@ -123,7 +123,7 @@ static sc_status add_twin(sc_facts *facts, const sc_layout *twin, int step, sc_e
 
 /* Two runs differ by the noise of both. Only noise of a believable size counts: more is itself a fault. */
 static sc_status add_test_twin(sc_facts *facts, int step, sc_error *err) {
-    if (step > facts->test_twin->trace->steps ||
+    if (step > sc_steps_taken(facts->test_twin->trace) ||
         hash_of_conditions(facts->test_twin->trace, step) != hash_of_conditions(facts->test, step))
         return SC_OK;
     measuring m = {facts, step, facts->test_twin, &facts->layout, 1};
@@ -221,6 +221,8 @@ static void set_limits(sc_facts *facts, int step, int ranks) {
         seen.values = sc_whole_count(whole);
         seen.is_vector = sc_is_vector(&whole->start.tensor.shape);
         seen.over_steps = noise_over_steps(facts, whole->index, precision, noises);
+        if (step > facts->steps && !sc_has_few_values(seen.values))
+            seen.over_steps = 0; /* they are noisier */
         sc_gradient_limits limits = sc_gradient_limits_for(precision, &seen);
         g->noise = limits.noise;
         g->limit = limits.limit;
@@ -232,6 +234,12 @@ static void set_limits(sc_facts *facts, int step, int ranks) {
         unwidened.model_noise = ref_model_noise;
         g->unwidened_limit = sc_gradient_limits_for(precision, &unwidened).limit;
     }
+}
+
+sc_status sc_gather_step_gradients(sc_facts *facts, int step, sc_error *err) {
+    SC_TRY(measure_step(facts, step, err));
+    set_limits(facts, step, ranks_in_a_stage(facts));
+    return SC_OK;
 }
 
 sc_status sc_gather_gradients(sc_facts *facts, sc_error *err) {

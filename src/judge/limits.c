@@ -64,6 +64,15 @@ static const double
     FAINT_WIDENING = 2,      /* the noise of a few rows is lumpier than the matrix's */
     NARROW_SUM = 4,          /* roundoffs of bf16 that one reduction in 16 bits stays within */
     NOISY_KERNEL = 0.5,      /* the most that a kernel with narrow sums was seen to move a gradient */
+    /* A gradient in the bypassed step */
+    OWN_FACTOR = 2.3,    /* u: a kernel may round a constant such as the softmax scale, and use it twice */
+    ALONG_MULTIPLE = 4,  /* of the noise along the gradient, which is one number */
+    SIBLING_FACTORS = 6, /* the same, in medians of the twin's factors on this weight in all blocks */
+    LEAST_ALONG =
+        0.5, /* of a matrix's noise, since a few tokens can carry its gradient; a vector's counts whole */
+    FEWEST_SIBLINGS = 4,  /* for a median that one wrong block does not move */
+    SIBLING_MULTIPLE = 3, /* of the siblings' error, */
+    LEAST_MULTIPLE = 2.5, /* but at least this many times the noise */
     /* The factor on all gradients */
     RECUT_WIDENING = 2,      /* where the batch is cut another way, 1/count is rounded another way */
     TWIN_FACTORS = 3,        /* the twin's own factor is one sample */
@@ -100,6 +109,8 @@ double sc_median(double *values, size_t count) {
     return values[(count - 1) / 2];
 }
 
+bool sc_has_few_values(int64_t values) { return (double)values < FEW_VALUES; }
+
 double sc_noise_over_steps(const sc_precision *p, int64_t values, double *samples, size_t count,
                            bool ends_at_last_step) {
     double largest = 0;
@@ -107,7 +118,7 @@ double sc_noise_over_steps(const sc_precision *p, int64_t values, double *sample
     if (ends_at_last_step && count > 2 && samples[count - 1] > CLAMPED_OUTLIER * fmax(largest, p->roundoff))
         count--;
     if (count) largest = fmax(largest, samples[count - 1]);
-    return (double)values < FEW_VALUES ? largest : sc_median(samples, count);
+    return sc_has_few_values(values) ? largest : sc_median(samples, count);
 }
 
 /* Each further term of a sum over micro-batches or ranks may round once more, which no twin shows. It does so
@@ -145,6 +156,18 @@ sc_gradient_limits sc_gradient_limits_for(const sc_precision *p, const sc_gradie
                    noise > STALLED_FROM * fmax(seen->model_noise, p->roundoff) * seen->size;
     return (sc_gradient_limits){noise, stalled ? p->stalled_sum * limit : limit, copies_limit, testable,
                                 !testable && !(seen->size > residue)};
+}
+
+sc_block_limits sc_block_limits_for(const sc_precision *p, const sc_block_evidence *seen) {
+    bool compared = seen->siblings >= FEWEST_SIBLINGS;
+    double noise = fmax(seen->noise, seen->siblings_noise), error = seen->limit * noise / seen->noise;
+    if (compared && !seen->is_vector)
+        error = fmin(error, fmax(SIBLING_MULTIPLE * seen->siblings_ratio, LEAST_MULTIPLE) * noise);
+    double share = fmax(seen->along_share, 1 / sqrt((double)seen->values)),
+           along = noise * fmax(ALONG_MULTIPLE * share, seen->is_vector ? 1 : LEAST_ALONG),
+           twins = fmax(TWIN_FACTORS * seen->twin_factor, SIBLING_FACTORS * seen->siblings_factor),
+           measured = fmax(along, twins);
+    return (sc_block_limits){error, hypot(OWN_FACTOR * p->roundoff, measured)};
 }
 
 double sc_factor_limit(const sc_precision *p, const sc_factor_evidence *seen) {

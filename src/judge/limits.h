@@ -51,6 +51,23 @@ bool sc_is_mostly_noise(double noise, double size);
 /* Whether agreement within this relative limit means too little. */
 bool sc_is_too_wide(double limit);
 
+bool sc_has_few_values(int64_t values); /* too few for one twin to show their noise */
+
+/* One gradient in the bypassed step, in relative terms. Its siblings are the same weight in each block. */
+typedef struct {
+    int64_t values;
+    bool is_vector;
+    double noise, limit, twin_factor;
+    double along_share; /* of the twin's errors, the share that lies along the gradient: over all weights */
+    int siblings;
+    double siblings_noise, siblings_factor; /* medians, of the twin */
+    double siblings_ratio;                  /* the median of the test's error over the noise */
+} sc_block_evidence;
+typedef struct {
+    double error, factor;
+} sc_block_limits;
+sc_block_limits sc_block_limits_for(const sc_precision *precision, const sc_block_evidence *seen);
+
 /* The rest are relative, but for the limits of an update and of copies, which are L2 norms. */
 typedef struct {
     bool has_twin, batch_recut, clip_may_act;

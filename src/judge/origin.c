@@ -1,5 +1,6 @@
 #include "judge/origin.h"
 
+#include "judge/blocks.h"
 #include "judge/parts.h"
 
 static bool was_called(const sc_record *record, int module) {
@@ -99,6 +100,7 @@ static bool loss_may_be_random(const sc_trace *trace) {
 
 /* By the last output that could be compared, or else by a loss that is precise enough to tell. */
 static bool forward_ends_right(const sc_origin *o) {
+    if (sc_is_bypassed(o)) return false; /* no block's output reaches the end */
     for (size_t i = o->sites.count; i-- > 0;) {
         const sc_site *site = &o->sites.items[i];
         if (!site->backward && site->output && !site->is_loss && o->seen[i].type != SC_UNRELATED)
@@ -132,9 +134,20 @@ static void search_after_forward(sc_origin *o) {
                                    (loss_may_be_random(o->facts->test) || loss_may_be_random(o->facts->ref)));
 }
 
+/* In the bypassed step a fault stays in its block, so whatever is right elsewhere says nothing about it. */
+static void look_in_one_block(sc_origin *o) {
+    const sc_module *wrong = sc_block_holding(sc_whole_at(o->facts, sc_worst_in_blocks(o->facts))->first);
+    SC_EACH (const sc_site, site, &o->sites) {
+        const sc_module *block = sc_enclosing_block(site->record, site->module);
+        if (block ? !wrong || !sc_equal(block->name, wrong->name) : wrong && !site->backward)
+            o->seen[site - o->sites.items].type = SC_UNRELATED;
+    }
+}
+
 static void search_activations(sc_origin *o, const sc_activations *activations) {
     o->sites = activations->sites;
     o->seen = activations->seen;
+    if (sc_is_bypassed(o)) look_in_one_block(o);
     o->site = sc_first_wrong_forward(o);
     if (o->site >= 0) {
         found(o, SC_FROM_FORWARD, SC_PHASE_FORWARD);
@@ -161,18 +174,29 @@ static int first_wrong_output(const sc_origin *o) {
     return first;
 }
 
+static bool is_only_scaled(const sc_gradient *g) {
+    double across2 = g->error * g->error - pow(g->factor * g->size, 2);
+    return fabs(g->factor) > g->factor_limit && across2 <= g->limit * g->limit &&
+           g->copies_gap <= g->copies_limit;
+}
+
 static void search_sketches(sc_origin *o) {
     const sc_facts *facts = o->facts;
     const sc_activations *activations = sc_compare_sketched_outputs(facts, o->step);
     o->by_sketches = true;
     o->sites = activations->sites;
     o->seen = activations->seen;
-    o->site = first_wrong_output(o);
+    o->site = sc_is_bypassed(o) ? -1 : first_wrong_output(o); /* a bypassed fault does not spread */
     for (int whole = 0; whole < facts->wholes; whole++)
         if (sc_whole_at(facts, whole)->used && sc_gradient_is_wrong(facts, o->step, whole)) o->whole = whole;
+    if (sc_is_bypassed(o)) {
+        const sc_gradient *worst = &o->at->gradients[o->whole = sc_worst_in_blocks(facts)];
+        if (o->at->wrong_gradients == 1 && is_only_scaled(worst)) o->multiple = 1 + worst->factor;
+    }
     /* Shards that are clipped by different factors add up to a sketch that is no multiple of the right one.
      */
-    bool clipped = o->step > 2 && o->at->clip_acts && 4 * o->at->wrong_gradients > facts->wholes;
+    bool clipped =
+        o->step > 2 && !sc_is_bypassed(o) && o->at->clip_acts && 4 * o->at->wrong_gradients > facts->wholes;
     if (o->site >= 0)
         found(o, SC_FROM_FORWARD, SC_PHASE_FORWARD);
     else if (o->at->loss.wrong)
@@ -181,11 +205,10 @@ static void search_sketches(sc_origin *o) {
         found(o, clipped ? SC_FROM_CLIP : SC_FROM_GRADIENT, clipped ? SC_PHASE_NORM : SC_PHASE_GRAD);
 }
 
-const sc_origin *sc_find_origin(const sc_facts *facts) {
-    int step = SC_MAX(facts->compared_steps, 1);
+const sc_origin *sc_find_origin(const sc_facts *facts, int step) {
     sc_origin *o = SC_NEW(facts->arena, sc_origin, 1);
     *o = (sc_origin){facts, step, &facts->at[step], .site = -1, .whole = -1};
-    if (o->at->loss.equal) o->clipping = sc_clipping_of(facts, step);
+    if (o->at->loss.equal && !sc_is_bypassed(o)) o->clipping = sc_clipping_of(facts, step);
     if (o->clipping.pattern) {
         found(o, SC_FROM_CLIP, SC_PHASE_NORM);
         o->forward_right = true;
@@ -196,6 +219,26 @@ const sc_origin *sc_find_origin(const sc_facts *facts) {
         search_activations(o, facts->inference ? facts->inference : sc_compare_activations(facts, step));
     }
     return o;
+}
+
+static bool lies_in_a_wrong_block(const sc_origin *o) {
+    const sc_site *site = o->site >= 0 ? &o->sites.items[o->site] : NULL;
+    const sc_module *block = site ? sc_enclosing_block(site->record, site->module) : NULL;
+    SC_EACH (const sc_whole, whole, &o->facts->reference->wholes) {
+        const sc_module *holder = sc_block_holding(whole->first);
+        bool here = site ? block && holder && sc_equal(block->name, holder->name) : whole->index == o->whole;
+        if (here) return sc_block_is_wrong(o->facts, whole->index);
+    }
+    return false;
+}
+
+const sc_origin *sc_sharpest_origin(const sc_origin *o) {
+    const sc_facts *facts = o->facts;
+    int wrong = sc_wrong_blocks(facts);
+    if (sc_is_bypassed(o) || !wrong || 2 * wrong > facts->blocks.count ||
+        (!o->by_sketches && lies_in_a_wrong_block(o)))
+        return o;
+    return sc_find_origin(facts, facts->blocks.step);
 }
 
 sc_scope sc_origin_scope(sc_arena *arena, const sc_origin *o) {

@@ -49,8 +49,11 @@ typedef struct sc_origin {
     sc_clipping clipping;
 } sc_origin;
 
-/* For the step at which the runs part. */
-const sc_origin *sc_find_origin(const sc_facts *facts);
+/* For a step at which the runs differ. */
+const sc_origin *sc_find_origin(const sc_facts *facts, int step);
+/* In a deep model a small fault passes its limits only some blocks later, if at all. Where the bypassed step
+ * shows it in a few other blocks, this gives that step's origin; else the one that it was given. */
+const sc_origin *sc_sharpest_origin(const sc_origin *origin);
 /* Where the fault may have come in, for sc_decide(). Its texts go into `arena`. */
 sc_scope sc_origin_scope(sc_arena *arena, const sc_origin *origin);
 /* Whether the mismatch is small enough to be the noise of kernels that only the test uses, and a twin of the
@@ -65,6 +68,9 @@ int sc_first_wrong_gradient(const sc_origin *origin);
 /* The gradient that the loss gives the model; the number of sites if none was compared. */
 size_t sc_first_backward_site(const sc_origin *origin);
 
+static inline bool sc_is_bypassed(const sc_origin *origin) {
+    return origin->step == origin->facts->blocks.step;
+}
 static inline bool sc_is_forward(const sc_origin *origin, size_t site) {
     return site < origin->sites.count && !origin->sites.items[site].backward;
 }

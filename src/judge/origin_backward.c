@@ -1,4 +1,5 @@
 /* From the first wrong weight gradient back to the activation gradient where the fault came in. */
+#include "judge/blocks.h"
 #include "judge/origin.h"
 
 static const double LEAST_FACTOR = 1e-3; /* a smaller one is the rounding of a token count */
@@ -20,10 +21,11 @@ static int gradient_site(const sc_origin *o, int whole) {
 
 /* The one that backward reaches first. A tied weight is complete only at its last use. */
 int sc_first_wrong_gradient(const sc_origin *o) {
-    int first = -1;
+    int first = -1, worst = sc_is_bypassed(o) ? sc_worst_in_blocks(o->facts) : -1;
     size_t earliest = 0;
     for (int whole = o->facts->wholes; whole-- > 0;) {
         if (!sc_whole_at(o->facts, whole)->used || !sc_gradient_is_wrong(o->facts, o->step, whole)) continue;
+        if (worst >= 0 && o->facts->blocks.of[whole].first != o->facts->blocks.of[worst].first) continue;
         size_t site = (size_t)gradient_site(o, whole);
         if (first >= 0 && site >= earliest) continue;
         first = whole;

@@ -10,13 +10,17 @@ static double error_limit(const sc_facts *facts, int step, int whole) {
 
 /* How far from 1 a factor on this gradient alone must be to be found. */
 static double factor_limit(const sc_facts *facts, int step, int whole) {
-    return error_limit(facts, step, whole);
+    double own = facts->at[step].gradients[whole].factor_limit;
+    return fmin(error_limit(facts, step, whole), own > 0 ? sc_with_drift(facts, step, own) : INFINITY);
 }
 
 static double tightest(const sc_facts *facts, int whole, double (*limit)(const sc_facts *, int, int)) {
     double least = INFINITY;
     for (int step = 1; step <= facts->compared_steps; step++) least = fmin(least, limit(facts, step, whole));
-    return least;
+    int bypassed = facts->blocks.step;
+    return bypassed && facts->at[bypassed].gradients[whole].testable
+               ? fmin(least, limit(facts, bypassed, whole))
+               : least;
 }
 
 sc_resolution sc_resolution_among(sc_arena *scratch, const sc_reading *readings, size_t count) {

@@ -116,8 +116,12 @@ static sc_status write_event(void *context, sc_error *err) {
     const char *event = sc_json_string(sc_json_get(fields, "event"), "");
     if (sc_equal(event, "cleared")) SC_TRY(sc_sketcher_flush(&call->recorder->sketcher, err));
     const sc_text *line = sc_writer_begin(call->recorder->writer, event, fields);
-    return sc_equal(event, "module") ? end_and_keep(call->recorder, line, err)
-                                     : sc_writer_end(call->recorder->writer, err);
+    sc_dtype compute;
+    if (sc_dtype_parse(sc_json_string(sc_json_get(fields, "compute"), NULL), &compute))
+        call->recorder->narrow |= sc_coarser(compute, SC_F32) != SC_F32;
+    return sc_equal(event, "module") || sc_equal(event, "keeps_shape")
+               ? end_and_keep(call->recorder, line, err)
+               : sc_writer_end(call->recorder->writer, err);
 }
 
 sc_status sc_recorder_event(sc_recorder *recorder, const char *fields, sc_error *err) {
@@ -197,6 +201,7 @@ static sc_status write_step(void *context, sc_error *err) {
     SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
     sc_json_put_number(sc_writer_begin(recorder->writer, "step", NULL), "loss_factor", recorder->loss_factor);
     SC_TRY(sc_writer_end(recorder->writer, err));
+    SC_TRY(sc_plan_bypassed_step(recorder, err));
     recorder->loss_factor = 1;
     recorder->batches = 0;
     return sc_writer_next_step(recorder->writer, err);

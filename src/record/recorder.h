@@ -6,6 +6,7 @@
  *   as modules appear     event(module), parameter, then place; start each parameter, record its `weight`
  *   each step             tensor(weight) from step 2 on; passes; the loss times loss_factor; tensor(grad);
  *                         stand_in; the optimizer's step; end_step
+ *   the bypassed step     the same, if last_step says so: event(bypassed) for each module that it bypasses
  *   after the last step   tensor(weight) as the next forward would read it, then close
  */
 #ifndef SC_RECORD_RECORDER_H
@@ -84,6 +85,12 @@ SC_API sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype comput
 SC_API bool sc_recorder_sketches(const sc_recorder *recorder, int module);
 /* Whether sc_recorder_start() is sure to leave this parameter as it is. */
 SC_API bool sc_recorder_keeps_start(const sc_recorder *recorder, int parameter);
+
+/* Whether this module's output is to give way to its input at this step. It must have been declared with a
+ * `keeps_shape` event. */
+SC_API bool sc_recorder_bypasses(const sc_recorder *recorder, int module);
+/* The plan's steps; one more once they are over, if the bypassed step follows. */
+SC_API int sc_recorder_last_step(const sc_recorder *recorder);
 
 SC_API sc_status sc_recorder_end_step(sc_recorder *recorder, sc_error *err);
 /* Writes the closing mark. What was recorded since the last end_step counts only as `weight`, or as

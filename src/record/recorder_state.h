@@ -37,6 +37,9 @@ struct sc_recorder {
     double loss_factor;
     int batches; /* in this step */
     uint64_t nudges;
+    bool narrow;                         /* some pass computed in 16 bits or fewer */
+    bool takes_bypassed_step, *bypassed; /* by module, of those known when the blocks were chosen */
+    size_t known_modules;
     bool sketching, chose_trace;
     sc_sketcher sketcher;
     sc_table focus, heads;  /* by module name; the latter to whether its heads are still to be written */
@@ -69,6 +72,9 @@ sc_status sc_recorder_run_changing(sc_status (*work)(void *, sc_error *), sc_rec
 sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err);
 /* The name under which other tools show a tensor. */
 const char *sc_recorder_label(sc_recorder *recorder, const sc_json *fields);
+
+/* At the end of each step: after the last ordinary one, decides whether the bypassed step follows. */
+sc_status sc_plan_bypassed_step(sc_recorder *recorder, sc_error *err);
 
 /* A test or a twin keeps sketches if its reference did. A reference chooses once its parameters are known. */
 sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err);

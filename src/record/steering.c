@@ -127,9 +127,9 @@ double sc_recorder_loss_factor(sc_recorder *recorder, sc_dtype compute, bool los
     int step = sc_writer_step(recorder->writer);
     if (!plan->steer) return 1;
     double idle = compute != SC_F16 ? SC_IDLE_LOSS : loss_scaled ? SC_IDLE_LOSS_SCALED : SC_IDLE_LOSS_FP16;
-    recorder->loss_factor = step < plan->steps ? idle : 1;
+    recorder->loss_factor = step != plan->steps ? idle : 1;
     const sc_trace *reference = recorder->reference;
-    if (reference && step <= reference->steps && sc_trace_compute(reference) == compute)
+    if (reference && step <= sc_steps_taken(reference) && sc_trace_compute(reference) == compute)
         recorder->loss_factor = sc_trace_step(reference, 0, step)->loss_factor;
     if (plan->twin) recorder->loss_factor *= odd_factors[(size_t)(plan->twin - 1) % SC_COUNT(odd_factors)];
     return recorder->loss_factor;

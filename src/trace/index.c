@@ -223,14 +223,42 @@ static const char *on_module(const reader *r) {
     sc_record *record = r->record;
     int id = id_below(field(r, "id"), record->modules.count + 1);
     if (id < 0) return "module ids must count up from 0";
-    sc_module module = {id,
-                        id_below(field(r, "parent"), (size_t)id),
-                        text(r, "name"),
-                        text(r, "class"),
-                        read_ids(r, "parameters"),
-                        field(r, "settings")};
-    if ((size_t)id == record->modules.count) SC_PUSH(r->arena, &record->modules, module);
-    record->modules.items[id] = module;
+    if ((size_t)id == record->modules.count) SC_PUSH(r->arena, &record->modules, (sc_module){id});
+    sc_module *module = &record->modules.items[id];
+    module->parent = id_below(field(r, "parent"), (size_t)id);
+    module->name = text(r, "name");
+    module->class_name = text(r, "class");
+    module->parameters = read_ids(r, "parameters");
+    module->settings = field(r, "settings");
+    return NULL;
+}
+
+static const char *on_keeps_shape(const reader *r) {
+    int id = id_below(field(r, "module"), r->record->modules.count);
+    if (id < 0) return "unknown `module`";
+    r->record->modules.items[id].keeps_shape = true;
+    r->record->modules.items[id].comes_first = flag(r, "first");
+    return NULL;
+}
+
+static const char *on_bypassed(const reader *r) {
+    int id = id_below(field(r, "module"), r->record->modules.count);
+    if (id < 0) return "unknown `module`";
+    r->record->modules.items[id].bypass = (sc_bypass){SC_MAX(id_below(field(r, "streams"), INT32_MAX), 1),
+                                                      !field(r, "direct") ? SC_FIRST_STREAM
+                                                      : flag(r, "direct") ? SC_DIRECT_STREAM
+                                                                          : SC_CHANGED_STREAM};
+    r->trace->bypassed_step = r->step_number;
+    return NULL;
+}
+
+static const char *on_bypass_follows(const reader *r) {
+    r->trace->bypass_follows = r->step_number;
+    return NULL;
+}
+
+static const char *on_no_bypass(const reader *r) {
+    r->trace->no_bypass = text(r, "text");
     return NULL;
 }
 
@@ -343,12 +371,28 @@ static const char *on_unsure(const reader *r) {
 static const struct {
     const char *event;
     const char *(*apply)(const reader *r);
-} events[] = {{"tensor", on_tensor},   {"parameter", on_parameter}, {"placed", on_placed},
-              {"module", on_module},   {"pass", on_pass},           {"random", on_random},
-              {"cleared", on_cleared}, {"optimizer", on_optimizer}, {"clip", on_clip},
-              {"step", on_step},       {"program", on_program},     {"note", on_note},
-              {"unsure", on_unsure},   {"sketching", on_sketching}, {"lead_in", on_lead_in},
-              {"start", on_start},     {"replayed", on_replayed},   {"clip_values", on_clip_values}};
+} events[] = {{"tensor", on_tensor},
+              {"parameter", on_parameter},
+              {"placed", on_placed},
+              {"module", on_module},
+              {"pass", on_pass},
+              {"random", on_random},
+              {"cleared", on_cleared},
+              {"optimizer", on_optimizer},
+              {"clip", on_clip},
+              {"step", on_step},
+              {"program", on_program},
+              {"note", on_note},
+              {"unsure", on_unsure},
+              {"sketching", on_sketching},
+              {"lead_in", on_lead_in},
+              {"start", on_start},
+              {"replayed", on_replayed},
+              {"clip_values", on_clip_values},
+              {"keeps_shape", on_keeps_shape},
+              {"bypassed", on_bypassed},
+              {"bypass_follows", on_bypass_follows},
+              {"no_bypass", on_no_bypass}};
 
 bool sc_index_keeps(const sc_json *line) {
     SC_JSON_EACH (value, line)

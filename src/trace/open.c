@@ -246,6 +246,8 @@ static sc_status open_share(void *context, size_t index, sc_error *err) {
 static void merge_share(sc_arena *arena, sc_trace *trace, const sc_trace *part) {
     trace->steps = SC_MIN(trace->steps, part->steps);
     trace->bytes += part->bytes;
+    trace->bypassed_step = SC_MAX(trace->bypassed_step, part->bypassed_step);
+    trace->bypass_follows = SC_MAX(trace->bypass_follows, part->bypass_follows);
     trace->lead_in = SC_MAX(trace->lead_in, part->lead_in);
     trace->focus_step = SC_MAX(trace->focus_step, part->focus_step);
     trace->against = SC_MAX(trace->against, part->against);
@@ -287,5 +289,10 @@ sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_
     SC_TRY(open_rank(arena, trace, &first, err));
     trace->ranks = SC_NEW(arena, sc_record, trace->world);
     trace->ranks[0] = first;
-    return open_other_ranks(arena, trace, err);
+    SC_TRY(open_other_ranks(arena, trace, err));
+    bool finished = trace->bypass_follows && trace->steps == trace->bypass_follows + 1;
+    if (!finished || trace->bypassed_step != trace->steps) trace->bypassed_step = 0;
+    trace->steps -= finished;
+    trace->ended_before_bypass = trace->bypass_follows && !finished;
+    return SC_OK;
 }

@@ -7,6 +7,7 @@
 
 enum { SC_PLAN_VERSION = 1 };
 #define SC_SKETCH_AND_WEIGHTS "sketch+weights"
+#define SC_NO_BYPASS_GIVEN "`--no-bypass` was given"
 #define SC_PLAN_VARIABLE "SHARDCHECK_PLAN"
 
 typedef struct {
@@ -23,10 +24,11 @@ typedef struct {
     const char *reference;  /* the reference's trace, for a test or a twin */
     const char *pins;       /* a file of pins, for a pinned rerun */
     bool dropout_off;
-    const char *scratch; /* where a steered program's own writes go instead */
-    const char *trace;   /* for a reference: as `--trace`; NULL is "full". Others follow it. */
-    const char *focus;   /* with sketches: the modules whose weights are kept in full, a line each */
-    int64_t focus_step;  /* and the step at which their activations are */
+    const char *no_bypass; /* why the bypassed step is left out; NULL takes it where it helps */
+    const char *scratch;   /* where a steered program's own writes go instead */
+    const char *trace;     /* for a reference: as `--trace`; NULL is "full". Others follow it. */
+    const char *focus;     /* with sketches: the modules whose weights are kept in full, a line each */
+    int64_t focus_step;    /* and the step at which their activations are */
 } sc_plan;
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err);

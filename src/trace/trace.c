@@ -42,6 +42,13 @@ bool sc_trace_rank_closed(const char *folder, int rank) {
     return last && sc_starts_with(last + 1, "{\"event\": \"close\"");
 }
 
+bool sc_trace_began_bypass(sc_arena *arena, const char *folder) {
+    static const char event[] = "{\"event\": \"bypass_follows\"";
+    sc_bytes index;
+    return sc_file_map(arena, sc_trace_index_path(arena, folder, 0), &index, NULL) == SC_OK &&
+           memmem(index.data, index.size, event, sizeof event - 1);
+}
+
 const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step) {
     const sc_record *record = &trace->ranks[rank];
     return step >= 1 && (size_t)step <= record->steps.count ? &record->steps.items[step - 1] : NULL;

@@ -7,7 +7,8 @@
 #include "tensor/tensor.h"
 #include "trace/doubts.h"
 
-enum { SC_TRACE_FORMAT = 2, SC_MAX_RANKS = 1 << 16, SC_MAX_STEPS = 1000, SC_MAX_INDEX_LINE = 16 << 20 };
+enum { SC_TRACE_FORMAT = 3, SC_FORMAT_WITH_BYPASS = 3 };
+enum { SC_MAX_RANKS = 1 << 16, SC_MAX_STEPS = 1000, SC_MAX_INDEX_LINE = 16 << 20 };
 
 #define SC_TRACE_DAMAGED "the trace is damaged: record it again, or copy it again"
 
@@ -52,11 +53,19 @@ typedef struct {
 } sc_entry;
 typedef SC_VEC(const sc_entry *) sc_entries;
 
+/* How a block was joined to the others in the bypassed step. */
+typedef struct {
+    int streams; /* the tensors that it hands on; 0 if it was not bypassed */
+    enum { SC_FIRST_STREAM, SC_DIRECT_STREAM, SC_CHANGED_STREAM } source; /* since the block before it */
+} sc_bypass;
+
 typedef struct {
     int id, parent;
     const char *name, *class_name;
     sc_ids parameters;
     const sc_json *settings;
+    bool keeps_shape, comes_first; /* its output could be its input; and no activation comes before it */
+    sc_bypass bypass;
 } sc_module;
 
 typedef struct {
@@ -110,15 +119,19 @@ typedef struct {
     SC_VEC(sc_module) modules;
     SC_VEC(sc_parameter) parameters;
     SC_VEC(sc_pass) passes;
-    SC_VEC(sc_step) steps; /* items[s - 1] is step s; one more than the trace's steps, for the last weights */
+    SC_VEC(sc_step) steps; /* items[s - 1] is step s; one more than were taken, for the last weights */
 } sc_record;
 
 typedef struct {
     const char *folder, *run, *framework, *device;
     int world;
-    int steps;       /* optimizer steps that every rank finished; 0 for a program that only infers */
-    int64_t lead_in; /* optimizer steps that ran before them, unrecorded */
-    bool moved;      /* and changed some weights */
+    int steps; /* ordinary optimizer steps that every rank finished; 0 for a program that only infers */
+    int bypassed_step;  /* one more, in which each repeated block ran alone; or 0 */
+    int bypass_follows; /* the step after which that one was due, or 0 */
+    bool ended_before_bypass;
+    const char *no_bypass; /* why the plan left it out, or NULL */
+    int64_t lead_in;       /* optimizer steps that ran before them, unrecorded */
+    bool moved;            /* and changed some weights */
     bool steer, stir, pinned, dropout_off;
     int64_t twin;
     bool of_test; /* a twin of the test */
@@ -148,7 +161,10 @@ char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step
 uint64_t sc_trace_hash(const sc_tensor *tensor, bool mapped);
 /* Whether a rank's index ends with its closing mark; it is not checked any further. */
 bool sc_trace_rank_closed(const char *folder, int rank);
+/* Whether rank 0 of a trace, whole or not, finished its ordinary steps and went on to the bypassed one. */
+bool sc_trace_began_bypass(sc_arena *arena, const char *folder);
 
+static inline int sc_steps_taken(const sc_trace *trace) { return SC_MAX(trace->steps, trace->bypassed_step); }
 /* NULL past the last step. */
 const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step);
 /* Whether a tensor belongs to the work of its step: not to an evaluation, a warm-up or a skipped attempt. */

@@ -8,10 +8,13 @@ import pytest
 
 from tests.support.harness.run import SHARDCHECK
 
+EVIDENCE = dict.fromkeys(("format1", "format2"), "4 gradients and their updates over 2 steps")
+EVIDENCE["format3"] = "each of 2 ran alone in one more step"
+
 
 @pytest.mark.parametrize("sample", sorted(Path(__file__).parent.glob("format*")), ids=lambda path: path.name)
 def test_a_stored_pair_is_still_judged_whole(sample):
     command = [SHARDCHECK, "compare", "--json", sample / "ref", sample / "test", "--twin", sample / "twin1"]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (report["verdict"], report["coverage"]) == ("rounding", {"parameters": 1, "unmatched": []})
-    assert "4 gradients and their updates over 2 steps" in str(report["facts"])
+    assert EVIDENCE[sample.name] in str(report["facts"])

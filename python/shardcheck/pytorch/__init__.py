@@ -12,7 +12,7 @@ from ..inject import peers
 from ..recorder import exits
 from ..recorder.plan import Plan
 from . import adapters, patches
-from .intervene import lead_in, loss_factor, padding, pins, routing, stand_ins, start, twin
+from .intervene import bypass, lead_in, loss_factor, padding, pins, routing, stand_ins, start, twin
 from .model.masters import Masters
 from .model.structure import Structure
 from .observe.activations import Activations
@@ -66,7 +66,7 @@ def _build(plan: Plan) -> None:
         interventions += [lead_in.LeadIn(context, steps)]
     if plan.steer:
         interventions += [start.StartingWeights(context), loss_factor.LossFactor(context)]
-        interventions += [stand_ins.StandIns(context), routing.Routing(context)]
+        interventions += [stand_ins.StandIns(context), routing.Routing(context), bypass.Bypass(context)]
     if plan.pins:
         interventions += [pins.PinnedSettings(context), padding.PaddedLogits(context)]
     if plan.twin:

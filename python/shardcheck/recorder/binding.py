@@ -33,6 +33,8 @@ RECORDER: Signatures = {
     "device_stand_in": (c_int, c_int, c_int64, _TENSOR, _LOCATION, _FLAG, _ERROR),
     "device_nudge": (c_int, c_int, _TENSOR, _LOCATION, _FLAG, _ERROR),
     "sketches": (c_bool, c_int),
+    "bypasses": (c_bool, c_int),
+    "last_step": (c_int,),
     "keeps_start": (c_bool, c_int),
     "loss_factor": (c_double, c_int, c_bool),
     "nudge": (None, _TENSOR, c_int),

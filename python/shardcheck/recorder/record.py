@@ -36,7 +36,7 @@ class Record:
         self.is_open = False
         self.is_over = False  # this process will record nothing more
         self.when_over: Callable[[], None] = lambda: None
-        self.step = 1
+        self.step, self._last_step = 1, plan.steps
         self.stepped = False  # an optimizer has run, so the next pass or backward ends the step
         self._said: set[str] = set()
         self._sketched: dict[int, bool] = {}  # by module, for this step
@@ -49,7 +49,7 @@ class Record:
     @property
     def closing(self) -> bool:
         """The steps are over, and only the last weights are still to be read."""
-        return self.step > self.plan.steps
+        return self.step > self._last_step
 
     def event(self, event: str, fields: Fields) -> None:
         self.call("event", encode({"event": event, **fields}))
@@ -74,6 +74,9 @@ class Record:
             self._sketched[module] = self.call("sketches", module)
         return self._sketched[module]
 
+    def bypasses(self, module: int) -> bool:
+        return self.is_open and self.step > self.plan.steps and bool(self.call("bypasses", module))
+
     def pinned(self, what: str, identifier: int = 0, among: Container[str] | None = None) -> Fields:
         """The reference's settings that a pinned rerun must use, or just those with a name `among` these."""
         text = self.call("pinned", what.encode(), identifier) if self.plan.pins else None
@@ -81,7 +84,7 @@ class Record:
 
     def end_step(self) -> None:
         self.call("end_step")
-        self.step += 1
+        self.step, self._last_step = self.step + 1, self.call("last_step")
         self.stepped = False
         self._sketched.clear()
 

@@ -49,7 +49,7 @@ bool sc_run_checks(sc_facts *facts, sc_verdict *verdict) {
     if (first && !first->tensor) {
         /* The search is costly, and finds only knock-on where the cause is known. */
         if (!sc_earliest(all, SC_PROVES_BUG) && !sc_earliest(all, SC_JOBS_DIFFER))
-            facts->origin = sc_find_origin(facts);
+            facts->origin = sc_find_origin(facts, (int)first->step);
         run_new(facts, found, verdict);
         sc_earliest(all, SC_MISMATCH)->scope =
             facts->origin ? sc_origin_scope(&verdict->arena, facts->origin) : (sc_scope){0};

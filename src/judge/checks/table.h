@@ -21,6 +21,7 @@ SC_CHECK(buffers, SC_ALWAYS)
 /* Do they agree? */
 SC_CHECK(loss, SC_IN_TRAINING)
 SC_CHECK(gradients, SC_IN_TRAINING)
+SC_CHECK(blocks, SC_ON_AGREEMENT)
 SC_CHECK(faint_parts, SC_IN_TRAINING)
 SC_CHECK(updates, SC_IN_TRAINING)
 SC_CHECK(token_losses, SC_IN_TRAINING)

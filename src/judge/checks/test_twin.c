@@ -12,9 +12,11 @@ typedef struct {
 
 static widening widening_of(const sc_facts *facts, int whole) {
     widening found = {whole, .before = INFINITY, .after = INFINITY};
-    for (int step = 1; step <= facts->compared_steps; step++) {
+    for (int step = 1;
+         step <= (facts->blocks.step && !facts->parted ? facts->blocks.step : facts->compared_steps);
+         step++) {
         const sc_gradient *g = &facts->at[step].gradients[whole];
-        if (g->vanishes) continue;
+        if (g->vanishes || (step == facts->blocks.step && !g->testable)) continue;
         found.needed |= g->error > sc_with_drift(facts, step, g->unwidened_limit);
         found.before = fmin(found.before, g->unwidened_limit / g->size);
         if (g->limit / g->size < found.after) found.step = step;

@@ -65,6 +65,7 @@ void sc_model_forward(sc_rank *rank) {
         branch_forward(rank, &layer->attention, layer->mlp.norm.input);
         branch_forward(rank, &layer->mlp, output);
         sc_watch_output(rank, layer->part, output);
+        if (sc_watch_bypasses(rank, layer->part)) sc_mat_copy(output, layer->attention.norm.input);
     }
     rank->layer = SC_NO_LAYER;
     sc_norm_forward(rank, &model->final_norm);
@@ -85,9 +86,14 @@ void sc_model_backward(sc_rank *rank) {
     for (rank->layer = rank->config->layers - 1; rank->layer >= 0; rank->layer--) {
         const sc_layer *layer = &model->layers[rank->layer];
         sc_watch_output_grad(rank, layer->part, grad);
+        bool bypassed = sc_watch_bypasses(rank, layer->part);
+        if (bypassed) sc_mat_copy(rank->scratch.kept_grad, grad);
         branch_backward(rank, &layer->mlp);
         branch_backward(rank, &layer->attention);
-        sc_watch_input_grad(rank, layer->part, grad);
+        if (bypassed)
+            sc_mat_copy(grad, rank->scratch.kept_grad);
+        else
+            sc_watch_input_grad(rank, layer->part, grad);
     }
     rank->layer = SC_NO_LAYER;
     sc_watch_input_grad(rank, model->decoder, grad);

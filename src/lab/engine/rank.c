@@ -229,6 +229,7 @@ static void place_activations(sc_rank *rank, dealer *d) {
     sc_scratch *scratch = &rank->scratch;
     scratch->tokens = deal(d, tokens, width);
     scratch->stream_grad = deal(d, own, width);
+    scratch->kept_grad = deal(d, own, width);
     scratch->norm_grad = deal(d, own, width);
     scratch->norm_terms = deal(d, own, width);
     scratch->core_input_grad = deal(d, tokens, 3 * heads_width);

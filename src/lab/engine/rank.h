@@ -72,7 +72,7 @@ typedef struct {
 } sc_model;
 
 typedef struct {
-    sc_mat tokens, stream_grad, norm_grad, norm_terms; /* (T,H), then three of (R,H) */
+    sc_mat tokens, stream_grad, kept_grad, norm_grad, norm_terms; /* (T,H), then four of (R,H) */
     sc_mat core_input_grad, core_output_grad, scores;
     sc_mat subtotals, pieces;
 } sc_scratch;

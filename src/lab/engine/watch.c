@@ -203,6 +203,10 @@ static void begin_record(sc_rank *rank) {
         send_event(watch);
     }
     SC_EACH (sc_part *, part, &rank->parts) declare_part(watch, *part);
+    for (int64_t layer = 0; layer < rank->config->layers; layer++) {
+        say(watch, "{\"event\":\"keeps_shape\",\"module\":%d}", rank->model.layers[layer].part->id);
+        send_event(watch);
+    }
     SC_EACH (sc_weight *, weight, &rank->weights) declare_weight(rank, *weight);
     if (watch->plan->steer) (void)ATTEMPT(watch, sc_recorder_place(watch->recorder, &watch->error));
     SC_EACH (sc_weight *, weight, &rank->weights) start_weight(rank, *weight);
@@ -309,6 +313,15 @@ void sc_watch_output(sc_rank *rank, const sc_part *part, sc_mat output) {
     record_activation(rank, part, "forward", "out", output);
 }
 
+bool sc_watch_bypasses(sc_rank *rank, const sc_part *part) {
+    if (!recording(rank) || !sc_recorder_bypasses(rank->watch->recorder, part->id)) return false;
+    if (rank->in_backward) return true;
+    say(rank->watch, "{\"event\":\"bypassed\",\"module\":%d,\"streams\":1%s}", part->id,
+        rank->layer ? ",\"direct\":true" : "");
+    send_event(rank->watch);
+    return true;
+}
+
 void sc_watch_output_grad(sc_rank *rank, const sc_part *part, sc_mat grad) {
     record_activation(rank, part, "backward", "out", grad);
 }
@@ -410,5 +423,5 @@ void sc_watch_step(sc_rank *rank) {
     }
     if (!ATTEMPT(watch, sc_recorder_end_step(watch->recorder, &watch->error))) return;
     record_weights(rank);
-    if (++watch->steps >= watch->plan->steps) sc_watch_end(rank);
+    if (++watch->steps >= sc_recorder_last_step(watch->recorder)) sc_watch_end(rank);
 }

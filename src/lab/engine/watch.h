@@ -26,6 +26,8 @@ void sc_watch_call(sc_rank *rank, sc_part *part);
 void sc_watch_random(sc_rank *rank, const sc_part *part);
 /* A twin moves the first output of each pass. */
 void sc_watch_output(sc_rank *rank, const sc_part *part, sc_mat output);
+/* Whether the stream, or its gradient, is to go on as it came into this layer. */
+bool sc_watch_bypasses(sc_rank *rank, const sc_part *part);
 void sc_watch_output_grad(sc_rank *rank, const sc_part *part, sc_mat grad);
 void sc_watch_input_grad(sc_rank *rank, const sc_part *part, sc_mat grad);
 /* Returns what to multiply the loss by. */

@@ -140,8 +140,36 @@ static void activations_and_twins(void **state) {
     expect(cases, SC_COUNT(cases));
 }
 
+/* A large matrix with noise of 1% and a limit of 4%, but for what is given. */
+static sc_block_limits alone(sc_block_evidence seen) {
+    seen.noise = 0.01;
+    seen.limit = 0.04;
+    if (!seen.values) seen.values = 1000000;
+    return sc_block_limits_for(BF16, &seen);
+}
+#define ALONE(...) alone((sc_block_evidence){__VA_ARGS__})
+
+static void blocks(void **state) {
+    (void)state;
+    const worked cases[] = {
+        {"three siblings say nothing", ALONE(.siblings = 3).error, 0.04},
+        {"four quiet ones", ALONE(.siblings = 4, .siblings_ratio = 0.5).error, 0.025},
+        {"four that differ", ALONE(.siblings = 4, .siblings_ratio = 1).error, 0.03},
+        {"wrong ones excuse nothing", ALONE(.siblings = 4, .siblings_ratio = 9).error, 0.04},
+        {"a vector", ALONE(.siblings = 4, .is_vector = true).error, 0.04},
+        {"a lucky twin", ALONE(.siblings = 4, .siblings_noise = 0.02).error, 0.05},
+        {"a matrix's factor", ALONE(0).factor, hypot(2.3 * U16, 0.005)},
+        {"a vector's", ALONE(.is_vector = true).factor, hypot(2.3 * U16, 0.01)},
+        {"noise along the gradient", ALONE(.along_share = 0.3).factor, hypot(2.3 * U16, 0.012)},
+        {"4 values", ALONE(.values = 4).factor, hypot(2.3 * U16, 0.02)},
+        {"its twin's factor", ALONE(.twin_factor = 0.01).factor, hypot(2.3 * U16, 0.03)},
+        {"its siblings'", ALONE(.siblings_factor = 0.01).factor, hypot(2.3 * U16, 0.06)}};
+    expect(cases, SC_COUNT(cases));
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(gradients), cmocka_unit_test(factors_and_losses),
-                                       cmocka_unit_test(updates), cmocka_unit_test(activations_and_twins)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(gradients), cmocka_unit_test(blocks),
+                                       cmocka_unit_test(factors_and_losses), cmocka_unit_test(updates),
+                                       cmocka_unit_test(activations_and_twins)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

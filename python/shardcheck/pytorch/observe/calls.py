@@ -13,7 +13,7 @@ from ..model import naming
 from ..model.structure import Node
 from ..tensors import first_floating, has_values, overwrite, same, sample, walk
 from .activations import Activations
-from .context import Call, Component, Context, Frame, Pass, guarded, stack
+from .context import Call, Component, Context, Frame, Pass, Rewiring, guarded, stack
 from .passes import Passes
 from .randomness import Randomness
 from .steps import Steps
@@ -72,6 +72,8 @@ class Calls(Component):
         if _cannot_look() or not (frames or (self._is_model(module, args) and self.steps.open())):
             return original(module, *args, **kwargs)
         frame = self._enter(module, args, kwargs) or Frame(None, None)
+        if rewiring := self._rewiring(frame, args, kwargs):
+            args, kwargs = rewiring.args, rewiring.kwargs
         frames.append(frame)
         try:
             if self._is_compiled(module):
@@ -81,7 +83,14 @@ class Calls(Component):
             left = self._leave(frame, result)
         finally:
             frames.pop()
-        return result if left is None else left
+        result = result if left is None else left
+        finished = rewiring.finish(result) if rewiring else None
+        return result if finished is None else finished
+
+    def _rewiring(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rewiring | None:
+        if frame.input is None or not (frame.node and frame.node.children):
+            return None
+        return next(filter(None, (one.rewire(frame, args, kwargs) for one in self.interventions)), None)
 
     @guarded
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
@@ -146,6 +155,7 @@ class Calls(Component):
                 self.activations.output(frame, call, output, result)
         if node and owner and not frame.again and (owner.training or self.record.closing):
             self.weights.read(node.parameters.values(), may_wait=True)
+            owner.has_activation |= node.has_parameters
         if frame.begins_pass and owner:
             self.passes.end(owner, result)
         return result

@@ -33,6 +33,7 @@ class Pass:
     compute: torch.dtype
     detailed: bool = False  # its inner modules are recorded
     fresh: bool = False  # it starts from a batch: none of its arguments needs a gradient
+    has_activation: bool = False  # some module with parameters has returned
     event: Fields = field(default_factory=dict)
 
 
@@ -76,6 +77,15 @@ class _Stack(threading.local):
 
 
 stack = _Stack()
+
+
+@dataclass
+class Rewiring:
+    """Other arguments for a call, and what to make of its result: None leaves that as it is."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    finish: Callable[[Any], Any]
 
 
 @dataclass
@@ -136,6 +146,7 @@ class Progress:
     compute: torch.dtype = torch.float64  # the coarsest type of any training pass
     loss_scale: float | None = None  # the program's own, at the last backward
     loss_factor: float = 1.0  # ours
+    overflowed_at: int = 0  # the last step that had to be tried again
     gathers_late: bool = False  # updated weights arrive only during the next forward
     calls: dict[Node, list[Call]] = field(default_factory=dict)  # this step's, for recomputation
     accumulation: Accumulation = field(default_factory=Accumulation)
@@ -187,6 +198,10 @@ class Intervention(Component):
 
     def start_late(self, parameters: list[Parameter]) -> None:
         """These, if any, came to light only at an optimizer's step."""
+
+    def rewire(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rewiring | None:
+        """A module with children is about to get a floating input. The result is recorded before `finish` sees it."""
+        return None
 
     def wants_outputs(self, current: Pass) -> bool:
         """Whether `output` is also wanted for the calls of this pass that are not recorded."""

@@ -73,6 +73,8 @@ class Gradients(Component):
         if skipped or self._vanished(norms):
             overflow = skipped or not all(bool(norm.isfinite()) for norm in norms.values())
             self.record.event("cleared", {"overflow": overflow or None, "before": progress.passes_before_backward})
+            if overflow:
+                progress.overflowed_at = self.record.step
             self.by_hand.forget()
             progress.accumulation = Accumulation()
 

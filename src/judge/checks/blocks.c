@@ -1,0 +1,13 @@
+/* With each repeated block run alone, and so far less noise, is every gradient still the reference's? */
+#include "judge/checks/check.h"
+
+sc_outcome sc_check_blocks(const sc_facts *facts, sc_findings *out) {
+    if (facts->blocks.why_not)
+        SC_NOTE_THAT(out, "the blocks were not tested one by one, so small faults can pass: %s",
+                     facts->blocks.why_not);
+    if (!facts->blocks.step) return SC_NOT_TESTED;
+    if (!facts->at[facts->blocks.step].wrong_gradients) return SC_PASSED;
+    sc_find(out, SC_MISMATCH, SC_KIND_UNEXPLAINED, NULL, facts->blocks.step, SC_PHASE_GRAD,
+            "the gradients differ");
+    return SC_FAILED;
+}
