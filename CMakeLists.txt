@@ -24,16 +24,27 @@ add_compile_definitions(_GNU_SOURCE _DARWIN_C_SOURCE _FILE_OFFSET_BITS=64 SC_VER
 if(SHARDCHECK_WERROR)
   add_compile_options(-Werror)
 endif()
+include_directories(include src)
+
+# These are loaded into the user's programs, so they link almost nothing, and no sanitizer.
+set(preloads "")
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  set(preloads python_path writes)
+  add_library(python_path MODULE src/launch/preload/python_path.c)
+  add_library(writes MODULE src/launch/preload/writes.c src/launch/preload/calls.c src/launch/guard/landlock.c)
+  target_link_libraries(writes ${CMAKE_DL_LIBS})
+  set_target_properties(${preloads} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY preload LINK_OPTIONS -s)
+endif()
+
 if(SHARDCHECK_SANITIZE)
   add_compile_options(-g -fsanitize=${SHARDCHECK_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${SHARDCHECK_SANITIZE})
 endif()
-include_directories(include src)
 link_libraries(Threads::Threads m ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
-list(REMOVE_ITEM library_sources ${cli_sources})
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|launch/preload)/[^/]*$")
 if(NOT SHARDCHECK_LAB)
   file(GLOB_RECURSE lab_sources src/lab/*.c src/cli/train.c src/cli/experiments.c)
   list(REMOVE_ITEM library_sources ${lab_sources})
@@ -44,8 +55,9 @@ endif()
 # The library carries the Python code, so that a recorded program's environment needs nothing installed.
 file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS python/shardcheck/*.py)
 add_custom_command(OUTPUT python_files.c
-  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/python -DOUTPUT=python_files.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
-  DEPENDS ${python_sources} cmake/embed.cmake)
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/python -DPRELOADS=${PROJECT_BINARY_DIR}/preload
+    -DOUTPUT=python_files.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${python_sources} ${preloads} cmake/embed.cmake)
 add_custom_command(OUTPUT cuda_source.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src/tensor -DOUTPUT=cuda_source.c -P ${PROJECT_SOURCE_DIR}/cmake/embed_cuda.cmake
   DEPENDS src/tensor/keys.h src/tensor/sketch.cu cmake/embed_cuda.cmake)

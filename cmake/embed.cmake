@@ -1,10 +1,15 @@
-# cmake -DROOT=python -DOUTPUT=python_files.c -P embed.cmake: the Python sources as the table of src/launch/runtime.h.
+# cmake -DROOT=python -DPRELOADS=FOLDER -DOUTPUT=python_files.c -P embed.cmake:
+# the Python sources and the preloaded libraries, as the table of src/launch/runtime.h.
 file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/shardcheck/*.py)
 list(SORT files)
+file(GLOB preloads RELATIVE ${PRELOADS} ${PRELOADS}/*.so)
 set(arrays "")
 set(rows "")
 set(number 0)
-foreach(file ${files})
+foreach(file ${files} ${preloads})
+  if(file MATCHES "\\.so$")
+    set(ROOT ${PRELOADS})
+  endif()
   file(READ ${ROOT}/${file} hex HEX)
   string(REGEX REPLACE "(..)" "0x\\1," bytes "${hex}")
   string(APPEND arrays "static const unsigned char file${number}[] = {${bytes}0};\n")

@@ -83,23 +83,15 @@ typedef struct sc_check_options {
     int64_t from_step; /* the first step to compare; 0 for the first, or a stored reference's own */
     double resolution; /* the widest relative limit that `rounding` may rest on; 0 asks for none */
     bool no_bypass;    /* leave out the extra step that runs each repeated block alone */
+    const char *const *allow_write; /* folders that the commands may really change */
+    size_t allow_write_count;
+    bool no_guard; /* let them change any file, upload, and report to trackers */
 } sc_check_options;
-#define SC_CHECK_DEFAULTS                                                                                    \
-    {sizeof(sc_check_options),                                                                               \
-     "shardcheck-out",                                                                                       \
-     3,                                                                                                      \
-     1,                                                                                                      \
-     true,                                                                                                   \
-     true,                                                                                                   \
-     0,                                                                                                      \
-     NULL,                                                                                                   \
-     0,                                                                                                      \
-     {NULL, NULL},                                                                                           \
-     NULL,                                                                                                   \
-     NULL,                                                                                                   \
-     0,                                                                                                      \
-     0,                                                                                                      \
-     false}
+/* clang-format off */
+#define SC_CHECK_DEFAULTS \
+    {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL, NULL, 0, 0, \
+     false, NULL, 0, false}
+/* clang-format on */
 
 /* Runs two shell commands for a few steps, and judges them. `ref` may also be the folder of a stored
  * reference, and `options` may be NULL. It installs no signal handler, and leaves no process behind. */

@@ -41,11 +41,14 @@ def check(
     trace: str = "auto",
     resolution: float | None = None,
     stored_twins: Sequence[Path] = (),
+    allow_write: Sequence[Path] = (),
+    guard: bool = True,
     progress: Callable[[str], object] | None = None,
 ) -> Verdict:
     """Run two commands, each a shell line or a list of words. `ref` may be the folder of a stored reference.
 
-    With no `output`, the traces go to a temporary folder and are removed.
+    With no `output`, the traces go to a temporary folder and are removed. The commands change no file
+    outside the folders in `allow_write`, unless `guard` is false.
     """
     interrupt, handle = c_int(0), c_void_p()
     with tempfile.TemporaryDirectory(prefix="shardcheck-") as temporary, ThreadPoolExecutor(1) as worker:
@@ -65,6 +68,9 @@ def check(
             interrupt=pointer(interrupt),
             trace=encoded(trace),
             resolution=resolution or 0,
+            allow_write=library.paths(allow_write),
+            allow_write_count=len(allow_write),
+            no_guard=not guard,
         )
         arguments = (_shell_line(ref), _shell_line(test), byref(options), byref(handle))
         try:  # on another thread, since Python handles Ctrl-C only between C calls

@@ -67,6 +67,9 @@ class CheckOptions(ctypes.Structure):
         ("from_step", c_int64),
         ("resolution", c_double),
         ("no_bypass", c_bool),
+        ("allow_write", POINTER(c_char_p)),
+        ("allow_write_count", c_size_t),
+        ("no_guard", c_bool),
     )
 
 

@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +12,12 @@
 #include <unistd.h>
 
 #include "base/text.h"
+
+bool sc_strings_hold(const sc_strings *strings, const char *text) {
+    SC_EACH (const char *, item, strings)
+        if (sc_equal(*item, text)) return true;
+    return false;
+}
 
 char *sc_path_join(sc_arena *arena, const char *folder, const char *name) {
     return sc_format(arena, "%s%s%s", folder, sc_ends_with(folder, "/") ? "" : "/", name);
@@ -27,6 +32,20 @@ char *sc_path_absolute(sc_arena *arena, const char *path) {
 const char *sc_path_parent(sc_arena *arena, const char *path) {
     const char *slash = strrchr(path, '/');
     return slash ? sc_strndup(arena, path, SC_MAX((size_t)(slash - path), 1)) : ".";
+}
+
+const char *sc_path_resolved(sc_arena *arena, const char *path) {
+    char resolved[PATH_MAX];
+    if (realpath(path, resolved)) return sc_strdup(arena, resolved);
+    if (sc_equal(path, ".")) return path; /* the working folder is gone */
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    const char *parent = sc_path_resolved(arena, sc_path_parent(arena, path));
+    return *name ? sc_path_join(arena, parent, name) : parent;
+}
+
+bool sc_path_within(const char *path, const char *folder) {
+    size_t size = strlen(folder);
+    return sc_starts_with(path, folder) && (sc_ends_with(folder, "/") || !path[size] || path[size] == '/');
 }
 
 bool sc_path_exists(const char *path) { return access(path, F_OK) == 0; }
@@ -98,7 +117,7 @@ sc_status sc_folder_make(const char *path, sc_error *err) {
     for (size_t end = 1; end <= length; end++) {
         if (end < length && path[end] != '/') continue;
         snprintf(prefix, sizeof prefix, "%.*s", (int)end, path);
-        if (mkdir(prefix, 0777) != 0 && errno != EEXIST && !sc_is_folder(prefix))
+        if (!sc_is_folder(prefix) && mkdir(prefix, 0777) != 0 && errno != EEXIST)
             return sc_fail_errno(err, "make the folder", prefix);
     }
     errno = ENOTDIR;
@@ -122,10 +141,21 @@ sc_status sc_folder_list(sc_arena *arena, const char *path, sc_strings *sorted_n
     return SC_OK;
 }
 
-static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {
-    (void)info, (void)type, (void)walk;
-    (void)remove(path);
-    return 0;
+static void remove_at(int parent, const char *name) {
+    struct stat info;
+    if (fstatat(parent, name, &info, AT_SYMLINK_NOFOLLOW) != 0) return;
+    if (!S_ISDIR(info.st_mode)) {
+        unlinkat(parent, name, 0);
+        return;
+    }
+    if (~info.st_mode & S_IRWXU) fchmodat(parent, name, S_IRWXU, 0);
+    int file = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    DIR *folder = file < 0 ? NULL : fdopendir(file);
+    if (!folder) return;
+    for (const struct dirent *entry = readdir(folder); entry; entry = readdir(folder))
+        if (!sc_equal(entry->d_name, ".") && !sc_equal(entry->d_name, "..")) remove_at(file, entry->d_name);
+    closedir(folder);
+    unlinkat(parent, name, AT_REMOVEDIR);
 }
 
-void sc_tree_remove(const char *path) { nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS); }
+void sc_tree_remove(const char *path) { remove_at(AT_FDCWD, path); }

@@ -11,9 +11,14 @@ typedef struct {
 
 typedef SC_VEC(const char *) sc_strings;
 
+bool sc_strings_hold(const sc_strings *strings, const char *text);
+
 char *sc_path_join(sc_arena *arena, const char *folder, const char *name);
 char *sc_path_absolute(sc_arena *arena, const char *path);
 const char *sc_path_parent(sc_arena *arena, const char *path); /* "." for a bare name */
+/* Absolute and free of links, as far as the path exists. */
+const char *sc_path_resolved(sc_arena *arena, const char *path);
+bool sc_path_within(const char *path, const char *folder); /* by its text; true of the folder itself */
 bool sc_path_exists(const char *path);
 bool sc_is_folder(const char *path);
 

@@ -168,11 +168,14 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
     if (options->twins < 0 || options->twins > MOST_TWINS)
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "1 twin is usually enough"},
                        "`--twins` must be from 0 to %d", MOST_TWINS);
-    experiment self = {.options = options,
-                       .launcher = {.arena = arena,
-                                    .progress = options->progress,
-                                    .interrupt = options->interrupt,
-                                    .timeout = options->timeout}};
+    experiment self = {
+        .options = options,
+        .launcher = {
+            .arena = arena,
+            .progress = options->progress,
+            .interrupt = options->interrupt,
+            .guard = {options->no_guard, {(const char **)options->allow_write, options->allow_write_count}},
+            .timeout = options->timeout}};
     SC_TRY(prepare(&self, ref, tests->count, err));
     for (size_t i = 0; i < tests->count; i++) {
         bool only = tests->count == 1;
@@ -183,6 +186,7 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
                              .name = only ? "test" : sc_format(arena, "test%zu", i + 1),
                              .role = only ? "the test" : sc_format(arena, "test %zu", i + 1)}};
         SC_TRY(sc_run_rounds(&rounds, run_round, &self, &verdicts[i], err));
+        sc_launcher_report(&self.launcher, verdicts[i]);
     }
     return SC_OK;
 }

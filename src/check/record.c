@@ -1,7 +1,9 @@
 #include "check/record.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "check/check.h"
 #include "launch/outcome.h"
@@ -69,10 +71,46 @@ static sc_status own_ranks(sc_arena *arena, const sc_job *job, sc_recorded *out,
     return SC_OK;
 }
 
+/* Moves this writer's ranks into the output folder. A program in C claims none, and holds them all. */
+static sc_status publish(const sc_workspace *workspace, const char *signs, sc_error *err) {
+    sc_arena *arena = workspace->arena;
+    bool has_claims = sc_path_exists(sc_path_join(arena, signs, "began"));
+    sc_strings names;
+    SC_TRY(sc_folder_list(arena, workspace->incoming, &names, err));
+    SC_EACH (const char *, name, &names) {
+        const char *claim = sc_format(arena, "%s/rank%d", signs, sc_rank_of_file(*name));
+        const char *from = sc_path_join(arena, workspace->incoming, *name);
+        char link[1];
+        if ((has_claims && !sc_path_exists(claim)) || readlink(from, link, sizeof link) > 0) continue;
+        if (rename(from, sc_path_join(arena, workspace->folder, *name)) != 0)
+            return sc_fail_errno(err, "move the trace", from);
+        /* Other writers' ranks still look there for the closing mark. */
+        if (!sc_ends_with(*name, ".safetensors") && symlink(sc_format(arena, "../../%s", *name), from) != 0)
+            return sc_fail_errno(err, "make the link", from);
+    }
+    return SC_OK;
+}
+
+/* The output folder may hold the user's own files too, so a guarded program cannot be let into it. */
+static sc_status run_steered(sc_launcher *launcher, sc_job *job, sc_error *err) {
+    const sc_workspace *workspace = launcher->workspace;
+    job->scratch = "run";
+    job->plan.folder = workspace->incoming;
+    SC_TRY(sc_folder_make(workspace->incoming, err));
+    sc_status status = sc_job_run(launcher, job, err);
+    job->plan.folder = workspace->folder;
+    sc_status published = job->signs ? publish(workspace, job->signs, status == SC_OK ? err : NULL) : SC_OK;
+    const char *summary = sc_file_guard_summary(&launcher->guard);
+    if (summary) sc_emitf(&launcher->progress, "the guard %s\n", summary);
+    return status == SC_OK ? published : status;
+}
+
 sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_recorded *out, sc_error *err) {
     sc_launcher launcher = {.arena = arena,
                             .progress = recording->progress,
                             .interrupt = recording->interrupt,
+                            .signals = recording->signals,
+                            .guard = {recording->no_guard, recording->allow_write},
                             .timeout = recording->timeout};
     sc_job job = {.role = "the command",
                   .words = recording->words,
@@ -91,11 +129,10 @@ sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_re
     SC_TRY(sc_workspace_open(arena, recording->output, true, &launcher.workspace, err));
     SC_TRY(clear_unless_joined(launcher.workspace, shared_id, &kept, err));
     SC_TRY(sc_runtime_install(launcher.workspace, &launcher.runtime, err));
-    job.plan.folder = launcher.workspace->folder;
     job.plan.run = shared_id ? shared_id : sc_unique_id(arena);
     job.plan.stop = job.plan.steer;
-    job.plan.scratch = job.plan.steer ? launcher.workspace->scratch : NULL;
-    SC_TRY(sc_job_run(&launcher, &job, err));
+    job.plan.folder = launcher.workspace->folder;
+    SC_TRY(job.plan.steer ? run_steered(&launcher, &job, err) : sc_job_run(&launcher, &job, err));
     *out = (sc_recorded){0};
     if (job.plan.watch_replicas) return SC_OK;
     SC_TRY(own_ranks(arena, &job, out, err));

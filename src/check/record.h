@@ -11,7 +11,9 @@ typedef struct {
     bool keep_stdout; /* the command's output goes to stderr */
     double timeout;
     sc_sink progress;
-    const volatile int *interrupt;
+    const volatile int *interrupt, *signals; /* as in sc_launcher */
+    bool no_guard;
+    sc_strings allow_write;
 } sc_recording;
 
 typedef struct {

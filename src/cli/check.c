@@ -4,7 +4,7 @@
 
 typedef struct {
     const char *ref;
-    sc_strings tests, stored_twins;
+    sc_strings tests, stored_twins, allow_write;
     sc_check_options check;
     sc_megatron_layout layout;
     bool no_thorough, no_pin;
@@ -46,6 +46,10 @@ static const sc_flag flags[] = {
      "in 16-bit types, leave out the extra step that runs each block alone"},
     {"--no-pin", NULL, SC_FLAG_SWITCH, offsetof(options, no_pin),
      "do not rerun the test to look behind a set-up difference"},
+    {"--allow-write", "DIR", SC_FLAG_REPEATED, offsetof(options, allow_write),
+     "a folder that the program may really change; may be repeated"},
+    {"--no-guard", NULL, SC_FLAG_SWITCH, offsetof(options, check.no_guard),
+     "let it change any file, upload, and report to trackers"},
     {0}};
 
 /* Fills in `--test`, and `--ref` unless that is given, from the words after `--`. */
@@ -82,6 +86,8 @@ static sc_status run(sc_call *call, sc_error *err) {
     check.pin = !given->no_pin;
     check.stored_twins = given->stored_twins.items;
     check.stored_twin_count = given->stored_twins.count;
+    check.allow_write = given->allow_write.items;
+    check.allow_write_count = given->allow_write.count;
     check.progress = call->progress;
     check.interrupt = sc_cli_catch_signals();
     sc_verdict **verdicts = SC_NEW(call->arena, sc_verdict *, given->tests.count);
@@ -100,6 +106,12 @@ const sc_command sc_check_command = {
         "shardcheck check --tp 2 -- Megatron-LM/pretrain_gpt.py --num-layers 8 --hidden-size 512 --bf16 ...\n"
         "shardcheck check --ref shardcheck-out --test \"torchrun --nproc-per-node 4 train.py --tp 4\" --html "
         "report.html",
+    .details =
+        "Your files: the commands run with false gradients, so what they save must not last. Their writes,\n"
+        "renames and removals go to a scratch folder that is thrown away, or are refused where the system\n"
+        "cannot redirect them. Compile and download caches stay real. Uploads and trackers are switched "
+        "off.\n"
+        "Once the steps are recorded the whole command is ended, and nothing after it in a script runs.",
     .flags = flags,
     .options_size = sizeof(options),
     .defaults = &defaults,

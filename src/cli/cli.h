@@ -37,6 +37,7 @@ typedef struct {
 typedef struct {
     const char *name, *usage, *summary; /* `usage` is what follows the name */
     const char *examples;               /* a command a line */
+    const char *details;                /* NULL, or lines that follow the flags */
     const sc_flag *flags;               /* NULL: the command reads `rest` itself, `--help` too */
     size_t options_size;
     const void *defaults; /* NULL: zeros */
@@ -61,6 +62,8 @@ sc_status sc_cli_write_file(const char *path, const sc_text *text, sc_error *err
 bool sc_cli_colour(int file);
 /* From now on Ctrl-C and SIGTERM only leave their number in the place that this returns. */
 const volatile int *sc_cli_catch_signals(void);
+/* After that: counts those, SIGQUIT, SIGUSR1 and SIGUSR2 by their numbers, and lets none of them end us. */
+const volatile int *sc_cli_count_signals(void);
 int sc_cli_caught_signal(void);
 
 #endif

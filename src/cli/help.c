@@ -37,6 +37,7 @@ void sc_help_command(sc_text *out, const sc_command *command) {
         const char *form = sc_format(out->arena, "%s %s", flag->name, flag->value ? flag->value : "");
         sc_text_printf(out, "  %-22s %s\n", form, flag->help);
     }
+    if (command->details) sc_text_printf(out, "\n%s\n", command->details);
     if (command->examples) {
         sc_text_add(out, "\nExamples:\n");
         add_indented(out, command->examples);

@@ -19,6 +19,7 @@ static const char CLOSING[] =
     ".TP\n.B 4\ninconclusive: the evidence is not enough; the report says how to get more.\n"
     ".SH ENVIRONMENT\n"
     ".TP\n.B NO_COLOR\nTurns colour off.\n"
+    ".TP\n.B SHARDCHECK_GUARD\nThe strongest guard to try: overlay (the default), landlock or redirect.\n"
     ".TP\n.B SHARDCHECK_LIBRARY\nThe shared library that recorded programs load, if it is not beside the "
     "executable or in ../lib.\n"
     ".TP\n.B SHARDCHECK_RUN\nAn id for all writers of one launch, where their ranks share no PyTorch store.\n"
@@ -52,6 +53,10 @@ static void describe(sc_text *out, const sc_command *command) {
         add_lines(out, sc_format(out->arena, "%s %s", entry->flag->name,
                                  entry->flag->value ? entry->flag->value : ""));
         add_lines(out, entry->flag->help);
+    }
+    if (command->details) {
+        sc_text_add(out, ".PP\n");
+        add_lines(out, command->details);
     }
     if (!command->examples) return;
     sc_text_add(out, ".PP\n.nf\n");

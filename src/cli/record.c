@@ -33,6 +33,10 @@ static const sc_flag flags[] = {
      "with --steer: leave out the extra step that runs each block alone"},
     {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout),
      "stop the command if it takes longer (default: no limit)"},
+    {"--allow-write", "DIR", SC_FLAG_REPEATED, offsetof(options, recording.allow_write),
+     "with --steer: a folder that the program may really change; may be repeated"},
+    {"--no-guard", NULL, SC_FLAG_SWITCH, offsetof(options, recording.no_guard),
+     "with --steer: let it change any file, upload, and report to trackers"},
     {0}};
 
 static void report(sc_call *call, const char *folder, const sc_recorded *recorded) {
@@ -88,6 +92,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     recording.keep_stdout = call->json;
     recording.progress = call->progress;
     recording.interrupt = sc_cli_catch_signals();
+    if (!recording.plan.steer) recording.signals = sc_cli_count_signals();
     sc_recorded recorded;
     SC_TRY(sc_recording_run(call->arena, &recording, &recorded, err));
     if (recording.plan.watch_replicas) return report_replicas(call, recording.output, err);
@@ -104,6 +109,9 @@ const sc_command sc_record_command = {
         "shardcheck record -o ref --steer -- python train.py\n"
         "shardcheck record -o twin --steer --ref ref --twin 1 -- python train.py\n"
         "srun shardcheck record -o test --steer --ref ref -- torchrun --nnodes 2 ... train.py --tp 16",
+    .details =
+        "Without --steer the job runs, saves and gets signals as usual. With it, your files are guarded as\n"
+        "`shardcheck check --help` describes.",
     .flags = flags,
     .options_size = sizeof(options),
     .defaults = &defaults,

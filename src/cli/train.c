@@ -1,9 +1,10 @@
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/json.h"
 #include "cli/cli.h"
 #include "lab/engine/engine.h"
-#include "trace/plan.h"
+#include "launch/launch.h"
 
 extern const sc_command sc_train_command;
 
@@ -47,6 +48,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     if (plan && *plan) config.plan = plan;
     SC_TRY(sc_engine_run(call->arena, &config, call->json ? &call->progress : &call->out, &result, err));
     if (call->json) print_json(call, &result);
+    if (config.plan && fflush(stdout) == 0) sc_launch_await_end(call->arena, config.plan);
     return SC_OK;
 }
 

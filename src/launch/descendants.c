@@ -1,3 +1,5 @@
+#include "launch/descendants.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -5,8 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#include "launch/process.h"
 
 enum { MOST_PROCESSES = 1 << 16 };
 
@@ -18,9 +18,13 @@ static size_t list_processes(pid_t *ids) {
     return count > 0 ? (size_t)count : 0;
 }
 
-static pid_t parent_of(pid_t id) {
+static sc_descendant describe(pid_t id) {
+    sc_descendant process = {.id = id};
     struct proc_bsdshortinfo info;
-    return proc_pidinfo(id, PROC_PIDT_SHORTBSDINFO, 0, &info, sizeof info) > 0 ? (pid_t)info.pbsi_ppid : 0;
+    if (proc_pidinfo(id, PROC_PIDT_SHORTBSDINFO, 0, &info, sizeof info) <= 0) return process;
+    process.parent = (pid_t)info.pbsi_ppid;
+    snprintf(process.name, sizeof process.name, "%s", info.pbsi_comm);
+    return process;
 }
 #else
 /* Without /proc this finds nothing, and the keeper reaches only the command's process group. */
@@ -37,31 +41,37 @@ static size_t list_processes(pid_t *ids) {
     return count;
 }
 
-static pid_t parent_of(pid_t id) {
+static sc_descendant describe(pid_t id) {
+    sc_descendant process = {.id = id};
     char path[64], line[256] = "";
     snprintf(path, sizeof path, "/proc/%ld/stat", (long)id);
     int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0) return 0;
+    if (file < 0) return process;
     ssize_t size = read(file, line, sizeof line - 1);
     close(file);
-    const char *name_end = size > 0 ? strrchr(line, ')') : NULL; /* "PID (NAME) STATE PARENT ..." */
-    return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
+    const char *name = strchr(line, '('), *name_end = strrchr(line, ')'); /* "PID (NAME) STATE PARENT ..." */
+    if (size <= 0 || !name || !name_end || strlen(name_end) <= 4) return process;
+    process.parent = (pid_t)strtol(name_end + 4, NULL, 10);
+    snprintf(process.name, sizeof process.name, "%.*s", (int)(name_end - name - 1), name + 1);
+    return process;
 }
 #endif
 
-static bool is_below(pid_t id, pid_t ancestor) {
-    for (int depth = 0; id > 1 && depth < 256; depth++) {
-        id = parent_of(id);
-        if (id == ancestor) return true;
-    }
-    return false;
-}
-
-void sc_signal_descendants(int signal_number) {
+size_t sc_descendants(const sc_descendant **out) {
     static pid_t ids[MOST_PROCESSES];
+    static sc_descendant all[MOST_PROCESSES];
     size_t count = list_processes(ids), found = 0;
-    /* All are found first: a signalled parent may die, and cut the chain to its children. */
-    for (size_t i = 0; i < count; i++)
-        if (is_below(ids[i], getpid())) ids[found++] = ids[i];
-    for (size_t i = 0; i < found; i++) kill(ids[i], signal_number);
+    for (size_t i = 0; i < count; i++) all[i] = describe(ids[i]);
+    /* The children of each one found move to the front, to be searched in their turn. */
+    for (size_t searched = 0; searched <= found; searched++) {
+        pid_t parent = searched ? all[searched - 1].id : getpid();
+        for (size_t i = found; i < count; i++) {
+            if (all[i].parent != parent) continue;
+            sc_descendant child = all[i];
+            all[i] = all[found];
+            all[found++] = child;
+        }
+    }
+    *out = all;
+    return found;
 }

@@ -2,9 +2,13 @@
 #ifndef SC_LAUNCH_LAUNCH_H
 #define SC_LAUNCH_LAUNCH_H
 
+#include "launch/guard/guard.h"
 #include "launch/runtime.h"
 #include "trace/plan.h"
 #include "trace/trace.h"
+#include "verdict/verdict.h"
+
+enum { SC_SIGNAL_COUNT = 32 };
 
 typedef struct {
     sc_arena *arena;
@@ -12,9 +16,12 @@ typedef struct {
     sc_runtime runtime;
     sc_sink progress;
     const volatile int *interrupt; /* NULL, or where a signal's number appears */
+    const volatile int *signals;   /* NULL, or how often each signal has come, to pass on to a watched job */
+    sc_file_guard guard;           /* the caller sets `off` and `allowed` */
     double timeout;                /* seconds for each launch; 0 for no limit */
     int launched, planned;         /* add to `planned` before launches that were not announced */
     bool warned_of_disk;
+    bool shares_start; /* the tests need what the reference wrote before it trained */
 } sc_launcher;
 
 /* Runs a shell command until the plan's steps are recorded, and gives its verified trace.
@@ -28,15 +35,24 @@ typedef struct {
     const char *role;
     sc_strings words;
     sc_plan plan;
-    const char *log;  /* NULL: the command keeps our standard files */
-    bool keep_stdout; /* ours stays clear, and its output goes to stderr */
-    bool has_peers;   /* other writers may record the rest of its ranks */
-    const char
-        *signs; /* filled in: the folder of the plan, where python/shardcheck/inject says how far it got */
+    const char *log;     /* NULL: the command keeps our standard files */
+    bool keep_stdout;    /* ours stays clear, and its output goes to stderr */
+    bool has_peers;      /* other writers may record the rest of its ranks */
+    const char *scratch; /* the name of a steered job's scratch folder, which may hold files already */
+
+    const char *signs; /* filled in: the plan's folder, where python/shardcheck/inject says how far it got */
+    const char *site;  /* filled in: its entry in PYTHONPATH */
+    sc_guarded_launch guarded; /* filled in if the plan has a scratch folder */
 } sc_job;
 
 sc_strings sc_shell_words(sc_arena *arena, const char *command);
 /* Fails unless the command succeeded and recorded something. */
 sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err);
+void sc_warn_of_disk(sc_launcher *launcher, sc_arena *arena, double trace_bytes, bool running);
+
+/* Adds what the launches tried to write to a verdict's facts. `verdict` may be NULL. */
+void sc_launcher_report(const sc_launcher *launcher, sc_verdict *verdict);
+/* For a recorded program in C whose steps are over: has its launcher end it, if the plan says so. */
+void sc_launch_await_end(sc_arena *arena, const char *plan_path);
 
 #endif

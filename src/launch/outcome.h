@@ -9,7 +9,7 @@ typedef enum {
     SC_ENDED,
     SC_TIMED_OUT,
     SC_INTERRUPTED,
-    SC_LINGERED /* after its ranks had closed */
+    SC_STOPPED /* by us, once its ranks had closed */
 } sc_ending;
 
 sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const sc_process *process,
@@ -19,8 +19,5 @@ sc_status sc_job_quote_output(sc_arena *arena, const sc_job *job, sc_error *err)
 
 /* A rank's closing mark, or NULL. Only a hint: sc_trace_open() decides whether a record is whole. */
 const sc_json *sc_closing_mark(sc_arena *arena, const char *folder, int64_t rank);
-/* The last lines of a text file, within `most_bytes`; "" if it cannot be read. */
-const char *sc_file_tail(sc_arena *arena, const char *path, int lines, size_t most_bytes);
-double sc_free_bytes(const char *folder); /* infinite if unknown */
 
 #endif

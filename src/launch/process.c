@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/select.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -14,28 +15,33 @@
 #include <sys/prctl.h>
 #endif
 
-#include "base/file.h"
+#include "base/text.h"
 #include "base/threads.h"
+#include "launch/descendants.h"
 
 extern char **environ; /* NOLINT(readability-redundant-declaration): macOS declares it nowhere */
 
 enum { NOT_STARTED = 127, KILL_ROUNDS = 100 };
 
 typedef struct {
-    double patience, grace;
-} stop_request;
+    enum { STOP, CUT, PASS } what;
+    double patience, grace; /* seconds before SIGTERM, and then before SIGKILL */
+    int signal_number;
+} order;
 
 typedef struct {
     int wait_status, start_error;
 } ending;
 
-static const stop_request ORPHANS = {2, 3};
+static const order ORPHANS = {STOP, 2, 3};
+static const struct timespec SIGNAL_SPREAD = {.tv_nsec = 100000000}; /* for a sender to reach a whole job */
 
 /* In the keeper the socket is standard input, which keeps it within what select() can watch. */
 typedef struct {
     const sc_process_spec *spec;
     pid_t command; /* 0 once it has ended */
     bool childless, abandoned;
+    int passed; /* the last signal that we were told to pass on */
     ending end;
 } keeper;
 
@@ -53,7 +59,7 @@ static void reap(keeper *self) {
 }
 
 /* Sleeps until a child ends, the time is over, or the socket speaks. True if it brought a request. */
-static bool doze(keeper *self, double seconds, stop_request *request) {
+static bool doze(keeper *self, double seconds, order *request) {
     sigset_t all_but_children;
     sigfillset(&all_but_children);
     sigdelset(&all_but_children, SIGCHLD);
@@ -68,20 +74,41 @@ static bool doze(keeper *self, double seconds, stop_request *request) {
 }
 
 static void await_children(keeper *self, double seconds) {
-    stop_request ignored;
+    order ignored;
     double deadline = sc_seconds() + seconds;
     while (!self->childless && !self->abandoned && sc_seconds() < deadline)
         doze(self, fmax(deadline - sc_seconds(), 0), &ignored);
 }
 
 static void signal_all(const keeper *self, int signal_number) {
-    sc_signal_descendants(signal_number);
+    const sc_descendant *all = NULL;
+    size_t count = sc_descendants(&all);
+    for (size_t i = 0; i < count; i++) kill(all[i].id, signal_number);
     if (self->command && signal_number == SIGKILL)
         kill(self->spec->attached ? self->command : -self->command, SIGKILL);
 }
 
-static void end_all(keeper *self, stop_request request) {
+/* These hold ranks or an allocation elsewhere, and must live to give them back. */
+static bool needs_notice(const char *name) {
+    static const char *const launchers[] = {"srun", "salloc", "mpirun", "mpiexec", "prterun", "docker"};
+    for (size_t i = 0; i < SC_COUNT(launchers); i++)
+        if (sc_starts_with(name, launchers[i])) return true;
+    return false;
+}
+
+/* All are frozen first, so that none sees another die. */
+static void cut_all(void) {
+    const sc_descendant *all = NULL;
+    size_t count = sc_descendants(&all);
+    for (size_t i = 0; i < count; i++)
+        if (!needs_notice(all[i].name)) kill(all[i].id, SIGSTOP);
+    for (size_t i = 0; i < count; i++)
+        if (!needs_notice(all[i].name)) kill(all[i].id, SIGKILL);
+}
+
+static void end_all(keeper *self, order request) {
     if (!self->childless && !self->abandoned) {
+        if (request.what == CUT) cut_all();
         signal_all(self, SIGTERM);
         await_children(self, request.grace);
     }
@@ -89,6 +116,52 @@ static void end_all(keeper *self, stop_request request) {
         signal_all(self, SIGKILL);
         doze(self, 0.1, &request);
     }
+}
+
+/* A terminal or a scheduler signals a whole group or job, the keeper among them, where it stays pending. */
+static bool reached_us_too(int signal_number) {
+    sigset_t pending;
+    nanosleep(&SIGNAL_SPREAD, NULL);
+    if (sigpending(&pending) != 0 || !sigismember(&pending, signal_number)) return false;
+    void (*before)(int) = signal(signal_number, SIG_IGN); /* which discards it */
+    (void)signal(signal_number, before);
+    return true;
+}
+
+static void signal_children(int signal_number) {
+    const sc_descendant *all = NULL;
+    size_t count = sc_descendants(&all);
+    for (size_t i = 0; i < count && all[i].parent == getpid(); i++) kill(all[i].id, signal_number);
+}
+
+/* A shell that wraps the job dies of a signal that was meant for the job. */
+static bool died_of_signal(const keeper *self) {
+    int status = self->end.wait_status;
+    return !self->command && self->passed != SIGINT && WIFSIGNALED(status) &&
+           WTERMSIG(status) == self->passed;
+}
+
+static void pass_on(keeper *self, int signal_number) {
+    self->passed = signal_number;
+    if (reached_us_too(signal_number)) return;
+    if (self->command) {
+        kill(self->command, signal_number);
+        nanosleep(&SIGNAL_SPREAD, NULL);
+        reap(self);
+        if (!died_of_signal(self)) return;
+    }
+    signal_children(signal_number);
+}
+
+/* Waits for the job's end, or for an order to end it. True for an order. */
+static bool attend(keeper *self, order *request) {
+    while (self->command || (died_of_signal(self) && !self->childless)) {
+        order next = ORPHANS;
+        if (!doze(self, 3600, &next)) continue;
+        if (next.what != PASS) return *request = next, true;
+        pass_on(self, next.signal_number);
+    }
+    return false;
 }
 
 static _Noreturn void become_command(const sc_process_spec *spec, pid_t callers_group, int failure_pipe) {
@@ -101,9 +174,12 @@ static _Noreturn void become_command(const sc_process_spec *spec, pid_t callers_
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    environ = spec->environment;
-    execvp(spec->words[0], spec->words);
-    int code = errno;
+    int code = SC_NOT_PREPARED;
+    if (!spec->prepare || spec->prepare(spec->context)) {
+        environ = spec->environment;
+        execvp(spec->words[0], spec->words);
+        code = errno;
+    }
     _exit(write(failure_pipe, &code, sizeof code) < 0 ? 1 : NOT_STARTED);
 }
 
@@ -124,24 +200,34 @@ static void start_command(keeper *self, pid_t callers_group) {
     if (read(failure[0], &self->end.start_error, sizeof(int)) < 0) self->end.start_error = errno;
 }
 
-/* Runs with every signal blocked, and outside our process group, so that only the socket ends it. */
+/* `pkill shardcheck` must miss the keeper, which would take it for a signal to the whole job. */
+static void change_name(void) {
+#ifdef __linux__
+    prctl(PR_SET_NAME, "keeper");
+    memset(program_invocation_name, '-', strlen(program_invocation_name));
+#endif
+}
+
+/* Runs with every signal blocked, so that only the socket ends it. Unless the job is a watched one, it also
+ * leaves our process group, and so outlives a SIGKILL to that. */
 static _Noreturn void keep(const sc_process_spec *spec, int socket) {
     keeper self = {.spec = spec};
     pid_t callers_group = getpgrp();
-    setpgid(0, 0);
+    if (!spec->watched) setpgid(0, 0);
 #ifdef __linux__
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 #endif
     sigaction(SIGCHLD, &(struct sigaction){.sa_handler = wake}, NULL);
     start_command(&self, callers_group);
+    if (spec->watched) change_name();
     dup2(socket, STDIN_FILENO);
     reap(&self);
-    stop_request request = ORPHANS;
-    bool told = false;
-    while (self.command && !told) told = doze(&self, 3600, &request);
+    order request = ORPHANS;
+    bool told = attend(&self, &request);
     await_children(&self, request.patience);
-    if (told || !spec->leave_orphans) end_all(&self, request);
-    if (self.abandoned && spec->litter) sc_tree_remove(spec->litter);
+    if (told || !spec->watched) end_all(&self, request);
+    if (self.abandoned)
+        SC_EACH (const char *, folder, &spec->litter) sc_tree_remove(*folder);
     _exit(write(STDIN_FILENO, &self.end, sizeof self.end) < 0);
 }
 
@@ -180,8 +266,20 @@ bool sc_process_wait(sc_process *process, double seconds) {
     return true;
 }
 
+static void tell(const sc_process *process, order request) {
+    if (process->socket >= 0) send(process->socket, &request, sizeof request, MSG_NOSIGNAL);
+}
+
 void sc_process_stop(sc_process *process, double patience, double grace) {
-    if (process->socket >= 0)
-        send(process->socket, &(stop_request){patience, grace}, sizeof(stop_request), MSG_NOSIGNAL);
+    tell(process, (order){STOP, patience, grace});
     while (!sc_process_wait(process, 1)) continue;
+}
+
+void sc_process_cut(sc_process *process) {
+    tell(process, (order){CUT, 0, ORPHANS.grace});
+    while (!sc_process_wait(process, 1)) continue;
+}
+
+void sc_process_pass(const sc_process *process, int signal_number) {
+    tell(process, (order){PASS, .signal_number = signal_number});
 }

@@ -17,7 +17,7 @@
 #endif
 
 static void add_neighbours(sc_arena *arena, const char *program, sc_strings *candidates) {
-    static const char *const places[] = {".", "../lib", ("../" SC_LIBRARY_FOLDER)};
+    static const char *const places[] = {".", "../lib", ("../" SC_LIBRARY_FOLDER), "../shardcheck"};
     char resolved[PATH_MAX];
     if (!program || !realpath(program, resolved)) return;
     for (size_t i = 0; i < SC_COUNT(places); i++)
@@ -44,9 +44,7 @@ static sc_status map_library(sc_arena *arena, sc_bytes *out, sc_error *err) {
 
 static sc_status write_files(sc_arena *arena, const char *folder, sc_bytes library, sc_error *err) {
     for (const sc_embedded_file *file = sc_python_files; file->path; file++) {
-        /* Python looks for this one at the top. */
-        bool is_hook = sc_equal(file->path, "shardcheck/inject/sitecustomize.py");
-        const char *path = sc_path_join(arena, folder, is_hook ? "sitecustomize.py" : file->path);
+        const char *path = sc_path_join(arena, folder, file->path);
         SC_TRY(sc_folder_make(sc_path_parent(arena, path), err));
         SC_TRY(sc_file_write(path, file->data, file->size, 0666, err));
     }

@@ -1,11 +1,12 @@
-/* What a recorded program loads: our Python code, which the library carries, and a copy of the library. */
+/* What a recorded program loads: our Python code and preloads, which the library carries, and a copy of the
+ * library. */
 #ifndef SC_LAUNCH_RUNTIME_H
 #define SC_LAUNCH_RUNTIME_H
 
 #include "launch/workspace.h"
 
 typedef struct {
-    const char *path; /* below python/; NULL ends the table */
+    const char *path; /* in the runtime folder; NULL ends the table */
     const unsigned char *data;
     size_t size;
 } sc_embedded_file;

@@ -2,14 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
-#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "base/hash.h"
 #include "base/text.h"
 
 /* These belong to the open file, not the process, so they also keep two threads apart. */
@@ -21,17 +19,6 @@ enum { TRY_LOCK = F_SETLK, AWAIT_LOCK = F_SETLKW };
 
 /* Two bytes of one file: every user shares the first, and one who must be alone takes the second as well. */
 enum { USERS, SOLE_USER };
-
-const char *sc_unique_id(sc_arena *arena) {
-    static atomic_uint counter;
-    char host[256] = "";
-    struct timespec now;
-    gethostname(host, sizeof host - 1);
-    clock_gettime(CLOCK_REALTIME, &now);
-    uint64_t time = sc_hash_pair((uint64_t)now.tv_sec, (uint64_t)now.tv_nsec);
-    uint64_t place = sc_hash_pair(sc_hash_string(host), (uint64_t)getpid());
-    return sc_format(arena, "%016" PRIx64, sc_hash_pair(sc_hash_pair(time, place), counter++));
-}
 
 bool sc_same_file(const char *a, const char *b) {
     struct stat first, second;
@@ -57,13 +44,21 @@ static void release(void *context) {
 
 static sc_status mark_as_ours(sc_workspace *workspace, sc_error *err) {
     sc_strings names;
-    SC_TRY(sc_folder_make(workspace->shown, err));
+    if (sc_folder_make(workspace->shown, err) != SC_OK) {
+        if (err) snprintf(err->hint, sizeof err->hint, "name a folder that you may write to with `-o`");
+        return SC_ERR_IO;
+    }
     SC_TRY(sc_folder_list(workspace->arena, workspace->shown, &names, err));
     char *resolved = realpath(workspace->shown, NULL);
     if (!resolved) return sc_fail_errno(err, "open the folder", workspace->shown);
     sc_arena_defer(workspace->arena, free, resolved);
     workspace->folder = resolved;
     workspace->hidden = sc_path_join(workspace->arena, resolved, ".shardcheck");
+    if (access(resolved, W_OK) != 0)
+        return sc_fail(
+            err, SC_ERR_IO,
+            (&(sc_diag){.file = workspace->shown, .hint = "name a folder that you may write to with `-o`"}),
+            "cannot write to the output folder: %s", strerror(errno));
     if (names.count && !sc_is_folder(workspace->hidden))
         return sc_fail(err, SC_ERR_USAGE,
                        (&(sc_diag){.file = workspace->shown, .hint = "name a new or empty folder with `-o`"}),
@@ -78,6 +73,8 @@ sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc
     *workspace = (sc_workspace){.arena = arena, .shown = folder};
     SC_TRY(mark_as_ours(workspace, err));
     workspace->scratch = sc_path_join(arena, workspace->hidden, "scratch");
+    workspace->incoming = sc_path_join(arena, workspace->hidden, "incoming");
+    workspace->sites = sc_path_join(arena, workspace->hidden, "sites");
     workspace->own = sc_format(arena, "%s/writer-%s", workspace->hidden, sc_unique_id(arena));
     const char *lock_path = sc_path_join(arena, workspace->hidden, "lock");
     workspace->lock = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
@@ -94,10 +91,19 @@ sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc
     return sc_folder_make(workspace->own, err);
 }
 
-static bool is_trace_file(const char *name) {
-    if (!sc_starts_with(name, "rank") || name[4] < '0' || name[4] > '9') return false;
-    return sc_ends_with(name, ".jsonl") || sc_ends_with(name, ".safetensors") ||
-           sc_ends_with(name, ".failed");
+/* The text after a word and a number, or NULL if it does not begin with them. */
+static const char *after_number(const char *text, const char *word) {
+    size_t digits = sc_starts_with(text, word) ? strspn(text + strlen(word), "0123456789") : 0;
+    return digits ? text + strlen(word) + digits : NULL;
+}
+
+/* Exact, since a program may save its own `rank0.safetensors` or `rank0_log.jsonl` beside ours. */
+int sc_rank_of_file(const char *name) {
+    const char *rest = after_number(name, "rank");
+    bool is_ours =
+        rest && (sc_equal(rest, ".jsonl") || sc_equal(rest, ".replicas.jsonl") || sc_equal(rest, ".failed") ||
+                 sc_equal(after_number(rest, ".step"), ".safetensors"));
+    return is_ours ? (int)strtol(name + strlen("rank"), NULL, 10) : -1;
 }
 
 static sc_status remove_trace(sc_arena *arena, const char *folder, sc_error *err) {
@@ -107,7 +113,7 @@ static sc_status remove_trace(sc_arena *arena, const char *folder, sc_error *err
     SC_TRY(sc_folder_list(arena, folder, &names, err));
     SC_EACH (const char *, name, &names) {
         const char *path = sc_path_join(arena, folder, *name);
-        if (is_trace_file(*name) && unlink(path) != 0 && errno != ENOENT)
+        if (sc_rank_of_file(*name) >= 0 && unlink(path) != 0 && errno != ENOENT)
             return sc_fail_errno(err, "remove the old trace", path);
     }
     return SC_OK;
@@ -140,6 +146,8 @@ sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *ke
     SC_TRY(remove_trace(workspace->arena, workspace->folder, err));
     SC_TRY(remove_launches(workspace, kept, err));
     sc_tree_remove(workspace->scratch);
+    sc_tree_remove(workspace->incoming);
+    sc_tree_remove(workspace->sites);
     return SC_OK;
 }
 

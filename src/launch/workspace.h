@@ -5,17 +5,19 @@
  *         launches/NAME         the launches that it holds
  *         runtime-HASH/         the Python code and the library that programs load
  *         scratch/              where steered programs write
+ *         incoming/             where a steered `record` puts its trace until it ends
+ *         sites/ID/             a launch's entry in PYTHONPATH
  *         writer-ID/            one process's plans and pins; gone when it ends */
 #ifndef SC_LAUNCH_WORKSPACE_H
 #define SC_LAUNCH_WORKSPACE_H
 
-#include "base/file.h"
+#include "base/system.h"
 
 typedef struct {
     sc_arena *arena;
     const char *shown;  /* the folder as the user named it */
     const char *folder; /* this and the rest are absolute */
-    const char *hidden, *scratch, *own;
+    const char *hidden, *scratch, *incoming, *sites, *own;
     int lock;
     bool alone; /* no other process was using it */
 } sc_workspace;
@@ -30,8 +32,9 @@ void sc_workspace_admit(const sc_workspace *workspace);
 /* Makes an empty folder for a launch's trace. */
 sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *name, const char **folder,
                                   sc_error *err);
+/* The rank whose record a file of this name belongs to, or -1 if it is none of ours. */
+int sc_rank_of_file(const char *name);
 
 bool sc_same_file(const char *a, const char *b);
-const char *sc_unique_id(sc_arena *arena);
 
 #endif

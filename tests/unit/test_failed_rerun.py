@@ -23,7 +23,8 @@ def check(folder, test, *flags):
 
 @pytest.mark.parametrize(("trace", "difference", "code"), [("sketch", FAULT, 1), ("full", "--norm-epsilon 1e-3", 3)])
 def test_the_first_verdict_stands(tmp_path, trace, difference, code):
-    exit_code, report = check(tmp_path, f"mkdir only-once && {JOB} {difference}", "--trace", trace)
+    test = f"mkdir only-once && {JOB} {difference}"
+    exit_code, report = check(tmp_path, test, "--trace", trace, "--allow-write", ".")
     assert exit_code == code
     assert "did not finish" in json.dumps([report["notes"], report["after_alignment"]])
 

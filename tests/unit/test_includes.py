@@ -21,7 +21,9 @@ MAY_USE = {
     "logs/formats": ["verdict"],  # a known setting names its kind
     "logs/judge": ["logs/formats"],
     "report": ["logs/formats", "trace"],
-    "launch": ["report"],
+    "launch/guard": ["base"],
+    "launch/preload": ["launch/guard"],
+    "launch": ["launch/guard", "report"],
     "check": ["judge/checks", "diagnose", "launch"],
     "lab/engine/kernels": ["tensor"],
     "lab/engine": ["lab/engine/kernels", "record"],

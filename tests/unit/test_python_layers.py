@@ -26,7 +26,7 @@ LAYERS = (
     "capture",
 )
 # What the launcher and the capture signal to each other.
-SIGNALS = {"inject.peers", "inject.signs"}
+SIGNALS = {"inject.peers", "inject.signs", "inject.stopping"}
 # Private names that are not PyTorch's.
 OTHERS_PRIVATE = {
     "pytorch.adapters.megatron": {"_GLOBAL_ARGS", "_BaseDataParallel"},

@@ -1,19 +1,52 @@
-"""Keeps a steered run from changing the user's files, and from reporting to experiment trackers.
+"""The part of the guard that lives in a steered program; src/launch/guard holds the rest.
 
-A steered run trains nothing, so whatever it saves is false. Its writes go to a scratch folder that the launcher
-removes, and its reads follow them there.
+A steered run trains nothing, so whatever it saves or reports is false. In the launcher's private view the kernel
+keeps its files apart. Anywhere else they are redirected here, to a scratch folder that all ranks share.
 """
 
-from collections.abc import Sequence
+import os
+import sys
+from types import TracebackType
 
-from . import calls, libraries, trackers
-from .overlay import Overlay
-from .passage import Passage
+from ..inject import signs
+from . import trackers
+from .rules import Rules
+
+# Pairs of variables: how many ranks the job has, and how many of them this machine's launcher started.
+RANK_COUNTS = (
+    ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("WORLD_SIZE", "LOCAL_SIZE"),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", "MPI_LOCALNRANKS"),
+)
 
 
-def install(scratch: str, ours: Sequence[str]) -> None:
-    """`ours` are folders that shardcheck itself writes to."""
-    overlay = Overlay(scratch, Passage(scratch, ours))
-    calls.redirect(overlay)
-    libraries.redirect(overlay)
-    trackers.silence(scratch)
+def _spans_machines() -> bool:
+    counts = [(os.environ.get(everywhere), os.environ.get(here)) for everywhere, here in RANK_COUNTS]
+    return any(everywhere and here and everywhere != here for everywhere, here in counts)
+
+
+def _note_exceptions() -> None:
+    """So that the launcher can tell whether the guard was the cause, even where it keeps no log."""
+    report = sys.excepthook
+
+    def on_exception(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        signs.add("raised", f"{kind.__name__}: {error}")
+        report(kind, error, traceback)
+
+    sys.excepthook = on_exception
+
+
+def install() -> None:
+    rules = Rules()
+    in_view = os.path.exists(signs.path("view/inside"))
+    if in_view and not _spans_machines():
+        from . import renames
+
+        renames.install()
+    else:
+        from . import redirection
+
+        redirection.install(rules, confine=not in_view)
+    trackers.silence(rules.scratch)
+    _note_exceptions()

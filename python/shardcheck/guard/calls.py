@@ -212,7 +212,7 @@ class Calls:
         return posix.scandir(path) if entries is None else Entries(entries)
 
 
-def _replace(name: str, function: Callable[..., Any]) -> None:
+def replace_in_os(name: str, function: Callable[..., Any]) -> None:
     original = getattr(os, name, None)
     if original is None:
         return
@@ -257,8 +257,8 @@ def redirect(overlay: Overlay) -> None:
     calls = Calls(overlay)
     for names, method in ((READERS, calls._read), (CHANGERS, calls._change)):
         for name in names:
-            _replace(name, functools.partial(method, getattr(posix, name, None)))
+            replace_in_os(name, functools.partial(method, getattr(posix, name, None)))
     for name in vars(Calls):
         if not name.startswith("_"):
-            _replace(name, getattr(calls, name))
+            replace_in_os(name, getattr(calls, name))
     _replace_open(calls)

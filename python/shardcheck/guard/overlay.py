@@ -1,7 +1,7 @@
 """A copy-on-write view of the file system, kept in the scratch folder so that all ranks share it.
 
     files/PATH    what the program wrote at PATH; it hides the user's file
-    gone/HASH     the program removed this path, which hides the user's file or folder
+    gone/HASH     a link to a path that the program removed; it hides the user's file or folder
 
 A user's file that the program renames is not copied: a link stands in for it until it is written.
 This module calls `posix` itself, since the guard replaces the functions of `os`.
@@ -15,7 +15,7 @@ import posix
 import stat
 from typing import NamedTuple
 
-from .passage import Passage
+from .rules import Rules
 
 STAND_IN = "/./"  # starts the target of a link that stands in for a user's file
 MOST_LINKS = 40
@@ -49,11 +49,30 @@ class Place(NamedTuple):
 
 
 class Overlay:
-    def __init__(self, scratch: str, passage: Passage) -> None:
-        self.scratch = scratch
+    def __init__(self, rules: Rules) -> None:
+        scratch = self.scratch = rules.scratch
         self._files = os.path.join(scratch, "files")
         self._gone = os.path.join(scratch, "gone")
-        self._passage = passage
+        self._rules = rules
+
+    def adopt(self, layers: str) -> None:
+        """Show what the launch script wrote in the launcher's private view, if that is on this machine."""
+        for name in os.listdir(layers) if os.path.isdir(layers) else ():
+            upper, covered = os.path.join(layers, name, "upper"), posix.readlink(os.path.join(layers, name, "at"))
+            for folder, folders, files in os.walk(upper):
+                seen = os.path.normpath(os.path.join(covered, os.path.relpath(folder, upper)))
+                folders[:] = [child for child in folders if child != "__pycache__"]
+                if not _mode(seen):
+                    _make_folders(self._files + seen)
+                for file in files:
+                    self._stand_in(os.path.join(folder, file), os.path.join(seen, file))
+
+    def _stand_in(self, actual: str, path: str) -> None:
+        if stat.S_ISCHR(_mode(actual)):  # how an overlay marks what was removed
+            self._hide(Place(path, path))
+            return
+        with contextlib.suppress(FileExistsError):
+            posix.symlink(STAND_IN + actual.lstrip("/"), self.slot(Place(path, path)))
 
     def seen(self, actual: str) -> str:
         """The path that the program knows for one inside the scratch folder."""
@@ -92,12 +111,11 @@ class Overlay:
                 trail = trail[:-1] or trail
                 continue
             child = os.path.join(parent.path, name)
-            if ".." not in names and self._passage.allows(child):
-                if not parent.users:  # the program made the folder that its cache lies in
-                    _make_folders(parent.path)
+            if child.startswith(("/proc/", "/dev/fd", "/dev/std")):  # whose links are no paths
                 whole = os.path.join(child, *names[::-1])
                 return Place(whole, whole, _mode(whole), free=True)
-            place = self._child(parent, name)
+            free = self._rules.allows(child)
+            place = Place(child, child, _mode(child), free=True) if free else self._child(parent, name)
             if not (stat.S_ISLNK(place.mode) and (names or follow)):
                 trail.append(place)
                 continue
@@ -165,7 +183,8 @@ class Overlay:
         if not place.covered and _mode(place.path):
             self.slot(place)  # so that its folder counts as changed
             _make_folders(self._gone)
-            posix.close(posix.open(self._mark(place.path), os.O_WRONLY | os.O_CREAT, 0o666))
+            with contextlib.suppress(FileExistsError):
+                posix.symlink(place.path, self._mark(place.path))
 
     def remove(self, place: Place) -> None:
         """A file, or a folder that is empty."""

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import signs
+from . import signs, stopping
 from .imports import after_import
 
 _started = False
 
 
-def _or_exit(what: str, work: Callable[[], None]) -> None:
-    """Python would only print an error in `sitecustomize`, and then train with no guard and no record."""
+def _attempt(what: str, work: Callable[[], None], steered: bool) -> None:
+    """A steered program must not train with no guard and no record. A watched one is the user's job, and goes on."""
     try:
         work()
     except Exception as error:
@@ -25,12 +25,13 @@ def _or_exit(what: str, work: Callable[[], None]) -> None:
         signs.leave(
             "failed", f"{message}\nit needs Python 3.10 and PyTorch 2.2 or later, on this machine's kind of system\n"
         )
-        sys.stderr.flush()
-        os._exit(1)
+        if steered:
+            sys.stderr.flush()
+            os._exit(1)
 
 
 def _mark_first_step() -> None:
-    """What a reference writes from here on is training's result, which the next launch must not find."""
+    """What a reference writes from here on is training's result. This may come before its record opens."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     stepped = False
@@ -38,7 +39,7 @@ def _mark_first_step() -> None:
     def on_step(*_: object) -> None:
         nonlocal stepped
         if not stepped:
-            signs.leave("stepped")
+            signs.leave("began")
         stepped = True
 
     register_optimizer_step_pre_hook(on_step)
@@ -57,26 +58,25 @@ def _start_capture(plan: dict[str, Any]) -> None:
     capture.install()
 
 
-def _start() -> None:
-    if os.path.exists(signs.path("stopped")):  # as in `python train.py && python evaluate.py`
-        os.write(2, b"shardcheck: the steps are recorded, so this later Python program is skipped\n")
-        os._exit(0)
+def _start(steered: bool) -> None:
+    if os.path.exists(signs.path("stopped")):  # a later command of a script that the launcher cannot reach
+        stopping.stop()
     signs.leave("python")
     with open(signs.PLAN, encoding="utf-8") as file:
         plan = json.load(file)
     if plan["scratch"]:
         from shardcheck import guard
 
-        guard.install(plan["scratch"], ours=[plan["folder"], os.path.dirname(signs.PLAN)])
+        guard.install()
 
     def on_torch(_: ModuleType) -> None:
-        _or_exit("the capture code", lambda: _start_capture(plan))
+        _attempt("the capture code", lambda: _start_capture(plan), steered)
 
     after_import("torch", on_torch)
 
 
-def start() -> None:
+def start(steered: bool) -> None:
     global _started
-    if os.path.exists(signs.PLAN) and not _started:  # a process that outlives its launch has no plan left
+    if not _started:
         _started = True
-        _or_exit("the injected code", _start)
+        _attempt("the injected code", lambda: _start(steered), steered)

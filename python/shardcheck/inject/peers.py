@@ -18,7 +18,8 @@ _all_closed = False
 
 
 def claim(rank: int) -> None:
-    """Tell our own `record` process that this rank is one that it answers for."""
+    """Tell the launcher that a record opens, and a `record` process that this rank is one that it answers for."""
+    signs.leave("began")
     if os.path.exists(signs.path("peers")):
         signs.leave(f"rank{rank}")
 

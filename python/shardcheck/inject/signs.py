@@ -14,3 +14,13 @@ def leave(name: str, text: str = "") -> None:
     """The first process to leave a sign sets its text and time."""
     with contextlib.suppress(OSError), open(path(name), "x", encoding="utf-8", errors="replace") as sign:
         sign.write(text)
+
+
+def add(name: str, line: str) -> None:
+    """To a sign that is a list."""
+    with contextlib.suppress(OSError), open(path(name), "a", encoding="utf-8", errors="replace") as sign:
+        sign.write(f"{line}\n")
+
+
+def launcher_waits() -> bool:
+    return os.path.exists(path("launched")) and not os.path.exists(path("ended"))

@@ -1,25 +1,22 @@
 """Closes the record when the program ends, and ends the program when every rank's record is closed."""
 
 import atexit
-import contextlib
-import multiprocessing
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-from ..inject import peers, signs
+from ..inject import peers, stopping
 from ..library import Error
 from .record import Record
 
 Function = Callable[..., Any]
 
 POLL_SECONDS = 0.01
-PATIENCE_SECONDS = 10  # for the other ranks, when this one fails after closing
+PATIENCE_SECONDS = 10  # for the other ranks, when this one ends after closing
 
-_exit_now = os._exit
 _status: Any = 0  # the last one given to sys.exit
 _exiting = False
 _record: Record | None = None
@@ -85,14 +82,17 @@ def _at_exit() -> None:
 def _end(failure: str | None) -> None:
     global _exiting
     _exiting = True
-    if _record is None or not _record.is_open:
-        # Ranks that have stopped break the collectives of those that have not noticed yet.
-        if failure and _over is not None and _wait(_over, PATIENCE_SECONDS):
-            _stop()
-    elif failure:
-        _record.fail(Error(f"the program {failure}", "fix the program, and record it again"))
-    else:
+    over = _over
+    if _record is not None and _record.is_open:
+        if failure:
+            _record.fail(Error(f"the program {failure}", "fix the program, and record it again"))
+            return
         _finish()
+        # A script may run a model that it does not train, and then the real job, so only a training ends it.
+        over = _record if _record.plan.stop and _record.step > 1 else None
+    # A failure waits too: ranks that have stopped break the collectives of those that have not noticed yet.
+    if over is not None and _wait(over, PATIENCE_SECONDS):
+        stopping.stop()
 
 
 def _record_over(record: Record) -> None:
@@ -102,7 +102,7 @@ def _record_over(record: Record) -> None:
         return
     _over = record
     if record.world == 1:
-        _stop()
+        stopping.stop()
     threading.Thread(target=_stop_when_all_closed, args=(record,), daemon=True).start()
 
 
@@ -122,20 +122,10 @@ def _wait(record: Record, seconds: float) -> bool:
 def _stop_when_all_closed(record: Record) -> None:
     _wait(record, float("inf"))
     time.sleep(3 * POLL_SECONDS)  # so that the others notice before a connection breaks
-    _stop()
+    stopping.stop()
 
 
 def hold() -> None:
     """Called at each pass after the record is closed: there is no need to compute more once all ranks are done."""
     if _over is not None and _all_closed(_over):
         _stop_when_all_closed(_over)
-
-
-def _stop() -> NoReturn:
-    signs.leave("stopped")
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, RuntimeError, AttributeError):
-            stream.flush()
-    for child in multiprocessing.active_children():  # data workers would hold the output open
-        child.kill()
-    _exit_now(0)

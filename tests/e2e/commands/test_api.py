@@ -63,7 +63,7 @@ def test_a_failure_is_an_exception_with_the_commands_output():
 
 def test_ctrl_c_reaches_the_caller_and_stops_the_command():
     code = "import shardcheck, signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-    code += "shardcheck.check('echo $$ > pid; exec sleep 200', 'true')"
+    code += "shardcheck.check('echo $$ > pid; exec sleep 200', 'true', allow_write=['.'])"
     environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
     with subprocess.Popen([sys.executable, "-c", code], env=environment, stderr=subprocess.PIPE, text=True) as process:
         wait_until(lambda: os.path.exists("pid") and Path("pid").read_text())

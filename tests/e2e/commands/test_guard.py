@@ -105,7 +105,7 @@ with tempfile.TemporaryDirectory() as own:
 """
     variables = f"HF_HOME={tmp_path}/hf TMPDIR={tmp_path}/temp "
     done = steered(variables + line(sys.executable, "-c", code))
-    assert done.stdout.split("\n")[:5] == ["to the device", "True", "True", "False", "False"], done.stderr
+    assert done.stdout.split("\n")[:5] == ["to the device", "True", "True", "True", "True"], done.stderr
     assert os.listdir("temp") == ["mine"]
 
 

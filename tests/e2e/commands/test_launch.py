@@ -54,7 +54,7 @@ def stubborn_processes():
         ("kill -KILL $$", "signal 9", "memory", ""),
         ("echo done", "no Python process loaded", "PYTHONPATH", "done"),
         (line(sys.executable, "-I", "-c", "print(1)"), "no Python process loaded", "`-I`", "1"),
-        ("PYTHONPATH=. " + line(sys.executable, "-c", "pass"), "no Python process loaded", "instead of replacing", ""),
+        ("PYTHONPATH=. " + line(sys.executable, "-c", "pass"), "never imported PyTorch", "trains a", ""),
         (line(sys.executable, "-c", "pass"), "never imported PyTorch", "trains a PyTorch model", ""),
     ],
     ids=["exit", "missing", "killed", "no-python", "isolated", "path-replaced", "no-torch"],

@@ -1,0 +1,121 @@
+/* The C library's file calls, each with its paths sent through sc_place_for(). The headers that declare them
+ * are left out, since they rename and redefine them. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <linux/fcntl.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "launch/preload/writes.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+#define NEXT(name)                                                                                           \
+    __extension__({                                                                                          \
+        static __typeof__(&name) next;                                                                       \
+        next ? next : (next = (__typeof__(&name))dlsym(RTLD_NEXT, #name));                                   \
+    })
+
+/* Sends `path` to its place, or returns from the calling function. */
+#define PLACE(access, folder, path, failure)                                                                 \
+    char path##_buffer[PATH_MAX];                                                                            \
+    const char *path##_given = path;                                                                         \
+    path = sc_place_for(access, folder, path, path##_buffer);                                                \
+    if (path##_given && !path) return failure
+
+#define ONE_PATH(name, access, folder, parameters, arguments)                                                \
+    EXPORTED int name parameters {                                                                           \
+        PLACE(access, folder, path, -1);                                                                     \
+        return NEXT(name) arguments;                                                                         \
+    }
+
+#define TWO_PATHS(name, first, from_folder, to_folder, parameters, arguments)                                \
+    EXPORTED int name parameters {                                                                           \
+        PLACE(first, from_folder, from, -1);                                                                 \
+        PLACE(SC_CHANGE, to_folder, to, -1);                                                                 \
+        return NEXT(name) arguments;                                                                         \
+    }
+
+static sc_access access_of(int flags) { return flags & (O_ACCMODE | O_CREAT | O_TRUNC) ? SC_WRITE : SC_READ; }
+
+#define OPEN(name, folder, parameters, arguments)                                                            \
+    EXPORTED int name parameters {                                                                           \
+        va_list rest;                                                                                        \
+        va_start(rest, flags);                                                                               \
+        unsigned mode = flags & (O_CREAT | __O_TMPFILE) ? va_arg(rest, unsigned) : 0;                        \
+        va_end(rest);                                                                                        \
+        PLACE(access_of(flags), folder, path, -1);                                                           \
+        return NEXT(name) arguments;                                                                         \
+    }
+
+#define OPEN_STREAM(name, parameters, arguments)                                                             \
+    EXPORTED void *name parameters {                                                                         \
+        PLACE(strpbrk(mode, "wa+") ? SC_WRITE : SC_READ, AT_FDCWD, path, NULL);                              \
+        return NEXT(name) arguments;                                                                         \
+    }
+
+/* `mkdir -p` tries every folder on the way, and must hear that the user's are there. */
+#define MAKE_FOLDER(name, folder, parameters, arguments)                                                     \
+    EXPORTED int name parameters {                                                                           \
+        if (NEXT(faccessat)(folder, path, 0, 0) == 0) return errno = EEXIST, -1;                             \
+        PLACE(SC_CHANGE, folder, path, -1);                                                                  \
+        return NEXT(name) arguments;                                                                         \
+    }
+
+/* clang-format off */
+/* NOLINTBEGIN: the C library chose these names and parameters */
+OPEN(open, AT_FDCWD, (const char *path, int flags, ...), (path, flags, mode))
+OPEN(open64, AT_FDCWD, (const char *path, int flags, ...), (path, flags, mode))
+OPEN(openat, at, (int at, const char *path, int flags, ...), (at, path, flags, mode))
+OPEN(openat64, at, (int at, const char *path, int flags, ...), (at, path, flags, mode))
+ONE_PATH(__open_2, access_of(flags), AT_FDCWD, (const char *path, int flags), (path, flags))
+ONE_PATH(__open64_2, access_of(flags), AT_FDCWD, (const char *path, int flags), (path, flags))
+ONE_PATH(__openat_2, access_of(flags), at, (int at, const char *path, int flags), (at, path, flags))
+ONE_PATH(__openat64_2, access_of(flags), at, (int at, const char *path, int flags), (at, path, flags))
+OPEN_STREAM(fopen, (const char *path, const char *mode), (path, mode))
+OPEN_STREAM(fopen64, (const char *path, const char *mode), (path, mode))
+OPEN_STREAM(freopen, (const char *path, const char *mode, void *stream), (path, mode, stream))
+OPEN_STREAM(freopen64, (const char *path, const char *mode, void *stream), (path, mode, stream))
+
+ONE_PATH(access, SC_READ, AT_FDCWD, (const char *path, int mode), (path, mode))
+ONE_PATH(faccessat, SC_READ, at, (int at, const char *path, int mode, int flags), (at, path, mode, flags))
+ONE_PATH(chdir, SC_READ, AT_FDCWD, (const char *path), (path))
+ONE_PATH(stat, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
+ONE_PATH(stat64, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
+ONE_PATH(lstat, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
+ONE_PATH(lstat64, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
+ONE_PATH(fstatat, SC_READ, at, (int at, const char *path, void *out, int flags), (at, path, out, flags))
+ONE_PATH(fstatat64, SC_READ, at, (int at, const char *path, void *out, int flags), (at, path, out, flags))
+ONE_PATH(__xstat, SC_READ, AT_FDCWD, (int version, const char *path, void *out), (version, path, out))
+ONE_PATH(__lxstat, SC_READ, AT_FDCWD, (int version, const char *path, void *out), (version, path, out))
+
+ONE_PATH(creat, SC_WRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
+ONE_PATH(creat64, SC_WRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
+ONE_PATH(truncate, SC_WRITE, AT_FDCWD, (const char *path, long size), (path, size))
+ONE_PATH(truncate64, SC_WRITE, AT_FDCWD, (const char *path, int64_t size), (path, size))
+ONE_PATH(chmod, SC_WRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
+ONE_PATH(fchmodat, SC_WRITE, at, (int at, const char *path, unsigned mode, int flags), (at, path, mode, flags))
+ONE_PATH(chown, SC_WRITE, AT_FDCWD, (const char *path, unsigned user, unsigned group), (path, user, group))
+ONE_PATH(fchownat, SC_WRITE, at, (int at, const char *path, unsigned user, unsigned group, int flags), (at, path, user, group, flags))
+ONE_PATH(utime, SC_WRITE, AT_FDCWD, (const char *path, const void *times), (path, times))
+ONE_PATH(utimes, SC_WRITE, AT_FDCWD, (const char *path, const void *times), (path, times))
+ONE_PATH(utimensat, SC_WRITE, at, (int at, const char *path, const void *times, int flags), (at, path, times, flags))
+
+MAKE_FOLDER(mkdir, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
+MAKE_FOLDER(mkdirat, at, (int at, const char *path, unsigned mode), (at, path, mode))
+ONE_PATH(remove, SC_CHANGE, AT_FDCWD, (const char *path), (path))
+ONE_PATH(rmdir, SC_CHANGE, AT_FDCWD, (const char *path), (path))
+ONE_PATH(unlink, SC_CHANGE, AT_FDCWD, (const char *path), (path))
+ONE_PATH(unlinkat, SC_CHANGE, at, (int at, const char *path, int flags), (at, path, flags))
+ONE_PATH(symlink, SC_CHANGE, AT_FDCWD, (const char *target, const char *path), (target, path))
+ONE_PATH(symlinkat, SC_CHANGE, at, (const char *target, int at, const char *path), (target, at, path))
+TWO_PATHS(rename, SC_CHANGE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
+TWO_PATHS(renameat, SC_CHANGE, at, to_at, (int at, const char *from, int to_at, const char *to), (at, from, to_at, to))
+TWO_PATHS(renameat2, SC_CHANGE, at, to_at, (int at, const char *from, int to_at, const char *to, unsigned flags), (at, from, to_at, to, flags))
+/* A second name for a user's file would let writes reach it. */
+TWO_PATHS(link, SC_WRITE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
+TWO_PATHS(linkat, SC_WRITE, at, to_at, (int at, const char *from, int to_at, const char *to, int flags), (at, from, to_at, to, flags))
+/* NOLINTEND */
+/* clang-format on */
