@@ -9,7 +9,7 @@ TOOLS = $(abspath $(VENV))/bin
 IN_VENV = PATH="$(CURDIR)/build:$(TOOLS):$$PATH"
 C_FILES = $(shell find include src tests bench examples -name '*.[ch]' | sort)
 
-.PHONY: all configure install test test-c test-python demo example lint format sanitize without-lab clean
+.PHONY: all configure install test test-c test-python test-oldest demo example lint format sanitize without-lab clean
 
 all: configure
 	cmake --build build -j $(JOBS) --target shardcheck
@@ -33,6 +33,17 @@ test-c: configure
 
 test-python: all $(VENV)/.installed
 	$(IN_VENV) OMP_NUM_THREADS=1 python -m pytest -n $(JOBS) --dist worksteal --durations 10
+
+# The capture on the oldest PyTorch that we support. Not in CI: its own environment is a second download of 2.5 GB.
+# It has no `fully_shard`, and no loss scaling on a CPU.
+OLDEST_VENV ?= build-oldest
+$(OLDEST_VENV)/.installed:
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'torch==2.2.*' 'numpy<2' pytest safetensors
+	touch $@
+
+test-oldest: all $(OLDEST_VENV)/.installed
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python -m pytest tests/e2e/capture -k 'not fsdp and not overflow_is_no_step'
 
 demo: all
 	PATH="$(CURDIR)/build:$$PATH" sh examples/demo.sh

@@ -156,6 +156,16 @@ def force_eager() -> Any:
     return dynamo.config.patch(disable=True)
 
 
+SCRIPT_COMPILER = "torch.jit._recursive"
+
+
+def script_unwrapped(original: Function, function: Function, *args: Any) -> Any:
+    """PyTorch 2.2 would read the original's source, and look its names up in our wrapper's module."""
+    while "shardcheck_hook" in getattr(function, "__dict__", ()):
+        function = vars(function)["__original_fn"]
+    return original(function, *args)
+
+
 def keep_scriptable(wrapper: Function, original: Function) -> None:
     """TorchScript must go on seeing the function that it knows."""
     vars(wrapper).update(__prepare_scriptable__=lambda: original)

@@ -42,6 +42,7 @@ _LOSSES = """cross_entropy nll_loss kl_div binary_cross_entropy binary_cross_ent
 PATCHES = (
     Patch("call", "torch.nn.Module", "__call__", "what a caller gives and gets, after all hooks"),
     Patch("compile", "torch", "compile", "compiled code hides its module calls", TRACED),
+    Patch("script", compat.SCRIPT_COMPILER, "try_compile_fn", "it must not see a wrapper", TRACED, required=False),
     Patch("loss", _F, _LOSSES, "targets are batch data", named=True),
     Patch("receive", f"{_C10D} torch.distributed", "recv irecv", "what a stage sends is no batch", TRACED, after=_C10D),
     Patch("backward", "torch.autograd", "backward", "the loss is recorded and scaled", HIDDEN),
@@ -74,7 +75,7 @@ PATCHES = (
 )
 
 compiled_depth = 0  # how many compiled functions are running
-_handlers: dict[str, Function] = {}
+_handlers: dict[str, Function] = {"script": compat.script_unwrapped}
 _applied: set[Patch] = set()
 _wrappers: dict[Function, Function] = {}  # by original, so that a function's two names still lead to one object
 _unknown_to_compiler: list[Function] = []
