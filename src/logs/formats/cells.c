@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { LONGEST_NUMBER = 64 };
+enum { LONGEST_NUMBER = 64, PROSE_WORDS = 10 };
 
 static const char decoration[] = " \t\"'=`*";
 
@@ -14,6 +14,17 @@ static sc_bytes trim(const char *at, const char *end, const char *junk) {
 
 bool sc_is_aligned(char separator) {
     return separator == ' ' || separator == SC_WIDE_GAPS || separator == SC_HEADINGS;
+}
+
+bool sc_is_prose(const char *text) {
+    size_t spaces = 0;
+    for (const char *at = strchr(text, ' '); at; at = strchr(at + 1, ' ')) spaces++;
+    if (spaces < PROSE_WORDS || strpbrk(text, "|\t;\"")) return false;
+    static const char *const signs[] = {"  ",    "loss",       "step", "iter",
+                                        "epoch", "experiment", "test", "config"};
+    for (size_t i = 0; i < SC_COUNT(signs); i++)
+        if (strstr(text, signs[i])) return false;
+    return true;
 }
 
 bool sc_can_split(const char *text, char separator) {

@@ -19,6 +19,8 @@ typedef struct {
 } sc_row;
 
 bool sc_is_aligned(char separator);
+/* A long line with no sign of a table in it, which is not worth trying as a header. */
+bool sc_is_prose(const char *text);
 bool sc_can_split(const char *text, char separator);
 void sc_split_row(const char *at, char separator, sc_row *out);
 /* Splits a row under a header of `width` cells. Fails where aligned text has another width. */

@@ -218,7 +218,8 @@ static table kept_table(sc_arena *arena, const table *from) {
 static void try_header(sc_reader *reader, const sc_line *line, sc_row *row) {
     table found[WAYS];
     size_t count = 0;
-    if (strstr(line->text, "%|")) return; /* a progress bar */
+    if (strstr(line->text, "%|") /* a progress bar */ || (!reader->keys.loss_key && sc_is_prose(line->text)))
+        return;
     for (const char *separator = SC_SEPARATORS; *separator && (!count || sc_is_aligned(found[0].separator));
          separator++)
         count +=

@@ -98,7 +98,9 @@ static void add_list(sc_reader *reader, sc_arena *arena, sc_columns *lists, sc_c
     sc_bytes name = found.field.name;
     sc_meaning meaning = sc_meaning_of(reader, name);
     if (meaning.role != SC_ROLE_STEP && !has_fractions(&found)) return;
-    bool is_run = sc_names_run(name) && !sc_names_other_measure(name);
+    /* Among other text, a list of round numbers is a setting. */
+    bool is_run =
+        sc_names_run(name) && !sc_names_other_measure(name) && (alone || found.values.items[0].decimals > 2);
     if (!meaning.role && (is_run || (!name.size && alone))) {
         name = sc_bytes_of(sc_format(arena, "%.*s%sloss", (int)name.size, name.data, name.size ? " " : ""));
         sc_log_note(reader, "a list names no quantity, so its numbers were read as losses");

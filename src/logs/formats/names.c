@@ -12,8 +12,13 @@ typedef struct {
 } words;
 
 bool sc_word_in(sc_bytes word, const char *list) {
-    for (const char *end = strchr(list, ' '); end; list = end + 1, end = strchr(list, ' '))
-        if ((size_t)(end - list) == word.size && memcmp(list, word.data, word.size) == 0) return true;
+    if (!word.size || !*word.data) return false;
+    for (const char *at = strchr(list, *word.data); at; at = strchr(at + 1, *word.data)) {
+        if (at > list && at[-1] != ' ') continue;
+        size_t size = 1;
+        while (size < word.size && at[size] != ' ' && at[size] == word.data[size]) size++;
+        if (size == word.size && at[size] == ' ') return true;
+    }
     return false;
 }
 
@@ -132,7 +137,7 @@ static int loss_fit(const words *name) {
         int own = loss_word_fit(word);
         if (sc_word_in(word, "max min best vs ")) return 0;
         if (fit && sc_word_in(word, "scale scaler scaling time ms weight coeff coef factor ppl std var count "
-                                    "fn type every "))
+                                    "fn type every \xcf\x83 "))
             return 0;
         if (own > fit)
             fit = own;
@@ -181,7 +186,8 @@ sc_meaning sc_name_meaning(sc_bytes text, const sc_log_keys *keys) {
     fit = keys->step_key ? SC_MAX(key_fit(&name, keys->step_key), key_fit(&counter, keys->step_key))
                          : step_fit(&counter);
     if (fit) return (sc_meaning){SC_ROLE_STEP, fit};
-    if (is_difference(&name)) return (sc_meaning){SC_ROLE_DIFFERENCE, SC_FIT_EXACT};
+    if (is_difference(&name) || memmem(text.data, text.size, "+/-", 3))
+        return (sc_meaning){SC_ROLE_DIFFERENCE, SC_FIT_EXACT};
     fit = loss_fit(&name);
     if (fit) return (sc_meaning){has_validation(&name) ? SC_ROLE_VALIDATION : SC_ROLE_LOSS, fit};
     if (sc_word_in(name.items[name.count - 1], "epoch ep ") ||

@@ -11,7 +11,7 @@ static const sc_log_format plain = {"text", .first_step = -1, .averaging = SC_LO
 static const sc_log_format headed = {"text", .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
                                      .drops_zeros = true};
 
-enum { MOST_UNDER_A_HEADING = 16, SURE_STEP = 70 };
+enum { MOST_UNDER_A_HEADING = 16, RISES_PER_FALL = 3, SURE_STEP = 70 };
 
 /* `[eval] step 10 loss 2.3`. The word must stand alone: `test` in a path or a host's name means nothing. */
 static bool marks_evaluation(const char *text, const char *end) {
@@ -110,16 +110,23 @@ static void add_under_heading(sc_reader *reader, sc_roles roles) {
     step.value.ends_line = false;
     roles.field[SC_ROLE_STEP] = &step;
     roles.field[SC_ROLE_VALIDATION] = NULL; /* it is listed already */
-    heading->used |= sc_add_roles(reader, &headed, &roles) != NULL;
+    sc_track *track = sc_add_roles(reader, &headed, &roles);
+    if (!track) return;
+    heading->used = true;
+    track->falls += step.value.number < track->last_heading;
+    track->rises += step.value.number > track->last_heading;
+    track->last_heading = step.value.number;
 }
 
-/* Any line can mention a step. It was a heading only if every loss had one above it, and few shared one. */
+/* Any line can mention a step. It was a heading only if every loss had one above it, few shared one, and they
+ * mostly rose: a model's answers say `Step 2:` too. */
 void sc_plain_finish(sc_reader *reader) {
     SC_EACH (sc_track *, each, &reader->tracks) {
         sc_track *track = *each;
         if (track->format != &headed || track->meaning.role != SC_ROLE_LOSS) continue;
         bool crowded = !track->several_ranks && (track->records > MOST_UNDER_A_HEADING * track->count ||
-                                                 (track->count == 1 && track->records > 1));
+                                                 (track->count == 1 && track->records > 1) ||
+                                                 track->rises < RISES_PER_FALL * track->falls);
         SC_EACH (sc_track *, counted, &reader->tracks)
             crowded |= (*counted)->format == &plain && (*counted)->steps_guessed &&
                        (*counted)->group == track->group && (*counted)->evaluation == track->evaluation &&
@@ -156,6 +163,8 @@ static bool is_no_record(const char *text, const sc_field *loss) {
     if (loss && loss->value.present &&
         ((loss->value.decimals <= 0 && isfinite(loss->value.number)) || sc_is_list(name_end(loss))))
         return true;
+    if (loss && loss->value.number == 0 && loss->value.decimals == 1 && strstr(text, " = 0.0"))
+        return true; /* source code */
     return strstr(text, "error") || strstr(text, "namespace(") || strstr(text, "....") ||
            strstr(text, "warning");
 }

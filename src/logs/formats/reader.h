@@ -50,6 +50,8 @@ typedef struct {
     bool counted_alone;     /* with no step, and no loss beside it */
     bool by_epoch;          /* its steps are epochs */
     SC_VEC(int64_t) epochs; /* of its records, while they have one and no step */
+    size_t rises, falls;    /* of the step on the headings above its records */
+    double last_heading;
     sc_log_blanks blanks;
     struct sc_count { /* see steps.c */
         int64_t epoch, start, previous_start, highest, first, last;

@@ -125,7 +125,7 @@ bool sc_wide_table_line(sc_reader *reader, const sc_line *line) {
     struct sc_wide_table *t = reader->state.wide_table, found;
     if (reader->state.has_steps && !t) return false;
     sc_row row;
-    if (!strpbrk(line->text, "0123456789")) return false;
+    if (!strpbrk(line->text, "0123456789") || (!t && sc_is_prose(line->text))) return false;
     for (const char *separator = SC_SEPARATORS; *separator && !strchr(line->text, '.'); separator++) {
         if (!sc_can_split(line->text, *separator) || !read_header(reader, line, *separator, &row, &found))
             continue;

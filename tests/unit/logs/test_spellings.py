@@ -81,6 +81,10 @@ FORMS = {
         "  {}/8   2.4G   {}   1.5   640: 100%|##| 8/8", LOSS, head="Epoch  GPU_mem  box_loss  cls_loss  Size\n"
     ),
     "a gap in aligned text": lines("{}     {}  {}", LOSS, ["", 9.5] * 4, head="step  loss      val_loss\n"),
+    "steps in a model's answers": lines("Step {1}: add the eggs\nloss is {2}", [3, 2, 4, 1] * 2, LOSS),
+    "source code first": "import x\n" * 7
+    + "w = torch.tensor([1.0, 0.5, 0.25])\ntotal_loss = 0.0\n"
+    + lines("total_loss = {1}", LOSS),
     "debugging prints": lines(
         "{{'policy_loss': 0.5, 'done': [False]}}\n3 14 42\neggs 3 3 1\nStep: {} | Loss: {}", LOSS
     ),
