@@ -119,6 +119,15 @@ static sc_status read_folder(sc_reader *reader, const char *folder, int depth, s
 }
 
 static const char *names_hint(const sc_reader *reader) {
+    SC_EACH (sc_track *, track, &reader->tracks)
+        if ((*track)->meaning.role == SC_ROLE_VALIDATION && (*track)->count && !reader->keys.loss_key &&
+            (*track)->format != &sc_validation_format)
+            return sc_printable(
+                reader->arena,
+                sc_format(reader->arena,
+                          "it has only a validation loss, `%s`: name that with `--loss-key` to compare it",
+                          (*track)->name),
+                false);
     if (!reader->names_seen.count) return key_hint;
     sc_text hint = {.arena = reader->arena};
     sc_text_printf(&hint, "%s; the log has", key_hint);
