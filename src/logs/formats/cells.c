@@ -149,7 +149,7 @@ sc_value sc_cell_value(sc_bytes cell, bool is_step) {
     const char *remark = memmem(cell.data, cell.size, " (", 2); /* `2.31 (+0.01)` */
     if (remark) cell.size = (size_t)(remark - cell.data);
     for (size_t i = 1; i + 1 < cell.size; i++) /* a tick or a cross after it */
-        if (cell.data[i] == ' ' && (cell.data[i + 1] & 0x80))
+        if (cell.data[i] == ' ' && (cell.data[i + 1] & 0x80) && memchr(cell.data, '.', i))
             cell = trim(cell.data, cell.data + i, decoration);
     char text[LONGEST_NUMBER];
     size_t size = 0, commas = 0, last_mark = 0;

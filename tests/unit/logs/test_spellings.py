@@ -76,6 +76,7 @@ FORMS = {
     "pandas": json.dumps({"loss": dict(zip(STEPS, LOSS, strict=True))}),
     "MLflow's API": json.dumps({"metrics": [{"key": "loss", "value": LOSS[k - 1], "step": k} for k in STEPS]}),
     "ticks": lines("| `{}` | `{}` |", LOSS, head="| `step` | `loss (tp=2)` |\n|-|-|\n"),
+    "a remark in the header": lines("| {} | {} |", LOSS, head="| step | loss | 35 \u2103, 8 \u00b5m\n"),
     "full-width digits": lines("\uff10{},{}", LOSS, head="step,loss\n"),
     "YOLO": lines(
         "  {}/8   2.4G   {}   1.5   640: 100%|##| 8/8", LOSS, head="Epoch  GPU_mem  box_loss  cls_loss  Size\n"
