@@ -81,21 +81,11 @@ static uint64_t role_of(const sc_whole *whole) {
     return sc_hash_pair(sc_name_role(whole->name), (uint64_t)sc_whole_count(whole));
 }
 
-/* A median, so that one wrong block does not move it. */
-static double median_factor(const sc_facts *facts, int step, bool of_twin) {
-    SC_VEC(double) factors = {0};
-    for (const sc_gradient *g = facts->at[step].gradients; g < facts->at[step].gradients + facts->wholes; g++)
-        if (g->testable) SC_PUSH(facts->arena, &factors, sc_diff_scale(of_twin ? &g->twin_diff : &g->diff));
-    double median = sc_median(factors.items, factors.count);
-    return median > 0 && isfinite(median) ? median : 1;
-}
-
 static void sharpen_limits(sc_facts *facts, int step) {
     sc_step_facts *at = &facts->at[step];
     sc_table by_role = {0};
-    sc_block_evidence seen = {0};
-    double twin_factor = median_factor(facts, step, true);
-    int count = 0;
+    sc_block_evidence seen = {.along_share = sc_along_share(facts, step, step)};
+    double twin_factor = sc_median_factor(facts, step, true);
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         const sc_gradient *g = &at->gradients[whole->index];
         if (!whole->used || !g->testable) continue;
@@ -103,10 +93,7 @@ static void sharpen_limits(sc_facts *facts, int step) {
         SC_PUSH(facts->arena, &all->noises, g->noise / g->size);
         SC_PUSH(facts->arena, &all->ratios, g->error / g->noise);
         SC_PUSH(facts->arena, &all->factors, fabs(sc_diff_scale(&g->twin_diff) - twin_factor));
-        seen.along_share += pow((sc_diff_scale(&g->twin_diff) - twin_factor) * g->size / g->noise, 2);
-        count++;
     }
-    seen.along_share = sqrt(seen.along_share / SC_MAX(count, 1));
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         sc_gradient *g = &at->gradients[whole->index];
         if (!whole->used || !g->testable) {
@@ -131,6 +118,16 @@ static void sharpen_limits(sc_facts *facts, int step) {
         g->factor_limit = limits.factor;
         at->wrong_gradients += sc_gradient_is_wrong(facts, step, whole->index);
     }
+}
+
+/* The median factor is surely known as well as a typical gradient's own. */
+static void judge_common_factor(sc_facts *facts, int step) {
+    sc_step_facts *at = &facts->at[step];
+    SC_VEC(double) limits = {0};
+    for (const sc_gradient *g = at->gradients; g < at->gradients + facts->wholes; g++)
+        if (g->factor_limit > 0) SC_PUSH(facts->arena, &limits, g->factor_limit);
+    at->factor_limit = sc_with_drift(facts, step, sc_median(limits.items, limits.count));
+    at->wrong_factor = !at->clip_acts && !at->wrong_gradients && sc_factor_is_off(at);
 }
 
 /* Where the runs part earlier, the updates were not followed this far. */
@@ -165,12 +162,12 @@ sc_status sc_gather_blocks(sc_facts *facts, sc_error *err) {
     SC_TRY(sc_gather_step_gradients(facts, step, err));
     if (!at->twin) return skip(facts, "no twin took that step");
     at->loss = sc_compare_losses(facts, step);
-    /* A factor on all gradients is for the ordinary steps to find. */
-    at->factor = median_factor(facts, step, false);
+    at->factor = sc_median_factor(facts, step, false);
     SC_TRY(sc_gather_errors(facts, step, at->factor, err));
     if (!streams_agree(facts, step))
         return skip(facts, "with their blocks left out, the runs do not compute the same");
     sharpen_limits(facts, step);
+    judge_common_factor(facts, step);
     facts->blocks.step = step;
     return SC_OK;
 }

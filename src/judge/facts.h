@@ -82,7 +82,8 @@ typedef struct sc_facts {
     sc_layout layout; /* the test's */
     SC_VEC(sc_layout) twins;
     const sc_layout *test_twin;
-    bool has_twin; /* one that repeats the reference's weights and batch */
+    bool has_twin;      /* one that repeats the reference's weights and batch */
+    double along_share; /* in a narrow type: see sc_gradient_evidence */
     bool sketched, steered;
     bool reduces_late; /* gradients may still be summed after they were read */
     sc_dtype compute;  /* the coarsest type that either run computes in */

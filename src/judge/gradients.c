@@ -101,8 +101,10 @@ static sc_status measure_twin(measuring *m, sc_error *err) {
     SC_TRY(measure(m, err));
     sc_diff pooled = {0};
     for (int whole = 0; whole < m->facts->wholes; whole++) sc_diff_add(&pooled, &m->out[whole].diff);
-    if (!(fabs(sc_diff_scale(&pooled) - 1) > CLIP_UNDOES && sc_diff_scale(&pooled) > 0)) return SC_OK;
-    m->factor = sc_diff_scale(&pooled);
+    double factor = sc_diff_scale(&pooled), along = fabs(factor - 1),
+           across2 = pooled.diff2 / pooled.ref2 - along * along; /* noise alone is mostly across */
+    if (!(along > CLIP_UNDOES && along * along > across2 && factor > 0)) return SC_OK;
+    m->factor = factor;
     return measure(m, err);
 }
 
@@ -190,6 +192,31 @@ static int ranks_in_a_stage(const sc_facts *facts) {
     return (int)SC_MIN(most, (size_t)facts->test->world);
 }
 
+static bool stands_out(const sc_gradient *g) { return !sc_is_mostly_noise(g->noise, g->size); }
+
+double sc_median_factor(const sc_facts *facts, int step, bool of_twin) {
+    SC_VEC(double) factors = {0};
+    for (const sc_gradient *g = facts->at[step].gradients; g < facts->at[step].gradients + facts->wholes; g++)
+        if (stands_out(g)) SC_PUSH(facts->arena, &factors, sc_diff_scale(of_twin ? &g->twin_diff : &g->diff));
+    double median = sc_median(factors.items, factors.count);
+    return median > 0 && isfinite(median) ? median : 1;
+}
+
+double sc_along_share(const sc_facts *facts, int first_step, int last_step) {
+    double sum = 0, count = 0;
+    for (int step = first_step; step <= last_step; step++) {
+        double common = sc_median_factor(facts, step, true);
+        for (const sc_gradient *g = facts->at[step].gradients; g < facts->at[step].gradients + facts->wholes;
+             g++) {
+            if (!stands_out(g) || !(g->twin_diff.diff2 > 0) || sc_has_few_values(g->twin_diff.count))
+                continue;
+            sum += pow((sc_diff_scale(&g->twin_diff) - common) * g->size / g->noise, 2);
+            count++;
+        }
+    }
+    return sqrt(sum / fmax(count, 1));
+}
+
 static double median_ref_noise(const sc_facts *facts, const sc_gradient *gradients, double *noises) {
     size_t count = 0;
     for (const sc_gradient *g = gradients; g < gradients + facts->wholes; g++)
@@ -209,6 +236,7 @@ static void set_limits(sc_facts *facts, int step, int ranks) {
     }
     sc_gradient_evidence seen = {.has_twin = facts->has_twin,
                                  .model_noise = sc_median(noises, count),
+                                 .along_share = step <= facts->steps ? facts->along_share : 0,
                                  .model_error = sc_median(errors, count),
                                  .further_terms = sc_micro_batches(facts->test, step) - 1 + ranks - 1};
     double ref_model_noise = median_ref_noise(facts, gradients, noises);
@@ -245,6 +273,7 @@ sc_status sc_gather_step_gradients(sc_facts *facts, int step, sc_error *err) {
 sc_status sc_gather_gradients(sc_facts *facts, sc_error *err) {
     int ranks = ranks_in_a_stage(facts);
     for (int step = 1; step <= facts->steps; step++) SC_TRY(measure_step(facts, step, err));
+    if (facts->arithmetic->narrow) facts->along_share = sc_along_share(facts, 1, facts->steps);
     for (int step = 1; step <= facts->steps; step++) set_limits(facts, step, ranks);
     return SC_OK;
 }

@@ -143,10 +143,14 @@ bool sc_is_mostly_noise(double noise, double size) { return !(noise < MOSTLY_NOI
 
 bool sc_is_too_wide(double limit) { return limit > WIDEST_LIMIT; }
 
+static double few_values(double values, double along_share) {
+    double independent = fmax(fmin(values, 1 / (along_share * along_share)), 1);
+    return independent < FEW_VALUES ? 1 + FEW_WIDENING / pow(independent, FEW_POWER) : 1;
+}
+
 sc_gradient_limits sc_gradient_limits_for(const sc_precision *p, const sc_gradient_evidence *seen) {
     double noise = gradient_noise(p, seen), values = (double)SC_MAX(seen->values, 1),
-           few_values = values < FEW_VALUES ? 1 + FEW_WIDENING / pow(values, FEW_POWER) : 1,
-           limit = p->multiple * few_values * noise;
+           limit = p->multiple * few_values(values, seen->along_share) * noise;
     bool testable = !sc_is_mostly_noise(noise, seen->size) && p->multiple * noise < seen->size;
     /* One that is zero in exact arithmetic has noise of its neighbours' scale. */
     double residue = p->multiple * p->roundoff * seen->neighbours_size;
@@ -175,7 +179,7 @@ double sc_factor_limit(const sc_precision *p, const sc_factor_evidence *seen) {
     if (seen->clip_may_act) roundoffs = fmax(roundoffs, p->clipped_factor);
     if (!seen->has_twin) roundoffs = fmax(roundoffs, p->assumed_noise);
     double twin = TWIN_FACTORS * seen->twin_factor, shared = SHARED_NOISE * p->multiple * seen->model_noise;
-    return fmax(roundoffs * p->roundoff, fmax(twin, shared));
+    return fmax(roundoffs * p->roundoff, few_values(INFINITY, seen->along_share) * fmax(twin, shared));
 }
 
 double sc_step_loss_limit(const sc_precision *p, const sc_loss_evidence *seen) {

@@ -32,7 +32,11 @@ typedef struct {
     bool is_vector, has_twin;
     double over_steps;               /* sc_noise_over_steps() */
     double model_noise, model_error; /* relative: the twin's and the test's, as medians over all gradients */
-    int further_terms;               /* of sums over ranks and micro-batches, in the test */
+    /* The share of the twin's errors that lies along the gradients. Noise in n independent values has 1 /
+     * sqrt(n) of itself there, so this tells where a few tokens or features carry it, as in trained models.
+     */
+    double along_share;
+    int further_terms; /* of sums over ranks and micro-batches, in the test */
 } sc_gradient_evidence;
 
 /* L2 norms. */
@@ -57,8 +61,7 @@ bool sc_has_few_values(int64_t values); /* too few for one twin to show their no
 typedef struct {
     int64_t values;
     bool is_vector;
-    double noise, limit, twin_factor;
-    double along_share; /* of the twin's errors, the share that lies along the gradient: over all weights */
+    double noise, limit, twin_factor, along_share;
     int siblings;
     double siblings_noise, siblings_factor; /* medians, of the twin */
     double siblings_ratio;                  /* the median of the test's error over the noise */
@@ -72,7 +75,7 @@ sc_block_limits sc_block_limits_for(const sc_precision *precision, const sc_bloc
 typedef struct {
     bool has_twin, batch_recut, clip_may_act;
     double twin_factor; /* the twin's own, less 1 */
-    double model_noise;
+    double model_noise, along_share;
 } sc_factor_evidence;
 double sc_factor_limit(const sc_precision *precision, const sc_factor_evidence *seen);
 

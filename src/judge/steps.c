@@ -28,6 +28,7 @@ static double common_factor(const sc_facts *facts, int step, bool of_twin) {
 static double factor_limit(const sc_facts *facts, int step) {
     const sc_step_facts *at = &facts->at[step];
     sc_factor_evidence seen = {.has_twin = facts->has_twin,
+                               .along_share = facts->along_share,
                                .batch_recut = facts->ref->world > 1 || sc_batch_is_recut(facts, step),
                                .clip_may_act =
                                    at->clip_acts || sc_trace_step(facts->test, 0, step)->loss_factor == 1};
@@ -46,13 +47,17 @@ bool sc_batch_is_recut(const sc_facts *facts, int step) {
            sc_micro_batches(facts->test, step) != sc_micro_batches(facts->ref, step);
 }
 
+bool sc_factor_is_off(const sc_step_facts *at) {
+    return !(fabs(at->factor - 1) <= at->factor_limit) &&
+           !(fabs(at->factor / at->batch.stale_count - 1) <= at->factor_limit);
+}
+
 static sc_status compare_gradients(sc_facts *facts, int step, sc_error *err) {
     sc_step_facts *at = &facts->at[step];
     at->factor = common_factor(facts, step, false);
     at->factor_limit = factor_limit(facts, step);
     at->wrong_gradients = count_wrong(facts, step);
-    bool off = !(fabs(at->factor - 1) <= at->factor_limit) &&
-               !(fabs(at->factor / at->batch.stale_count - 1) <= at->factor_limit);
+    bool off = sc_factor_is_off(at);
     if (!(off || at->wrong_gradients) || !(at->factor > 0 && isfinite(at->factor))) return SC_OK;
     SC_TRY(sc_gather_errors(facts, step, at->factor, err));
     /* A factor that some gradients have and others lack is no common one. */

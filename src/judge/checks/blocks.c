@@ -6,7 +6,8 @@ sc_outcome sc_check_blocks(const sc_facts *facts, sc_findings *out) {
         SC_NOTE_THAT(out, "the blocks were not tested one by one, so small faults can pass: %s",
                      facts->blocks.why_not);
     if (!facts->blocks.step) return SC_NOT_TESTED;
-    if (!facts->at[facts->blocks.step].wrong_gradients) return SC_PASSED;
+    const sc_step_facts *at = &facts->at[facts->blocks.step];
+    if (!at->wrong_gradients && !at->wrong_factor) return SC_PASSED;
     sc_find(out, SC_MISMATCH, SC_KIND_UNEXPLAINED, NULL, facts->blocks.step, SC_PHASE_GRAD,
             "the gradients differ");
     return SC_FAILED;

@@ -51,6 +51,7 @@ static void gradients(void **state) {
         {"1,024 terms and a fault", GRADIENT(BF16, .further_terms = 1024, .model_error = 0.1).noise,
          sqrt(3) * U16},
         {"16 values", GRADIENT(BF16, .values = 16).limit, 1.75 * 4 * U16},
+        {"noise as lumpy as 16 values'", GRADIENT(BF16, .along_share = 0.25).limit, 1.75 * 4 * U16},
         {"63 values", GRADIENT(BF16, .values = 63).limit, (1 + 6 / pow(63, 0.75)) * 4 * U16},
         {"64 values", GRADIENT(BF16, .values = 64).limit, 4 * U16},
         {"copies of 4 values", GRADIENT(BF16, .values = 4).copies_limit, 4 * U16},
