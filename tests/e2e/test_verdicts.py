@@ -89,7 +89,8 @@ def test_one_missed_pair_costs_its_kind():
 def test_a_run_resumes_where_it_stopped(tmp_path):
     file = tmp_path / "results.jsonl"
     for wanted in ("hidden_default fp32", "hidden_default"):
-        run_part(Namespace(file=file, seed=SEED, k=wanted, j=1, no_rules=True, trace="full"), "engine-setups", None)
+        args = Namespace(file=file, seed=SEED, k=wanted, j=1, no_rules=True, trace="full", keep=None)
+        run_part(args, "engine-setups", None)
     assert [(r["id"], r["named"]) for r in read(file)] == [("hidden_default fp32", True), ("hidden_default bf16", True)]
 
 

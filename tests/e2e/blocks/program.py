@@ -19,7 +19,7 @@ class Block(nn.Module):
         super().__init__()
         self.up, self.down = nn.Linear(width, 2 * width, bias=False), nn.Linear(2 * width, width, bias=False)
         for weight in self.parameters():
-            nn.init.normal_(weight, std=2 / weight.shape[1] ** 0.5)
+            nn.init.normal_(weight, std=1 / weight.shape[1] ** 0.5)
 
     def branch(self, x):
         return self.down(torch.tanh(self.up(functional.rms_norm(x, x.shape[-1:])) * slopes.get(self, 1)))

@@ -120,6 +120,19 @@ def test_an_overflow_is_no_step(bench, reference, fused):
     assert_close(record.tensor(**wanted) / record.find(**wanted)[0].get("scale", 1), reference.tensor(**wanted))
 
 
+def test_a_first_pass_on_garbage_is_no_overflow(bench):
+    record = bench.record("""
+        model = nn.Sequential(Block(), Block())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.full((2, 16), torch.nan)).sum().backward()
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.randn(2, 16)).sum().backward()
+            optimizer.step()
+    """)
+    assert [line.get("overflow") for line in record.find(event="cleared")] == [None]
+
+
 def test_clearing_between_forward_and_backward_keeps_that_pass(bench):
     record = bench.record("""
         model = network()

@@ -71,7 +71,9 @@ class Gradients(Component):
         progress, norms = self.progress, self.progress.accumulation.norms
         skipped = progress.accumulation.scaler_stepped or any(adapter.skipped_step() for adapter in self.adapters)
         if skipped or self._vanished(norms):
-            overflow = skipped or not all(bool(norm.isfinite()) for norm in norms.values())
+            # A pipeline learns its shapes from a pass on uninitialised memory, which may give any gradient.
+            can_overflow = progress.compute == torch.float16 or progress.loss_scale is not None
+            overflow = skipped or (can_overflow and not all(bool(norm.isfinite()) for norm in norms.values()))
             self.record.event("cleared", {"overflow": overflow or None, "before": progress.passes_before_backward})
             if overflow:
                 progress.overflowed_at = self.record.step
