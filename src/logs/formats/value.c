@@ -206,7 +206,10 @@ size_t sc_split_fields(const char *text, size_t size, sc_field *fields, size_t r
         sc_value value = {0};
         const char *after =
             may_start_number(text, at) ? sc_value_scan(at, SC_MIN(end, at + 64), &value) : NULL;
-        if (!after && (after = scan_blank(text, at)) != NULL) value = (sc_value){.blank = true};
+        if (!after) {
+            after = scan_blank(text, at);
+            value = (sc_value){.blank = true};
+        }
         if (!after || (!isfinite(value.number) && sc_is_word(*after))) {
             at++;
             continue;

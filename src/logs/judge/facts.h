@@ -59,6 +59,6 @@ bool sc_is_explained(const sc_log_facts *facts, const sc_log_difference *symptom
 
 void sc_run_log_checks(const sc_log_facts *facts, sc_findings *out);
 /* The summary, evidence lines, notes and curve, once the verdict has its answer. */
-void sc_add_log_evidence(sc_verdict *verdict, const sc_log_facts *facts);
+void sc_add_log_evidence(sc_verdict *verdict, const sc_log_facts *logs);
 
 #endif
