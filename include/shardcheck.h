@@ -86,11 +86,12 @@ typedef struct sc_check_options {
     const char *const *allow_write; /* folders that the commands may really change */
     size_t allow_write_count;
     bool no_guard; /* let them change any file, upload, and report to trackers */
+    bool in_fp32;  /* lift both programs' 16-bit and fp8 arithmetic at once */
 } sc_check_options;
 /* clang-format off */
 #define SC_CHECK_DEFAULTS \
     {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL, NULL, 0, 0, \
-     false, NULL, 0, false}
+     false, NULL, 0, false, false}
 /* clang-format on */
 
 /* Runs two shell commands for a few steps, and judges them. `ref` may also be the folder of a stored

@@ -40,6 +40,7 @@ def check(
     bypass: bool = True,
     trace: str = "auto",
     resolution: float | None = None,
+    in_fp32: bool = False,
     stored_twins: Sequence[Path] = (),
     allow_write: Sequence[Path] = (),
     guard: bool = True,
@@ -71,6 +72,7 @@ def check(
             allow_write=library.paths(allow_write),
             allow_write_count=len(allow_write),
             no_guard=not guard,
+            in_fp32=in_fp32,
         )
         arguments = (_shell_line(ref), _shell_line(test), byref(options), byref(handle))
         try:  # on another thread, since Python handles Ctrl-C only between C calls

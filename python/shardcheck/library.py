@@ -70,6 +70,7 @@ class CheckOptions(ctypes.Structure):
         ("allow_write", POINTER(c_char_p)),
         ("allow_write_count", c_size_t),
         ("no_guard", c_bool),
+        ("in_fp32", c_bool),
     )
 
 

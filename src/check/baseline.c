@@ -10,6 +10,7 @@ static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
                      .steer = reference->steer,
                      .stir = reference->stir,
                      .dropout_off = reference->dropout_off,
+                     .in_fp32 = reference->in_fp32,
                      .reference = reference->folder};
 }
 
@@ -43,6 +44,7 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .pins = plan.pins,
                      .dropout_off = plan.dropout_off,
                      .no_bypass = plan.no_bypass,
+                     .in_fp32 = plan.in_fp32,
                      .trace = plan.trace,
                      .focus = plan.focus,
                      .focus_step = plan.focus_step};
@@ -72,14 +74,15 @@ static sc_status read_trace(sc_arena *arena, const char *folder, sc_trace **out,
     return sc_trace_verify(*out, err);
 }
 
-sc_status sc_baseline_load(sc_arena *arena, const char *folder, const sc_strings *more_twins,
-                           sc_baseline *out, sc_error *err) {
+sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suffix,
+                           const sc_strings *more_twins, sc_baseline *out, sc_error *err) {
     sc_strings twins = {0};
     SC_EACH (const char *, twin, more_twins) SC_PUSH(arena, &twins, *twin);
-    if (sc_is_folder(sc_path_join(arena, folder, "ref"))) {
-        for (int number = 1; sc_is_folder(sc_format(arena, "%s/twin%d", folder, number)); number++)
-            SC_PUSH(arena, &twins, sc_format(arena, "%s/twin%d", folder, number));
-        folder = sc_path_join(arena, folder, "ref");
+    const char *inner = sc_format(arena, "%s/ref%s", folder, suffix);
+    if (sc_is_folder(inner)) {
+        for (int number = 1; sc_is_folder(sc_format(arena, "%s/twin%d%s", folder, number, suffix)); number++)
+            SC_PUSH(arena, &twins, sc_format(arena, "%s/twin%d%s", folder, number, suffix));
+        folder = inner;
     }
     sc_trace *trace = NULL;
     SC_TRY(read_trace(arena, folder, &trace, err));
@@ -100,6 +103,9 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
                           .twin_count = baseline->twins.count,
                           .test_twin = baseline->test_twin,
                           .unpinned = baseline->unpinned,
+                          /* What differs after a lift is only how far it got in each run. */
+                          .across_precisions =
+                              baseline->across_precisions || (baseline->trace->in_fp32 && test->in_fp32),
                           .wanted_resolution = baseline->wanted_resolution};
     SC_TRY(sc_judge_traces(&runs, out, follow_up, err));
     if (test->replayed)
@@ -130,7 +136,7 @@ sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, c
     sc_baseline baseline;
     sc_trace *trace = NULL;
     sc_follow_up unused = {0};
-    SC_TRY(sc_baseline_load(arena, ref, twins, &baseline, err));
+    SC_TRY(sc_baseline_load(arena, ref, "", twins, &baseline, err));
     SC_TRY(read_trace(arena, test, &trace, err));
     baseline.wanted_resolution = wanted_resolution;
     return sc_baseline_judge(&baseline, trace, out, &unused, err);

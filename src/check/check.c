@@ -10,7 +10,9 @@ typedef struct {
     const sc_check_options *options;
     sc_launcher launcher;
     sc_baseline baseline;
-    sc_table rerecorded; /* baselines by their suffix: one serves all tests that ask for it */
+    sc_baseline stored_lifted; /* where the folder of a stored reference has it in fp32 too */
+    sc_error lift_failure;     /* of the reference, under `--in-fp32` */
+    sc_table rerecorded;       /* baselines by their suffix: one serves all tests that ask for it */
 } experiment;
 
 sc_status sc_check_steps(int64_t steps, sc_error *err) {
@@ -44,6 +46,14 @@ sc_status sc_check_first_step(int64_t step, const sc_trace *reference, sc_error 
                    "this reference begins at step %" PRId64 ", not %" PRId64, reference->lead_in + 1, step);
 }
 
+sc_status sc_check_lifted(bool in_fp32, const sc_trace *reference, sc_error *err) {
+    if (!in_fp32 || reference->in_fp32) return SC_OK;
+    return sc_fail(err, SC_ERR_USAGE,
+                   (&(sc_diag){.file = reference->folder,
+                               .hint = "leave out `--in-fp32`, or record the reference again with it"}),
+                   "this reference was not lifted to fp32");
+}
+
 static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
 
 static void announce(experiment *self, size_t tests) {
@@ -60,16 +70,26 @@ static void announce(experiment *self, size_t tests) {
              sc_printable(launcher->arena, launcher->workspace->shown, false));
 }
 
+static sc_status load(sc_arena *arena, const char *folder, const char *suffix, const sc_strings *twins,
+                      sc_baseline *out, sc_strings *kept, sc_error *err) {
+    SC_TRY(sc_baseline_load(arena, folder, suffix, twins, out, err));
+    SC_PUSH(arena, kept, out->trace->folder);
+    SC_EACH (const sc_trace *, twin, &out->twins) SC_PUSH(arena, kept, (*twin)->folder);
+    return SC_OK;
+}
+
 static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_error *err) {
     const sc_check_options *options = self->options;
     sc_launcher *launcher = &self->launcher;
     sc_arena *arena = launcher->arena;
     sc_strings kept = {0}, twins = {(const char **)options->stored_twins, options->stored_twin_count};
     if (sc_is_folder(ref)) {
-        SC_TRY(sc_baseline_load(arena, ref, &twins, &self->baseline, err));
+        SC_TRY(load(arena, ref, "", &twins, &self->baseline, &kept, err));
+        if (sc_is_folder(sc_path_join(arena, ref, "ref" SC_LIFTED)))
+            SC_TRY(load(arena, ref, SC_LIFTED, &(sc_strings){0}, &self->stored_lifted, &kept, err));
+        if (options->in_fp32 && self->stored_lifted.trace) self->baseline = self->stored_lifted;
         SC_TRY(sc_check_first_step(options->from_step, self->baseline.trace, err));
-        SC_PUSH(arena, &kept, self->baseline.trace->folder);
-        SC_EACH (const sc_trace *, twin, &self->baseline.twins) SC_PUSH(arena, &kept, (*twin)->folder);
+        SC_TRY(sc_check_lifted(options->in_fp32, self->baseline.trace, err));
     } else if (twins.count) {
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "`--twins N` sets how many twins to launch"},
                        "`--twin` goes with a stored reference, and `%s` is no folder", ref);
@@ -80,11 +100,18 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     announce(self, tests);
     const char *no_bypass = self->baseline.plan.no_bypass = options->no_bypass ? SC_NO_BYPASS_GIVEN : NULL;
     if (self->baseline.trace) return SC_OK;
-    const sc_plan plan = {.steps = options->steps,
-                          .from_step = options->from_step,
-                          .stir = options->thorough,
-                          .no_bypass = no_bypass,
-                          .trace = options->trace ? options->trace : "auto"};
+    sc_plan plan = {.steps = options->steps,
+                    .in_fp32 = options->in_fp32,
+                    .from_step = options->from_step,
+                    .stir = options->thorough,
+                    .no_bypass = no_bypass,
+                    .trace = options->trace ? options->trace : "auto"};
+    sc_status status = sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
+    if (status != SC_ERR_COMMAND || !plan.in_fp32) return status;
+    self->lift_failure = *err;
+    plan.in_fp32 = false;
+    launcher->planned += launcher->launched;
+    sc_emit(&launcher->progress, "the reference breaks in fp32: again, in its own types\n");
     return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
 }
 
@@ -142,14 +169,14 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
     bool launches = !request->test || request->twin;
     sc_trace *launched = NULL;
     round->baseline = request->baseline;
-    launcher->planned += launches && (request->twin || request->purpose != SC_ROUND_FIRST);
+    launcher->planned += launches && (request->twin || request->why || request->purpose != SC_ROUND_FIRST);
     if (request->why) sc_emitf(&launcher->progress, "%s\n", request->why);
     if (request->ref_suffix) SC_TRY(record_again(self, request, &round->baseline, err));
     if (launches) SC_TRY(launch_test(launcher, command, round, &launched, err));
     round->test = request->test ? request->test : launched;
     round->free_bytes = sc_free_bytes(launcher->workspace->folder);
     if (request->purpose == SC_ROUND_SHARE ||
-        (!launches && !start_alike(request->baseline.trace, round->baseline.trace)))
+        (request->ref_suffix && !launches && !start_alike(request->baseline.trace, round->baseline.trace)))
         return SC_OK;
     sc_baseline baseline = round->baseline;
     baseline.wanted_resolution = self->options->resolution;
@@ -185,8 +212,11 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
                             {SC_ROUND_FIRST, .baseline = self.baseline,
                              .name = only ? "test" : sc_format(arena, "test%zu", i + 1),
                              .role = only ? "the test" : sc_format(arena, "test %zu", i + 1)}};
+        rounds.stored_lifted = self.stored_lifted.trace ? &self.stored_lifted : NULL;
+        rounds.cannot_lift = self.lift_failure.status;
         SC_TRY(sc_run_rounds(&rounds, run_round, &self, &verdicts[i], err));
         sc_launcher_report(&self.launcher, verdicts[i]);
+        if (rounds.cannot_lift) sc_note_failed_lift(verdicts[i], &self.lift_failure);
     }
     return SC_OK;
 }

@@ -15,6 +15,7 @@ typedef struct {
     const sc_trace *test_twin;
     const sc_trace *unpinned; /* see sc_runs */
     double wanted_resolution;
+    bool across_precisions;
 } sc_baseline;
 
 /* As sc_launch(), and once more without the bypassed step if the program fails in that. */
@@ -22,12 +23,13 @@ sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *r
                           sc_plan plan, sc_trace **out, sc_error *err);
 
 /* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins,
- * dropout_off, trace and the focus count. */
+ * dropout_off, in_fp32, trace and the focus count. */
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
                              int twins, sc_baseline *out, sc_error *err);
-/* Reads a trace, or the reference and twins in an earlier `check`'s folder, and the twins in `more_twins`. */
-sc_status sc_baseline_load(sc_arena *arena, const char *folder, const sc_strings *more_twins,
-                           sc_baseline *out, sc_error *err);
+/* Reads a trace, or the reference and twins with this suffix in an earlier `check`'s folder, and the twins in
+ * `more_twins`. */
+sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suffix,
+                           const sc_strings *more_twins, sc_baseline *out, sc_error *err);
 sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out,
                             sc_follow_up *follow_up, sc_error *err);
 
@@ -40,6 +42,7 @@ sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, c
 
 /* 0 stands for a step that was not given. `reference` may be NULL. */
 sc_status sc_check_first_step(int64_t step, const sc_trace *reference, sc_error *err);
+sc_status sc_check_lifted(bool in_fp32, const sc_trace *reference, sc_error *err);
 sc_status sc_check_steps(int64_t steps, sc_error *err);
 sc_status sc_check_wanted_resolution(double share, sc_error *err); /* 0 asks for none */
 sc_status sc_check_trace_kind(const char *kind, sc_error *err);    /* accepts NULL */

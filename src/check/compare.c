@@ -46,7 +46,16 @@ static void diagnose(comparison *self, sc_facts *facts) {
     }
     bool no_signature =
         named.kind == SC_KIND_UNEXPLAINED || (named.phase == SC_PHASE_GRAD && isnan(named.factor));
-    self->follow_up.test_twin = no_signature && sc_may_be_kernel_noise(first);
+    self->follow_up.test_twin |= no_signature && sc_may_be_kernel_noise(first);
+}
+
+static bool only_too_wide(const sc_verdict *verdict) {
+    bool wide = false;
+    SC_EACH (const sc_finding, finding, &verdict->findings) {
+        if (finding->effect != SC_NOT_COMPARED) return false;
+        wide |= finding->kind == SC_KIND_WIDE_LIMITS;
+    }
+    return wide;
 }
 
 static sc_status compare(void *context, sc_error *err) {
@@ -61,6 +70,10 @@ static sc_status compare(void *context, sc_error *err) {
         self->follow_up = (sc_follow_up){
             .pinned = decision.wants_pinning,
             .unstirred = facts.steering_failed && facts.test->stir && decision.answer == SC_INCONCLUSIVE,
+            .other_precision = facts.twins.count && sc_arithmetic_differs(sc_trace_arithmetic(facts.ref),
+                                                                          sc_trace_arithmetic(facts.test)),
+            .test_twin = self->runs->across_precisions && facts.twin_scale > 1 && !facts.test_twin,
+            .too_wide = only_too_wide(verdict) && facts.arithmetic->narrow,
             .unseeded = facts.twins.count && !facts.has_twin,
             .dropout_off = !facts.test->dropout_off &&
                            (sc_first_random_pass(facts.ref, NULL) || sc_first_random_pass(facts.test, NULL))};

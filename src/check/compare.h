@@ -7,12 +7,14 @@
 
 /* What another round of launches could still settle. */
 typedef struct {
-    bool unstirred;   /* stirring went wrong: run everything again without it */
-    bool pinned;      /* a set-up difference may hide a bug */
-    bool test_twin;   /* the difference is small enough to be the noise of the test's own kernels */
-    bool dropout_off; /* for that rerun: random numbers were drawn */
-    bool same_masks;  /* sketches show no sign of other random masks: a closer look can rule them out */
-    bool unseeded;    /* and the reference does not repeat itself */
+    bool unstirred;       /* stirring went wrong: run everything again without it */
+    bool pinned;          /* a set-up difference may hide a bug */
+    bool test_twin;       /* the difference is small enough to be the noise of the test's own kernels */
+    bool other_precision; /* which the pinned rerun must take as given */
+    bool too_wide;        /* the runs agree, but within limits that a wider type would tighten */
+    bool dropout_off;     /* for that rerun: random numbers were drawn */
+    bool same_masks;      /* sketches show no sign of other random masks: a closer look can rule them out */
+    bool unseeded;        /* and the reference does not repeat itself */
     /* Where the reference kept only outlines of its starting weights: */
     bool start_values; /* those are in question */
     bool other_start;  /* and a pinned rerun needs them */

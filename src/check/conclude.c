@@ -1,11 +1,15 @@
 /* What the rounds of one test come to. */
+#include <ctype.h>
 #include <math.h>
 
 #include "align/limits.h"
 #include "check/rounds.h"
 #include "judge/loss.h"
+#include "judge/resolution.h"
 
 #define REMOVE_THE_DIFFERENCE "remove the set-up difference in the programs themselves, and check again"
+
+enum { MOST_QUOTED = 200 };
 
 bool sc_layout_may_be_wrong(const sc_verdict *rerun) {
     /* Each of these needs some of the module's result to be right, which a wrong layout would not leave. */
@@ -85,8 +89,9 @@ static void share_out(const sc_rounds *rounds, const sc_results *r, sc_verdict *
         SC_PUSH(&rerun->arena, &rerun->shares, (sc_share){causes[bit], gap - after});
         gap = after;
     }
+    const char *rest = r->unpinned->asks.other_precision ? "precision_flags" : "reduction_order";
     SC_PUSH(&rerun->arena, &rerun->shares,
-            (sc_share){rerun->answer == SC_ROUNDING ? "reduction_order" : "unexplained", gap});
+            (sc_share){rerun->answer == SC_ROUNDING ? rest : "unexplained", gap});
 }
 
 /* Carries findings of one class on to a decision over several rounds, where they count for that class. */
@@ -134,22 +139,8 @@ static const char *doubt_about(const sc_verdict *rerun, const sc_pinning *pins, 
     return NULL;
 }
 
-static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
-    static const char *const by_bit[] = {"initialisation and loading of the weights",
-                                         "sampling of the batches", "the test's own settings",
-                                         "the padded logits", "dropout and its seeds"};
-    const sc_pinning *pins = &r->first_pinned->request.pins;
-    unsigned off = pins->pinned | (r->unpinned->asks.dropout_off ? SC_PIN_DROPOUT : 0);
-    for (size_t bit = 0; bit < SC_COUNT(by_bit); bit++)
-        if (off >> bit & 1) SC_PUSH(&rerun->arena, &rerun->switched_off, by_bit[bit]);
+static void put_behind(sc_verdict *first, sc_verdict *rerun) {
     first->after_alignment = rerun;
-    const char *doubt = doubt_about(rerun, pins, r->runner_up);
-    if (doubt) {
-        add_doubt(rerun, sc_format(&rerun->arena, "%s: %s", doubt, rerun->findings.items[0].what),
-                  REMOVE_THE_DIFFERENCE);
-        rerun->next = REMOVE_THE_DIFFERENCE;
-        rerun->heat_map = NULL;
-    }
     if (rerun->answer != SC_BUG) return;
     sc_findings own = first->findings;
     first->findings = (sc_findings){&first->arena};
@@ -158,6 +149,24 @@ static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
     sc_verdict_decide(first, true);
     first->summary = sc_format(&first->arena, "behind a set-up difference, %s", rerun->summary);
     first->heat_map = rerun->heat_map;
+}
+
+static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
+    static const char *const by_bit[] = {"initialisation and loading of the weights",
+                                         "sampling of the batches", "the test's own settings",
+                                         "the padded logits", "dropout and its seeds"};
+    const sc_pinning *pins = &r->first_pinned->request.pins;
+    unsigned off = pins->pinned | (r->unpinned->asks.dropout_off ? SC_PIN_DROPOUT : 0);
+    for (size_t bit = 0; bit < SC_COUNT(by_bit); bit++)
+        if (off >> bit & 1) SC_PUSH(&rerun->arena, &rerun->switched_off, by_bit[bit]);
+    const char *doubt = doubt_about(rerun, pins, r->runner_up);
+    if (doubt) {
+        add_doubt(rerun, sc_format(&rerun->arena, "%s: %s", doubt, rerun->findings.items[0].what),
+                  REMOVE_THE_DIFFERENCE);
+        rerun->next = REMOVE_THE_DIFFERENCE;
+        rerun->heat_map = NULL;
+    }
+    put_behind(first, rerun);
 }
 
 /* Stands in for a pinned rerun that was wanted, and could not be had. */
@@ -195,6 +204,11 @@ sc_verdict *sc_conclude(sc_rounds *rounds) {
                         round->test->sketched ? "its neighbourhood was" : "the runs were");
     if (rounds->failure)
         sc_verdict_note(r.best_pinned ? r.best_pinned->verdict : verdict, "%s", rounds->failure);
+    rounds->too_wide =
+        (r.best_pinned ? r.best_pinned : round)->asks.too_wide && !r.came_and_went && !rounds->failure;
+    if (rounds->too_wide && !round->baseline.command && !rounds->stored_lifted &&
+        !round->baseline.plan.in_fp32)
+        sc_verdict_note(verdict, "given the reference's command, `check` would go on in fp32");
     if (r.came_and_went) {
         add_doubt(
             verdict,
@@ -209,4 +223,70 @@ sc_verdict *sc_conclude(sc_rounds *rounds) {
     SC_EACH (sc_round, each, rounds)
         if (each->verdict == verdict || each->verdict == verdict->after_alignment) each->verdict = NULL;
     return verdict;
+}
+
+static void advise_without_lift(sc_verdict *verdict) {
+    SC_EACH (sc_finding, finding, &verdict->findings)
+        if (finding->kind == SC_KIND_WIDE_LIMITS)
+            finding->next = "switch both programs to fp32 themselves, or check with fewer layers";
+}
+
+/* The line that ends Python's last traceback, or NULL. Each line may begin with a rank's name. */
+static const char *last_exception(sc_arena *arena, const char *output) {
+    const char *found = NULL;
+    bool after_frame = false;
+    for (const char *line = output; *line; line += strcspn(line, "\n"), line += *line == '\n') {
+        const char *text = sc_starts_with(line, "[rank") ? line + strcspn(line, " \n") : line;
+        text += text != line && *text == ' ';
+        if (sc_starts_with(text, "...")) break; /* what follows is the launcher's */
+        if (after_frame && isalpha((unsigned char)*text)) found = text;
+        after_frame = sc_starts_with(text, "    ") || sc_starts_with(text, "  File ");
+    }
+    return found ? sc_format(arena, "%.*s", (int)SC_MIN(strcspn(found, "\n"), MOST_QUOTED), found) : NULL;
+}
+
+void sc_note_failed_lift(sc_verdict *verdict, const sc_error *failure) {
+    const char *exception = last_exception(&verdict->arena, failure->excerpt);
+    sc_verdict_note(verdict, "the programs were checked in their own types: lifted to fp32, %s%s%s",
+                    failure->message, exception ? ", after " : "", exception ? exception : "");
+    advise_without_lift(verdict->after_alignment ? verdict->after_alignment : verdict);
+}
+
+/* The set-up was judged in the programs' own types, so only what lies behind it counts. */
+static sc_verdict *behind_the_setup(sc_verdict *lifted, bool told) {
+    sc_verdict *inner = lifted->after_alignment;
+    if (!inner || (lifted->answer == SC_BUG && inner->answer != SC_BUG)) return lifted;
+    lifted->after_alignment = NULL;
+    if (!told)
+        sc_verdict_note(inner, "before alignment, in fp32: %s",
+                        lifted->findings.items[lifted->findings.count - 1].what);
+    sc_verdict_free(lifted);
+    return inner;
+}
+
+sc_verdict *sc_conclude_lifted(sc_verdict *narrow, sc_verdict *lifted) {
+    sc_verdict *wide = narrow->after_alignment ? narrow->after_alignment : narrow;
+    sc_verdict *sharp = behind_the_setup(lifted, wide != narrow);
+    const sc_finding *cause = sharp->findings.items;
+    bool may_be_narrow = sharp->answer == SC_BUG && cause->kind == SC_KIND_UNEXPLAINED &&
+                         isnan(cause->factor) && cause->phase <= SC_PHASE_BACKWARD &&
+                         sc_type_of_product_error(cause->error);
+    if (may_be_narrow || sharp->answer == SC_SETUP ||
+        (!sharp->findings.count && sharp->answer != SC_ROUNDING)) {
+        sc_verdict_note(wide, "a second check, lifted to fp32, settled nothing: %s%s", sharp->summary,
+                        may_be_narrow ? ", by as little as a kernel that stayed narrow would" : "");
+        advise_without_lift(wide);
+        sc_verdict_free(sharp);
+        return narrow;
+    }
+    sc_verdict_fact(
+        sharp, "in fp32",
+        "`check` lifted both programs: in their own types they agreed, but within a median limit of %s",
+        sc_percent(&sharp->arena, wide->resolution.median));
+    sharp->ref = sc_strdup(&sharp->arena, narrow->ref);
+    sharp->test = sc_strdup(&sharp->arena, narrow->test);
+    if (wide != narrow) put_behind(narrow, sharp);
+    sc_verdict *result = wide == narrow ? sharp : narrow;
+    sc_verdict_free(wide);
+    return result;
 }

@@ -18,9 +18,14 @@ static sc_request again(const history *h, sc_purpose purpose, const char *suffix
                         .name = sc_format(h->arena, "%s%s", before->name, suffix), .role = before->role};
 }
 
+static const char *in_series(const history *h, const char *suffix) {
+    const char *series = h->rounds->first.ref_suffix;
+    return sc_format(h->arena, "%s%s", series ? series : "", suffix);
+}
+
 static bool ask_twin(const history *h, sc_request *out) {
     *out = h->last->request;
-    if (out->test || !h->last->asks.test_twin) return false;
+    if (out->twin || out->purpose == SC_ROUND_WEIGHTS || !h->last->asks.test_twin) return false;
     out->why = out->ref_suffix = NULL;
     out->baseline = h->last->baseline;
     out->test = h->last->test;
@@ -30,7 +35,7 @@ static bool ask_twin(const history *h, sc_request *out) {
 static bool ask_weights(const history *h, sc_request *out) {
     *out = again(h, SC_ROUND_WEIGHTS, "");
     out->why = "the starting weights are in question: recording the reference again, with them";
-    out->ref_suffix = "-weights";
+    out->ref_suffix = in_series(h, "-weights");
     out->baseline.plan.trace = SC_SKETCH_AND_WEIGHTS;
     out->test = h->unpinned->test;
     return h->unpinned->asks.start_values && out->baseline.command;
@@ -48,7 +53,7 @@ static bool ask_unstirred(const history *h, sc_request *out) {
     *out = again(h, SC_ROUND_UNSTIRRED, "-unstirred");
     out->why =
         "constant weights could not be moved apart alike in both runs: again, leaving them as they are";
-    out->ref_suffix = "-unstirred";
+    out->ref_suffix = in_series(h, "-unstirred");
     out->baseline = h->rounds->first.baseline;
     out->baseline.plan.stir = false;
     if (out->baseline.trace->outlined)
@@ -59,7 +64,9 @@ static bool ask_unstirred(const history *h, sc_request *out) {
 static bool ask_closer(const history *h, sc_request *out) {
     const sc_round *round = h->unpinned;
     const sc_trace *ref = round->baseline.trace;
-    if (!ref->sketched || !round->baseline.command || round->verdict->answer == SC_ROUNDING) return false;
+    if (!ref->sketched || !round->baseline.command || round->verdict->answer == SC_ROUNDING ||
+        round->asks.too_wide)
+        return false;
     double own = sc_trace_full_bytes(ref), theirs = sc_trace_full_bytes(round->test);
     bool whole =
         SC_MAX(own, theirs) <= SC_CLOSER_LOOK_ALLOWANCE * sc_full_trace_limit() &&
@@ -91,7 +98,17 @@ static bool ask_pinned(const history *h, sc_request *out) {
     if (!h->rounds->may_pin || !asks->pinned || asks->other_start || h->results.came_and_went) return false;
     *out = pinned(h, SC_ROUND_PINNED, "-pinned", SC_PIN_ALL, 0);
     if (out->pins.pinned & SC_PIN_BATCHES) out->baseline.unpinned = h->unpinned->test;
-    if (!sc_pins_need_the_reference(asks, &out->pins)) return out->pins.pinned;
+    out->baseline.across_precisions = asks->other_precision;
+    if (!sc_pins_need_the_reference(asks, &out->pins)) {
+        if (out->pins.pinned) return true;
+        /* The same traces are judged again. */
+        out->test = h->unpinned->test;
+        out->name = h->unpinned->request.name;
+        out->role = h->unpinned->request.role;
+        out->focus = h->unpinned->request.focus;
+        out->pins = (sc_pinning){0};
+        return asks->other_precision;
+    }
     /* Without dropout, a generator that also draws the data would draw other data. */
     sc_pinning own = sc_pin_reference(h->arena, out->baseline.trace, h->unpinned->test,
                                       asks->unseeded || out->baseline.unpinned);
@@ -130,6 +147,22 @@ static bool ask_share(const history *h, sc_request *out) {
     out->baseline.plan.steps = 1;
     out->baseline.plan.no_bypass = "only its loss is wanted";
     return true;
+}
+
+sc_request sc_request_in_other_type(const sc_rounds *rounds) {
+    sc_request request = rounds->first;
+    bool lift = request.baseline.plan.in_fp32 = !request.baseline.plan.in_fp32;
+    const char *suffix = lift ? SC_LIFTED : "-narrow";
+    request.name = sc_format(rounds->arena, "%s%s", request.name, suffix);
+    request.why = lift ? "the limits are too wide: again, with both programs lifted to fp32"
+                       : "the test breaks in fp32: again, with both programs in their own types";
+    if (request.baseline.command)
+        request.ref_suffix = suffix;
+    else if (lift && rounds->stored_lifted)
+        request.baseline = *rounds->stored_lifted;
+    else
+        request.purpose = SC_ROUND_NONE;
+    return request;
 }
 
 sc_request sc_next_request(const sc_rounds *rounds) {

@@ -41,6 +41,8 @@ typedef struct {
     double free_bytes; /* on the disk, after it */
 } sc_round;
 
+#define SC_LIFTED "-fp32" /* after the names of a second series of rounds, in fp32 */
+
 typedef struct {
     sc_arena *arena;
     const char *command;
@@ -49,11 +51,15 @@ typedef struct {
     sc_round *items;
     size_t count, capacity;
     const char *failure; /* of a launch after the first verdict, which stands */
+    bool cannot_lift;    /* the reference is known to break in fp32 */
+    bool too_wide; /* once concluded: only the limits kept the last verdict that counts from `rounding` */
+    const sc_baseline *stored_lifted; /* a stored reference's counterpart in fp32, or NULL */
 } sc_rounds;
 
 /* Carries out a round's request, and fills in the rest. */
 typedef sc_status (*sc_round_runner)(void *context, const char *command, sc_round *round, sc_error *err);
-/* Runs rounds until none is requested. The caller frees the verdict. */
+/* Runs rounds until none is requested. A second series follows in fp32 if the limits were too wide, or in the
+ * programs' own types if the test broke in fp32. The caller frees the verdict. */
 sc_status sc_run_rounds(sc_rounds *rounds, sc_round_runner run, void *context, sc_verdict **out,
                         sc_error *err);
 
@@ -67,9 +73,11 @@ typedef struct {
     unsigned causes;              /* of the loss gap, as SC_PIN_*; none if there is no gap to share out */
 } sc_results;
 
-/* These two are pure. */
+/* These three are pure. */
 sc_results sc_results_of(const sc_rounds *rounds);
 sc_request sc_next_request(const sc_rounds *rounds);
+/* The first of a second series; its purpose is SC_ROUND_NONE if there can be none. */
+sc_request sc_request_in_other_type(const sc_rounds *rounds);
 /* Whether a pinned rerun's bug may only be that its weights were pinned in the wrong layout. */
 bool sc_layout_may_be_wrong(const sc_verdict *rerun);
 static inline bool sc_pins_need_the_reference(const sc_follow_up *asks, const sc_pinning *pins) {
@@ -77,5 +85,9 @@ static inline bool sc_pins_need_the_reference(const sc_follow_up *asks, const sc
 }
 /* Takes the verdicts that count out of their rounds, and makes them one. */
 sc_verdict *sc_conclude(sc_rounds *rounds);
+/* Makes one of a verdict whose limits were too wide, and that of the series in fp32. It takes both. */
+sc_verdict *sc_conclude_lifted(sc_verdict *narrow, sc_verdict *lifted);
+/* Tells why a series in fp32 gave no verdict. */
+void sc_note_failed_lift(sc_verdict *verdict, const sc_error *failure);
 
 #endif

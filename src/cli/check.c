@@ -44,6 +44,8 @@ static const sc_flag flags[] = {
      "`inconclusive` unless every gradient's limit is this tight, such as 0.02"},
     {"--no-bypass", NULL, SC_FLAG_SWITCH, offsetof(options, check.no_bypass),
      "in 16-bit types, leave out the extra step that runs each block alone"},
+    {"--in-fp32", NULL, SC_FLAG_SWITCH, offsetof(options, check.in_fp32),
+     "lift both programs to fp32 at once, not only where the limits are too wide"},
     {"--no-pin", NULL, SC_FLAG_SWITCH, offsetof(options, no_pin),
      "do not rerun the test to look behind a set-up difference"},
     {"--allow-write", "DIR", SC_FLAG_REPEATED, offsetof(options, allow_write),

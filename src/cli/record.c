@@ -31,6 +31,8 @@ static const sc_flag flags[] = {
      "with --steer: leave the starting weights as they are"},
     {"--no-bypass", NULL, SC_FLAG_SWITCH, offsetof(options, no_bypass),
      "with --steer: leave out the extra step that runs each block alone"},
+    {"--in-fp32", NULL, SC_FLAG_SWITCH, offsetof(options, recording.plan.in_fp32),
+     "with --steer: lift 16-bit and fp8 arithmetic to fp32 (with --ref, as it does)"},
     {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, recording.timeout),
      "stop the command if it takes longer (default: no limit)"},
     {"--allow-write", "DIR", SC_FLAG_REPEATED, offsetof(options, recording.allow_write),
@@ -75,9 +77,9 @@ static sc_status run(sc_call *call, sc_error *err) {
     if (call->operands.count || !call->rest.count)
         return sc_fail(err, SC_ERR_USAGE, &usage, "`record` needs its command after `--`");
     if (!recording.output) return sc_fail(err, SC_ERR_USAGE, &usage, "`record` needs `-o DIR`");
-    if (!recording.plan.steer && (recording.plan.reference || recording.plan.twin))
+    if (!recording.plan.steer && (recording.plan.reference || recording.plan.twin || recording.plan.in_fp32))
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
-                       "`--ref` and `--twin` are for steered runs");
+                       "`--ref`, `--twin` and `--in-fp32` are for steered runs");
     if (!recording.plan.steer && sc_starts_with(recording.plan.trace, "sketch"))
         return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
                        "`--trace sketch` is for steered runs: only they know where each shard lies");

@@ -63,7 +63,7 @@ static bool weights_moved(const sc_facts *facts) {
 static bool updates_are_coarse(const sc_facts *facts) {
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         const sc_optimizer_group *group = whole->used ? sc_group_of(whole->first, 1) : NULL;
-        bool narrow = sc_type_precision(whole->start.tensor.dtype, false)->narrow;
+        bool narrow = sc_type_precision(whole->start.tensor.dtype)->narrow;
         if (group &&
             (group->state_bits || (narrow && (group->draws || sc_rule_of(group) != SC_RULE_ELEMENT_WISE))))
             return true;
@@ -83,8 +83,8 @@ static void describe_rounding(sc_verdict *verdict, const sc_facts *facts) {
     sc_verdict_fact(verdict, "compared", "%zu gradients%s over %d step%s, in %s, on %d rank%s against %d",
                     verdict->readings.count / (size_t)(facts->compared_steps + (facts->blocks.step > 0)),
                     facts->steered && weights_moved(facts) ? " and their updates" : "", facts->compared_steps,
-                    facts->compared_steps > 1 ? "s" : "", sc_dtypes[facts->compute].label, facts->test->world,
-                    facts->test->world > 1 ? "s" : "", facts->ref->world);
+                    facts->compared_steps > 1 ? "s" : "", sc_arithmetic_label(facts->arena, facts->coarsest),
+                    facts->test->world, facts->test->world > 1 ? "s" : "", facts->ref->world);
     if (facts->steered && !weights_moved(facts))
         sc_verdict_note(
             verdict, "the learning rate is too small to move most weights, so the updates were not tested");

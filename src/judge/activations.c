@@ -23,9 +23,11 @@ static sc_activation limit_of(const sc_facts *facts, int step, const sc_site *si
         sc_diff_add(&total, &diff);
     }
     const sc_precision *precision = sc_tensor_precision(facts->arithmetic, site->ref.items[0]->tensor.dtype);
-    double limit = site->twin.count
-                       ? sc_with_drift(facts, step, sc_activation_limit(precision, sc_diff_error(&total)))
-                       : sc_activation_limit(precision, NAN);
+    double limit =
+        site->twin.count
+            ? sc_with_drift(facts, step,
+                            sc_activation_limit(precision, facts->twin_scale * sc_diff_error(&total)))
+            : sc_activation_limit(precision, NAN);
     return (sc_activation){.noise = limit / precision->multiple, .limit = limit, .size = sqrt(total.ref2)};
 }
 
@@ -117,7 +119,8 @@ static sc_activation compare_sums(const sc_facts *facts, const sc_site *site) {
     column_sums ref = sum_outputs(&site->ref, width), twin = sum_outputs(&site->twin, width);
     sc_activation seen = {
         .error = INFINITY,
-        .limit = sc_activation_limit(facts->arithmetic, twin.rows ? error_of(&ref, &twin, 1) : NAN)};
+        .limit = sc_activation_limit(facts->arithmetic,
+                                     twin.rows ? facts->twin_scale * error_of(&ref, &twin, 1) : NAN)};
     SC_EACH (const sc_counterpart, counterpart, &site->test) {
         column_sums test = sum_outputs(&counterpart->entries, width);
         if (!ref.rows || !test.rows || test.rows % ref.rows) continue;

@@ -4,7 +4,9 @@
 #include "align/weights/place.h"
 #include "judge/gather.h"
 
-static bool is_narrow(sc_dtype type) { return sc_type_precision(type, false)->narrow; }
+static bool is_narrow(sc_arithmetic arithmetic) {
+    return arithmetic.fp8 || sc_type_precision(arithmetic.type)->narrow;
+}
 
 static bool joined_alike(const sc_bypass *a, const sc_bypass *b) {
     return a->streams == b->streams &&
@@ -32,7 +34,7 @@ static bool overflowed(const sc_trace *trace, int step) {
 
 static const char *why_not_taken(const sc_facts *facts, const sc_trace *trace) {
     if (trace->no_bypass) return trace->no_bypass;
-    if (!is_narrow(sc_trace_compute(trace)))
+    if (!is_narrow(sc_trace_arithmetic(trace)))
         return "that step is not taken, as its type is too fine to need it";
     if (trace->format < SC_FORMAT_WITH_BYPASS)
         return "an older shardcheck recorded it, and a new recording would be sharper";
@@ -149,7 +151,7 @@ static sc_status skip(sc_facts *facts, const char *why) {
 }
 
 sc_status sc_gather_blocks(sc_facts *facts, sc_error *err) {
-    if (!facts->steered || !is_narrow(facts->compute)) return SC_OK;
+    if (!facts->steered || !is_narrow(facts->coarsest)) return SC_OK;
     int step = facts->steps + 1;
     sc_step_facts *at = &facts->at[step];
     facts->blocks.of = sc_blocks_of(facts->arena, &facts->reference->layout, facts->wholes);

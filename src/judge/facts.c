@@ -51,6 +51,19 @@ static sc_status align_runs(sc_facts *facts, const sc_runs *runs, sc_error *err)
     return SC_OK;
 }
 
+static void gather_precision(sc_facts *facts, bool across) {
+    sc_arithmetic theirs = sc_trace_arithmetic(facts->ref), ours = sc_trace_arithmetic(facts->test);
+    facts->coarsest = sc_arithmetic_join(theirs, ours);
+    facts->arithmetic = sc_arithmetic_precision(facts->coarsest);
+    facts->twin_scale = sc_least_noise(facts->arithmetic) / sc_least_noise(sc_arithmetic_precision(theirs));
+    facts->across_precisions = across && sc_arithmetic_differs(theirs, ours) && facts->twins.count &&
+                               (facts->twin_scale == 1 || facts->test_twin);
+    if (!facts->across_precisions) return;
+    sc_precision *widened = SC_NEW(facts->arena, sc_precision, 1);
+    *widened = sc_across_precisions(facts->arithmetic);
+    facts->arithmetic = widened;
+}
+
 static void gather_optimizer(sc_facts *facts, const sc_trace *trace) {
     for (int rank = 0; trace->steps && rank < trace->world; rank++) {
         const sc_step *step = sc_trace_step(trace, rank, 1);
@@ -80,11 +93,10 @@ sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts,
                         .wanted_resolution = runs->wanted_resolution,
                         .sketched = ref->sketched || test->sketched,
                         .steered = ref->steer,
-                        .compute = sc_coarser(sc_trace_compute(ref), sc_trace_compute(test)),
                         .steps = SC_MIN(ref->steps, test->steps)};
-    facts->arithmetic = sc_type_precision(facts->compute, sc_uses_tf32(ref) || sc_uses_tf32(test));
     facts->at = SC_NEW(arena, sc_step_facts, facts->steps + 3);
     SC_TRY(align_runs(facts, runs, err));
+    gather_precision(facts, runs->across_precisions);
     facts->module_differences = sc_differing_modules(arena, facts->reference, &facts->layout);
     gather_optimizer(facts, ref);
     gather_optimizer(facts, test);
@@ -131,12 +143,6 @@ const sc_entry *sc_module_tensor(const sc_record *record, sc_moment moment, cons
             sc_equal(record->modules.items[entry->module].name, name))
             return entry;
     return NULL;
-}
-
-bool sc_uses_tf32(const sc_trace *trace) {
-    SC_EACH (const sc_pass, pass, &trace->ranks[0].passes)
-        if (pass->tf32 && pass->compute == SC_F32) return true;
-    return false;
 }
 
 double sc_round_near(double value, double tolerance) {

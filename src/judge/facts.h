@@ -21,6 +21,7 @@ typedef struct {
      * before they were replaced. */
     const sc_trace *unpinned;
     double wanted_resolution; /* the widest limit that the user accepts, or 0 */
+    bool across_precisions;   /* take another precision as given, and ask whether it explains the gap */
 } sc_runs;
 
 /* How the test starts one whole weight of the reference. */
@@ -85,9 +86,11 @@ typedef struct sc_facts {
     bool has_twin;      /* one that repeats the reference's weights and batch */
     double along_share; /* in a narrow type: see sc_gradient_evidence */
     bool sketched, steered;
-    bool reduces_late; /* gradients may still be summed after they were read */
-    sc_dtype compute;  /* the coarsest type that either run computes in */
+    bool reduces_late;      /* gradients may still be summed after they were read */
+    sc_arithmetic coarsest; /* of the two runs */
     const sc_precision *arithmetic;
+    bool across_precisions; /* they differ, and the noise of the coarser is known */
+    double twin_scale;      /* how many times coarser the test's is than the reference's, or 1 */
     double wanted_resolution;
     sc_module_differences module_differences;
 
@@ -143,7 +146,6 @@ const sc_slot *sc_same_data(const sc_batch *batch, const sc_slot *wanted);
 const sc_pass *sc_first_random_pass(const sc_trace *trace, const sc_record **record);
 /* The input or output of a module's first call that counts, in step 1; or NULL. */
 const sc_entry *sc_module_tensor(const sc_record *record, sc_moment moment, const char *name, bool output);
-bool sc_uses_tf32(const sc_trace *trace);
 /* The nearest number such as a person picks for a threshold, or 0 if none is within the tolerance. */
 double sc_round_near(double value, double tolerance);
 /* Gives a finding the test's ranks that hold some of a whole. */

@@ -123,7 +123,8 @@ static sc_status add_twin(sc_facts *facts, const sc_layout *twin, int step, sc_e
     return SC_OK;
 }
 
-/* Two runs differ by the noise of both. Only noise of a believable size counts: more is itself a fault. */
+/* Two runs differ by the noise of both. Only noise of a believable size counts: more is itself a fault,
+ * unless the test is known to compute more coarsely. */
 static sc_status add_test_twin(sc_facts *facts, int step, sc_error *err) {
     if (step > sc_steps_taken(facts->test_twin->trace) ||
         hash_of_conditions(facts->test_twin->trace, step) != hash_of_conditions(facts->test, step))
@@ -132,7 +133,8 @@ static sc_status add_test_twin(sc_facts *facts, int step, sc_error *err) {
     SC_TRY(measure_twin(&m, err));
     for (int whole = 0; whole < facts->wholes; whole++) {
         sc_gradient *g = &facts->at[step].gradients[whole];
-        if (!sc_is_mostly_noise(m.out[whole].error, g->size) ||
+        if (facts->twin_scale > 1) g->twin_diff = m.out[whole].diff;
+        if (!sc_is_mostly_noise(m.out[whole].error, g->size) || facts->twin_scale > 1 ||
             (g->noise > 0 && sc_is_mostly_noise(g->noise, g->size)))
             g->noise = fmax(g->noise, m.out[whole].error);
     }

@@ -22,9 +22,10 @@
      .stalled_sum = 1}
 
 /* A narrow type is summed in fp32 and rounded a few times, so a twin shows nearly all of its noise. */
-#define NARROW(u, times)                                                                                     \
+#define NARROW(u, times, operands)                                                                           \
     {.roundoff = u,                                                                                          \
      .narrow = true,                                                                                         \
+     .operand_roundoff = operands,                                                                           \
      .multiple = times,                                                                                      \
      .loss_multiple = 8,  /* one number's noise is known only roughly */                                     \
      .factor = 1.15,      /* the loss's gradient, -1/count, is rounded once for all tokens alike */          \
@@ -40,10 +41,13 @@
 
 static const sc_precision precisions[] = {[SC_F64] = WIDE(0x1p-53),
                                           [SC_F32] = WIDE(0x1p-24),
-                                          [SC_BF16] = NARROW(0x1p-8, 4),
-                                          [SC_F16] = NARROW(0x1p-11, 4)};
+                                          [SC_BF16] = NARROW(0x1p-8, 4, 0),
+                                          [SC_F16] = NARROW(0x1p-11, 4, 0)};
 /* Only the operands of products are rounded, so the twin's nudge tips fewer roundings. */
-static const sc_precision tf32_precision = NARROW(0x1p-11, 8);
+static const sc_precision tf32_precision = NARROW(0x1p-11, 8, 0);
+/* A twin keeps its run's rounded weights, and another layout has other scales, which round them all anew. */
+static const sc_precision fp8_precisions[] = {[SC_E4M3] = NARROW(0x1p-8, 4, 0x1p-4),
+                                              [SC_E5M2] = NARROW(0x1p-8, 4, 0x1p-3)};
 
 /* The same for every type. */
 static const double
@@ -64,15 +68,18 @@ static const double
     FAINT_WIDENING = 2,      /* the noise of a few rows is lumpier than the matrix's */
     NARROW_SUM = 4,          /* roundoffs of bf16 that one reduction in 16 bits stays within */
     NOISY_KERNEL = 0.5,      /* the most that a kernel with narrow sums was seen to move a gradient */
+    OPERAND_NOISE = 0.5,     /* of fp8's roundoff: what it adds to one product */
     /* A gradient in the bypassed step */
     OWN_FACTOR = 2.3,    /* u: a kernel may round a constant such as the softmax scale, and use it twice */
     ALONG_MULTIPLE = 4,  /* of the noise along the gradient, which is one number */
     SIBLING_FACTORS = 6, /* the same, in medians of the twin's factors on this weight in all blocks */
     LEAST_ALONG =
         0.5, /* of a matrix's noise, since a few tokens can carry its gradient; a vector's counts whole */
-    FEWEST_SIBLINGS = 4,  /* for a median that one wrong block does not move */
-    SIBLING_MULTIPLE = 3, /* of the siblings' error, */
-    LEAST_MULTIPLE = 2.5, /* but at least this many times the noise */
+    FEWEST_SIBLINGS = 4,   /* for a median that one wrong block does not move */
+    SIBLING_MULTIPLE = 3,  /* of the siblings' error, */
+    LEAST_MULTIPLE = 2.5,  /* but at least this many times the noise */
+    ACROSS_WIDENING = 1.5, /* the other run has not rounded its weights, and a twin has */
+    PRODUCT_GROWTH = 32,   /* the most that the layers were seen to make of each product's rounding */
     /* The factor on all gradients */
     RECUT_WIDENING = 2,      /* where the batch is cut another way, 1/count is rounded another way */
     TWIN_FACTORS = 3,        /* the twin's own factor is one sample */
@@ -90,12 +97,27 @@ static const double
     CHANCE_FLIPS = 64,        /* values that may round the other way by chance */
     COPIES_SHARE = 0.01;      /* of the update: copies that part by more did not get the same one */
 
-const sc_precision *sc_type_precision(sc_dtype type, bool tf32) {
-    return type == SC_F32 && tf32 ? &tf32_precision : &precisions[sc_is_float(type) ? type : SC_F64];
+const sc_precision *sc_type_precision(sc_dtype type) {
+    return &precisions[sc_is_float(type) ? type : SC_F64];
+}
+
+const sc_precision *sc_arithmetic_precision(sc_arithmetic a) {
+    return a.fp8 ? &fp8_precisions[a.fp8] : a.tf32 ? &tf32_precision : sc_type_precision(a.type);
+}
+
+sc_precision sc_across_precisions(const sc_precision *coarser) {
+    sc_precision p = *coarser;
+    p.multiple *= ACROSS_WIDENING;
+    p.factor = p.clipped_factor; /* only one run rounds the constants that all tokens share */
+    return p;
+}
+
+double sc_least_noise(const sc_precision *p) {
+    return fmax(p->roundoff, OPERAND_NOISE * p->operand_roundoff);
 }
 
 const sc_precision *sc_tensor_precision(const sc_precision *arithmetic, sc_dtype stored) {
-    const sc_precision *own = sc_type_precision(stored, false);
+    const sc_precision *own = sc_type_precision(stored);
     return own->roundoff > arithmetic->roundoff ? own : arithmetic;
 }
 
@@ -132,10 +154,11 @@ static double summation_noise(const sc_precision *p, const sc_gradient_evidence 
 
 static double gradient_noise(const sc_precision *p, const sc_gradient_evidence *seen) {
     if (!seen->has_twin)
-        return p->assumed_noise * p->roundoff * fmax(seen->size, p->assumed_share * seen->neighbours_size);
+        return fmax(p->assumed_noise * p->roundoff, p->operand_roundoff) *
+               fmax(seen->size, p->assumed_share * seen->neighbours_size);
     double twin =
                fmax(seen->twin_error, fmax(seen->over_steps, MODEL_SHARE * seen->model_noise) * seen->size),
-           roundoff = p->roundoff * seen->size, summation = summation_noise(p, seen) * seen->size;
+           roundoff = sc_least_noise(p) * seen->size, summation = summation_noise(p, seen) * seen->size;
     return hypot(fmax(twin, roundoff), summation);
 }
 
@@ -171,7 +194,7 @@ sc_block_limits sc_block_limits_for(const sc_precision *p, const sc_block_eviden
            along = noise * fmax(ALONG_MULTIPLE * share, seen->is_vector ? 1 : LEAST_ALONG),
            twins = fmax(TWIN_FACTORS * seen->twin_factor, SIBLING_FACTORS * seen->siblings_factor),
            measured = fmax(along, twins);
-    return (sc_block_limits){error, hypot(OWN_FACTOR * p->roundoff, measured)};
+    return (sc_block_limits){error, hypot(fmax(OWN_FACTOR * p->roundoff, p->operand_roundoff), measured)};
 }
 
 double sc_factor_limit(const sc_precision *p, const sc_factor_evidence *seen) {
@@ -179,11 +202,13 @@ double sc_factor_limit(const sc_precision *p, const sc_factor_evidence *seen) {
     if (seen->clip_may_act) roundoffs = fmax(roundoffs, p->clipped_factor);
     if (!seen->has_twin) roundoffs = fmax(roundoffs, p->assumed_noise);
     double twin = TWIN_FACTORS * seen->twin_factor, shared = SHARED_NOISE * p->multiple * seen->model_noise;
-    return fmax(roundoffs * p->roundoff, few_values(INFINITY, seen->along_share) * fmax(twin, shared));
+    /* A head in fp8 rounds the loss's gradient once more, with each run's own scale. */
+    return fmax(roundoffs * p->roundoff + 2 * p->operand_roundoff,
+                few_values(INFINITY, seen->along_share) * fmax(twin, shared));
 }
 
 double sc_step_loss_limit(const sc_precision *p, const sc_loss_evidence *seen) {
-    double of_tokens = p->roundoff / sqrt((double)SC_MAX(seen->tokens, 1)),
+    double of_tokens = sc_least_noise(p) / sqrt((double)SC_MAX(seen->tokens, 1)),
            of_sum = fmin(p->roundoff, precisions[SC_F32].roundoff),
            roundoff = fmax(LOSS_ROUNDING * fmax(seen->own_roundoff, of_tokens), of_sum);
     if (!seen->has_twin)
@@ -218,7 +243,8 @@ double sc_copies_limit(const sc_precision *p, double size, double update) {
 }
 
 double sc_activation_limit(const sc_precision *p, double twin_error) {
-    return p->multiple * (isnan(twin_error) ? p->assumed_noise * p->roundoff : fmax(twin_error, p->roundoff));
+    return p->multiple *
+           fmax(isnan(twin_error) ? p->assumed_noise * p->roundoff : twin_error, sc_least_noise(p));
 }
 
 double sc_faint_part_limit(const sc_precision *p, double noise) {
@@ -232,3 +258,13 @@ double sc_twin_limit(const sc_precision *p, double noise) {
 bool sc_fits_narrow_sum(double error) { return error < NARROW_SUM * precisions[SC_BF16].roundoff; }
 
 bool sc_fits_noisy_kernel(double error) { return error <= NOISY_KERNEL; }
+
+/* Rounded operands give 0.6 of a roundoff, and truncated ones 1.6. */
+const char *sc_type_of_product_error(double error) {
+    if (error < tf32_precision.roundoff / 4 || !(error < precisions[SC_BF16].roundoff)) return NULL;
+    return error < 3 * tf32_precision.roundoff ? "TF32" : "bf16";
+}
+
+bool sc_fits_growth(double of_product, double of_gradient) {
+    return of_gradient < PRODUCT_GROWTH * of_product;
+}

@@ -3,7 +3,7 @@
 #ifndef SC_JUDGE_LIMITS_H
 #define SC_JUDGE_LIMITS_H
 
-#include "tensor/dtype.h"
+#include "trace/arithmetic.h"
 
 /* One type's row. Amounts marked `u` count its roundoffs. */
 typedef struct {
@@ -19,9 +19,15 @@ typedef struct {
     double of_weight, of_update;    /* u: each step's rounding in an optimizer */
     double copies_drift;            /* u: between copies of a weight */
     double stalled_sum;             /* the allowance for a vector that was summed in this type */
+    double operand_roundoff;        /* of the fp8 format that its products read; else 0 */
 } sc_precision;
 
-const sc_precision *sc_type_precision(sc_dtype type, bool tf32);
+const sc_precision *sc_type_precision(sc_dtype type);
+const sc_precision *sc_arithmetic_precision(sc_arithmetic arithmetic);
+/* For a run in this precision against one in another. */
+sc_precision sc_across_precisions(const sc_precision *coarser);
+/* No tensor's noise is taken as less. */
+double sc_least_noise(const sc_precision *precision);
 /* A tensor is as precise as the arithmetic that made it, or as the type that holds it if that is coarser. */
 const sc_precision *sc_tensor_precision(const sc_precision *arithmetic, sc_dtype stored);
 
@@ -108,6 +114,10 @@ double sc_twin_limit(const sc_precision *precision, double noise);
 /* Whether an error could come of one sum in a 16-bit type, or of a kernel that keeps its sums in one. */
 bool sc_fits_narrow_sum(double error);
 bool sc_fits_noisy_kernel(double error);
+/* The type whose operands give a product an error of this size, or NULL. */
+const char *sc_type_of_product_error(double error);
+/* Whether rounding of this size in each product could grow to that error in a gradient. */
+bool sc_fits_growth(double of_product, double of_gradient);
 
 double sc_median(double *values, size_t count); /* sorts them */
 

@@ -73,11 +73,15 @@ static double expected_spread(const sc_facts *facts, int step) {
 
 static double limit_of(const sc_facts *facts, int step, const sc_loss_gap *gap) {
     const sc_step_facts *at = &facts->at[step];
-    sc_loss_evidence seen = {.has_twin = facts->has_twin,
-                             .own_roundoff = fmax(gap->ref.roundoff, gap->test.roundoff),
-                             .tokens = at->batch.test_input ? (int64_t)at->batch.input->items.count : 0,
-                             .twin_error = at->twin ? expected_spread(facts, step) / fabs(gap->ref.mean) : 0,
-                             .weight_noise = at->weight_noise};
+    sc_loss_evidence seen = {
+        .has_twin = facts->has_twin,
+        .own_roundoff = fmax(gap->ref.roundoff, gap->test.roundoff),
+        .tokens = at->batch.test_input ? (int64_t)at->batch.input->items.count : 0,
+        .twin_error = at->twin ? facts->twin_scale * expected_spread(facts, step) / fabs(gap->ref.mean) : 0,
+        .weight_noise = at->weight_noise};
+    /* Rounded weights move the loss for all tokens alike. */
+    if (facts->across_precisions)
+        seen.own_roundoff = fmax(seen.own_roundoff, sc_least_noise(facts->arithmetic));
     for (int other = 1; other <= facts->steps; other++) {
         if (!facts->at[other].twin) continue;
         double ref = sc_loss_of(facts->ref, other, NULL).mean,

@@ -31,7 +31,7 @@ static double limit_of(const sc_facts *facts, const sc_whole *whole, const sc_up
     const sc_optimizer_group *theirs = sc_group_of(whole->first, step), *ours = NULL;
     SC_EACH (const sc_part, part, &update->parts) ours = ours ? ours : sc_group_of(part->piece, step);
     sc_dtype type = sc_coarser(update->parts.items[0].values.tensor.dtype, whole->start.tensor.dtype);
-    sc_update_evidence seen = {.weights = sc_type_precision(type, false),
+    sc_update_evidence seen = {.weights = sc_type_precision(type),
                                .arithmetic = facts->arithmetic,
                                .steps = step,
                                .size = sqrt(update->diff.ref2),

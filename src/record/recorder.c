@@ -56,6 +56,7 @@ static sc_status open_record(void *context, sc_error *err) {
     sc_json_put_bool(line, "steer", plan->steer);
     sc_json_put_bool(line, "stir", plan->steer && plan->stir);
     sc_json_put_integer(line, "twin", plan->twin);
+    if (plan->in_fp32) sc_json_put_bool(line, "in_fp32", true);
     if (plan->of_test) sc_json_put_bool(line, "of_test", true);
     sc_json_put_bool(line, "pinned", plan->pins != NULL);
     sc_json_put_bool(line, "dropout_off", plan->dropout_off);
@@ -116,9 +117,9 @@ static sc_status write_event(void *context, sc_error *err) {
     const char *event = sc_json_string(sc_json_get(fields, "event"), "");
     if (sc_equal(event, "cleared")) SC_TRY(sc_sketcher_flush(&call->recorder->sketcher, err));
     const sc_text *line = sc_writer_begin(call->recorder->writer, event, fields);
-    sc_dtype compute;
-    if (sc_dtype_parse(sc_json_string(sc_json_get(fields, "compute"), NULL), &compute))
-        call->recorder->narrow |= sc_coarser(compute, SC_F32) != SC_F32;
+    sc_arithmetic pass;
+    if (sc_arithmetic_read(fields, &pass))
+        call->recorder->narrow |= pass.fp8 || sc_coarser(pass.type, SC_F32) != SC_F32;
     return sc_equal(event, "module") || sc_equal(event, "keeps_shape")
                ? end_and_keep(call->recorder, line, err)
                : sc_writer_end(call->recorder->writer, err);

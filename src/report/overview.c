@@ -52,10 +52,11 @@ static bool step_loss(const sc_step *step, double *sum) {
 
 static const char *mode(sc_arena *arena, const sc_trace *trace) {
     if (!trace->steer) return "watched only";
-    return sc_format(arena, "steered%s%s%s%s%s",
+    return sc_format(arena, "steered%s%s%s%s%s%s",
                      trace->twin ? sc_format(arena, ", twin %" PRId64, trace->twin) : "",
                      trace->stir ? ", constant weights moved apart" : "", trace->pinned ? ", pinned" : "",
-                     trace->dropout_off ? ", dropout off" : "", trace->sketched ? ", sketches" : "");
+                     trace->dropout_off ? ", dropout off" : "", trace->in_fp32 ? ", lifted to fp32" : "",
+                     trace->sketched ? ", sketches" : "");
 }
 
 static void line(sc_text *out, const char *label, const char *users_text) {

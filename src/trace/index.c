@@ -268,11 +268,9 @@ static const char *on_pass(const reader *r) {
                     .step = r->step_number,
                     .root = -1,
                     .training = flag(r, "training"),
-                    .tf32 = flag(r, "tf32"),
                     .compiled = flag(r, "compiled")};
     if (pass.id < 0) return "pass ids must count up from 0";
-    if (!sc_dtype_parse(sc_json_string(field(r, "compute"), NULL), &pass.compute))
-        return "unknown `compute` type";
+    if (!sc_arithmetic_read(r->line, &pass.arithmetic)) return "unknown `compute` type";
     if ((size_t)pass.id == record->passes.count) SC_PUSH(r->arena, &record->passes, pass);
     pass.random_modules = record->passes.items[pass.id].random_modules;
     record->passes.items[pass.id] = pass;
@@ -358,7 +356,8 @@ void sc_index_remember(sc_arena *arena, sc_strings *list, const char *remark) {
 }
 
 static const char *on_note(const reader *r) {
-    sc_index_remember(r->arena, &r->trace->notes, sc_json_string(field(r, "text"), ""));
+    sc_index_remember(r->arena, flag(r, "narrow") ? &r->trace->stayed_narrow : &r->trace->notes,
+                      sc_json_string(field(r, "text"), ""));
     return NULL;
 }
 

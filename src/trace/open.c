@@ -55,6 +55,7 @@ static sc_status read_opening(opener *o, const sc_json *line, sc_error *err) {
     trace->stir = sc_json_true(sc_json_get(line, "stir"));
     trace->pinned = sc_json_true(sc_json_get(line, "pinned"));
     trace->dropout_off = sc_json_true(sc_json_get(line, "dropout_off"));
+    trace->in_fp32 = sc_json_true(sc_json_get(line, "in_fp32"));
     trace->of_test = sc_json_true(sc_json_get(line, "of_test"));
     trace->twin = sc_json_integer(sc_json_get(line, "twin"), 0);
     return SC_OK;

@@ -24,6 +24,7 @@ typedef struct {
     const char *reference;  /* the reference's trace, for a test or a twin */
     const char *pins;       /* a file of pins, for a pinned rerun */
     bool dropout_off;
+    bool in_fp32;          /* lift 16-bit and fp8 arithmetic */
     const char *no_bypass; /* why the bypassed step is left out; NULL takes it where it helps */
     const char *scratch;   /* where a steered program's own writes go instead */
     const char *trace;     /* for a reference: as `--trace`; NULL is "full". Others follow it. */

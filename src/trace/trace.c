@@ -65,13 +65,16 @@ bool sc_entry_counts(const sc_trace *trace, const sc_entry *entry, bool even_if_
     return pass->training && !pass->rehearsal && (even_if_cleared || !pass->cleared);
 }
 
-sc_dtype sc_trace_compute(const sc_trace *trace) {
-    sc_dtype coarsest = SC_F64;
+sc_arithmetic sc_trace_arithmetic(const sc_trace *trace) {
+    sc_arithmetic coarsest = {SC_F64};
     for (int rank = 0; rank < trace->world; rank++)
         SC_EACH (const sc_pass, pass, &trace->ranks[rank].passes)
-            if (pass->training || trace->steps == 0) coarsest = sc_coarser(coarsest, pass->compute);
+            if (pass->training || trace->steps == 0)
+                coarsest = sc_arithmetic_join(coarsest, pass->arithmetic);
     return coarsest;
 }
+
+sc_dtype sc_trace_compute(const sc_trace *trace) { return sc_trace_arithmetic(trace).type; }
 
 enum { WORTH_RELEASING = 64 << 10 }; /* bytes; the pages of smaller tensors go with their rank's */
 

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "tensor/tensor.h"
+#include "trace/arithmetic.h"
 #include "trace/doubts.h"
 
 enum { SC_TRACE_FORMAT = 3, SC_FORMAT_WITH_BYPASS = 3 };
@@ -84,11 +85,11 @@ typedef struct {
 typedef struct {
     int id, step;
     int root; /* the module that was called, or -1 */
-    bool training, tf32, compiled;
+    bool training, compiled;
     bool rehearsal;    /* gradients were enabled, but unlike its module's other passes it had no backward */
     bool has_gradient; /* a backward reached it */
     bool cleared;      /* and its gradients were dropped again */
-    sc_dtype compute;
+    sc_arithmetic arithmetic;
     sc_ids random_modules;
 } sc_pass;
 
@@ -132,7 +133,7 @@ typedef struct {
     const char *no_bypass; /* why the plan left it out, or NULL */
     int64_t lead_in;       /* optimizer steps that ran before them, unrecorded */
     bool moved;            /* and changed some weights */
-    bool steer, stir, pinned, dropout_off;
+    bool steer, stir, pinned, dropout_off, in_fp32;
     int64_t twin;
     bool of_test; /* a twin of the test */
     int format;
@@ -145,6 +146,7 @@ typedef struct {
     double replayed;     /* top-k choices that were replaced with the reference's, over all ranks */
     bool random_forward; /* some random numbers were drawn before a forward ended */
     sc_strings notes;
+    sc_strings stayed_narrow; /* kernels that `in_fp32` could not lift */
     sc_doubts doubts, stir_doubts;
 } sc_trace;
 
@@ -169,7 +171,8 @@ static inline int sc_steps_taken(const sc_trace *trace) { return SC_MAX(trace->s
 const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step);
 /* Whether a tensor belongs to the work of its step: not to an evaluation, a warm-up or a skipped attempt. */
 bool sc_entry_counts(const sc_trace *trace, const sc_entry *entry, bool even_if_cleared);
-/* The coarsest type that its passes computed in. */
+/* The coarsest that its passes computed in, and the type of that. */
+sc_arithmetic sc_trace_arithmetic(const sc_trace *trace);
 sc_dtype sc_trace_compute(const sc_trace *trace);
 
 #endif

@@ -12,7 +12,7 @@ from ..inject import peers
 from ..recorder import exits
 from ..recorder.plan import Plan
 from . import adapters, patches
-from .intervene import bypass, lead_in, loss_factor, padding, pins, routing, stand_ins, start, twin
+from .intervene import bypass, lead_in, lift, loss_factor, padding, pins, routing, stand_ins, start, twin
 from .model.masters import Masters
 from .model.structure import Structure
 from .observe.activations import Activations
@@ -36,7 +36,10 @@ _calls: Calls | None = None
 def install() -> None:
     """Start watching. With no plan in the environment it does nothing."""
     if _calls is None and (path := os.environ.get("SHARDCHECK_PLAN")):
-        _build(Plan.read(path))
+        plan = Plan.read(path)
+        if plan.in_fp32:
+            lift.begin()
+        _build(plan)
 
 
 def tap(name: str, tensor: Tensor) -> Tensor:
@@ -67,6 +70,8 @@ def _build(plan: Plan) -> None:
     if plan.steer:
         interventions += [start.StartingWeights(context), loss_factor.LossFactor(context)]
         interventions += [stand_ins.StandIns(context), routing.Routing(context), bypass.Bypass(context)]
+    if plan.in_fp32:
+        interventions += [lift.Lift(context, passes)]
     if plan.pins:
         interventions += [pins.PinnedSettings(context), padding.PaddedLogits(context)]
     if plan.twin:

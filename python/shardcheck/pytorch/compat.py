@@ -87,6 +87,10 @@ def running_sequence_number() -> int:
 # Precision.
 
 
+FP8_PRODUCT = "_scaled_mm"
+RUN_ENGINE = "_engine_run_backward"  # since PyTorch 2.3
+
+
 def autocast_type(device: str) -> torch.dtype | None:
     if hasattr(torch, "get_autocast_dtype"):
         enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -109,6 +113,13 @@ def tf32_products() -> bool:
 def tf32_convolutions() -> bool:
     convolution = getattr(torch.backends.cudnn, "conv", None)
     return bool(convolution.fp32_precision == "tf32" if convolution else torch.backends.cudnn.allow_tf32)
+
+
+def switch_tf32_off() -> None:
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    for kind in ("conv", "rnn") if hasattr(torch.backends.cudnn, "conv") else ():  # else they follow a wider switch
+        getattr(torch.backends.cudnn, kind).fp32_precision = "ieee"
 
 
 # Modes, tracing and compiling.

@@ -33,6 +33,7 @@ class Patch(NamedTuple):
 
 _F, _OPERATORS, _C10D = "torch.nn.functional", "torch torch.Tensor", "torch.distributed.distributed_c10d"
 _CLIPS, _FSDP = "torch.nn.utils torch.nn.utils.clip_grad", "torch.distributed.fsdp"
+_POLICIES = f"{_FSDP}.MixedPrecision {_FSDP}.MixedPrecisionPolicy"
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _ATTENTIONS = "scaled_dot_product_attention multi_head_attention_forward"
@@ -69,6 +70,12 @@ PATCHES = (
     Patch("function_backward", "torch.autograd.function.BackwardCFunction", "apply", "it may inject a loss"),
     Patch("kink", _OPERATORS, "relu relu_", "a twin moves inputs across zero; F.relu calls these", named=True),
     Patch("kink", _F, "relu_ leaky_relu leaky_relu_", "the same", named=True),
+    Patch("fp8_product", "torch", compat.FP8_PRODUCT, "the pass computes in fp8", required=False),
+    Patch("wide_product", "torch", compat.FP8_PRODUCT, "a lifted run has no fp8 operands", TRACED, required=False),
+    Patch("autocast", "torch.autocast", "__init__", "a lifted run has none", TRACED),
+    Patch("type_setting", "torch", "set_default_dtype", "a lifted run's tensors are made in fp32", TRACED),
+    Patch("type_setting", _POLICIES, "__init__", "FSDP asserts that it gets them", TRACED, required=False, after=_FSDP),
+    Patch("engine", "torch.autograd", compat.RUN_ENGINE, "backward is lifted too", TRACED, required=False),
     Patch("os_exit", "os", "_exit", "forked ranks leave through it, and run no atexit handler", TRACED),
     Patch("sys_exit", "sys", "exit", "an atexit handler cannot see the status", TRACED),
     Patch("process_start", "multiprocessing.process.BaseProcess", "start", "a launcher's passes are no rank's", TRACED),
@@ -98,7 +105,9 @@ def apply() -> None:
         if patch.hook in _handlers and patch.after in sys.modules and patch not in _applied:
             _applied.add(patch)
             for path in patch.owners.split():
-                top, *rest = path.split(".")
+                # A module that has only just been imported is no attribute of its package yet.
+                top = patch.after if path.startswith(f"{patch.after}.") else path.partition(".")[0]
+                rest = path.removeprefix(top).split(".")[1:]
                 owner = functools.reduce(lambda found, name: getattr(found, name, None), rest, sys.modules.get(top))
                 for name in patch.names.split():
                     _wrap(patch, owner, f"{path}.{name}", (name,) if patch.named else ())

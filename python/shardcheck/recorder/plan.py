@@ -17,6 +17,7 @@ class Plan:
     twin: int = 0
     pins: str | None = None
     dropout_off: bool = False
+    in_fp32: bool = False
 
     @classmethod
     def read(cls, path: str) -> "Plan":

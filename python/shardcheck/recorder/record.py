@@ -57,6 +57,9 @@ class Record:
     def note(self, text: str) -> None:
         self._say_once("note", text, {"text": text})
 
+    def stayed_narrow(self, kernel: str) -> None:
+        self._say_once("note", kernel, {"text": kernel, "narrow": True})
+
     def doubt(
         self, cause: str, parameters: list[int] | None = None, name: str | None = None, stir: bool = False
     ) -> None:

@@ -28,7 +28,7 @@ static bool weights_agree(sc_arena *scratch, const sc_facts *facts, sc_findings 
     double gap = sc_copies_gap(scratch, &parts, whole, &rank);
     if (!(gap > 0) || !copies_must_be_equal(facts, whole, step)) return true;
     double size = sqrt(sc_values_measure(&parts.items[0].values, &parts.items[0].values).ref2);
-    if (!(gap > sc_copies_limit(sc_type_precision(whole->start.tensor.dtype, false), size,
+    if (!(gap > sc_copies_limit(sc_type_precision(whole->start.tensor.dtype), size,
                                 sc_update_size(scratch, facts, whole, step))))
         return true;
     int first = parts.items[0].piece->record->rank;

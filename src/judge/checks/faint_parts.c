@@ -52,8 +52,8 @@ static bool check_whole(const sc_facts *facts, sc_findings *out, const sc_whole 
         sc_diff_add(&error, &of_test);
     }
     double factor = sc_diff_scale(&error),
-           limit = sc_faint_part_limit(facts->arithmetic,
-                                       fmax(sc_diff_error(&noise), gradient->noise / gradient->size));
+           limit = sc_faint_part_limit(facts->arithmetic, fmax(facts->twin_scale * sc_diff_error(&noise),
+                                                               gradient->noise / gradient->size));
     if (error.count < FEWEST_VALUES || !(fabs(factor - 1) > limit)) return true;
     sc_finding *finding =
         sc_find(out, SC_MISMATCH, SC_KIND_UNEXPLAINED, whole->name, SC_BANDED_STEP, SC_PHASE_GRAD,

@@ -26,7 +26,7 @@ static widening widening_of(const sc_facts *facts, int whole) {
 }
 
 sc_outcome sc_check_test_twin(const sc_facts *facts, sc_findings *out) {
-    if (!facts->test_twin) return SC_NOT_TESTED;
+    if (!facts->test_twin || (facts->across_precisions && facts->twin_scale > 1)) return SC_NOT_TESTED;
     widening most = {.before = 1, .after = 1}, matrix = {0};
     int needed = 0;
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {

@@ -13,7 +13,7 @@ sc_outcome sc_check_twin(const sc_facts *facts, sc_findings *out) {
     if (!facts->twins.count) {
         SC_NOTE_THAT(
             out, "there was no twin, so the limits come from the type (%s) alone, and small faults can pass",
-            sc_dtypes[facts->compute].label);
+            sc_arithmetic_label(facts->arena, facts->coarsest));
         return SC_NOT_TESTED;
     }
     if (!facts->has_twin) {

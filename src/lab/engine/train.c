@@ -185,6 +185,13 @@ static sc_status run_job(void *context, sc_error *err) {
     job *self = context;
     int count = (int)(self->config->tp * self->config->dp);
     if (self->config->plan) SC_TRY(sc_plan_read(&self->arena, self->config->plan, &self->plan, err));
+    if (self->plan.in_fp32 && !self->config->fp64) {
+        sc_engine_config *lifted = SC_NEW(&self->arena, sc_engine_config, 1);
+        *lifted = *self->config;
+        lifted->bf16 = lifted->fp16 = false;
+        lifted->dtype = lifted->grad_dtype = SC_F32;
+        self->config = lifted;
+    }
     worker *workers = create_workers(self);
     SC_TRY(give_memory(self, workers, count, err));
     for (int i = 0; i < count && self->config->plan; i++)

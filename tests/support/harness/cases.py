@@ -314,7 +314,6 @@ SETUP_DIFFERENCES = [
         f"{DP2} --precision autocast",
         "precision_flags",
         hides=UNSYNCED,
-        after_alignment=None,
         precisions=FP32,
     ),
     *setup("fsdp2", LLAMA, f"{FSDP2} --reduce-in-bf16", "precision_flags", after_alignment=None, precisions=FP32),

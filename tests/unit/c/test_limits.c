@@ -4,8 +4,8 @@
 
 #include "judge/limits.h"
 
-#define FP32 sc_type_precision(SC_F32, false)
-#define BF16 sc_type_precision(SC_BF16, false)
+#define FP32 sc_type_precision(SC_F32)
+#define BF16 sc_type_precision(SC_BF16)
 #define U32 0x1p-24
 #define U16 0x1p-8
 
@@ -34,11 +34,11 @@ static sc_gradient_limits gradient(const sc_precision *precision, sc_gradient_ev
 static void gradients(void **state) {
     (void)state;
     const worked cases[] = {
-        {"fp64", GRADIENT(sc_type_precision(SC_F64, false), 0).limit, 32 * 0x1p-53},
+        {"fp64", GRADIENT(sc_type_precision(SC_F64), 0).limit, 32 * 0x1p-53},
         {"fp32", GRADIENT(FP32, .twin_error = 1e-6).limit, 32e-6},
         {"bf16", GRADIENT(BF16, .twin_error = 0.01).limit, 0.04},
-        {"fp16", GRADIENT(sc_type_precision(SC_F16, false), 0).limit, 4 * 0x1p-11},
-        {"tf32", GRADIENT(sc_type_precision(SC_F32, true), 0).limit, 8 * 0x1p-11},
+        {"fp16", GRADIENT(sc_type_precision(SC_F16), 0).limit, 4 * 0x1p-11},
+        {"tf32", GRADIENT(sc_arithmetic_precision((sc_arithmetic){SC_F32, true}), 0).limit, 8 * 0x1p-11},
         {"kept in bf16", GRADIENT(sc_tensor_precision(FP32, SC_BF16), 0).limit, 4 * U16},
         {"kept in fp32", GRADIENT(sc_tensor_precision(BF16, SC_F32), 0).limit, 4 * U16},
         {"a lucky twin", GRADIENT(BF16, .model_noise = 0.02).limit, 0.04},

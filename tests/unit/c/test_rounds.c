@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     sc_arena arena;
     sc_trace *ref, *test;
-    bool stored;
+    bool stored, in_fp32;
     double free_bytes;
     const outcome *script, *end;
     sc_text launched;
@@ -66,7 +66,8 @@ static void tear_down(fake *f) {
 }
 
 static sc_request first_request(const fake *f) {
-    return (sc_request){SC_ROUND_FIRST, .baseline = {f->stored ? NULL : "ref", {.stir = true}, f->ref},
+    return (sc_request){SC_ROUND_FIRST,
+                        .baseline = {f->stored ? NULL : "ref", {.stir = true, .in_fp32 = f->in_fp32}, f->ref},
                         .name = "test", .role = "the test"};
 }
 
@@ -84,43 +85,59 @@ static const outcome rounding = {SC_ROUNDING}, bug = {SC_BUG, .phase = SC_PHASE_
                      vague = {SC_BUG, {.test_twin = true}}, stirred = {SC_INCONCLUSIVE, {.unstirred = true}},
                      outlined = {SC_INCONCLUSIVE, {.start_values = true}},
                      dropout = {SC_SETUP, {.pinned = true, .dropout_off = true}},
-                     disk_full = {.status = SC_ERR_IO};
+                     disk_full = {.status = SC_ERR_IO}, wide = {SC_INCONCLUSIVE, {.too_wide = true}},
+                     small = {SC_BUG, .phase = SC_PHASE_FORWARD, .error = 2e-3};
 
 static const struct {
     const outcome *script[MOST_ROUNDS];
     const char *launched;
     sc_answer answer;
     int after_alignment;
-    bool sketched, stored;
-} cases[] = {{{&rounding}, "test ", SC_ROUNDING, NONE, true},
-             {{&bug}, "test ", SC_BUG, NONE},
-             {{&vague, &rounding}, "test test-twin ", SC_ROUNDING, NONE},
-             {{&vague, &vague}, "test test-twin ", SC_BUG, NONE},
-             {{&stirred, &stirred}, "test ref-unstirred test-unstirred ", SC_INCONCLUSIVE, NONE},
-             {{&stirred}, "test ", SC_INCONCLUSIVE, NONE, .stored = true},
-             {{&outlined, &bug}, "test ref-weights ", SC_BUG, NONE},
-             {{&outlined, &outlined, &rounding}, "test ref-weights test-weights ", SC_ROUNDING, NONE},
-             {{&bug, &bug}, "test ref-for-test-closer test-closer ", SC_BUG, NONE, true},
-             {{&bug, &rounding}, "test ref-for-test-closer test-closer ", SC_INCONCLUSIVE, NONE, true},
-             {{&bug}, "test ", SC_BUG, NONE, true, true},
-             {{&setup, &rounding}, "test test-pinned ", SC_SETUP, SC_ROUNDING},
-             {{&setup, &bug}, "test test-pinned ", SC_BUG, SC_BUG},
-             {{&setup, &setup}, "test test-pinned ", SC_SETUP, SC_INCONCLUSIVE},
-             {{&setup, &vague, &rounding}, "test test-pinned test-pinned-twin ", SC_SETUP, SC_ROUNDING},
-             {{&dropout, &rounding}, "test ref-for-test test-pinned ", SC_SETUP, SC_ROUNDING},
-             {{&dropout}, "test ", SC_SETUP, SC_INCONCLUSIVE, .stored = true},
-             {{&stirred, &setup, &setup, &bug},
-              "test ref-unstirred test-unstirred ref-for-test-unstirred-closer test-unstirred-closer "
-              "test-unstirred-closer-pinned ",
-              SC_BUG,
-              SC_BUG,
-              true},
-             /* A launch that fails takes nothing away. */
-             {{&vague, &broken}, "test test-twin ", SC_BUG, NONE},
-             {{&stirred, &broken}, "test ref-unstirred test-unstirred ", SC_INCONCLUSIVE, NONE},
-             {{&outlined, &broken}, "test ref-weights ", SC_INCONCLUSIVE, NONE},
-             {{&bug, &disk_full}, "test ref-for-test-closer test-closer ", SC_BUG, NONE, true},
-             {{&setup, &broken}, "test test-pinned ", SC_SETUP, SC_INCONCLUSIVE}};
+    bool sketched, stored, in_fp32;
+} cases[] = {
+    {{&rounding}, "test ", SC_ROUNDING, NONE, true},
+    {{&bug}, "test ", SC_BUG, NONE},
+    {{&vague, &rounding}, "test test-twin ", SC_ROUNDING, NONE},
+    {{&vague, &vague}, "test test-twin ", SC_BUG, NONE},
+    {{&stirred, &stirred}, "test ref-unstirred test-unstirred ", SC_INCONCLUSIVE, NONE},
+    {{&stirred}, "test ", SC_INCONCLUSIVE, NONE, .stored = true},
+    {{&outlined, &bug}, "test ref-weights ", SC_BUG, NONE},
+    {{&outlined, &outlined, &rounding}, "test ref-weights test-weights ", SC_ROUNDING, NONE},
+    {{&bug, &bug}, "test ref-for-test-closer test-closer ", SC_BUG, NONE, true},
+    {{&bug, &rounding}, "test ref-for-test-closer test-closer ", SC_INCONCLUSIVE, NONE, true},
+    {{&bug}, "test ", SC_BUG, NONE, true, true},
+    {{&setup, &rounding}, "test test-pinned ", SC_SETUP, SC_ROUNDING},
+    {{&setup, &bug}, "test test-pinned ", SC_BUG, SC_BUG},
+    {{&setup, &setup}, "test test-pinned ", SC_SETUP, SC_INCONCLUSIVE},
+    {{&setup, &vague, &rounding}, "test test-pinned test-pinned-twin ", SC_SETUP, SC_ROUNDING},
+    {{&dropout, &rounding}, "test ref-for-test test-pinned ", SC_SETUP, SC_ROUNDING},
+    {{&dropout}, "test ", SC_SETUP, SC_INCONCLUSIVE, .stored = true},
+    {{&stirred, &setup, &setup, &bug},
+     "test ref-unstirred test-unstirred ref-for-test-unstirred-closer test-unstirred-closer "
+     "test-unstirred-closer-pinned ",
+     SC_BUG,
+     SC_BUG,
+     true},
+    {{&wide, &rounding}, "test ref-fp32 test-fp32 ", SC_ROUNDING, NONE, true},
+    {{&wide, &bug}, "test ref-fp32 test-fp32 ", SC_BUG, NONE},
+    {{&wide, &small}, "test ref-fp32 test-fp32 ", SC_INCONCLUSIVE, NONE},
+    {{&wide, &wide}, "test ref-fp32 test-fp32 ", SC_INCONCLUSIVE, NONE},
+    {{&wide}, "test ", SC_INCONCLUSIVE, NONE, .stored = true},
+    {{&wide}, "test ", SC_INCONCLUSIVE, NONE, .in_fp32 = true},
+    {{&wide, &stirred, &rounding},
+     "test ref-fp32 test-fp32 ref-fp32-unstirred test-fp32-unstirred ",
+     SC_ROUNDING,
+     NONE},
+    {{&setup, &wide, &setup, &bug}, "test test-pinned ref-fp32 test-fp32 test-fp32-pinned ", SC_BUG, SC_BUG},
+    {{&setup, &wide, &rounding}, "test test-pinned ref-fp32 test-fp32 ", SC_SETUP, SC_ROUNDING},
+    {{&broken, &wide}, "test ref-narrow test-narrow ", SC_INCONCLUSIVE, NONE, .in_fp32 = true},
+    /* A launch that fails takes nothing away. */
+    {{&wide, &broken}, "test ref-fp32 test-fp32 ", SC_INCONCLUSIVE, NONE},
+    {{&vague, &broken}, "test test-twin ", SC_BUG, NONE},
+    {{&stirred, &broken}, "test ref-unstirred test-unstirred ", SC_INCONCLUSIVE, NONE},
+    {{&outlined, &broken}, "test ref-weights ", SC_INCONCLUSIVE, NONE},
+    {{&bug, &disk_full}, "test ref-for-test-closer test-closer ", SC_BUG, NONE, true},
+    {{&setup, &broken}, "test test-pinned ", SC_SETUP, SC_INCONCLUSIVE}};
 
 static void each_script_gets_its_launches_and_its_answer(void **state) {
     (void)state;
@@ -131,14 +148,14 @@ static void each_script_gets_its_launches_and_its_answer(void **state) {
         for (; cases[i].script[count]; count++) script[count] = *cases[i].script[count];
         set_up(&f, cases[i].sketched);
         f.stored = cases[i].stored;
+        f.in_fp32 = cases[i].in_fp32;
         assert_int_equal(play(&f, script, count), SC_OK);
         assert_string_equal(f.launched.data, cases[i].launched);
         const sc_verdict *after = f.verdict->after_alignment;
         if (f.verdict->answer != cases[i].answer ||
             (after ? (int)after->answer : NONE) != cases[i].after_alignment)
             fail_msg("case %zu: %s", i, sc_answer_name(f.verdict->answer));
-        if (f.script[-1].status)
-            assert_non_null(strstr(f.verdict->notes.items[0], "did not finish: it broke"));
+        if (f.script[-1].status) assert_non_null(strstr(f.verdict->notes.items[0], " it broke"));
         tear_down(&f);
     }
 }

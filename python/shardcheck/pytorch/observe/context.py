@@ -193,6 +193,9 @@ class Intervention(Component):
     def opened(self) -> None:
         """The first recorded pass is about to begin."""
 
+    def before_pass(self) -> None:
+        """Before its precision is read."""
+
     def start(self, parameters: list[Parameter]) -> None:
         """These are about to be trained for the first time."""
 

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from ...recorder import exits
-from .. import compat
+from .. import compat, patches
+from ..compat import Function
 from ..model import naming
 from ..model.structure import Node
 from ..record import LABELS
 from ..tensors import walk
 from . import precision
 from .batches import Batches
-from .context import Component, Context, Pass
+from .context import Component, Context, Pass, guarded
 from .gradients import Gradients
 from .steps import Steps
 from .weights import Weights
@@ -35,6 +36,8 @@ class Passes(Component):
     ) -> None:
         super().__init__(context)
         self.steps, self.weights, self.gradients, self.batches = steps, weights, gradients, batches
+        if not self.record.plan.in_fp32:
+            patches.connect(fp8_product=self._fp8_product)
 
     def begin(self, module: nn.Module | None, root: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
         """`module` is the one that was called, or None for a compiled function."""
@@ -50,6 +53,8 @@ class Passes(Component):
         if training:
             self.gradients.check_cleared()
         self.weights.before_pass(root, training)
+        for intervention in self.interventions:
+            intervention.before_pass()
         compute, device = precision.at_start(self.adapters, root, inputs)
         current = progress.latest = Pass(-1, root, training, compute, fresh=not any(t.requires_grad for t in inputs))
         at_entry = self.batches.enters(root, current.fresh)
@@ -77,7 +82,14 @@ class Passes(Component):
         )
         self.progress.pass_count += 1
         flags = {"tf32": precision.uses_tf32(device, current.root) or None, "compiled": compiled or None}
-        current.event = {"pass": current.id, "training": current.training, "compute": LABELS[current.compute]} | flags
+        fp8 = {} if self.record.plan.in_fp32 else precision.fp8_in(current.root)
+        current.event = {
+            "pass": current.id,
+            "training": current.training,
+            "compute": LABELS[current.compute],
+            **flags,
+            **fp8,
+        }
         self.record.event("pass", current.event)
 
     def note_type(self, current: Pass, output: Tensor) -> None:
@@ -89,7 +101,22 @@ class Passes(Component):
         if current.training:
             self.progress.compute = precision.coarser(self.progress.compute, compute)
         if current.id >= 0:
-            self.record.event("pass", current.event | {"compute": LABELS[compute]})
+            current.event["compute"] = LABELS[compute]
+            self.record.event("pass", current.event)
+
+    def _fp8_product(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self._note_fp8([tensor for _, tensor in walk((args, kwargs))])
+        return original(*args, **kwargs)
+
+    @guarded
+    def _note_fp8(self, operands: list[Tensor]) -> None:
+        """For kernels that no module's settings tell of."""
+        current = self.progress.latest
+        if current is None or current.id < 0 or self.record.closing or "fp8" in current.event:
+            return
+        if fp8 := precision.coarsest_fp8(tensor.dtype for tensor in operands):
+            current.event["fp8"] = fp8
+            self.record.event("pass", current.event)
 
     def end(self, current: Pass, result: Any) -> None:
         record = self.record

@@ -1,9 +1,12 @@
 """Works out the type that a pass computes in."""
 
+import dataclasses
+import enum
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +16,17 @@ from ..adapters.base import Adapter
 from ..model.structure import Node
 
 FINE_TO_COARSE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+FP8 = {
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e4m3fnuz: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.float8_e5m2fnuz: "e5m2",
+}
+# Words in the name of a setting or of its choice, from the coarsest scales to the finest.
+SCALES = {"tensorwise": "tensor", "axiswise": "row", "rowwise": "row", "blockwise": "block", "block_size": "block"}
+SETTINGS_DEPTH = 3
+
+_fp8_by_model: WeakKeyDictionary[Node, dict[str, str]] = WeakKeyDictionary()
 
 
 def coarser(a: torch.dtype, b: torch.dtype) -> torch.dtype:
@@ -39,6 +53,39 @@ def at_start(adapters: list[Adapter], root: Node, inputs: list[Tensor]) -> tuple
 def uses_tf32(device: str, root: Node) -> bool:
     convolves = (isinstance(node.module, (compat.CONVOLUTION, nn.RNNBase)) for node in root.tree())
     return device == "cuda" and (compat.tf32_products() or (any(convolves) and compat.tf32_convolutions()))
+
+
+def coarsest_fp8(types: Iterable[Any]) -> str | None:
+    return max((FP8[dtype] for dtype in types if dtype in FP8), default=None)
+
+
+def fp8_in(root: Node) -> dict[str, str]:
+    """The fields of a pass that say how its products round. Their operands come and go inside one operation, but the
+    module that holds the matrix has the type in its settings, as torchao's does, or in the matrix itself."""
+    if root not in _fp8_by_model:
+        types: list[Any] = []
+        words: set[str] = set()
+        for node in root.tree():
+            matrices = [parameter.values.dtype for parameter in node.parameters.values() if parameter.values.dim() > 1]
+            settings = (
+                list(_settings(vars(node.module), SETTINGS_DEPTH)) if matrices and node.module is not None else []
+            )
+            own = matrices + [value for _, value in settings if isinstance(value, torch.dtype)]
+            if coarsest_fp8(own):
+                types += own
+                words |= {value.name.lower() if isinstance(value, enum.Enum) else name for name, value in settings}
+        scales = [label for word, label in SCALES.items() if word in words]
+        fields = {"fp8": coarsest_fp8(types), "scales": scales[-1] if scales else None}
+        _fp8_by_model[root] = {name: value for name, value in fields.items() if value}
+    return _fp8_by_model[root]
+
+
+def _settings(attributes: dict[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
+    for name, value in attributes.items():
+        if depth and dataclasses.is_dataclass(type(value)):
+            yield from _settings(getattr(value, "__dict__", {}), depth - 1)
+        elif value is not None:
+            yield name, value
 
 
 def _decorated_types(forward: Any) -> Iterator[torch.dtype]:

@@ -1,0 +1,3 @@
+from tests.e2e.capture.conftest import bench
+
+__all__ = ["bench"]
