@@ -130,6 +130,12 @@ is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", lambd
 _NOTHING = contextlib.nullcontext()
 
 
+def awaited(pending: Any) -> Any:
+    """A collective's result. As in the program's own wait, its arrival must not count as a change of the tensor."""
+    with getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)():  # not in PyTorch 2.2
+        return pending.wait()
+
+
 def quiet() -> contextlib.AbstractContextManager[Any]:
     """Hide our own operations from dispatch modes, which selective checkpointing uses to count the program's."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING

@@ -27,7 +27,7 @@ def local(tensor: Tensor) -> Tensor:
     if is_distributed(tensor):
         tensor = compat.shard_of(tensor)
     if type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor = tensor.wait()  # type: ignore[attr-defined]
+        tensor = compat.awaited(tensor)
     if tensor.is_sparse:
         return tensor.detach().to_dense()
     return tensor.data
@@ -105,5 +105,5 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         target = local(tensor)
         if 0 in target.stride() and target.numel() > 1:  # an expanded tensor has no room for them
             tensor.data = values.to(target).view(target.shape)
-        else:
+        elif not (target.is_contiguous() and target.data_ptr() == values.data_ptr()):  # else they are there already
             target.copy_(values.view(target.shape))

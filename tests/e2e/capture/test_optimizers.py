@@ -258,3 +258,18 @@ def test_a_loss_that_is_injected_in_backward_is_scaled_too_and_a_scalar_weight_o
     for parameter in ("1.up.weight", "1.shift"):
         wanted = {"phase": "grad", "parameter": parameter, "step": 1}
         assert_close(steered.tensor(**wanted) / factor, watched.tensor(**wanted))
+
+
+def test_a_gradient_may_have_any_stride_along_an_axis_of_one(bench):
+    source = """
+        model = nn.Conv2d(4, 4, 3, groups=4).to(memory_format=torch.channels_last)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(torch.randn(2, 4, 5, 5)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    plain, other = (
+        bench.record(text, "--steer") for text in (source.replace("channels_last", "contiguous_format"), source)
+    )
+    assert torch.equal(*(record.tensors(phase="weight", parameter="weight")[-1] for record in (plain, other)))

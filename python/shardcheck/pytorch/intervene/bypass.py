@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import compat
 from ..model.structure import Node
 from ..observe.context import Context, Frame, Intervention, Pass, Rewiring, guarded
 from ..tensors import has_values, same, sample
@@ -19,7 +20,8 @@ Streams = dict[int, int | str]  # from an output's position to the argument that
 
 
 def _floating(items: Arguments) -> dict[Any, Tensor]:
-    return {key: x for key, x in items.items() if isinstance(x, Tensor) and x.is_floating_point() and has_values(x)}
+    with compat.quiet():
+        return {key: x for key, x in items.items() if isinstance(x, Tensor) and x.is_floating_point() and has_values(x)}
 
 
 def _outputs(result: Any) -> dict[int, Tensor]:
