@@ -76,6 +76,7 @@ add_executable(shardcheck ${cli_sources})
 target_link_libraries(shardcheck shardcheck_static)
 add_dependencies(shardcheck shardcheck_shared)
 
+include(cmake/old_glibc.cmake)
 include(cmake/install.cmake)
 
 if(SHARDCHECK_TESTS AND SHARDCHECK_LAB) # the tests make their traces with the engine

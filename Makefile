@@ -9,7 +9,7 @@ TOOLS = $(abspath $(VENV))/bin
 IN_VENV = PATH="$(CURDIR)/build:$(TOOLS):$$PATH"
 C_FILES = $(shell find include src tests bench examples -name '*.[ch]' | sort)
 
-.PHONY: all configure install test test-c test-python test-oldest demo example lint format sanitize without-lab clean
+.PHONY: all configure install wheel test test-c test-python test-oldest demo example lint format sanitize without-lab clean
 
 all: configure
 	cmake --build build -j $(JOBS) --target shardcheck
@@ -19,6 +19,15 @@ configure:
 
 install: all
 	cmake --install build
+
+# auditwheel checks the wheel, and gives it its tag.
+WHEEL_TOOLS = $(CURDIR)/build/wheel/tools/bin
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel/tools
+	$(WHEEL_TOOLS)/pip install --quiet --disable-pip-version-check auditwheel patchelf
+	$(WHEEL_TOOLS)/pip wheel --quiet --disable-pip-version-check -w build/wheel .
+	PATH="$(WHEEL_TOOLS):$$PATH" auditwheel repair --only-plat --plat manylinux_2_28_$$(uname -m) -w dist build/wheel/*.whl
 
 $(VENV)/.installed: requirements-test.txt
 	$(PYTHON) -m venv $(VENV)

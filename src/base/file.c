@@ -148,7 +148,7 @@ static void remove_at(int parent, const char *name) {
         unlinkat(parent, name, 0);
         return;
     }
-    if (~info.st_mode & S_IRWXU) fchmodat(parent, name, S_IRWXU, 0);
+    if ((~info.st_mode & S_IRWXU) && fchmodat(parent, name, S_IRWXU, 0) != 0) return;
     int file = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     DIR *folder = file < 0 ? NULL : fdopendir(file);
     if (!folder) return;

@@ -1,5 +1,7 @@
 """Installed copies do the main job outside the checkout."""
 
+import platform
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -24,6 +26,17 @@ def test_a_wheel_from_the_git_url(tmp_path, tiny):
     path, answer = succeed("-c", code, tiny(), tiny(ranks=2), program="venv/bin/python").stdout.split()
     assert Path(path).is_relative_to(tmp_path) and answer == "rounding"
     assert Path(path).with_name("py.typed").exists() and Path("venv/share/man/man1/shardcheck.1").exists()
+
+    succeed(*pip, "install", "--no-index", "--target", "target", wheel, program=sys.executable)
+    assert run("check", "--ref", ENGINE, "--test", ENGINE_FAULTY, program="target/bin/shardcheck").returncode == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this system has no glibc")
+def test_what_a_wheel_holds_needs_no_glibc_after_2_28():
+    """A new function that fails this needs a line in cmake/old_glibc.c."""
+    built = [ROOT / "build" / name for name in ("shardcheck", "libshardcheck.so")] + [*ROOT.glob("build/preload/*.so")]
+    symbols = re.findall(r"GLIBC_2\.(\d+)\S*\s+(\w+)", succeed("-T", *built, program="objdump").stdout)
+    assert len(built) == 4 and symbols and [name for version, name in symbols if int(version) > 28] == []
 
 
 def test_the_c_example_builds_against_an_installed_copy(tmp_path, tiny):

@@ -1,0 +1,21 @@
+# Links the executable, the library and the preloads against versions of functions that glibc 2.28 has.
+include(CheckSymbolExists)
+check_symbol_exists(__GLIBC__ stdlib.h HAS_GLIBC)
+set(first_glibc_x86_64 GLIBC_2.2.5)
+set(first_glibc_aarch64 GLIBC_2.17)
+set(first_glibc ${first_glibc_${CMAKE_SYSTEM_PROCESSOR}})
+if(NOT HAS_GLIBC OR NOT first_glibc OR NOT CMAKE_SIZEOF_VOID_P EQUAL 8 OR SHARDCHECK_SANITIZE)
+  return()
+endif()
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cmake/old_glibc.c)
+file(STRINGS cmake/old_glibc.c wraps REGEX "^(OLD|NEW)\\(")
+list(TRANSFORM wraps REPLACE "^...\\(([a-z0-9_]+),.*" "-Wl,--wrap=\\1")
+target_compile_definitions(shardcheck PRIVATE SC_EXECUTABLE)
+foreach(target shardcheck shardcheck_shared)
+  target_sources(${target} PRIVATE cmake/old_glibc.c)
+  target_link_options(${target} PRIVATE ${wraps} -Wl,--push-state,--no-as-needed,-l:libpthread.so.0,-l:libdl.so.2,--pop-state)
+endforeach()
+target_link_options(writes PRIVATE -Wl,--push-state,--no-as-needed,-l:libdl.so.2,--pop-state)
+set_source_files_properties(cmake/old_glibc.c src/launch/preload/calls.c PROPERTIES
+  COMPILE_DEFINITIONS "SC_FIRST_GLIBC=\"${first_glibc}\"")
