@@ -37,6 +37,12 @@ def _take_offline(clearml: Any) -> None:
     clearml.Task.set_offline = staticmethod(lambda *_, **__: None)
 
 
+def _skip_update_check(updates: Any) -> None:
+    """ClearML calls its makers' server even when it is offline."""
+    for name in ("check_new_package_available", "get_version_from_updates_server"):
+        setattr(updates.CheckPackageUpdates, name, staticmethod(lambda *_, **__: None))
+
+
 def silence(scratch: str) -> None:
     folder = os.path.join(scratch, "trackers")
     mlflow_store = "file://" + os.path.join(folder, "mlflow")
@@ -74,3 +80,4 @@ def silence(scratch: str) -> None:
     for module, name, arguments in forced:
         after_import(module, functools.partial(_force, name, arguments))
     after_import("clearml", _take_offline)
+    after_import("clearml.utilities.check_updates", _skip_update_check)
