@@ -47,7 +47,8 @@ static bool can_retry(sc_launcher *launcher, const sc_job *job, bool is_test) {
                 "      again, with the files that the reference wrote before it trained\n");
         return launcher->shares_start = true;
     }
-    if (!sc_overlay_was_in_the_way(&job->guarded, output) || !sc_landlock_works()) return false;
+    if (!sc_overlay_was_in_the_way(&launcher->guard, &job->guarded, output) || !sc_landlock_works())
+        return false;
     sc_emit(&launcher->progress, "      it met a limit of the guard's overlay: again, under Landlock\n");
     sc_file_guard_weaken(&launcher->guard);
     return true;
@@ -73,7 +74,8 @@ static sc_status run_until_settled(sc_launcher *launcher, const char *name, sc_j
     for (;; launcher->planned++) {
         SC_TRY(sc_workspace_add_launch(launcher->workspace, name, &job->plan.folder, err));
         sc_status status = run_in_scratch(launcher, job, is_test, err);
-        if (status != SC_ERR_COMMAND || !can_retry(launcher, job, is_test)) return status;
+        if ((status != SC_ERR_COMMAND && status != SC_ERR_IO) || !can_retry(launcher, job, is_test))
+            return status;
     }
 }
 

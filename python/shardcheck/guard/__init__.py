@@ -9,7 +9,7 @@ import sys
 from types import TracebackType
 
 from ..inject import signs
-from . import trackers
+from . import trackers, uploads
 from .rules import Rules
 
 # Pairs of variables: how many ranks the job has, and how many of them this machine's launcher started.
@@ -47,6 +47,7 @@ def install() -> None:
     else:
         from . import redirection
 
-        redirection.install(rules, confine=not in_view)
+        redirection.install(rules, in_view)
     trackers.silence(rules.scratch)
+    uploads.hold(rules.scratch)
     _note_exceptions()

@@ -4,8 +4,10 @@ import functools
 import hashlib
 import inspect
 import os
+import posix
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -113,7 +115,22 @@ def _redirect_numpy_text(datasource: Any) -> None:
     datasource._file_openers._file_openers[None] = open
 
 
+class _WrittenModules:
+    """Finds what the program has generated or compiled, as Megatron does its dataset helpers."""
+
+    def __init__(self, overlay: Overlay) -> None:
+        self._overlay = overlay
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if self._overlay.untouched():
+            return None
+        entries = (entry for entry in (sys.path if path is None else path) if isinstance(entry, str))
+        folders = [folder for entry in entries if posix.access(folder := self._overlay.ours(entry), os.F_OK)]
+        return PathFinder.find_spec(name, folders)
+
+
 def redirect(overlay: Overlay) -> None:
+    sys.meta_path.append(_WrittenModules(overlay))
     for module, *how in FUNCTIONS:
         after_import(module, functools.partial(_redirect, overlay, *how))  # type: ignore[arg-type]
     after_import("h5py", functools.partial(_redirect_hdf5, overlay))

@@ -78,6 +78,10 @@ class Overlay:
         """The path that the program knows for one inside the scratch folder."""
         return actual[len(self._files) :] if actual.startswith(self._files + "/") else actual
 
+    def ours(self, folder: str) -> str:
+        """Where the program's new files in this folder are."""
+        return self._files + os.path.realpath(folder)
+
     def untouched(self) -> bool:
         return not (posix.access(self._files, os.F_OK) or posix.access(self._gone, os.F_OK))
 

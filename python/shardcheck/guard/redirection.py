@@ -1,14 +1,18 @@
 """The guard of a process outside the launcher's private view, or of a rank that must share what it writes."""
 
+import functools
 import os
 import sys
+from typing import Any
 
+from ..inject.imports import after_import
 from . import calls, libraries
 from .overlay import Overlay
 from .rules import Rules
 
 # Compilers write there from other processes, which must see the same files.
 COMPILE_CACHES = ("CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
+CHILDRENS_VARIABLES = ("LD_PRELOAD", "SHARDCHECK_PLAN", "SHARDCHECK_REDIRECTED")
 
 
 def _confine() -> None:
@@ -37,9 +41,26 @@ def _use_own_folders(rules: Rules) -> None:
             os.environ[name] = os.path.join(rules.temporary, name.lower())
 
 
-def install(rules: Rules, confine: bool) -> None:
-    if confine:
+def _keep_children_guarded(subprocess: Any) -> None:
+    """Even those that get an environment of their own."""
+    start = subprocess.Popen.__init__
+    ours = {name: os.environ[name] for name in CHILDRENS_VARIABLES if name in os.environ}
+
+    @functools.wraps(start)
+    def start_guarded(*args: Any, **options: Any) -> None:
+        if options.get("env") is not None:
+            options["env"] = ours | dict(options["env"])
+        start(*args, **options)
+
+    subprocess.Popen.__init__ = start_guarded
+
+
+def install(rules: Rules, in_view: bool) -> None:
+    if in_view:
+        os.environ["SHARDCHECK_REDIRECTED"] = "1"  # so that its commands see what it writes
+    else:
         _confine()
+    after_import("subprocess", _keep_children_guarded)
     _use_own_folders(rules)
     overlay = Overlay(rules)
     overlay.adopt(rules.layers)

@@ -88,10 +88,6 @@ static const char *overlays_limit(const sc_guarded_launch *launch, const char *o
     return NULL;
 }
 
-bool sc_overlay_was_in_the_way(const sc_guarded_launch *launch, const char *output) {
-    return overlays_limit(launch, output) != NULL;
-}
-
 /* A write that failed for want of space may have been undone, so the program's own words count too. */
 static const char *full_folder(const sc_file_guard *guard, const sc_guarded_launch *launch,
                                const char *output) {
@@ -99,6 +95,13 @@ static const char *full_folder(const sc_file_guard *guard, const sc_guarded_laun
     bool full = sc_free_bytes(folder) < SC_NEARLY_FULL || strstr(output, "No space left on device") ||
                 strstr(output, "Disk quota exceeded");
     return full && guard->held_back.count ? folder : NULL;
+}
+
+/* Layers that the output's disk cannot hold may be on a small one, such as a container's /dev/shm. */
+bool sc_overlay_was_in_the_way(const sc_file_guard *guard, const sc_guarded_launch *launch,
+                               const char *output) {
+    const char *full = full_folder(guard, launch, output);
+    return overlays_limit(launch, output) || (full && !sc_path_within(full, guard->home.folder));
 }
 
 sc_status sc_file_guard_explain(const sc_file_guard *guard, const sc_guarded_launch *launch, const char *role,

@@ -37,6 +37,13 @@ static bool has_sibling_ranks(void) {
            is_above_one("PMI_SIZE") || is_above_one("WORLD_SIZE") || getenv("SHARDCHECK_RUN");
 }
 
+/* An ordinary user's overlay cannot change the files of a project's group. */
+static bool works_in_group_folder(void) {
+    struct stat here;
+    return geteuid() && stat(".", &here) == 0 && here.st_gid && here.st_gid != getegid() &&
+           sc_landlock_works();
+}
+
 static sc_status resolve_allowed(sc_file_guard *guard, sc_arena *arena, sc_error *err) {
     sc_strings resolved = {0};
     if (guard->allowed.count > MOST_ALLOWED)
@@ -105,8 +112,9 @@ sc_status sc_file_guard_open(sc_file_guard *guard, const sc_guard_home *home, co
     if (make_private_folder(arena, sc_temporary_folder(arena), &guard->temporary, NULL) != SC_OK)
         SC_TRY(make_private_folder(arena, home->own, &guard->temporary, err));
     guard->caches = sc_cache_folders(arena);
-    settle_on(guard,
-              level == SC_GUARD_OVERLAY && (!place || has_sibling_ranks()) ? SC_GUARD_LANDLOCK : level);
+    settle_on(guard, level == SC_GUARD_OVERLAY && (!place || has_sibling_ranks() || works_in_group_folder())
+                         ? SC_GUARD_LANDLOCK
+                         : level);
     return SC_OK;
 }
 

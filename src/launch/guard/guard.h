@@ -55,7 +55,8 @@ bool sc_file_guard_enter(const void *launch);
 void sc_file_guard_collect(sc_file_guard *guard, const sc_guarded_launch *launch);
 
 /* Whether the output of a command that failed shows one of the things that an overlay cannot do. */
-bool sc_overlay_was_in_the_way(const sc_guarded_launch *launch, const char *output);
+bool sc_overlay_was_in_the_way(const sc_file_guard *guard, const sc_guarded_launch *launch,
+                               const char *output);
 /* Fails with the cause, if it was the guard that made the command fail. */
 sc_status sc_file_guard_explain(const sc_file_guard *guard, const sc_guarded_launch *launch, const char *role,
                                 const char *output, sc_error *err);

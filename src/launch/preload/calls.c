@@ -11,6 +11,10 @@
 
 #include "launch/preload/writes.h"
 
+#ifdef SC_FIRST_GLIBC /* a container with an older C library must be able to load this */
+__asm__(".symver dlsym, dlsym@" SC_FIRST_GLIBC);
+#endif
+
 #define EXPORTED __attribute__((visibility("default")))
 #define NEXT(name)                                                                                           \
     __extension__({                                                                                          \
@@ -31,14 +35,16 @@
         return NEXT(name) arguments;                                                                         \
     }
 
-#define TWO_PATHS(name, first, from_folder, to_folder, parameters, arguments)                                \
+#define TWO_PATHS(name, first, second, from_folder, to_folder, parameters, arguments)                        \
     EXPORTED int name parameters {                                                                           \
         PLACE(first, from_folder, from, -1);                                                                 \
-        PLACE(SC_CHANGE, to_folder, to, -1);                                                                 \
+        PLACE(second, to_folder, to, -1);                                                                    \
         return NEXT(name) arguments;                                                                         \
     }
 
-static sc_access access_of(int flags) { return flags & (O_ACCMODE | O_CREAT | O_TRUNC) ? SC_WRITE : SC_READ; }
+static sc_access access_of(int flags) {
+    return flags & O_TRUNC ? SC_REWRITE : flags & (O_ACCMODE | O_CREAT) ? SC_WRITE : SC_READ;
+}
 
 #define OPEN(name, folder, parameters, arguments)                                                            \
     EXPORTED int name parameters {                                                                           \
@@ -52,7 +58,7 @@ static sc_access access_of(int flags) { return flags & (O_ACCMODE | O_CREAT | O_
 
 #define OPEN_STREAM(name, parameters, arguments)                                                             \
     EXPORTED void *name parameters {                                                                         \
-        PLACE(strpbrk(mode, "wa+") ? SC_WRITE : SC_READ, AT_FDCWD, path, NULL);                              \
+        PLACE(*mode == 'w' ? SC_REWRITE : strpbrk(mode, "a+") ? SC_WRITE : SC_READ, AT_FDCWD, path, NULL);   \
         return NEXT(name) arguments;                                                                         \
     }
 
@@ -63,6 +69,36 @@ static sc_access access_of(int flags) { return flags & (O_ACCMODE | O_CREAT | O_
         PLACE(SC_CHANGE, folder, path, -1);                                                                  \
         return NEXT(name) arguments;                                                                         \
     }
+
+#define OPEN_FILE(name, parameters, arguments)                                                               \
+    EXPORTED int name parameters { return sc_may_change_open(file) ? NEXT(name) arguments : -1; }
+
+/* The C library makes these through calls of its own. It fills in the Xs of the name that we hand it. */
+#define TEMPORARY(name, parameters, arguments)                                                               \
+    EXPORTED int name parameters {                                                                           \
+        char buffer[PATH_MAX], *given = path;                                                                \
+        if (!(path = (char *)sc_place_for(SC_CHANGE, AT_FDCWD, given, buffer))) return -1;                   \
+        int file = NEXT(name) arguments;                                                                     \
+        copy_name(given, path);                                                                              \
+        return file;                                                                                         \
+    }
+
+static void copy_name(char *to, const char *from) {
+    char *name = strrchr(to, '/') ? strrchr(to, '/') + 1 : to;
+    if (to != from) memcpy(name, from + strlen(from) - strlen(name), strlen(name) + 1);
+}
+
+EXPORTED char *mkdtemp(char *path) {
+    char buffer[PATH_MAX], *place = (char *)sc_place_for(SC_CHANGE, AT_FDCWD, path, buffer);
+    if (!place || !NEXT(mkdtemp)(place)) return NULL;
+    copy_name(path, place);
+    return path;
+}
+
+EXPORTED void *opendir(const char *path) {
+    PLACE(SC_READ, AT_FDCWD, path, NULL);
+    return NEXT(opendir)(path);
+}
 
 /* clang-format off */
 /* NOLINTBEGIN: the C library chose these names and parameters */
@@ -81,6 +117,7 @@ OPEN_STREAM(freopen64, (const char *path, const char *mode, void *stream), (path
 
 ONE_PATH(access, SC_READ, AT_FDCWD, (const char *path, int mode), (path, mode))
 ONE_PATH(faccessat, SC_READ, at, (int at, const char *path, int mode, int flags), (at, path, mode, flags))
+ONE_PATH(execve, SC_READ, AT_FDCWD, (const char *path, char *const *words, char *const *environment), (path, words, environment))
 ONE_PATH(chdir, SC_READ, AT_FDCWD, (const char *path), (path))
 ONE_PATH(stat, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
 ONE_PATH(stat64, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
@@ -88,21 +125,37 @@ ONE_PATH(lstat, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
 ONE_PATH(lstat64, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
 ONE_PATH(fstatat, SC_READ, at, (int at, const char *path, void *out, int flags), (at, path, out, flags))
 ONE_PATH(fstatat64, SC_READ, at, (int at, const char *path, void *out, int flags), (at, path, out, flags))
+ONE_PATH(statx, SC_READ, at, (int at, const char *path, int flags, unsigned mask, void *out), (at, path, flags, mask, out))
 ONE_PATH(__xstat, SC_READ, AT_FDCWD, (int version, const char *path, void *out), (version, path, out))
 ONE_PATH(__lxstat, SC_READ, AT_FDCWD, (int version, const char *path, void *out), (version, path, out))
 
-ONE_PATH(creat, SC_WRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
-ONE_PATH(creat64, SC_WRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
+ONE_PATH(creat, SC_REWRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
+ONE_PATH(creat64, SC_REWRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
 ONE_PATH(truncate, SC_WRITE, AT_FDCWD, (const char *path, long size), (path, size))
 ONE_PATH(truncate64, SC_WRITE, AT_FDCWD, (const char *path, int64_t size), (path, size))
 ONE_PATH(chmod, SC_WRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
 ONE_PATH(fchmodat, SC_WRITE, at, (int at, const char *path, unsigned mode, int flags), (at, path, mode, flags))
 ONE_PATH(chown, SC_WRITE, AT_FDCWD, (const char *path, unsigned user, unsigned group), (path, user, group))
-ONE_PATH(fchownat, SC_WRITE, at, (int at, const char *path, unsigned user, unsigned group, int flags), (at, path, user, group, flags))
+ONE_PATH(fchownat, flags & AT_SYMLINK_NOFOLLOW ? SC_CHANGE : SC_WRITE, at, (int at, const char *path, unsigned user, unsigned group, int flags), (at, path, user, group, flags))
 ONE_PATH(utime, SC_WRITE, AT_FDCWD, (const char *path, const void *times), (path, times))
 ONE_PATH(utimes, SC_WRITE, AT_FDCWD, (const char *path, const void *times), (path, times))
-ONE_PATH(utimensat, SC_WRITE, at, (int at, const char *path, const void *times, int flags), (at, path, times, flags))
+ONE_PATH(utimensat, flags & AT_SYMLINK_NOFOLLOW ? SC_CHANGE : SC_WRITE, at, (int at, const char *path, const void *times, int flags), (at, path, times, flags))
+ONE_PATH(setxattr, SC_WRITE, AT_FDCWD, (const char *path, const char *name, const void *value, size_t size, int flags), (path, name, value, size, flags))
+ONE_PATH(removexattr, SC_WRITE, AT_FDCWD, (const char *path, const char *name), (path, name))
+ONE_PATH(lchown, SC_CHANGE, AT_FDCWD, (const char *path, unsigned user, unsigned group), (path, user, group))
+ONE_PATH(lutimes, SC_CHANGE, AT_FDCWD, (const char *path, const void *times), (path, times))
+OPEN_FILE(fchmod, (int file, unsigned mode), (file, mode))
+OPEN_FILE(fchown, (int file, unsigned user, unsigned group), (file, user, group))
+OPEN_FILE(futimens, (int file, const void *times), (file, times))
 
+TEMPORARY(mkstemp, (char *path), (path))
+TEMPORARY(mkstemp64, (char *path), (path))
+TEMPORARY(mkostemp, (char *path, int flags), (path, flags))
+TEMPORARY(mkostemp64, (char *path, int flags), (path, flags))
+TEMPORARY(mkstemps, (char *path, int ending), (path, ending))
+TEMPORARY(mkstemps64, (char *path, int ending), (path, ending))
+ONE_PATH(mkfifo, SC_CHANGE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
+ONE_PATH(mkfifoat, SC_CHANGE, at, (int at, const char *path, unsigned mode), (at, path, mode))
 MAKE_FOLDER(mkdir, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
 MAKE_FOLDER(mkdirat, at, (int at, const char *path, unsigned mode), (at, path, mode))
 ONE_PATH(remove, SC_CHANGE, AT_FDCWD, (const char *path), (path))
@@ -111,11 +164,11 @@ ONE_PATH(unlink, SC_CHANGE, AT_FDCWD, (const char *path), (path))
 ONE_PATH(unlinkat, SC_CHANGE, at, (int at, const char *path, int flags), (at, path, flags))
 ONE_PATH(symlink, SC_CHANGE, AT_FDCWD, (const char *target, const char *path), (target, path))
 ONE_PATH(symlinkat, SC_CHANGE, at, (const char *target, int at, const char *path), (target, at, path))
-TWO_PATHS(rename, SC_CHANGE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
-TWO_PATHS(renameat, SC_CHANGE, at, to_at, (int at, const char *from, int to_at, const char *to), (at, from, to_at, to))
-TWO_PATHS(renameat2, SC_CHANGE, at, to_at, (int at, const char *from, int to_at, const char *to, unsigned flags), (at, from, to_at, to, flags))
+TWO_PATHS(rename, SC_CHANGE, SC_REPLACE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
+TWO_PATHS(renameat, SC_CHANGE, SC_REPLACE, at, to_at, (int at, const char *from, int to_at, const char *to), (at, from, to_at, to))
+TWO_PATHS(renameat2, SC_CHANGE, SC_REPLACE, at, to_at, (int at, const char *from, int to_at, const char *to, unsigned flags), (at, from, to_at, to, flags))
 /* A second name for a user's file would let writes reach it. */
-TWO_PATHS(link, SC_WRITE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
-TWO_PATHS(linkat, SC_WRITE, at, to_at, (int at, const char *from, int to_at, const char *to, int flags), (at, from, to_at, to, flags))
+TWO_PATHS(link, SC_WRITE, SC_CHANGE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
+TWO_PATHS(linkat, SC_WRITE, SC_CHANGE, at, to_at, (int at, const char *from, int to_at, const char *to, int flags), (at, from, to_at, to, flags))
 /* NOLINTEND */
 /* clang-format on */

@@ -5,13 +5,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "launch/guard/landlock.h"
 #include "launch/guard/rules.h"
 
-enum { RULES_BYTES = 64 << 10, MOST_LINKS = 40 };
+enum { RULES_BYTES = 64 << 10, MOST_LINKS = 40, COPY_BYTES = 1 << 30 };
+
+#define SHARED_MEMORY "/dev/shm/"
 
 /* Python redirects its own writes, so there only those that it missed come here. */
 extern void Py_Initialize(void) __attribute__((weak));
@@ -19,6 +23,8 @@ extern void Py_Initialize(void) __attribute__((weak));
 static const char *rules[SC_MOST_RULES];
 static size_t rule_count; /* 0 while there is nothing to do */
 static char signs[PATH_MAX], files[PATH_MAX];
+static bool in_view; /* then nothing needs refusing */
+static struct timespec launched;
 static _Thread_local bool busy; /* our own calls are not checked */
 
 static bool join(char out[PATH_MAX], const char *folder, const char *name) {
@@ -31,11 +37,14 @@ static bool is_within(const char *path, const char *folder) {
     return strncmp(path, folder, size) == 0 && (size == 1 || path[size] == 0 || path[size] == '/');
 }
 
-/* Not stat(), whose symbol older C libraries lack. */
-static bool exists(const char *path) {
-    char target[1];
-    return access(path, F_OK) == 0 || readlink(path, target, sizeof target) > 0;
+/* Not lstat(), whose symbol older C libraries lack. All is zero if nothing is there. */
+static struct stat status_of(const char *path) {
+    struct stat info = {0};
+    syscall(SYS_newfstatat, AT_FDCWD, path, &info, AT_SYMLINK_NOFOLLOW);
+    return info;
 }
+
+static bool exists(const char *path) { return status_of(path).st_mode != 0; }
 
 static bool opens(const char *path, int flags) {
     int file = open(path, flags | O_CLOEXEC);
@@ -76,23 +85,36 @@ static bool make_absolute(int folder, const char *path, char out[PATH_MAX]) {
     return (*path == '/' || realpath(folder == AT_FDCWD ? "." : out, base)) && join(out, base, path);
 }
 
+/* Landlock must leave /dev/shm open, for the memory that processes share. But users keep files there too. */
+static bool is_users_in_memory(const char *path) {
+    char top[PATH_MAX];
+    size_t start = strlen(SHARED_MEMORY);
+    if (Py_Initialize || strncmp(path, SHARED_MEMORY, start) != 0) return false;
+    snprintf(top, sizeof top, "%.*s", (int)(start + strcspn(path + start, "/")), path);
+    struct stat info = status_of(top);
+    return info.st_mode &&
+           (info.st_mtim.tv_sec < launched.tv_sec ||
+            (info.st_mtim.tv_sec == launched.tv_sec && info.st_mtim.tv_nsec <= launched.tv_nsec));
+}
+
 static bool is_writable(const char *path) {
     char output[PATH_MAX];
     for (size_t i = SC_RULE_TEMPORARY; i < rule_count; i++)
-        if (is_within(path, rules[i])) return true;
+        if (is_within(path, rules[i]) && (strcmp(rules[i], "/dev") != 0 || !is_users_in_memory(path)))
+            return true;
     return (realpath("/proc/self/fd/1", output) && strcmp(path, output) == 0) ||
            (realpath("/proc/self/fd/2", output) && strcmp(path, output) == 0);
 }
 
-static const char *refuse(const char *path) {
+static bool refuse(const char *path) {
     char list[PATH_MAX];
-    bool matters = !strstr(path, "/__pycache__") && join(list, signs, SC_SIGN_REFUSED);
+    bool matters = !in_view && !strstr(path, "/__pycache__") && join(list, signs, SC_SIGN_REFUSED);
     int file = matters ? open(list, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666) : -1;
     if (file >= 0) {
         dprintf(file, "%s\n", path);
         close(file);
     }
-    return NULL;
+    return !in_view;
 }
 
 /* Gives a new file's place in the scratch folder its parent, if the program can see that parent. */
@@ -103,9 +125,31 @@ static void make_room(const char *ours) {
     if (exists(*users ? users : "/")) make_folders(parent);
 }
 
+static bool follows_links(sc_access access) { return access == SC_WRITE || access == SC_REWRITE; }
+
 static bool may_change(const char *path, sc_access access) {
     char target[PATH_MAX];
-    return resolve(path, access == SC_WRITE, 0, target) && is_writable(target);
+    return resolve(path, follows_links(access), 0, target) && is_writable(target);
+}
+
+/* Gives the program its own copy of a user's file or folder. */
+static void copy_up(const char *users, const char *ours, bool with_contents) {
+    struct stat info = status_of(users);
+    if (S_ISDIR(info.st_mode)) mkdir(ours, 0777);
+    int copy = S_ISREG(info.st_mode) ? open(ours, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, info.st_mode) : -1;
+    if (copy < 0) return;
+    int original = with_contents ? open(users, O_RDONLY | O_CLOEXEC) : -1;
+    ssize_t sent = original >= 0;
+    while (sent > 0) sent = sendfile(copy, original, NULL, COPY_BYTES);
+    if (sent < 0) unlink(ours);
+    if (original >= 0) close(original);
+    close(copy);
+}
+
+/* Whether one of the user's links leads to a file that the program has written. */
+static bool leads_to_ours(const char *link, char ours[PATH_MAX]) {
+    char target[PATH_MAX];
+    return resolve(link, true, 0, target) && join(ours, files, target) && S_ISREG(status_of(ours).st_mode);
 }
 
 /* `seen` is the path by which the program knows the file, and `ours` its place in the scratch folder. */
@@ -115,14 +159,29 @@ static const char *place(sc_access access, int folder, const char *path, char ou
     if (!make_absolute(folder, path, given)) return access == SC_READ ? path : NULL;
     if (access != SC_READ && may_change(given, access)) return path;
     const char *outside = is_within(given, files) ? given + strlen(files) : given;
-    if (!resolve(outside, access == SC_WRITE, 0, seen) || !join(ours, files, seen))
-        return access == SC_READ ? path : refuse(outside);
-    bool is_ours = exists(ours) && !opens(seen, O_PATH | O_DIRECTORY);
+    if (!resolve(outside, follows_links(access), 0, seen) || !join(ours, files, seen))
+        return access != SC_READ && refuse(outside) ? NULL : path;
+    mode_t users = status_of(seen).st_mode;
+    bool is_ours = exists(ours) && !(users && opens(seen, O_PATH | O_DIRECTORY));
+    if (access == SC_READ && !is_ours && S_ISLNK(users)) return leads_to_ours(seen, ours) ? ours : path;
     if (access == SC_READ) return is_ours || (!exists(given) && join(ours, "", seen)) ? ours : path;
-    bool is_users = exists(seen) && (access == SC_CHANGE || !is_ours);
-    if (Py_Initialize || is_users || !may_change(ours, access)) return refuse(seen);
+    if (users && follows_links(access) && !S_ISREG(users) && !S_ISDIR(users)) return path; /* a pipe, say */
+    bool would_vanish = users && (access == SC_CHANGE || (access == SC_REPLACE && S_ISDIR(users)));
+    if (Py_Initialize || would_vanish || !may_change(ours, access)) return refuse(seen) ? NULL : path;
     make_room(ours);
+    if (users && follows_links(access)) copy_up(seen, ours, access == SC_WRITE);
     return ours;
+}
+
+bool sc_may_change_open(int file) {
+    char link[PATH_MAX], path[PATH_MAX];
+    if (!rule_count || busy) return true;
+    busy = true;
+    snprintf(link, sizeof link, "/proc/self/fd/%d", file);
+    bool may = !realpath(link, path) || is_writable(path) || !refuse(path);
+    busy = false;
+    if (!may) errno = EACCES;
+    return may;
 }
 
 const char *sc_place_for(sc_access access, int folder, const char *path, char buffer[PATH_MAX]) {
@@ -142,6 +201,7 @@ static size_t read_rules(void) {
     if (file < 0) return 0;
     ssize_t size = read(file, text, sizeof text - 1);
     close(file);
+    launched = status_of(path).st_mtim;
     size_t count = 0;
     for (const char *field = text; field < text + size && count < SC_MOST_RULES; field += strlen(field) + 1)
         rules[count++] = field;
@@ -153,10 +213,11 @@ __attribute__((constructor)) static void start(void) {
     char marker[PATH_MAX];
     if (!name) return;
     snprintf(signs, sizeof signs, "%.*s", (int)(name - plan), plan);
-    if (join(marker, signs, SC_SIGN_IN_VIEW) && exists(marker)) return;
+    in_view = join(marker, signs, SC_SIGN_IN_VIEW) && exists(marker);
+    if (in_view && !getenv("SHARDCHECK_REDIRECTED")) return; /* set by a rank that must share its writes */
     size_t count = read_rules();
     if (!count || !join(files, rules[SC_RULE_SCRATCH], "files")) return;
-    if (opens(rules[SC_RULE_PROBE], O_WRONLY)) {
+    if (!in_view && opens(rules[SC_RULE_PROBE], O_WRONLY)) {
         mkdir(rules[SC_RULE_TEMPORARY], S_IRWXU);
         for (size_t i = SC_RULE_TEMPORARY; i < count; i++) make_folders(rules[i]);
         if (*rules[SC_RULE_LANDLOCK])

@@ -6,6 +6,9 @@ import random
 import sys
 from pathlib import Path
 
+import pytest
+
+from .levels import LEVELS, need_level
 from .tool import PROGRAMS, line, report, run, snapshot, succeed
 
 NAMES = ("a", "b", "c", "link")
@@ -22,11 +25,12 @@ def make_users_tree(folder):
     return folder
 
 
-def steered(command):
-    return run("record", "-o", "out", "--steer", "--", command)
+def steered(command, env=None):
+    return run("record", "-o", "out", "--steer", "--", command, env=env)
 
 
-def test_the_program_sees_what_it_would_without_the_guard(tmp_path):
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_program_sees_what_it_would_without_the_guard(tmp_path, level):
     """The real file system is the oracle, on random sequences of operations."""
     draw = random.Random(int(os.environ.get("SEED", 0)))
 
@@ -39,7 +43,7 @@ def test_the_program_sees_what_it_would_without_the_guard(tmp_path):
     before = snapshot(tmp_path / "g")
     program = [PROGRAMS / "file_operations.py", "operations.json"]
     expected = json.loads(succeed(*program, *plain, program=sys.executable).stdout)
-    done = steered(line(sys.executable, *program, *guarded))
+    done = steered(line(sys.executable, *program, *guarded), need_level(level))
     assert "never imported PyTorch" in done.stderr, done.stderr
     for case, (outcomes, tree), (true_outcomes, true_tree) in zip(
         cases, json.loads(done.stdout), expected, strict=True
@@ -92,21 +96,21 @@ def test_a_rendezvous_file_serves_every_launch(tmp_path, tiny):
     assert report("check", "--ref", command, "--test", command, "-o", "out")["verdict"] == "rounding"
 
 
-def test_caches_devices_and_temporary_files_are_real(tmp_path):
-    (tmp_path / "temp/mine").mkdir(parents=True)
+@pytest.mark.parametrize("level", LEVELS)
+def test_devices_and_temporary_files_work(tmp_path, level):
+    (tmp_path / "temp").mkdir()
+    (tmp_path / "temp/staged").write_text("data")
     code = """
 import os, subprocess, tempfile
-os.makedirs(os.environ["HF_HOME"] + "/hub")
-open("/dev/stdout", "a").write("to the device\\n")
-with tempfile.TemporaryDirectory() as own:
-    for path in (own + "/f", os.environ["HF_HOME"] + "/hub/f", "temp/mine/f", "temp/f"):
-        open(path, "w").close()
-        print(subprocess.run(["test", "-e", path]).returncode == 0, flush=True)
+open("/dev/stdout", "a").write(open(os.environ["TMPDIR"] + "/staged").read() + "\\n")
+for path in (tempfile.mkdtemp() + "/f", os.environ["TMPDIR"] + "/staged"):
+    with open(path, "w") as file: file.write("mine\\n")
+    subprocess.run(["cat", path])
 """
-    variables = f"HF_HOME={tmp_path}/hf TMPDIR={tmp_path}/temp "
-    done = steered(variables + line(sys.executable, "-c", code))
-    assert done.stdout.split("\n")[:5] == ["to the device", "True", "True", "True", "True"], done.stderr
-    assert os.listdir("temp") == ["mine"]
+    done = steered(line(sys.executable, "-c", code), need_level(level) | {"TMPDIR": f"{tmp_path}/temp"})
+    assert done.stdout.split() == ["data", "mine", "mine"], done.stderr
+    assert [name for name in os.listdir("temp") if "torchinductor" not in name] == ["staged"]
+    assert Path("temp/staged").read_text() == "data"
 
 
 def test_trackers_are_switched_off_whatever_the_program_asks(tmp_path):
