@@ -5,8 +5,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/threads.h"
 #include "check/check.h"
 #include "launch/outcome.h"
+
+enum { ID_BYTES = 1024, AWAIT_FOLDER_SECONDS = 120 };
 
 /* An id that the scheduler gives all tasks of one launch, or NULL. Ranks that share a PyTorch store need
  * none: they agree there (python/shardcheck/inject/peers.py). */
@@ -19,15 +22,50 @@ static const char *schedulers_id(sc_arena *arena) {
     return sc_format(arena, "slurm-%s.%s.%s", job, step, restarts ? restarts : "0");
 }
 
-/* A writer that comes late must not clear what its own launch has already recorded. */
-static sc_status clear_unless_joined(const sc_workspace *workspace, const char *shared_id,
-                                     const sc_strings *kept, sc_error *err) {
-    const char *stamp = sc_path_join(workspace->arena, workspace->hidden, "run");
-    const char *id = shared_id ? shared_id : "";
+/* All commands under one `srun` have one id. So each task notes the launch that it has finished, and takes
+ * its next `record` for a new one. NULL outside Slurm. */
+static const char *tasks_note(const sc_workspace *workspace) {
+    const char *task = getenv("SLURM_PROCID"), *rank = getenv("RANK");
+    if (!getenv("SLURM_STEP_ID") || getenv("SHARDCHECK_RUN")) return NULL;
+    return sc_format(workspace->arena, "%s/finished-%s-%s", workspace->hidden, task ? task : "",
+                     rank ? rank : "");
+}
+
+/* The id of this writer's launch, given that of the launch whose trace the folder holds. */
+static const char *next_id(const sc_workspace *workspace, const char *shared_id, const char *held) {
+    sc_arena *arena = workspace->arena;
+    const char *prefix = sc_format(arena, "%s+", shared_id), *note = tasks_note(workspace);
+    int64_t number = 0;
+    if (!sc_equal(held, shared_id) &&
+        !(sc_starts_with(held, prefix) && sc_parse_integer(held + strlen(prefix), &number)))
+        return shared_id;
+    bool finished = note && sc_equal(sc_file_tail(arena, note, 1, ID_BYTES), held);
+    return finished ? sc_format(arena, "%s%" PRId64, prefix, number + 1) : held;
+}
+
+/* A writer that comes late must not clear what its own launch has already recorded, and one that comes early
+ * must wait for the last launch's writers to leave. */
+static sc_status join_launch(sc_workspace *workspace, const sc_strings *kept, const char **id,
+                             sc_error *err) {
+    sc_arena *arena = workspace->arena;
+    const char *stamp = sc_path_join(arena, workspace->hidden, "run"), *shared_id = schedulers_id(arena);
+    bool joins = false;
+    *id = sc_unique_id(arena);
+    for (double since = sc_seconds(); shared_id; sc_workspace_step_out(workspace)) {
+        const char *held = sc_file_tail(arena, stamp, 1, ID_BYTES);
+        *id = next_id(workspace, shared_id, held);
+        joins = sc_equal(*id, held);
+        if (joins || workspace->alone) break;
+        if (sc_seconds() > since + AWAIT_FOLDER_SECONDS)
+            return sc_fail(err, SC_ERR_USAGE,
+                           (&(sc_diag){.file = workspace->shown,
+                                       .hint = "wait for it, or name another folder with `-o`"}),
+                           "another launch is still recording in the output folder");
+    }
     sc_workspace view = *workspace;
-    view.alone &= !shared_id || !sc_equal(sc_file_tail(workspace->arena, stamp, 1, 1024), id);
+    view.alone &= !joins;
     SC_TRY(sc_workspace_clear(&view, kept, err));
-    if (view.alone) SC_TRY(sc_file_write(stamp, id, strlen(id), 0666, err));
+    if (view.alone) SC_TRY(sc_file_write(stamp, *id, strlen(*id), 0666, err));
     sc_workspace_admit(workspace);
     return SC_OK;
 }
@@ -127,14 +165,15 @@ sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_re
         SC_TRY(follow_reference(arena, &job.plan, err));
         SC_PUSH(arena, &kept, job.plan.reference);
     }
-    const char *shared_id = schedulers_id(arena);
     SC_TRY(sc_workspace_open(arena, recording->output, true, &launcher.workspace, err));
-    SC_TRY(clear_unless_joined(launcher.workspace, shared_id, &kept, err));
+    SC_TRY(join_launch(launcher.workspace, &kept, &job.plan.run, err));
     SC_TRY(sc_runtime_install(launcher.workspace, &launcher.runtime, err));
-    job.plan.run = shared_id ? shared_id : sc_unique_id(arena);
     job.plan.stop = job.plan.steer;
     job.plan.folder = launcher.workspace->folder;
-    SC_TRY(job.plan.steer ? run_steered(&launcher, &job, err) : sc_job_run(&launcher, &job, err));
+    sc_status status = job.plan.steer ? run_steered(&launcher, &job, err) : sc_job_run(&launcher, &job, err);
+    const char *note = tasks_note(launcher.workspace);
+    if (note) (void)sc_file_write(note, job.plan.run, strlen(job.plan.run), 0666, NULL);
+    SC_TRY(status);
     *out = (sc_recorded){0};
     if (job.plan.watch_replicas) return SC_OK;
     SC_TRY(own_ranks(arena, &job, out, err));

@@ -31,6 +31,7 @@ const volatile int *sc_cli_catch_signals(void) {
 const volatile int *sc_cli_count_signals(void) {
     static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
     catch_all(signals, SC_COUNT(signals), 0);
+    (void)signal(SIGPIPE, SIG_IGN); /* our end would be the job's */
     return counts;
 }
 

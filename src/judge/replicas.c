@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "trace/replica_log.h"
 #include "trace/replica_read.h"
 #include "trace/trace.h"
 
@@ -171,7 +172,7 @@ static void describe(sc_arena *arena, sc_verdict *verdict, const sc_replica_read
     verdict->next = "compare the job with a reference: `shardcheck check`";
 }
 
-sc_status sc_judge_replicas(sc_arena *arena, const char *folder, sc_verdict **out, sc_error *err) {
+static sc_status judge_start(sc_arena *arena, const char *folder, sc_verdict **out, sc_error *err) {
     sc_replica_reader reader;
     members all = {0};
     bool found = false;
@@ -188,5 +189,32 @@ sc_status sc_judge_replicas(sc_arena *arena, const char *folder, sc_verdict **ou
     if (first) report_parting(arena, verdict, &all, first);
     sc_verdict_decide(verdict, false); /* one run cannot show `rounding` */
     describe(arena, verdict, &reader, &all);
+    return SC_OK;
+}
+
+/* Each start of a job that torchrun restarted is judged alone. The first in which copies part for good gives
+ * the answer; else the first with any finding, else the last. One that died before all ranks hashed is left
+ * out. */
+sc_status sc_judge_replicas(sc_arena *arena, const char *folder, sc_verdict **out, sc_error *err) {
+    int restarts = sc_restart_count(arena, folder), chosen = 0, judged = 0;
+    sc_verdict *best = NULL;
+    sc_status status = SC_OK;
+    for (int start = 0; start <= restarts; start++) {
+        sc_verdict *verdict = NULL;
+        status = judge_start(arena, sc_restart_folder(arena, folder, start), &verdict, err);
+        if (status != SC_OK) continue;
+        judged++;
+        bool is_better = !best || !best->findings.count ||
+                         (sc_verdict_answer(verdict) == SC_BUG && sc_verdict_answer(best) != SC_BUG);
+        sc_verdict_free(is_better ? best : verdict);
+        if (is_better) best = verdict, chosen = start;
+    }
+    if (!best) return status;
+    if (restarts)
+        sc_verdict_note(best,
+                        "the job was started %d times, of which %d could be judged; this is start %d, and "
+                        "its steps count from there",
+                        restarts + 1, judged, chosen + 1);
+    *out = best;
     return SC_OK;
 }

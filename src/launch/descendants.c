@@ -8,13 +8,13 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_PROCESSES = 1 << 16 };
-
 #ifdef __APPLE__
 #include <libproc.h>
 
-static size_t list_processes(pid_t *ids) {
-    int count = proc_listallpids(ids, (int)(MOST_PROCESSES * sizeof *ids));
+static size_t list_processes(sc_descendant *all) {
+    pid_t ids[SC_MOST_PROCESSES];
+    int count = proc_listallpids(ids, (int)sizeof ids);
+    for (int i = 0; i < count; i++) all[i].id = ids[i];
     return count > 0 ? (size_t)count : 0;
 }
 
@@ -28,14 +28,14 @@ static sc_descendant describe(pid_t id) {
 }
 #else
 /* Without /proc this finds nothing, and the keeper reaches only the command's process group. */
-static size_t list_processes(pid_t *ids) {
+static size_t list_processes(sc_descendant *all) {
     DIR *folder = opendir("/proc");
     if (!folder) return 0;
     size_t count = 0;
-    for (const struct dirent *entry = readdir(folder); entry && count < MOST_PROCESSES;
+    for (const struct dirent *entry = readdir(folder); entry && count < SC_MOST_PROCESSES;
          entry = readdir(folder)) {
-        ids[count] = (pid_t)strtol(entry->d_name, NULL, 10);
-        count += ids[count] > 0;
+        all[count].id = (pid_t)strtol(entry->d_name, NULL, 10);
+        count += all[count].id > 0;
     }
     closedir(folder);
     return count;
@@ -57,14 +57,12 @@ static sc_descendant describe(pid_t id) {
 }
 #endif
 
-size_t sc_descendants(const sc_descendant **out) {
-    static pid_t ids[MOST_PROCESSES];
-    static sc_descendant all[MOST_PROCESSES];
-    size_t count = list_processes(ids), found = 0;
-    for (size_t i = 0; i < count; i++) all[i] = describe(ids[i]);
+size_t sc_descendants(pid_t top, sc_descendant *all) {
+    size_t count = list_processes(all), found = 0;
+    for (size_t i = 0; i < count; i++) all[i] = describe(all[i].id);
     /* The children of each one found move to the front, to be searched in their turn. */
     for (size_t searched = 0; searched <= found; searched++) {
-        pid_t parent = searched ? all[searched - 1].id : getpid();
+        pid_t parent = searched ? all[searched - 1].id : top;
         for (size_t i = found; i < count; i++) {
             if (all[i].parent != parent) continue;
             sc_descendant child = all[i];
@@ -72,6 +70,5 @@ size_t sc_descendants(const sc_descendant **out) {
             all[found++] = child;
         }
     }
-    *out = all;
     return found;
 }

@@ -9,7 +9,9 @@ typedef struct {
     char name[16];
 } sc_descendant;
 
-/* Every process below the calling one, parents first. For the keeper: the next call overwrites the list. */
-size_t sc_descendants(const sc_descendant **out);
+enum { SC_MOST_PROCESSES = 1 << 16 };
+
+/* Every process below `top`, parents first. `all` has room for SC_MOST_PROCESSES. */
+size_t sc_descendants(pid_t top, sc_descendant *all);
 
 #endif

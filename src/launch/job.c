@@ -9,9 +9,12 @@
 #include "base/threads.h"
 #include "launch/environment.h"
 #include "launch/outcome.h"
+#include "launch/restarts.h"
+#include "launch/strays.h"
 
 /* Seconds. One that we only watch gets longer, to save. */
 enum { LOOK_EVERY = 1, REPORT_EVERY = 20, LINGER = 20, GRACE = 3, GRACE_TO_SAVE = 30, CTRL_C_PATIENCE = 2 };
+enum { STRAY_LOOKS = 15 }; /* in a row, so that a script may ask PyTorch for its version */
 static const double SHORTEST_POLL = 0.002, LONGEST_POLL = 0.02;
 
 static double folder_bytes(sc_arena *arena, const char *folder) {
@@ -47,7 +50,9 @@ static bool all_steps_closed(sc_arena *arena, const sc_plan *plan) {
 typedef struct {
     sc_launcher *launcher;
     const sc_job *job;
+    const sc_process *process;
     sc_arena arena; /* of one look */
+    int stray_looks;
     double elapsed, reported_at, closed_at;
 } watcher;
 
@@ -58,6 +63,7 @@ static sc_status look(void *context, sc_error *err) {
     if (job->plan.stop && isinf(self->closed_at) && all_steps_closed(&self->arena, &job->plan))
         self->closed_at = self->elapsed;
     (void)folder_bytes(&self->arena, job->signs); /* listing makes NFS forget that a sign was missing */
+    self->stray_looks = sc_job_has_stray(&self->arena, job, self->process) ? self->stray_looks + 1 : 0;
     bool due = self->elapsed - self->reported_at >= REPORT_EVERY;
     if (job->has_peers && !due) return SC_OK; /* a thousand writers must not list one folder every second */
     double bytes = folder_bytes(&self->arena, job->plan.folder);
@@ -80,7 +86,7 @@ static void pass_signals(const sc_launcher *launcher, const sc_process *process,
 }
 
 static sc_ending watch(sc_launcher *launcher, const sc_job *job, sc_process *process) {
-    watcher self = {.launcher = launcher, .job = job, .closed_at = INFINITY};
+    watcher self = {.launcher = launcher, .job = job, .process = process, .closed_at = INFINITY};
     const char *stopped = sc_path_join(launcher->arena, job->signs, "stopped");
     double started = sc_seconds(), looked_at = 0;
     int passed[SC_SIGNAL_COUNT] = {0};
@@ -92,6 +98,7 @@ static sc_ending watch(sc_launcher *launcher, const sc_job *job, sc_process *pro
         if (interrupted && (ended || !launcher->signals)) return SC_INTERRUPTED;
         if (job->plan.stop && sc_path_exists(stopped)) return SC_STOPPED;
         if (ended) return SC_ENDED;
+        if (self.stray_looks >= STRAY_LOOKS) return SC_STRAYED;
         bool late = launcher->timeout > 0 && self.elapsed > launcher->timeout;
         if (late || self.elapsed > self.closed_at + LINGER)
             return isinf(self.closed_at) ? SC_TIMED_OUT : SC_STOPPED;
@@ -151,7 +158,7 @@ static sc_status prepare_guard(sc_launcher *launcher, sc_job *job, sc_process_sp
 static void end(sc_launcher *launcher, const sc_job *job, sc_process *process, sc_ending ending,
                 bool attached) {
     bool ctrl_c = attached && ending == SC_INTERRUPTED && *launcher->interrupt == SIGINT;
-    if (ending == SC_STOPPED)
+    if (ending == SC_STOPPED || ending == SC_STRAYED)
         sc_process_cut(process);
     else
         sc_process_stop(process, ctrl_c ? CTRL_C_PATIENCE : 0, job->plan.stop ? GRACE : GRACE_TO_SAVE);
@@ -194,6 +201,7 @@ sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
         SC_TRY(run_once(launcher, job, &process, &ending, err));
     }
     if (job->plan.scratch) sc_file_guard_collect(&launcher->guard, &job->guarded);
+    if (!job->plan.stop) sc_job_take_last_start(launcher, job);
     sc_job_clean_up(launcher, job);
     return sc_job_outcome(launcher, job, &process, ending, err);
 }

@@ -10,6 +10,9 @@
 
 enum { QUOTED_LINES = 20, SEARCHED_BYTES = 256 << 10, SHELL_NOT_FOUND = 127 };
 
+#define INJECTION_HINT                                                                                       \
+    "start Python without `-I`, `-E`, `-S` and `env -i`, and pass PYTHONPATH into any container or remote "  \
+    "shell"
 #define PROGRAM_FAILED "the program " /* how python/shardcheck/recorder/exits.py begins */
 
 /* torchrun ends with a page about itself. The rank's own error stands just before that. */
@@ -105,9 +108,7 @@ static sc_status nothing_recorded(sc_arena *arena, const sc_job *job, sc_error *
             "%s recorded nothing: it ended before optimizer step %" PRId64, job->role,
             SC_MAX(job->plan.from_step, 1));
     if (!find_file(arena, job->signs, "python"))
-        return sc_fail(err, SC_ERR_COMMAND,
-                       &(sc_diag){.hint = "start Python without `-I`, `-E` and `-S`, and pass PYTHONPATH "
-                                          "into any container or remote shell"},
+        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = INJECTION_HINT},
                        "%s recorded nothing: no Python process loaded the injected capture code", job->role);
     if (!find_file(arena, job->signs, "torch"))
         return sc_fail(err, SC_ERR_COMMAND,
@@ -143,6 +144,11 @@ static sc_status diagnose(const sc_launcher *launcher, const sc_job *job, const 
                        (&(sc_diag){.file = job->plan.folder,
                                    .hint = "free some space, or choose another folder with `-o`"}),
                        "%s could not be recorded: the disk is full", job->role);
+    if (ending == SC_STRAYED)
+        return sc_fail(
+            err, SC_ERR_COMMAND, &(sc_diag){.hint = INJECTION_HINT},
+            "%s was stopped early: it runs PyTorch in a process that did not load the injected capture code",
+            job->role);
     if (ending == SC_TIMED_OUT)
         return sc_fail(
             err, SC_ERR_COMMAND,

@@ -9,7 +9,8 @@ typedef enum {
     SC_ENDED,
     SC_TIMED_OUT,
     SC_INTERRUPTED,
-    SC_STOPPED /* by us, once its ranks had closed */
+    SC_STRAYED, /* stopped by us, since it ran PyTorch without our code */
+    SC_STOPPED  /* by us, once its ranks had closed */
 } sc_ending;
 
 sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const sc_process *process,

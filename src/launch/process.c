@@ -45,6 +45,8 @@ typedef struct {
     ending end;
 } keeper;
 
+static sc_descendant family[SC_MOST_PROCESSES]; /* only a keeper uses it */
+
 static void wake(int signal_number) { (void)signal_number; }
 
 static void reap(keeper *self) {
@@ -81,9 +83,8 @@ static void await_children(keeper *self, double seconds) {
 }
 
 static void signal_all(const keeper *self, int signal_number) {
-    const sc_descendant *all = NULL;
-    size_t count = sc_descendants(&all);
-    for (size_t i = 0; i < count; i++) kill(all[i].id, signal_number);
+    size_t count = sc_descendants(getpid(), family);
+    for (size_t i = 0; i < count; i++) kill(family[i].id, signal_number);
     if (self->command && signal_number == SIGKILL)
         kill(self->spec->attached ? self->command : -self->command, SIGKILL);
 }
@@ -98,12 +99,11 @@ static bool needs_notice(const char *name) {
 
 /* All are frozen first, so that none sees another die. */
 static void cut_all(void) {
-    const sc_descendant *all = NULL;
-    size_t count = sc_descendants(&all);
+    size_t count = sc_descendants(getpid(), family);
     for (size_t i = 0; i < count; i++)
-        if (!needs_notice(all[i].name)) kill(all[i].id, SIGSTOP);
+        if (!needs_notice(family[i].name)) kill(family[i].id, SIGSTOP);
     for (size_t i = 0; i < count; i++)
-        if (!needs_notice(all[i].name)) kill(all[i].id, SIGKILL);
+        if (!needs_notice(family[i].name)) kill(family[i].id, SIGKILL);
 }
 
 static void end_all(keeper *self, order request) {
@@ -129,9 +129,8 @@ static bool reached_us_too(int signal_number) {
 }
 
 static void signal_children(int signal_number) {
-    const sc_descendant *all = NULL;
-    size_t count = sc_descendants(&all);
-    for (size_t i = 0; i < count && all[i].parent == getpid(); i++) kill(all[i].id, signal_number);
+    size_t count = sc_descendants(getpid(), family);
+    for (size_t i = 0; i < count && family[i].parent == getpid(); i++) kill(family[i].id, signal_number);
 }
 
 /* A shell that wraps the job dies of a signal that was meant for the job. */

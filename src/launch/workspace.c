@@ -6,9 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/text.h"
+#include "trace/replica_log.h"
 
 /* These belong to the open file, not the process, so they also keep two threads apart. */
 #ifdef F_OFD_SETLK
@@ -67,6 +69,18 @@ static sc_status mark_as_ours(sc_workspace *workspace, sc_error *err) {
     return sc_folder_make(workspace->hidden, err);
 }
 
+static void come_in(sc_workspace *workspace) {
+    workspace->alone = take(workspace->lock, TRY_LOCK, F_WRLCK, USERS);
+    if (!workspace->alone)
+        take(workspace->lock, AWAIT_LOCK, F_RDLCK, USERS); /* until the first has cleared it */
+}
+
+void sc_workspace_step_out(sc_workspace *workspace) {
+    take(workspace->lock, TRY_LOCK, F_UNLCK, USERS);
+    nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL);
+    come_in(workspace);
+}
+
 sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc_workspace **out,
                             sc_error *err) {
     sc_workspace *workspace = SC_NEW(arena, sc_workspace, 1);
@@ -84,9 +98,7 @@ sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc
         return sc_fail(err, SC_ERR_USAGE,
                        (&(sc_diag){.file = folder, .hint = "wait for it, or name another folder with `-o`"}),
                        "another shardcheck is using the output folder");
-    workspace->alone = take(workspace->lock, TRY_LOCK, F_WRLCK, USERS);
-    if (!workspace->alone)
-        take(workspace->lock, AWAIT_LOCK, F_RDLCK, USERS); /* until the first has cleared it */
+    come_in(workspace);
     *out = workspace;
     return sc_folder_make(workspace->own, err);
 }
@@ -144,6 +156,11 @@ sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *ke
                            "the output folder is the reference's trace, and would replace it");
     if (!workspace->alone) return SC_OK;
     SC_TRY(remove_trace(workspace->arena, workspace->folder, err));
+    for (int start = sc_restart_count(workspace->arena, workspace->folder); start > 0; start--) {
+        const char *folder = sc_restart_folder(workspace->arena, workspace->folder, start);
+        SC_TRY(remove_trace(workspace->arena, folder, err));
+        rmdir(folder);
+    }
     SC_TRY(remove_launches(workspace, kept, err));
     sc_tree_remove(workspace->scratch);
     sc_tree_remove(workspace->incoming);

@@ -1,6 +1,7 @@
 /* The output folder. Only files that shardcheck made are ever removed from it.
  *
  *     NAME/, NAME.log           a launch of `check`; `record` puts its trace in the folder itself
+ *     restartN/                 what a watched job recorded after torchrun restarted it
  *     .shardcheck/              marks the folder as ours
  *         launches/NAME         the launches that it holds
  *         runtime-HASH/         the Python code and the library that programs load
@@ -25,6 +26,8 @@ typedef struct {
 /* Claims the folder until the arena is freed. With `shared`, other writers of the same job may do so too. */
 sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc_workspace **out,
                             sc_error *err);
+/* Lets go of the folder for a tenth of a second, and sees again whether we are alone in it. */
+void sc_workspace_step_out(sc_workspace *workspace);
 /* Removes earlier traces and logs, except the traces in `kept`. */
 sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *kept, sc_error *err);
 /* Lets in the other writers, who wait while the first clears the folder. */

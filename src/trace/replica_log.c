@@ -39,6 +39,16 @@ char *sc_replica_log_path(sc_arena *arena, const char *folder, int rank) {
     return sc_path_join(arena, folder, sc_format(arena, "rank%d" ENDING, rank));
 }
 
+const char *sc_restart_folder(sc_arena *arena, const char *folder, int number) {
+    return number ? sc_path_join(arena, folder, sc_format(arena, "restart%d", number)) : folder;
+}
+
+int sc_restart_count(sc_arena *arena, const char *folder) {
+    int count = 0;
+    while (sc_is_folder(sc_restart_folder(arena, folder, count + 1))) count++;
+    return count;
+}
+
 bool sc_holds_replica_logs(sc_arena *arena, const char *folder) {
     sc_strings names = {0};
     if (sc_folder_list(arena, folder, &names, NULL) != SC_OK) return false;

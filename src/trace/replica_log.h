@@ -26,6 +26,9 @@ SC_API sc_status sc_replica_log_end_reading(sc_replica_log *log, int64_t steps, 
 SC_API void sc_replica_log_free(sc_replica_log *log);
 
 char *sc_replica_log_path(sc_arena *arena, const char *folder, int rank);
+/* Where the ranks record once torchrun has started them again `number` times; `folder` itself for 0. */
+const char *sc_restart_folder(sc_arena *arena, const char *folder, int number);
+int sc_restart_count(sc_arena *arena, const char *folder);
 /* Whether any rank has left such a record in the folder. */
 bool sc_holds_replica_logs(sc_arena *arena, const char *folder);
 

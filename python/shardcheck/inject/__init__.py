@@ -1,16 +1,18 @@
 """What every Python process of a recorded command does at start-up."""
 
 import json
+import mmap
 import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import signs, stopping
+from . import restarts, signs, stopping
 from .imports import after_import
 
 _started = False
+_mark: mmap.mmap  # by which src/launch/strays.c knows a process that has our code
 
 
 def _attempt(what: str, work: Callable[[], None], steered: bool) -> None:
@@ -47,6 +49,10 @@ def _mark_first_step() -> None:
 
 def _start_capture(plan: dict[str, Any]) -> None:
     signs.leave("torch")
+    if not plan["stop"]:
+        if (followed := restarts.follow(plan)) is None:
+            return
+        plan = followed
     if os.path.exists(signs.path("peers")):
         from .peers import agree_on_run
 
@@ -59,11 +65,15 @@ def _start_capture(plan: dict[str, Any]) -> None:
 
 
 def _start(steered: bool) -> None:
+    global _mark
     if os.path.exists(signs.path("stopped")):  # a later command of a script that the launcher cannot reach
         stopping.stop()
     signs.leave("python")
     with open(signs.PLAN, encoding="utf-8") as file:
         plan = json.load(file)
+    if steered:
+        with open(os.path.join(os.environ["SHARDCHECK_SITE"], "launch"), "rb") as launch:
+            _mark = mmap.mmap(launch.fileno(), 0, access=mmap.ACCESS_COPY)
     if plan["scratch"]:
         from shardcheck import guard
 

@@ -3,12 +3,12 @@
 They settle their run's id, and when to stop, through PyTorch's key-value store. That is no collective: nobody waits.
 """
 
-import json
+import contextlib
 import os
 import time
 from typing import Any
 
-from . import signs
+from . import restarts, signs
 
 ASK_EVERY_SECONDS = 0.5
 
@@ -40,13 +40,6 @@ def all_closed(world: int) -> bool:
     return _all_closed
 
 
-def _adopt(plan: dict[str, Any], run: str) -> None:
-    draft = signs.path(f"plan-{os.urandom(8).hex()}.tmp")
-    with open(draft, "w", encoding="utf-8") as file:
-        json.dump(plan | {"run": run}, file)
-    os.replace(draft, signs.PLAN)
-
-
 def agree_on_run(plan: dict[str, Any]) -> None:
     """When the ranks meet, all take the id of the first to come."""
     import torch.distributed as dist
@@ -65,11 +58,12 @@ def agree_on_run(plan: dict[str, Any]) -> None:
             return  # a record that is open keeps its id
         try:
             _store = c10d._get_default_store()
-            run = _store.compare_set("shardcheck/run", "", plan["run"]).decode()
+            run = _store.compare_set(f"shardcheck/run{os.environ.get(restarts.VARIABLE, 0)}", "", plan["run"]).decode()
         except (RuntimeError, KeyError):  # MPI has no store; the scheduler's id or SHARDCHECK_RUN remains
             _store = None
             return
         if run and run != plan["run"]:
-            _adopt(plan, run)
+            with contextlib.suppress(OSError):  # a full disk spoils the trace, and must not end the job
+                signs.replace_plan(plan | {"run": run})
 
     c10d._update_default_pg = on_default_group  # type: ignore[assignment]

@@ -1,6 +1,7 @@
 """Small files beside the plan that tell the launcher how far the program got; src/launch/outcome.c reads them."""
 
 import contextlib
+import json
 import os
 
 PLAN = os.environ.get("SHARDCHECK_PLAN", "")
@@ -20,6 +21,13 @@ def add(name: str, line: str) -> None:
     """To a sign that is a list."""
     with contextlib.suppress(OSError), open(path(name), "a", encoding="utf-8", errors="replace") as sign:
         sign.write(f"{line}\n")
+
+
+def replace_plan(plan: object) -> None:
+    draft = path(f"plan-{os.urandom(8).hex()}.tmp")
+    with open(draft, "w", encoding="utf-8") as file:
+        json.dump(plan, file)
+    os.replace(draft, PLAN)
 
 
 def launcher_waits() -> bool:

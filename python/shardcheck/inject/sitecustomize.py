@@ -37,5 +37,7 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    _join_launch()
-    _run_hidden_sitecustomize()
+    try:
+        _join_launch()
+    finally:
+        _run_hidden_sitecustomize()

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import signs
 
@@ -38,7 +38,7 @@ def stop() -> NoReturn:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while signs.launcher_waits() and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-    children = getattr(sys.modules.get("multiprocessing"), "active_children", list)()
+    children: list[Any] = getattr(sys.modules.get("multiprocessing"), "active_children", list)()
     for process in [*reversed(_starters()), *(child.pid for child in children)]:
         with contextlib.suppress(OSError):
             os.kill(process, signal.SIGKILL)

@@ -9,7 +9,7 @@ import os
 from torch import Tensor
 
 from ..inject import peers
-from ..recorder import exits
+from ..recorder import exits, shield
 from ..recorder.plan import Plan
 from . import adapters, patches
 from .intervene import bypass, lead_in, lift, loss_factor, padding, pins, routing, stand_ins, start, twin
@@ -52,6 +52,7 @@ def tap(name: str, tensor: Tensor) -> Tensor:
 def _build(plan: Plan) -> None:
     global _calls
     record = TensorRecord(plan)
+    shield.on_fault = None if plan.stop or plan.steer else record.fail
     structure = Structure(record)
     context = Context(record, structure, Masters(record, structure))
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..recorder import shield
 from . import compat
 from .compat import Function
 
@@ -134,12 +135,16 @@ def _wrap(patch: Patch, owner: Any, target: str, given: tuple[Any, ...]) -> None
 
 
 def _wrapper(original: Function, hook: str, compiled: str, given: tuple[Any, ...]) -> Function:
+    shielded = shield.Shielded(original)
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if compiled == SKIPPED and in_compiled_code():
             return original(*args, **kwargs)
         if compiled == HIDDEN and compiled_depth:
             return _hidden(_handlers[hook], *given, original, *args, **kwargs)
+        if compiled != TRACED and not in_compiled_code() and shield.on_fault:
+            return shielded.call(_handlers[hook], given, args, kwargs)
         return _handlers[hook](*given, original, *args, **kwargs)
 
     vars(wrapper).update(shardcheck_hook=hook)
