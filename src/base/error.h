@@ -31,9 +31,12 @@ typedef struct {
 SC_PRINTF(4, 5)
 void sc_describe(sc_error *err, sc_status status, const sc_diag *diag, const char *format, ...);
 
-/* return sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = path, .hint = "..."}), "`%s` is wrong", key);
- * `diag` and `err` may be NULL. A macro, so that static analysis sees the status come back. */
+/* `diag` and `err` may be NULL. A macro, so that static analysis sees the status come back. */
 #define sc_fail(err, status, diag, ...) (sc_describe(err, status, diag, __VA_ARGS__), (status))
+/* The two usual forms: a wrong call, and a fault in a file. */
+#define sc_refuse(err, remedy, ...) sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = (remedy)}, __VA_ARGS__)
+#define sc_fail_at(err, status, path, remedy, ...)                                                           \
+    sc_fail(err, status, (&(sc_diag){.file = (path), .hint = (remedy)}), __VA_ARGS__)
 
 void sc_describe_errno(sc_error *err, const char *verb, const char *path);
 /* "cannot VERB: <errno's text>", with a remedy for the common causes. */

@@ -16,8 +16,8 @@ static sc_status run(sc_call *call, sc_error *err) {
     const options *given = call->options;
     SC_EACH (const char *, word, &call->rest) SC_PUSH(call->arena, &call->operands, *word);
     if (call->operands.count != 2)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "`shardcheck compare REF TEST`"},
-                       "`compare` needs two traces, or two safetensors files");
+        return sc_refuse(err, "`shardcheck compare REF TEST`",
+                         "`compare` needs two traces, or two safetensors files");
     sc_verdict *verdict = NULL;
     SC_TRY(sc_compare_paths(call->arena, call->operands.items[0], call->operands.items[1], &given->twins,
                             given->resolution, &verdict, err));

@@ -77,8 +77,7 @@ static sc_status run(sc_call *call, sc_error *err) {
         sc_cli_print_document(call, &out);
         return SC_OK;
     }
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "name `bash`, `zsh` or `fish`"},
-                   "`completion` needs one shell that it knows");
+    return sc_refuse(err, "name `bash`, `zsh` or `fish`", "`completion` needs one shell that it knows");
 }
 
 const sc_command sc_completion_command = {.name = "completion",

@@ -103,9 +103,8 @@ static sc_status analyze_only(sc_call *call, const options *given, sc_error *err
     const sc_experiment_options *plan = &given->plan;
     if (given->dry_run || plan->megatron || plan->added || plan->data_path || plan->bf16 || plan->fp16 ||
         call->rest.count)
-        return sc_fail(err, SC_ERR_USAGE,
-                       &(sc_diag){.hint = "it takes `-o`, `--only`, `--html` and `--json`"},
-                       "`--analyze` runs nothing, so it takes no flags for runs");
+        return sc_refuse(err, "it takes `-o`, `--only`, `--html` and `--json`",
+                         "`--analyze` runs nothing, so it takes no flags for runs");
     sc_experiment_results results;
     SC_TRY(sc_experiments_analyze(call->arena, given->analyze, &plan->only, &results, err));
     bool bare_logs = !sc_is_folder(sc_path_join(call->arena, given->analyze, "logs"));
@@ -152,11 +151,8 @@ static sc_status run(sc_call *call, sc_error *err) {
     options *given = call->options;
     sc_arena *arena = call->arena;
     if (call->operands.count)
-        return sc_fail(
-            err, SC_ERR_USAGE,
-            &(sc_diag){.hint =
-                           "a file of experiments goes after `--add`, a folder after `-o` or `--analyze`"},
-            "`experiments` does not know what to do with `%s`", call->operands.items[0]);
+        return sc_refuse(err, "a file of experiments goes after `--add`, a folder after `-o` or `--analyze`",
+                         "`experiments` does not know what to do with `%s`", call->operands.items[0]);
     SC_TRY(sc_cli_check_file(call, given->html, err));
     if (given->analyze) return analyze_only(call, given, err);
     given->plan.flags = call->rest;

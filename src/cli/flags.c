@@ -38,7 +38,7 @@ static sc_status find_flag(sc_call *call, const sc_command *command, const char 
     const char *near = sc_suggest(name, names.items, names.count);
     const char *hint = near ? sc_format(call->arena, "did you mean `%s`?", near)
                             : sc_format(call->arena, "`shardcheck %s --help` lists its flags", command->name);
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "`%s` has no flag `%s`", command->name, name);
+    return sc_refuse(err, hint, "`%s` has no flag `%s`", command->name, name);
 }
 
 static sc_status store(sc_arena *arena, const sc_flag *flag, void *field, const char *value, sc_error *err) {
@@ -57,8 +57,7 @@ static sc_status store(sc_arena *arena, const sc_flag *flag, void *field, const 
     }
     if (!wanted) return SC_OK;
     const char *hint = sc_format(arena, "`%s %s`: %s", flag->name, flag->value, flag->help);
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "`%s` needs %s, not `%s`", flag->name, wanted,
-                   value);
+    return sc_refuse(err, hint, "`%s` needs %s, not `%s`", flag->name, wanted, value);
 }
 
 /* Reads the flag at words[*at], and leaves *at on its last word. */
@@ -99,8 +98,7 @@ sc_status sc_parse_flags(const sc_command *command, char **words, sc_call *call,
             SC_PUSH(call->arena, &call->operands, words[at]);
     }
     if (call->json && call->markdown)
-        return sc_fail(err, SC_ERR_USAGE,
-                       &(sc_diag){.hint = "choose one; `--html` and `--junit` write files"},
-                       "`--json` and `--markdown` both print to stdout");
+        return sc_refuse(err, "choose one; `--html` and `--junit` write files",
+                         "`--json` and `--markdown` both print to stdout");
     return SC_OK;
 }

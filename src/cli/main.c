@@ -44,7 +44,7 @@ static sc_status find_command(sc_arena *arena, const char *name, const sc_comman
     const char *near = sc_suggest(name, names.items, names.count);
     const char *hint =
         near ? sc_format(arena, "did you mean `%s`?", near) : "`shardcheck --help` lists the commands";
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "there is no command `%s`", name);
+    return sc_refuse(err, hint, "there is no command `%s`", name);
 }
 
 static sc_status show_help(sc_call *call, const char *name, sc_error *err) {

@@ -28,8 +28,8 @@ sc_status sc_cli_check_file(sc_call *call, const char *path, sc_error *err) {
     if (!path) return SC_OK;
     SC_EACH (const char *, input, &call->operands)
         if (sc_same_file(*input, path))
-            return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = path, .hint = "name another file"}),
-                           "the report would replace an input");
+            return sc_fail_at(err, SC_ERR_USAGE, path, "name another file",
+                              "the report would replace an input");
     const char *nearest = path;
     while (!sc_path_exists(nearest) && strcmp(nearest, ".") != 0)
         nearest = sc_path_parent(call->arena, nearest);

@@ -8,8 +8,7 @@ static const sc_flag flags[] = {{"--tensors", NULL, SC_FLAG_SWITCH, 0, "list eve
 static sc_status run(sc_call *call, sc_error *err) {
     SC_EACH (const char *, word, &call->rest) SC_PUSH(call->arena, &call->operands, *word);
     if (call->operands.count != 1)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "`shardcheck show shardcheck-out/ref`"},
-                       "`show` needs one trace");
+        return sc_refuse(err, "`shardcheck show shardcheck-out/ref`", "`show` needs one trace");
     if (sc_holds_replica_logs(call->arena, call->operands.items[0])) {
         sc_verdict *verdict = NULL;
         SC_TRY(sc_judge_replicas(call->arena, call->operands.items[0], &verdict, err));

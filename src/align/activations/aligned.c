@@ -77,8 +77,8 @@ static sc_status choose_moment(sc_aligned *self, int steps, sc_error *err) {
                   {"grad", SC_AT_GRAD},
                   {"update", SC_AT_WEIGHT}};
     if (self->step < 1 || self->step > SC_MAX(steps, 1))
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "steps count from 1"},
-                       "there is no step %d: the traces share %d", self->step, steps);
+        return sc_refuse(err, "steps count from 1", "there is no step %d: the traces share %d", self->step,
+                         steps);
     for (size_t i = 0; i < SC_COUNT(phases); i++) {
         if (!sc_equal(phases[i].phase, self->phase)) continue;
         self->moment = phases[i].moment;
@@ -86,8 +86,8 @@ static sc_status choose_moment(sc_aligned *self, int steps, sc_error *err) {
             self->moment == SC_AT_WEIGHT; /* an update shows in the weights that the next step reads */
         return SC_OK;
     }
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "name init, forward, backward, grad or update"},
-                   "there is no phase `%s`", self->phase);
+    return sc_refuse(err, "name init, forward, backward, grad or update", "there is no phase `%s`",
+                     self->phase);
 }
 
 static sc_status align(void *context, sc_error *err) {
@@ -96,10 +96,8 @@ static sc_status align(void *context, sc_error *err) {
     SC_TRY(sc_trace_open(&self->arena, self->ref_path, &ref, err));
     SC_TRY(sc_trace_open(&self->arena, self->test_path, &test, err));
     if (ref->sketched || test->sketched)
-        return sc_fail(err, SC_ERR_USAGE,
-                       (&(sc_diag){.file = ref->sketched ? ref->folder : test->folder,
-                                   .hint = "record with `--trace full`"}),
-                       "this trace holds sketches, not tensors");
+        return sc_fail_at(err, SC_ERR_USAGE, ref->sketched ? ref->folder : test->folder,
+                          "record with `--trace full`", "this trace holds sketches, not tensors");
     SC_TRY(choose_moment(self, SC_MIN(ref->steps, test->steps), err));
     SC_TRY(sc_trace_verify(ref, err));
     SC_TRY(sc_trace_verify(test, err));

@@ -44,11 +44,9 @@ static const sc_engine_config defaults = {
 
 enum { DEFAULT_ITERATIONS = 10, MOST_ITERATIONS = 1 << 24, MOST_RANKS = 256 };
 
-#define REFUSE(remedy, ...) sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = (remedy)}, __VA_ARGS__)
-
 static sc_status settle_precision(sc_engine_config *c, sc_error *err) {
     if (c->fp64 + c->bf16 + c->fp16 > 1)
-        return REFUSE("keep one of them", "`--fp64`, `--bf16` and `--fp16` exclude each other");
+        return sc_refuse(err, "keep one of them", "`--fp64`, `--bf16` and `--fp16` exclude each other");
     c->dtype = c->grad_dtype = c->fp64 ? SC_F64 : SC_F32;
     if (c->bf16) c->dtype = SC_BF16;
     if (c->fp16) c->dtype = SC_F16;
@@ -59,8 +57,9 @@ static sc_status settle_precision(sc_engine_config *c, sc_error *err) {
 static sc_status divide(sc_arena *arena, const char *flag, int64_t size, const char *by, int64_t divisor,
                         sc_error *err) {
     if (size % divisor == 0) return SC_OK;
-    return REFUSE(sc_format(arena, "make `%s` a multiple of %lld", flag, (long long)divisor),
-                  "`%s %lld` cannot be divided by %s (%lld)", flag, (long long)size, by, (long long)divisor);
+    return sc_refuse(err, sc_format(arena, "make `%s` a multiple of %lld", flag, (long long)divisor),
+                     "`%s %lld` cannot be divided by %s (%lld)", flag, (long long)size, by,
+                     (long long)divisor);
 }
 
 static sc_status settle_layout(sc_arena *arena, sc_engine_config *c, sc_error *err) {
@@ -75,32 +74,33 @@ static sc_status settle_layout(sc_arena *arena, sc_engine_config *c, sc_error *e
     SC_TRY(divide(arena, "--global-batch-size", c->global_batch,
                   "`--micro-batch-size` times `--data-parallel-size`", c->micro_batch * c->dp, err));
     if (c->sequence > c->max_positions)
-        return REFUSE("raise the second, or leave it out",
-                      "`--seq-length %lld` is above `--max-position-embeddings %lld`", (long long)c->sequence,
-                      (long long)c->max_positions);
+        return sc_refuse(err, "raise the second, or leave it out",
+                         "`--seq-length %lld` is above `--max-position-embeddings %lld`",
+                         (long long)c->sequence, (long long)c->max_positions);
     if (c->tp * c->dp > MOST_RANKS)
-        return REFUSE("use fewer ranks", "%s times `--data-parallel-size` is above %d", tp, MOST_RANKS);
+        return sc_refuse(err, "use fewer ranks", "%s times `--data-parallel-size` is above %d", tp,
+                         MOST_RANKS);
     if (c->exact && c->tp & (c->tp - 1))
-        return REFUSE("use 1, 2, 4, 8 and so on", "`--exact` needs %s to be a power of two", tp);
+        return sc_refuse(err, "use 1, 2, 4, 8 and so on", "`--exact` needs %s to be a power of two", tp);
     return SC_OK;
 }
 
 /* The schedule is kept in samples. */
 static sc_status settle_schedule(sc_engine_config *c, sc_error *err) {
     if (c->iterations && c->train_samples)
-        return REFUSE("keep one of them", "`--train-iters` and `--train-samples` exclude each other");
+        return sc_refuse(err, "keep one of them", "`--train-iters` and `--train-samples` exclude each other");
     if (c->train_samples) c->iterations = c->train_samples / c->global_batch;
     if (c->train_samples && (c->iterations < 1 || c->iterations > MOST_ITERATIONS))
-        return REFUSE("it is divided by `--global-batch-size`",
-                      "`--train-samples %lld` must make 1 to %d steps", (long long)c->train_samples,
-                      MOST_ITERATIONS);
+        return sc_refuse(err, "it is divided by `--global-batch-size`",
+                         "`--train-samples %lld` must make 1 to %d steps", (long long)c->train_samples,
+                         MOST_ITERATIONS);
     if (!c->iterations) c->iterations = DEFAULT_ITERATIONS;
     if (c->decay_iterations) c->decay_samples = c->decay_iterations * c->global_batch;
     if (!c->decay_samples) c->decay_samples = c->iterations * c->global_batch;
     if (c->warmup_iterations) c->warmup_samples = c->warmup_iterations * c->global_batch;
     if (c->warmup_fraction > 0) c->warmup_samples = llround(c->warmup_fraction * (double)c->decay_samples);
     if (c->min_lr > c->lr)
-        return REFUSE("lower the first", "`--min-lr %g` is above `--lr %g`", c->min_lr, c->lr);
+        return sc_refuse(err, "lower the first", "`--min-lr %g` is above `--lr %g`", c->min_lr, c->lr);
     return SC_OK;
 }
 

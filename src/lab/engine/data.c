@@ -58,9 +58,9 @@ static sc_status open_indexed(sc_arena *arena, const char *prefix, sc_corpus *co
     SC_TRY(sc_file_map(arena, path, &corpus->tokens, err));
     double expected = (double)tokens * (double)sc_dtypes[corpus->token_type].size;
     if (expected != (double)corpus->tokens.size)
-        return sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = path, .hint = remake_hint}),
-                       "`--data-path`: the file has %zu bytes, but its index describes %.0f",
-                       corpus->tokens.size, expected);
+        return sc_fail_at(err, SC_ERR_FORMAT, path, remake_hint,
+                          "`--data-path`: the file has %zu bytes, but its index describes %.0f",
+                          corpus->tokens.size, expected);
     if (!corpus->vocab) corpus->vocab = GPT2_VOCAB;
     corpus->end_of_document = corpus->vocab - 1;
     corpus->description = "tokens in Megatron-LM's indexed format";
@@ -69,12 +69,10 @@ static sc_status open_indexed(sc_arena *arena, const char *prefix, sc_corpus *co
 
 static sc_status open_text(sc_arena *arena, const char *path, sc_corpus *corpus, sc_error *err) {
     if (!sc_path_exists(path) || sc_is_folder(path))
-        return sc_fail(
-            err, SC_ERR_IO,
-            (&(sc_diag){.file = path,
-                        .hint = "give a text file or the prefix of a `.bin` and `.idx` pair, or leave "
-                                "the flag out to train on synthetic tokens"}),
-            "`--data-path` names no file");
+        return sc_fail_at(err, SC_ERR_IO, path,
+                          "give a text file or the prefix of a `.bin` and `.idx` pair, or leave "
+                          "the flag out to train on synthetic tokens",
+                          "`--data-path` names no file");
     SC_TRY(sc_file_map(arena, path, &corpus->tokens, err));
     if (!corpus->vocab) corpus->vocab = BYTE_VOCAB;
     corpus->token_type = SC_U8;
@@ -101,8 +99,8 @@ static sc_status read_split(const char *text, double *shares, sc_error *err) {
         next += length + (next[length] == ',' || next[length] == '/');
     }
     if (*next || !isfinite(total) || shares[SC_TRAIN_SET] <= 0)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "write it like `--split 949,50,1`"},
-                       "`--split %s` is not the shares of the training, validation and test sets", text);
+        return sc_refuse(err, "write it like `--split 949,50,1`",
+                         "`--split %s` is not the shares of the training, validation and test sets", text);
     for (int set = 0; set < SC_SET_COUNT; set++) shares[set] /= total;
     return SC_OK;
 }
@@ -141,11 +139,9 @@ static sc_status check_tokens(const sc_engine_config *config, const sc_corpus *c
         for (int64_t place = start; place <= start + config->sequence; place++) {
             int64_t token = token_at(corpus, place);
             if (token >= 0 && token < corpus->vocab) continue;
-            return sc_fail(
-                err, SC_ERR_FORMAT,
-                (&(sc_diag){.file = config->data_path, .hint = "set `--vocab-size` to the tokenizer's"}),
-                "`--data-path`: token %lld is %lld, outside the vocabulary of %lld", (long long)place,
-                (long long)token, (long long)corpus->vocab);
+            return sc_fail_at(err, SC_ERR_FORMAT, config->data_path, "set `--vocab-size` to the tokenizer's",
+                              "`--data-path`: token %lld is %lld, outside the vocabulary of %lld",
+                              (long long)place, (long long)token, (long long)corpus->vocab);
         }
     }
     return SC_OK;
@@ -171,10 +167,9 @@ sc_status sc_corpus_open(sc_arena *arena, const sc_engine_config *config, sc_cor
         if (out->usable[set]) SC_TRY(check_tokens(config, out, set, err));
     }
     if (out->usable[SC_TRAIN_SET]) return SC_OK;
-    return sc_fail(err, SC_ERR_FORMAT,
-                   (&(sc_diag){.file = config->data_path, .hint = "use more data or less length"}),
-                   "`--data-path` gives %lld training tokens, too few for `--seq-length %lld`",
-                   (long long)out->bounds[1], (long long)config->sequence);
+    return sc_fail_at(err, SC_ERR_FORMAT, config->data_path, "use more data or less length",
+                      "`--data-path` gives %lld training tokens, too few for `--seq-length %lld`",
+                      (long long)out->bounds[1], (long long)config->sequence);
 }
 
 /* The made-up language has something to learn at two depths. Words follow Zipf's law, and half of the time

@@ -290,16 +290,15 @@ sc_status sc_fault_check(sc_arena *arena, const sc_engine_config *config, sc_err
         const char *near = sc_suggest(config->fault, kinds, SC_COUNT(kinds));
         const char *hint =
             near ? sc_format(arena, "did you mean `%s`?", near) : "`shardcheck train --help` lists them";
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint},
-                       "`--fault %s` is none of the engine's faults", config->fault);
+        return sc_refuse(err, hint, "`--fault %s` is none of the engine's faults", config->fault);
     }
     const char *missing = first_missing(config, found->needs);
     if (missing)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = sc_format(arena, "it needs %s", missing)},
-                       "`--fault %s` would change nothing in this job", config->fault);
+        return sc_refuse(err, sc_format(arena, "it needs %s", missing),
+                         "`--fault %s` would change nothing in this job", config->fault);
     if (config->fault_layer >= config->layers)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "layers count from 0"},
-                       "`--fault-layer %lld` is past the last layer", (long long)config->fault_layer);
+        return sc_refuse(err, "layers count from 0", "`--fault-layer %lld` is past the last layer",
+                         (long long)config->fault_layer);
     return SC_OK;
 }
 

@@ -147,9 +147,8 @@ static sc_status refuse_unknown(sc_arena *arena, const char *name, sc_error *err
         if (sc_equal(other_names[i].tried, name)) near = other_names[i].meant;
     const char *hint =
         near ? sc_format(arena, "did you mean `%s`?", near) : "`shardcheck train --help` lists the flags";
-    if (name[0] != '-')
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "`%s` is no flag's value", name);
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "the engine has no flag `%s`", name);
+    if (name[0] != '-') return sc_refuse(err, hint, "`%s` is no flag's value", name);
+    return sc_refuse(err, hint, "the engine has no flag `%s`", name);
 }
 
 /* Choice number `index`, or NULL. */
@@ -173,8 +172,8 @@ static sc_status read_choice(sc_arena *arena, const flag *row, const char *value
             *(int *)field = index;
         return SC_OK;
     }
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = sc_format(arena, "the engine has %s", row->choices)},
-                   "`%s` cannot be `%s`", row->name, value);
+    return sc_refuse(err, sc_format(arena, "the engine has %s", row->choices), "`%s` cannot be `%s`",
+                     row->name, value);
 }
 
 static sc_status read_number(sc_arena *arena, const flag *row, const char *value, void *field,
@@ -193,7 +192,7 @@ static sc_status read_number(sc_arena *arena, const flag *row, const char *value
         sc_format(arena, "give a %snumber from %.10g to %.0f", whole ? "whole " : "", row->least, row->most);
     if (row->most == BELOW_ONE) hint = "give a number from 0 to below 1";
     if (row->most == row->least) hint = "the engine has tensor, sequence and data parallelism only";
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = hint}, "`%s` cannot be `%s`", row->name, value);
+    return sc_refuse(err, hint, "`%s` cannot be `%s`", row->name, value);
 }
 
 static sc_status store(sc_arena *arena, const flag *row, const char *value, sc_engine_config *config,
@@ -227,9 +226,8 @@ sc_status sc_engine_read_flags(sc_arena *arena, const char *const *words, size_t
         if (takes_value && !value && at + 1 < count && !sc_starts_with(words[at + 1], "--"))
             value = words[++at];
         if (takes_value != (value != NULL))
-            return sc_fail(err, SC_ERR_USAGE,
-                           &(sc_diag){.hint = "`shardcheck train --help` shows each flag's form"},
-                           "`%s` takes %s value", name, takes_value ? "a" : "no");
+            return sc_refuse(err, "`shardcheck train --help` shows each flag's form", "`%s` takes %s value",
+                             name, takes_value ? "a" : "no");
         if (row)
             SC_TRY(store(arena, row, value, config, err));
         else if (!find_name(name, config->ignored.items, config->ignored.count))

@@ -250,9 +250,8 @@ void sc_watch_end(sc_rank *rank) {
     sc_watch *watch = rank->watch;
     if (watch && watch->leading_in)
         (void)keep(watch,
-                   sc_fail(&watch->error, SC_ERR_USAGE,
-                           &(sc_diag){.hint = "lower `--from-step`, or raise `--train-iters`"},
-                           "the job ended before optimizer step %lld", (long long)watch->plan->from_step));
+                   sc_refuse(&watch->error, "lower `--from-step`, or raise `--train-iters`",
+                             "the job ended before optimizer step %lld", (long long)watch->plan->from_step));
     if (watch && ATTEMPT(watch, sc_recorder_close(watch->recorder, &watch->error))) watch->open = false;
 }
 

@@ -248,11 +248,9 @@ sc_status sc_experiments_analyze(sc_arena *arena, const char *folder, const sc_s
     if (!sc_is_folder(self.logs)) self.logs = folder;
     sc_strings found = sc_six_experiments(arena);
     if (!discover(arena, self.logs, "", ".log", &found) && !(names->count && self.logs != folder))
-        return sc_fail(
-            err, SC_ERR_USAGE,
-            (&(sc_diag){.file = folder,
-                        .hint = "run the experiments first, or name the folder that holds `logs`"}),
-            "there is no `logs/NAME_single.log` or `logs/NAME_tp.log` here");
+        return sc_fail_at(err, SC_ERR_USAGE, folder,
+                          "run the experiments first, or name the folder that holds `logs`",
+                          "there is no `logs/NAME_single.log` or `logs/NAME_tp.log` here");
     discover(arena, sc_path_join(arena, folder, "scripts"), "test_", ".sh", &found);
     if (!names->count) names = &found;
     *out = (sc_experiment_results){0};

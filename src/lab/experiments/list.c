@@ -108,9 +108,7 @@ static sc_status keep_only(sc_arena *arena, const sc_strings *only, sc_experimen
         sc_text_printf(&names, "%s%s", names.size ? ", " : "choose from ", experiment->name);
     SC_EACH (const char *, name, only) {
         const sc_experiment *wanted = find(list, *name);
-        if (!wanted)
-            return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = names.data},
-                           "`--only`: there is no experiment `%s`", *name);
+        if (!wanted) return sc_refuse(err, names.data, "`--only`: there is no experiment `%s`", *name);
         if (!find(&kept, *name)) SC_PUSH(arena, &kept, *wanted);
     }
     *list = kept;

@@ -188,15 +188,13 @@ static void add_runs(sc_arena *arena, const sc_experiment_plan *plan, sc_experim
 static sc_status check_division(const sc_strings *flags, const char *whole, const char *part, sc_error *err) {
     double a = sc_flag_number(flags, whole, 0), b = sc_flag_number(flags, part, 0);
     if (b > 0 && fmod(a, b) == 0) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "change one of them"},
-                   "`%s %g` is no multiple of `%s %g`", whole, a, part, b);
+    return sc_refuse(err, "change one of them", "`%s %g` is no multiple of `%s %g`", whole, a, part, b);
 }
 
 static sc_status check_flags(sc_arena *arena, const sc_experiment_plan *plan, const sc_experiment *experiment,
                              sc_error *err) {
     if (sc_flag_text(&experiment->flags, TP_FLAG) || sc_flag_text(&plan->options->flags, TP_FLAG))
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `--tp N`"},
-                       "`%s` is what the two runs differ in", TP_FLAG);
+        return sc_refuse(err, "use `--tp N`", "`%s` is what the two runs differ in", TP_FLAG);
     for (sc_side side = SC_SIDE_SINGLE; side < SC_SIDES; side++) {
         const sc_strings *flags = &experiment->runs.items[side].flags;
         sc_engine_config config;
@@ -223,8 +221,7 @@ static sc_status blame(sc_arena *arena, const sc_experiment_options *options, co
 
 static sc_status check_megatron_data(sc_arena *arena, const sc_experiment_options *options, sc_error *err) {
     if (!options->vocab_file != !options->merge_file)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give both, or neither"},
-                       "`--vocab-file` and `--merge-file` go together");
+        return sc_refuse(err, "give both, or neither", "`--vocab-file` and `--merge-file` go together");
     const char *prefix = options->data_path;
     const struct {
         const char *flag, *path;
@@ -234,11 +231,9 @@ static sc_status check_megatron_data(sc_arena *arena, const sc_experiment_option
                  {"--data-path", prefix ? sc_format(arena, "%s.idx", prefix) : NULL}};
     for (size_t i = 0; i < SC_COUNT(files); i++)
         if (files[i].path && !sc_path_exists(files[i].path))
-            return sc_fail(
-                err, SC_ERR_USAGE,
-                (&(sc_diag){.file = files[i].path,
-                            .hint = "correct the path, or leave the data flags out for mock data"}),
-                "`%s` names a file that does not exist", files[i].flag);
+            return sc_fail_at(err, SC_ERR_USAGE, files[i].path,
+                              "correct the path, or leave the data flags out for mock data",
+                              "`%s` names a file that does not exist", files[i].flag);
     return SC_OK;
 }
 
@@ -259,11 +254,9 @@ sc_status sc_experiments_plan(sc_arena *arena, const sc_experiment_options *opti
                               sc_error *err) {
     *out = (sc_experiment_plan){.options = options};
     if (options->tp < 2 || options->tp > MOST_RANKS)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "try `--tp 2`, 4 or 8"},
-                       "`--tp` must be from 2 to %d", MOST_RANKS);
+        return sc_refuse(err, "try `--tp 2`, 4 or 8", "`--tp` must be from 2 to %d", MOST_RANKS);
     if (options->bf16 && options->fp16)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "choose one"},
-                       "`--bf16` and `--fp16` exclude each other");
+        return sc_refuse(err, "choose one", "`--bf16` and `--fp16` exclude each other");
     if (options->megatron) SC_TRY(open_megatron(arena, out, err));
     if (options->tp > 2)
         SC_PUSH(arena, &out->notes, "an experiment with fewer heads than ranks gets one head a rank");
