@@ -21,6 +21,9 @@ __attribute__((returns_nonnull)) void *sc_alloc(sc_arena *arena, size_t count, s
 /* Calls `cleanup` when the arena is freed, latest first. */
 void sc_arena_defer(sc_arena *arena, void (*cleanup)(void *), void *context);
 void sc_arena_free(sc_arena *arena);
+/* Declares `sc_arena *name`, which is freed when its block is left. */
+#define SC_SCRATCH(name)                                                                                     \
+    sc_arena name##_arena __attribute__((cleanup(sc_arena_free))) = {0}, *const name = &name##_arena
 
 /* Runs `work`, and turns running out of memory into SC_ERR_MEMORY. */
 sc_status sc_guard(sc_status (*work)(void *context, sc_error *err), void *context, sc_error *err);

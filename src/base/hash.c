@@ -58,6 +58,12 @@ void sc_table_put(sc_arena *arena, sc_table *table, uint64_t key, void *value) {
     *slot = (struct sc_table_slot){key, value};
 }
 
+bool sc_table_add(sc_arena *arena, sc_table *table, uint64_t key) {
+    size_t before = table->count;
+    sc_table_put(arena, table, key, table);
+    return table->count > before;
+}
+
 void *sc_table_item(sc_arena *arena, sc_table *table, uint64_t key, size_t size) {
     void *item = sc_table_get(table, key);
     if (item) return item;

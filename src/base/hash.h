@@ -25,6 +25,8 @@ typedef struct {
 
 void *sc_table_get(const sc_table *table, uint64_t key);
 void sc_table_put(sc_arena *arena, sc_table *table, uint64_t key, void *value);
+/* For a table that is only a set: adds `key`, and says whether it was new. */
+bool sc_table_add(sc_arena *arena, sc_table *table, uint64_t key);
 /* The item under `key`, made as zeros if there is none. */
 __attribute__((returns_nonnull)) void *sc_table_item(sc_arena *arena, sc_table *table, uint64_t key,
                                                      size_t size);

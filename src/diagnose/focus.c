@@ -64,11 +64,9 @@ static const char *names_of(sc_arena *arena, const suspects *all, const sc_layou
                 holds_suspect[(*piece)->parameter->id] |= sc_map_count(&(*piece)->map, *whole) > 0;
         }
         mark_modules(record, holds_suspect, at_the_end, marked, marked + record->modules.count);
-        SC_EACH (const sc_module, module, &record->modules) {
-            if (!marked[module->id] || sc_table_get(&listed, sc_hash_string(module->name))) continue;
-            sc_table_put(facts->arena, &listed, sc_hash_string(module->name), &listed);
-            sc_text_printf(&names, "%s\n", module->name);
-        }
+        SC_EACH (const sc_module, module, &record->modules)
+            if (marked[module->id] && sc_table_add(facts->arena, &listed, sc_hash_string(module->name)))
+                sc_text_printf(&names, "%s\n", module->name);
     }
     return names.data;
 }

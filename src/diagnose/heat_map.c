@@ -64,29 +64,25 @@ static sc_heat_map *of_activation(sc_arena *arena, const char *tensor, const sc_
 }
 
 static sc_heat_map *of_gradient(sc_arena *arena, const sc_facts *facts, int whole, int step) {
-    sc_heat_map *map = NULL;
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_values ref;
-    if (sc_whole_values(&scratch, facts->reference, whole, SC_AT_GRAD, step, &ref)) {
-        int64_t count = sc_tensor_count(&ref.tensor), width = sc_row_length(&ref.tensor.shape),
-                stride = 1 + count / MOST_SAMPLES;
-        drawing d = begin(arena, sc_whole_at(facts, whole)->name, count / width, width);
-        sc_parts parts = sc_whole_parts(&scratch, &facts->layout, whole, SC_AT_GRAD, step);
-        SC_EACH (const sc_part, part, &parts)
-            SC_EACH (const sc_block, b, &part->map) {
-                if (b->whole == whole) add_border(&d, b->at / width, b->at % width);
-                for (int64_t i = 0; b->whole == whole && i < b->rows * b->columns; i += stride) {
-                    int64_t row = i / b->columns, column = i % b->columns,
-                            at = b->at + row * b->at_row_stride + column * b->at_column_stride;
-                    add(&d, at / width, at % width, ref.scale * sc_tensor_at(&ref.tensor, at),
-                        part->values.scale *
-                            sc_tensor_at(&part->values.tensor, b->first + row * b->row_stride + column));
-                }
+    if (!sc_whole_values(scratch, facts->reference, whole, SC_AT_GRAD, step, &ref)) return NULL;
+    int64_t count = sc_tensor_count(&ref.tensor), width = sc_row_length(&ref.tensor.shape),
+            stride = 1 + count / MOST_SAMPLES;
+    drawing d = begin(arena, sc_whole_at(facts, whole)->name, count / width, width);
+    sc_parts parts = sc_whole_parts(scratch, &facts->layout, whole, SC_AT_GRAD, step);
+    SC_EACH (const sc_part, part, &parts)
+        SC_EACH (const sc_block, b, &part->map) {
+            if (b->whole == whole) add_border(&d, b->at / width, b->at % width);
+            for (int64_t i = 0; b->whole == whole && i < b->rows * b->columns; i += stride) {
+                int64_t row = i / b->columns, column = i % b->columns,
+                        at = b->at + row * b->at_row_stride + column * b->at_column_stride;
+                add(&d, at / width, at % width, ref.scale * sc_tensor_at(&ref.tensor, at),
+                    part->values.scale *
+                        sc_tensor_at(&part->values.tensor, b->first + row * b->row_stride + column));
             }
-        map = finish(&d);
-    }
-    sc_arena_free(&scratch);
-    return map;
+        }
+    return finish(&d);
 }
 
 sc_heat_map *sc_heat_map_of(sc_arena *arena, const sc_origin *o, const char *tensor) {

@@ -94,8 +94,8 @@ static sc_diff measure_rows(const sc_rows *ref, const sc_overlay *o, const sc_ro
 }
 
 static void score(const attempt *a, sc_overlay *o) {
-    sc_arena scratch = {0};
-    double *row_errors2 = SC_NEW(&scratch, double, o->rows.count);
+    SC_SCRATCH(scratch);
+    double *row_errors2 = SC_NEW(scratch, double, o->rows.count);
     sc_diff left = o->diff = measure_rows(&a->ref, o, &o->rows, row_errors2);
     o->factor = sc_diff_scale(&o->diff);
     if (a->site->backward && o->factor > 0 && fabs(o->factor - 1) > SC_FACTOR_TOLERANCE * a->tolerance) {
@@ -111,7 +111,6 @@ static void score(const attempt *a, sc_overlay *o) {
     }
     o->wrong_rows = wrong / (double)o->rows.count;
     o->right = o->error <= a->tolerance && (far_off == 0 || a->site->backward);
-    sc_arena_free(&scratch);
 }
 
 static void keep_better(const attempt *a, sc_overlay *best, const sc_map *columns, const int64_t *row_map) {
@@ -199,8 +198,8 @@ static int64_t covered_values(sc_arena *scratch, const sc_rows *ref, const int64
 }
 
 static void summarise(const attempt *a, sc_relation *relation) {
-    sc_arena scratch = {0};
-    int64_t *covered = SC_NEW(&scratch, int64_t, a->ref.count), total = 0;
+    SC_SCRATCH(scratch);
+    int64_t *covered = SC_NEW(scratch, int64_t, a->ref.count);
     sc_table seen = {0};
     double low = INFINITY, high = 0;
     bool right = true, whole_rows = true, related = true;
@@ -216,16 +215,13 @@ static void summarise(const attempt *a, sc_relation *relation) {
         low = o->diff.ref2 > 0 ? fmin(low, o->factor) : low;
         high = o->diff.ref2 > 0 ? fmax(high, o->factor) : high;
         for (int64_t row = 0; o->row_map && row < o->rows.count; row++) {
-            bool *taken =
-                SC_TABLE_ITEM(&scratch, &seen,
-                              sc_hash_pair((uint64_t)o->row_map[row], sc_map_region(&o->columns, 0)), bool);
-            covered[o->row_map[row]] += *taken ? 0 : sc_map_count(&o->columns, 0);
-            *taken = true;
+            uint64_t region = sc_hash_pair((uint64_t)o->row_map[row], sc_map_region(&o->columns, 0));
+            if (sc_table_add(scratch, &seen, region))
+                covered[o->row_map[row]] += sc_map_count(&o->columns, 0);
         }
     }
-    total = covered_values(&scratch, &a->ref, covered);
-    sc_arena_free(&scratch);
-    relation->coverage = (double)total / (double)(a->ref.count * a->ref.width);
+    relation->coverage =
+        (double)covered_values(scratch, &a->ref, covered) / (double)(a->ref.count * a->ref.width);
     relation->factor = sc_diff_scale(&pooled);
     relation->factor_spread = low > 0 && high >= low ? high / low - 1 : 0;
     relation->type = related ? SC_WRONG : SC_UNRELATED;
@@ -241,9 +237,7 @@ static bool same_work(const attempt *a, const sc_counterpart *c, size_t i, size_
 static sc_tensor sum_of(sc_arena *arena, const sc_entries *terms) {
     const sc_tensor *first = &terms->items[0]->tensor;
     sc_tensor sum = sc_tensor_new(arena, first->dtype == SC_F64 ? SC_F64 : SC_F32, &first->shape);
-    SC_EACH (const sc_entry *const, term, terms)
-        for (int64_t i = 0, count = sc_tensor_count(&sum); i < count; i++)
-            sc_store(sum.data, sum.dtype, i, sc_tensor_at(&sum, i) + sc_tensor_at(&(*term)->tensor, i));
+    SC_EACH (const sc_entry *const, term, terms) sc_tensor_add(&sum, &(*term)->tensor);
     return sum;
 }
 
@@ -308,10 +302,8 @@ sc_relation sc_relate(sc_relater *relater, const sc_site *site, double tolerance
         sc_relation relation = relate_counterpart(&a, counterpart);
         if (relation.type > best.type || (relation.type == best.type && relation.error < best.error))
             best = relation;
-        SC_EACH (const sc_entry *const, entry, &counterpart->entries)
-            sc_file_release((*entry)->tensor.data, sc_tensor_bytes(&(*entry)->tensor));
+        SC_EACH (const sc_entry *const, entry, &counterpart->entries) sc_tensor_release(&(*entry)->tensor);
     }
-    for (size_t i = 0; i < site->ref.count; i++)
-        sc_file_release(tensors[i].data, sc_tensor_bytes(&tensors[i]));
+    for (size_t i = 0; i < site->ref.count; i++) sc_tensor_release(&tensors[i]);
     return best;
 }

@@ -128,11 +128,11 @@ static void pair_blanks(const matching *m, int64_t *map, int64_t count) {
 
 const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows *test, const sc_map *columns,
                              double tolerance, bool sparse) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     int64_t mapped = sc_map_count(columns, 0), skipped = 0,
             wanted = sparse ? mapped : SC_MIN(mapped, SC_POINT_VALUES);
-    column_list ours = {SC_NEW(&scratch, int64_t, wanted), wanted},
-                theirs = {SC_NEW(&scratch, int64_t, wanted), wanted};
+    column_list ours = {SC_NEW(scratch, int64_t, wanted), wanted},
+                theirs = {SC_NEW(scratch, int64_t, wanted), wanted};
     int64_t count = 0;
     SC_EACH (const sc_block, block, columns) {
         for (; count < wanted && count * mapped / wanted < skipped + block->columns; count++) {
@@ -141,12 +141,12 @@ const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows 
         }
         skipped += block->columns;
     }
-    matching m = {points_of(&scratch, ref, &theirs),
-                  points_of(&scratch, test, &ours),
+    matching m = {points_of(scratch, ref, &theirs),
+                  points_of(scratch, test, &ours),
                   ref->count,
                   SC_ROW_SEARCH_BUDGET,
                   (float)pow(fmin(fmax(SC_ROW_REACH * tolerance, SC_LEAST_ROW_REACH), SC_MOST_ROW_REACH), 2),
-                  &scratch};
+                  scratch};
     int64_t *map = SC_NEW(arena, int64_t, test->count), found = 0, missed = 0, last = -1;
     for (int64_t row = 0; row < test->count && missed <= 2 * found + SC_MISSED_ROWS; row++) {
         map[row] = find_row(&m, row, last + 1);
@@ -155,12 +155,9 @@ const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows 
         missed += map[row] < 0 && !is_blank(m.test + row);
     }
     int64_t step = usual_step(map, test->count);
-    bool matched = found && found >= missed;
-    if (matched) {
-        join_runs(&m, map, test->count, step);
-        fill_gaps(map, test->count, ref->count, step);
-        pair_blanks(&m, map, test->count);
-    }
-    sc_arena_free(&scratch);
-    return matched ? map : NULL;
+    if (!found || found < missed) return NULL;
+    join_runs(&m, map, test->count, step);
+    fill_gaps(map, test->count, ref->count, step);
+    pair_blanks(&m, map, test->count);
+    return map;
 }

@@ -22,20 +22,18 @@ typedef struct {
 
 static holding *holdings_of(sc_arena *arena, const sc_record *record, const sc_pieces *pieces) {
     holding *held = SC_NEW(arena, holding, record->modules.count);
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_table seen = {0};
     SC_EACH (const sc_module, module, &record->modules)
         SC_EACH (const int, id, &module->parameters)
             SC_EACH (const sc_block, block, &pieces->items[*id]->map)
                 for (int up = module->id; up >= 0; up = record->modules.items[up].parent) {
-                    uint64_t pair = sc_hash_pair((uint64_t)up, (uint64_t)block->whole);
-                    if (sc_table_get(&seen, pair)) break;
-                    sc_table_put(&scratch, &seen, pair, held);
+                    if (!sc_table_add(scratch, &seen, sc_hash_pair((uint64_t)up, (uint64_t)block->whole)))
+                        break;
                     held[up].lowest = held[up].count++ ? SC_MIN(held[up].lowest, block->whole) : block->whole;
                     held[up].highest = SC_MAX(held[up].highest, block->whole);
                     held[up].set += sc_mix((uint64_t)block->whole + 1);
                 }
-    sc_arena_free(&scratch);
     return held;
 }
 
@@ -175,13 +173,10 @@ static void find_counterparts(sc_arena *arena, sc_site *site, const mention *own
     SC_EACH (const uint64_t, key, &own->identity->keys) {
         const mentions *list = sc_table_get(test, sc_hash_pair(*key, own->position));
         if (!list || (site->output && !any_ends_alike(own, list))) continue;
-        for (size_t i = 0; i < list->count; i++) {
-            const mention *m = &list->items[i];
+        SC_EACH (const mention, m, list) {
             /* One input gradient of a fused layer is the sum of several of the reference's. */
-            if (sc_table_get(&seen, (uintptr_t)m->entry) ||
-                (site->backward && !site->output && m->identity->fused))
-                continue;
-            sc_table_put(arena, &seen, (uintptr_t)m->entry, site);
+            if (site->backward && !site->output && m->identity->fused) continue;
+            if (!sc_table_add(arena, &seen, (uintptr_t)m->entry)) continue;
             size_t at = 0;
             while (at < depths.count && depths.items[at] != m->identity->depth) at++;
             if (at == depths.count) {
@@ -252,9 +247,8 @@ sc_sites sc_sites_of(sc_arena *arena, const sc_reference *reference, const sc_la
     sc_sites sites = {0};
     for (int backward = 0; backward < 2; backward++)
         SC_EACH (const mention, m, &refs) {
-            if ((m->entry->moment == SC_AT_BACKWARD) != backward || sc_table_get(&made, site_key(m)))
+            if ((m->entry->moment == SC_AT_BACKWARD) != backward || !sc_table_add(arena, &made, site_key(m)))
                 continue;
-            sc_table_put(arena, &made, site_key(m), &sites);
             const sc_record *record = &reference->layout.trace->ranks[m->entry->rank];
             sc_site site = {.record = record,
                             .module = &record->modules.items[m->entry->module],

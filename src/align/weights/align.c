@@ -16,19 +16,18 @@ typedef struct {
 } choice;
 
 static double cosine_under(const choice *c, const sc_map *map, int whole) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_piece tried = *c->piece;
     tried.map = *map;
     sc_parts parts = {0};
-    sc_piece_parts(&scratch, c->layout, &tried, SC_AT_GRAD, c->step, &parts);
+    sc_piece_parts(scratch, c->layout, &tried, SC_AT_GRAD, c->step, &parts);
     sc_values ref;
     sc_diff total = {0};
-    if (sc_whole_values(&scratch, c->reference, whole, SC_AT_GRAD, c->step, &ref))
+    if (sc_whole_values(scratch, c->reference, whole, SC_AT_GRAD, c->step, &ref))
         SC_EACH (const sc_part, part, &parts) {
             sc_diff diff = sc_map_measure(&part->map, whole, &ref, &part->values);
             sc_diff_add(&total, &diff);
         }
-    sc_arena_free(&scratch);
     double norms = sqrt(total.ref2) * sqrt(sc_diff_test2(&total));
     return norms > 0 ? (total.ref2 + total.diff_ref) / norms : 0;
 }
@@ -132,8 +131,8 @@ static bool another_fits_better(choice c, const sc_pieces *pieces) {
 }
 
 static void refine_rank(choice c, const sc_pieces *pieces) {
-    sc_arena scratch = {0};
-    sc_map *before = SC_NEW(&scratch, sc_map, pieces->count);
+    SC_SCRATCH(scratch);
+    sc_map *before = SC_NEW(scratch, sc_map, pieces->count);
     for (size_t i = 0; i < pieces->count; i++) {
         c.piece = pieces->items[i];
         before[i] = c.piece->map;
@@ -145,7 +144,6 @@ static void refine_rank(choice c, const sc_pieces *pieces) {
             another_fits_better(c, pieces))
             c.piece->map = before[i];
     }
-    sc_arena_free(&scratch);
 }
 
 sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trace *test, unsigned fusions) {

@@ -94,8 +94,7 @@ bool sc_gradient_bands(sc_arena *scratch, const sc_layout *layout, const sc_whol
         sc_piece_parts(scratch, layout, *piece, SC_AT_GRAD, SC_BANDED_STEP, &parts);
     SC_EACH (const sc_part, part, &parts) {
         uint64_t region = sc_map_region(&part->map, whole->index);
-        if (!sc_map_count(&part->map, whole->index) || sc_table_get(&seen, region)) continue;
-        sc_table_put(scratch, &seen, region, &seen);
+        if (!sc_map_count(&part->map, whole->index) || !sc_table_add(scratch, &seen, region)) continue;
         covered += sc_map_count(&part->map, whole->index);
         if (!add_bands(scratch, layout, part, whole->index, out->tensor.data)) return false;
     }

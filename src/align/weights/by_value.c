@@ -128,7 +128,7 @@ static void search_whole(search *s, const sc_whole *whole, bool inside) {
     } else if (inside) {
         for (int64_t at = 0; at < count && !s->best.rows; at++)
             if (sc_edge_key(values, at) == key) try_seed(s, whole, at);
-        if (whole->start.mapped) sc_file_release(values->data, sc_tensor_bytes(values));
+        if (whole->start.mapped) sc_tensor_release(values);
     } else {
         const sc_edges *edges = sc_whole_edges(s->placer->reference, whole);
         for (int64_t i = 0; i < count / columns; i++)

@@ -51,7 +51,7 @@ sc_pieces sc_pieces_of(sc_arena *arena, const sc_trace *trace, const sc_record *
                             .parameter = parameter,
                             .constant = !parameter->start.absent && sc_is_constant(start),
                             .module = -1};
-        if (!parameter->start.absent) sc_file_release(start->data, sc_tensor_bytes(start));
+        if (!parameter->start.absent) sc_tensor_release(start);
         SC_PUSH(arena, &pieces, piece);
     }
     order_by_calls(arena, trace, record, &pieces);

@@ -204,3 +204,8 @@ void sc_map_gather(const sc_map *map, int whole, const sc_tensor *from, sc_tenso
 sc_tensor sc_tensor_new(sc_arena *arena, sc_dtype dtype, const sc_shape *shape) {
     return (sc_tensor){sc_alloc(arena, (size_t)sc_shape_count(shape), sc_dtypes[dtype].size), dtype, *shape};
 }
+
+void sc_tensor_add(sc_tensor *sum, const sc_tensor *term) {
+    for (int64_t i = 0, count = sc_tensor_count(sum); i < count; i++)
+        sc_store(sum->data, sum->dtype, i, sc_tensor_at(sum, i) + sc_tensor_at(term, i));
+}

@@ -61,6 +61,10 @@ void sc_map_scatter(const sc_map *map, int whole, const sc_tensor *part, sc_tens
 void sc_map_gather(const sc_map *map, int whole, const sc_tensor *from, sc_tensor *part);
 
 sc_tensor sc_tensor_new(sc_arena *arena, sc_dtype dtype, const sc_shape *shape); /* zeros */
+void sc_tensor_add(sc_tensor *sum, const sc_tensor *term);
+static inline void sc_tensor_release(const sc_tensor *mapped) {
+    sc_file_release(mapped->data, sc_tensor_bytes(mapped));
+}
 /* Compares two tensors of one size. */
 sc_diff sc_values_measure(const sc_values *ref, const sc_values *test);
 static inline sc_values sc_entry_values(const sc_entry *entry) {

@@ -46,10 +46,10 @@ static size_t edge_count(const sc_shape *whole) {
 
 /* Sets the keys of a whole's first row, and after them of its first column, that a declared part has. */
 static void write_edges(const sc_parameter *parameter, uint16_t *keys) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     const sc_tensor *values = &parameter->start.tensor;
     int64_t width = sc_row_length(&parameter->whole);
-    sc_map map = sc_map_declared(&scratch, 0, &parameter->whole, &parameter->start);
+    sc_map map = sc_map_declared(scratch, 0, &parameter->whole, &parameter->start);
     SC_EACH (const sc_block, b, &map)
         for (int64_t row = 0; row < b->rows; row++) {
             int64_t first = b->first + row * b->row_stride, at = b->at + row * b->at_row_stride;
@@ -58,7 +58,6 @@ static void write_edges(const sc_parameter *parameter, uint16_t *keys) {
             for (int64_t j = (width - at % width) % width; j < b->columns; j += width)
                 keys[width + (at + j) / width] = sc_edge_key(values, first + j);
         }
-    sc_arena_free(&scratch);
 }
 
 static size_t outline_bytes(const sc_parameter *parameter) {
@@ -86,22 +85,17 @@ static const uint8_t *stored_outline(const sc_parameter *parameter) {
     return fits ? outline->tensor.data : NULL;
 }
 
-static const sc_pieces *pieces_of(const sc_reference *reference, const sc_whole *whole) {
-    return &reference->layout.by_whole[whole->index];
-}
-
 const sc_edges *sc_whole_edges(const sc_reference *reference, const sc_whole *whole) {
     const sc_edges **known = &whole->read->edges;
     if (*known) return *known;
     const sc_shape *shape = &whole->start.tensor.shape;
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     size_t count = edge_count(shape);
-    uint16_t *keys = SC_NEW(reference->arena, uint16_t, count), *own = SC_NEW(&scratch, uint16_t, count);
+    uint16_t *keys = SC_NEW(reference->arena, uint16_t, count), *own = SC_NEW(scratch, uint16_t, count);
     if (!whole->outlined)
         write_edges(&(sc_parameter){.start = {whole->start.tensor, .first = -1}, .whole = *shape}, keys);
-    if (!whole->outlined && whole->start.mapped)
-        sc_file_release(whole->start.tensor.data, sc_tensor_bytes(&whole->start.tensor));
-    SC_EACH (sc_piece *const, piece, pieces_of(reference, whole)) {
+    if (!whole->outlined && whole->start.mapped) sc_tensor_release(&whole->start.tensor);
+    SC_EACH (sc_piece *const, piece, &reference->layout.by_whole[whole->index]) {
         const sc_parameter *parameter = (*piece)->parameter;
         if (!whole->outlined || !sc_shape_equal(&parameter->whole, shape)) continue;
         if (stored_outline(parameter))
@@ -110,7 +104,6 @@ const sc_edges *sc_whole_edges(const sc_reference *reference, const sc_whole *wh
             write_edges(parameter, own);
         for (size_t i = 0; i < count; i++) keys[i] |= own[i];
     }
-    sc_arena_free(&scratch);
     sc_edges *edges = SC_NEW(reference->arena, sc_edges, 1);
     *edges = (sc_edges){keys, keys + sc_row_length(shape)};
     return *known = edges;
@@ -137,19 +130,16 @@ const uint8_t *sc_whole_signs(const sc_reference *reference, const sc_whole *who
     if (!sc_piece_declared(whole->first))
         return *known = signs_of_piece(reference->arena, whole->first->parameter);
     uint8_t *joined = sc_alloc(reference->arena, sign_bytes(sc_whole_count(whole)), 1);
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_table seen = {0};
-    SC_EACH (sc_piece *const, piece, pieces_of(reference, whole)) {
-        uint64_t region = sc_map_region(&(*piece)->map, whole->index);
-        if (sc_table_get(&seen, region)) continue;
-        sc_table_put(&scratch, &seen, region, *piece);
-        const uint8_t *own = signs_of_piece(&scratch, (*piece)->parameter);
+    SC_EACH (sc_piece *const, piece, &reference->layout.by_whole[whole->index]) {
+        if (!sc_table_add(scratch, &seen, sc_map_region(&(*piece)->map, whole->index))) continue;
+        const uint8_t *own = signs_of_piece(scratch, (*piece)->parameter);
         SC_EACH (const sc_block, b, &(*piece)->map)
             for (int64_t row = 0; row < b->rows; row++)
                 copy_signs(joined, b->at + row * b->at_row_stride, own, b->first + row * b->row_stride,
                            b->columns);
     }
-    sc_arena_free(&scratch);
     return *known = joined;
 }
 

@@ -72,9 +72,8 @@ static void count_filled(pairing *p) {
     SC_EACH (const sc_block, block, &(*piece)->map) {
         if (block > (*piece)->map.items && block[-1].whole == block->whole) continue;
         uint64_t key = sc_hash_pair((uint64_t)block->whole, sc_map_region(&(*piece)->map, block->whole));
-        if (!sc_table_get(&seen, key))
+        if (sc_table_add(p->arena, &seen, key))
             p->fillings[block->whole].filled += sc_map_count(&(*piece)->map, block->whole);
-        sc_table_put(p->arena, &seen, key, *piece);
     }
 }
 
@@ -252,11 +251,9 @@ static void pair_by_order(pairing *p, sc_piece *piece) {
 }
 
 static uint64_t name_key(const sc_piece *piece) {
-    sc_arena scratch = {0};
-    sc_map declared = sc_map_declared(&scratch, 0, &piece->parameter->whole, &piece->parameter->start);
-    uint64_t key = sc_hash_pair(sc_hash_string(piece->parameter->name), sc_map_region(&declared, 0));
-    sc_arena_free(&scratch);
-    return key;
+    SC_SCRATCH(scratch);
+    sc_map declared = sc_map_declared(scratch, 0, &piece->parameter->whole, &piece->parameter->start);
+    return sc_hash_pair(sc_hash_string(piece->parameter->name), sc_map_region(&declared, 0));
 }
 
 /* A shard of a table that is already full lies past its end. */

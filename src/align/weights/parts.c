@@ -22,12 +22,10 @@ static sc_values summed(sc_arena *scratch, const sc_layout *layout, const sc_pie
     if (!entry->partial || entry->partial->count < 2) return sc_entry_values(entry);
     sc_tensor sum =
         sc_tensor_new(scratch, entry->tensor.dtype == SC_F64 ? SC_F64 : SC_F32, &entry->tensor.shape);
-    int64_t count = sc_tensor_count(&sum);
     SC_JSON_EACH (rank, entry->partial) {
         const sc_entry *term = counterpart(layout, piece, entry, sc_json_integer(rank, -1));
-        if (!term || sc_tensor_count(&term->tensor) != count) continue;
-        for (int64_t i = 0; i < count; i++)
-            sc_store(sum.data, sum.dtype, i, sc_tensor_at(&sum, i) + sc_tensor_at(&term->tensor, i));
+        if (term && sc_tensor_count(&term->tensor) == sc_tensor_count(&sum))
+            sc_tensor_add(&sum, &term->tensor);
     }
     return (sc_values){sum, 1, false};
 }
@@ -110,7 +108,7 @@ bool sc_parts_join(sc_arena *scratch, const sc_parts *parts, int whole, const sc
     for (size_t i = parts->count; i-- > 0;) {
         const sc_values *values = &parts->items[i].values;
         sc_map_scatter(&parts->items[i].map, whole, &values->tensor, &out->tensor);
-        if (values->mapped) sc_file_release(values->tensor.data, sc_tensor_bytes(&values->tensor));
+        if (values->mapped) sc_tensor_release(&values->tensor);
     }
     return true;
 }

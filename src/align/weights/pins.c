@@ -50,14 +50,13 @@ sc_map sc_pins_map(sc_pins *pins, const sc_parameter *parameter) {
 }
 
 bool sc_pins_weights(const sc_pins *pins, const sc_map *map, int64_t first, sc_tensor *values) {
-    sc_arena scratch = {0};
-    sc_map run = sc_map_clip(&scratch, map, first, sc_tensor_count(values));
+    SC_SCRATCH(scratch);
+    sc_map run = sc_map_clip(scratch, map, first, sc_tensor_count(values));
     if (map->count)
         memset(values->data, 0, sc_tensor_bytes(values)); /* padding must not pass for another weight */
     SC_EACH (sc_block, block, &run)
         sc_map_gather(&(sc_map){block, 1, 1}, block->whole,
                       &pins->source->wholes.items[block->whole].start.tensor, values);
-    sc_arena_free(&scratch);
     return map->count > 0;
 }
 

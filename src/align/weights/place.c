@@ -44,19 +44,16 @@ static bool has_values(const sc_whole *whole, const sc_piece *piece, sc_block *b
 }
 
 bool sc_map_fits(const sc_reference *reference, const sc_piece *piece, const sc_map *map) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     const uint8_t *signs = NULL;
-    bool fits = true;
     SC_EACH (sc_block, block, map) {
         const sc_whole *whole = &reference->wholes.items[block->whole];
-        if (whole->outlined && !signs) signs = sc_signs_of(&scratch, sc_piece_start(piece));
-        if (fits && !whole->outlined) fits = has_values(whole, piece, block);
-        for (int64_t row = 0; fits && whole->outlined && row < block->rows; row++)
-            fits = !piece->constant &&
-                   sc_sign_run(reference, signs, block, row, block->columns) == block->columns;
+        if (whole->outlined ? piece->constant : !has_values(whole, piece, block)) return false;
+        if (whole->outlined && !signs) signs = sc_signs_of(scratch, sc_piece_start(piece));
+        for (int64_t row = 0; whole->outlined && row < block->rows; row++)
+            if (sc_sign_run(reference, signs, block, row, block->columns) != block->columns) return false;
     }
-    sc_arena_free(&scratch);
-    return fits;
+    return true;
 }
 
 sc_placer sc_placer_new(sc_arena *arena, const sc_reference *reference) {
@@ -73,11 +70,11 @@ static void place_by_values(sc_placer *placer, sc_piece *piece) {
     if (sc_place_equal(placer, piece) || sc_place_after_matrix(placer, piece) ||
         sc_place_by_value(placer, piece))
         piece->placement = SC_BY_VALUE;
-    sc_file_release(start->data, sc_tensor_bytes(start));
+    sc_tensor_release(start);
     SC_EACH (const sc_block, block, &piece->map) {
         const sc_values *read = &placer->reference->wholes.items[block->whole].start;
         bool again = block > piece->map.items && block[-1].whole == block->whole;
-        if (read->mapped && !again) sc_file_release(read->tensor.data, sc_tensor_bytes(&read->tensor));
+        if (read->mapped && !again) sc_tensor_release(&read->tensor);
     }
 }
 

@@ -60,15 +60,13 @@ static int whole_of(builder *b, sc_piece *piece) {
 
 /* It needs no values, so it is the same whether the reference kept them or their outline. */
 static uint64_t hash_of_parts(const sc_parts *parts, int whole) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_table seen = {0};
     uint64_t hash = 0;
     SC_EACH (const sc_part, part, parts) {
         uint64_t region = sc_map_region(&part->map, whole);
-        if (!sc_table_get(&seen, region)) hash += sc_hash_pair(region, part->entry->hash);
-        sc_table_put(&scratch, &seen, region, &seen);
+        if (sc_table_add(scratch, &seen, region)) hash += sc_hash_pair(region, part->entry->hash);
     }
-    sc_arena_free(&scratch);
     return hash;
 }
 

@@ -47,12 +47,11 @@ bool sc_piece_keeps_its_keys(const sc_piece *piece) {
     const sc_parameter *parameter = piece->parameter;
     if (!parameter->sketched && !parameter->start.absent) return true;
     if (parameter->start.absent && piece->placement != SC_BY_VALUE) return false;
-    sc_arena scratch = {0};
-    sc_map keys = parameter->map.count ? recorded_map(&scratch, parameter)
-                                       : sc_map_declared(&scratch, 0, &parameter->whole, &parameter->start);
+    SC_SCRATCH(scratch);
+    sc_map keys = parameter->map.count ? recorded_map(scratch, parameter)
+                                       : sc_map_declared(scratch, 0, &parameter->whole, &parameter->start);
     bool same = keys.count == piece->map.count;
     for (size_t i = 0; same && i < keys.count; i++) same = same_places(&keys.items[i], &piece->map.items[i]);
-    sc_arena_free(&scratch);
     return same;
 }
 
@@ -106,8 +105,8 @@ static tiling regions_of(sc_arena *scratch, const sc_parts *parts, int whole) {
             uint64_t place = sc_map_region(&part->map, whole),
                      variant = sc_hash_pair(place, part->entry->hash);
             region *found = SC_TABLE_ITEM(scratch, &by_place, place, region);
-            if ((!used && found->count) || (!part->entry->partial && sc_table_get(&seen, variant))) continue;
-            sc_table_put(scratch, &seen, variant, found);
+            if (!used && found->count) continue;
+            if (!sc_table_add(scratch, &seen, variant) && !part->entry->partial) continue;
             SC_PUSH(scratch, &found->variants, *part);
             if (found->count) continue;
             found->count = sc_map_count(&part->map, whole);
@@ -119,14 +118,12 @@ static tiling regions_of(sc_arena *scratch, const sc_parts *parts, int whole) {
 
 static bool has_room(const tiling *t, const region *next, const sc_whole *whole) {
     if (t->count + next->count > sc_whole_count(whole)) return false;
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_parts parts = {0};
     SC_EACH (const region *const, earlier, &t->regions)
-        SC_PUSH(&scratch, &parts, (*earlier)->variants.items[0]);
-    SC_PUSH(&scratch, &parts, next->variants.items[0]);
-    bool apart = sc_parts_cover(&scratch, &parts, whole, NULL) == t->count + next->count;
-    sc_arena_free(&scratch);
-    return apart;
+        SC_PUSH(scratch, &parts, (*earlier)->variants.items[0]);
+    SC_PUSH(scratch, &parts, next->variants.items[0]);
+    return sc_parts_cover(scratch, &parts, whole, NULL) == t->count + next->count;
 }
 
 /* More than one only where copies are cut in different ways, as a weight tied across stages can be. */

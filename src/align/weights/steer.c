@@ -29,8 +29,8 @@ static double stirred(const sc_treatment *treatment, int64_t at, double value) {
 }
 
 bool sc_stir(const sc_steering *steering, int64_t first, sc_tensor *values) {
-    sc_arena scratch = {0};
-    sc_map map = sc_map_clip(&scratch, &steering->map, first, sc_tensor_count(values));
+    SC_SCRATCH(scratch);
+    sc_map map = sc_map_clip(scratch, &steering->map, first, sc_tensor_count(values));
     bool changed = false;
     SC_EACH (const sc_block, b, &map) {
         const sc_treatment *treatment = &steering->treatments[b->whole];
@@ -42,7 +42,6 @@ bool sc_stir(const sc_steering *steering, int64_t first, sc_tensor *values) {
             changed = true;
         }
     }
-    sc_arena_free(&scratch);
     return changed;
 }
 
@@ -76,13 +75,12 @@ sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int ste
 }
 
 void sc_stand_in(const sc_steering *steering, int step, int64_t first, sc_tensor *gradient) {
-    sc_arena scratch = {0};
-    sc_fills fills = sc_stand_in_fills(&scratch, steering, step, first, sc_tensor_count(gradient));
+    SC_SCRATCH(scratch);
+    sc_fills fills = sc_stand_in_fills(scratch, steering, step, first, sc_tensor_count(gradient));
     SC_EACH (const sc_fill, fill, &fills)
         for (int64_t row = 0; row < fill->block.rows; row++)
             fill_run(gradient, fill->block.first + row * fill->block.row_stride, fill,
                      fill->block.at + row * fill->block.at_row_stride);
-    sc_arena_free(&scratch);
 }
 
 uint64_t sc_steering_key(const sc_steering *steering, int64_t count) {

@@ -13,8 +13,7 @@ static int rank_repeating_another(const sc_facts *facts, const sc_step_batch *ba
             key +=
                 sc_hash_pair((uint64_t)whole, joined_before_use ? 0 : sc_map_region(&(*piece)->map, whole));
         }
-        if (batch->keys[rank] && sc_table_get(&seen, key)) return rank;
-        sc_table_put(facts->arena, &seen, key, &seen);
+        if (!sc_table_add(facts->arena, &seen, key) && batch->keys[rank]) return rank;
     }
     return -1;
 }

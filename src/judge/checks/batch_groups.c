@@ -2,7 +2,8 @@
 #include "judge/checks/check.h"
 
 /* A matrix that is split for computing, where the ranks with one batch hold only part of it. */
-static const sc_whole *split_over_batches(sc_arena *scratch, const sc_facts *facts, const uint64_t *keys) {
+static const sc_whole *split_over_batches(const sc_facts *facts, const uint64_t *keys) {
+    SC_SCRATCH(scratch);
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         if (whole->constant || whole->start.tensor.shape.axes != 2 || !whole->used) continue;
         sc_parts all = sc_whole_parts(scratch, &facts->layout, whole->index, SC_AT_START, 0), group = {0};
@@ -23,10 +24,7 @@ static const sc_whole *split_over_batches(sc_arena *scratch, const sc_facts *fac
 sc_outcome sc_check_batch_groups(const sc_facts *facts, sc_findings *out) {
     for (int step = 1; step <= facts->same_batch_steps && facts->at[step].batch.test_input; step++) {
         const sc_step_batch *batch = &facts->at[step].batch;
-        sc_arena scratch = {0};
-        const sc_whole *torn =
-            batch->sequence_split ? NULL : split_over_batches(&scratch, facts, batch->keys);
-        sc_arena_free(&scratch);
+        const sc_whole *torn = batch->sequence_split ? NULL : split_over_batches(facts, batch->keys);
         if (!torn) continue;
         bool sure = !batch->same && sc_slot_overlap(batch->input, batch->test_input) == SC_MORE_ITEMS;
         sc_finding *finding =

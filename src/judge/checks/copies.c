@@ -21,8 +21,8 @@ static bool surely_copies(const sc_facts *facts, const sc_whole *whole) {
     return whole->used;
 }
 
-static bool weights_agree(sc_arena *scratch, const sc_facts *facts, sc_findings *out, const sc_whole *whole,
-                          int step) {
+static bool weights_agree(const sc_facts *facts, sc_findings *out, const sc_whole *whole, int step) {
+    SC_SCRATCH(scratch);
     int rank = 0;
     sc_parts parts = sc_live_weights(scratch, facts, whole->index, step + 1);
     double gap = sc_copies_gap(scratch, &parts, whole, &rank);
@@ -66,13 +66,10 @@ sc_outcome sc_check_copies(const sc_facts *facts, sc_findings *out) {
             if (surely_copies(facts, sc_whole_at(facts, whole)) &&
                 !gradients_agree(facts, out, sc_whole_at(facts, whole), step))
                 return SC_FAILED;
-        for (int whole = facts->wholes; step < facts->copy_steps && whole-- > 0;) {
-            sc_arena scratch = {0};
-            bool agree = !surely_copies(facts, sc_whole_at(facts, whole)) ||
-                         weights_agree(&scratch, facts, out, sc_whole_at(facts, whole), step);
-            sc_arena_free(&scratch);
-            if (!agree) return SC_FAILED;
-        }
+        for (int whole = facts->wholes; step < facts->copy_steps && whole-- > 0;)
+            if (surely_copies(facts, sc_whole_at(facts, whole)) &&
+                !weights_agree(facts, out, sc_whole_at(facts, whole), step))
+                return SC_FAILED;
     }
     return facts->copy_steps && facts->same_batch_steps ? SC_PASSED : SC_NOT_TESTED;
 }

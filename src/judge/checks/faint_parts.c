@@ -31,7 +31,8 @@ static bool join(sc_arena *scratch, const sc_layout *layout, const sc_whole *who
 }
 
 /* Only the error along the reference counts: noise, however lumpy, has little of that. */
-static bool check_whole(const sc_facts *facts, sc_findings *out, const sc_whole *whole, sc_arena *scratch) {
+static bool check_whole(const sc_facts *facts, sc_findings *out, const sc_whole *whole) {
+    SC_SCRATCH(scratch);
     const sc_step_facts *at = &facts->at[SC_BANDED_STEP];
     const sc_gradient *gradient = &at->gradients[whole->index];
     int bands = sc_band_count(&whole->start.tensor.shape), count = 0, faint[SC_MOST_BANDS];
@@ -79,10 +80,7 @@ sc_outcome sc_check_faint_parts(const sc_facts *facts, sc_findings *out) {
         if (!whole->used || whole->table || whole->start.tensor.shape.axes != 2 ||
             !at->gradients[whole->index].testable)
             continue;
-        sc_arena scratch = {0};
-        bool agrees = check_whole(facts, out, whole, &scratch);
-        sc_arena_free(&scratch);
-        if (!agrees) return SC_FAILED;
+        if (!check_whole(facts, out, whole)) return SC_FAILED;
     }
     return SC_PASSED;
 }

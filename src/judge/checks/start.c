@@ -19,19 +19,17 @@ typedef struct {
 
 /* Whether values that only one run has take part: then their gradient is not zero. */
 static bool outside_map_matters(const sc_layout *layout, const sc_piece *piece, const uint8_t *covered) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_parts parts = {0};
-    sc_piece_parts(&scratch, layout, piece, SC_AT_GRAD, 1, &parts);
-    bool matters = false;
+    sc_piece_parts(scratch, layout, piece, SC_AT_GRAD, 1, &parts);
     SC_EACH (const sc_part, part, &parts)
-        for (int64_t i = sc_tensor_count(&part->values.tensor); i-- > 0 && !matters;) {
+        for (int64_t i = sc_tensor_count(&part->values.tensor); i-- > 0;) {
             if (sc_tensor_at(&part->values.tensor, i) == 0) continue;
             sc_place place = sc_map_find(&part->map, i);
-            matters =
-                covered ? place.whole >= 0 && !(covered[place.at / 8] >> place.at % 8 & 1) : place.whole < 0;
+            if (covered ? place.whole >= 0 && !(covered[place.at / 8] >> place.at % 8 & 1) : place.whole < 0)
+                return true;
         }
-    sc_arena_free(&scratch);
-    return matters;
+    return false;
 }
 
 static void list_unmatched(sc_findings *out, const char *name, const char *why) {
@@ -76,25 +74,24 @@ static bool ends_in(const sc_piece *piece, int whole) {
 
 /* Elements of the test's pieces that lie past the whole's end. */
 static void check_test_padding(const holding *h) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_table seen = {0};
     sc_pieces pieces = {0};
     int64_t extra = 0;
     bool matters = false;
-    SC_EACH (const sc_part, part, &h->parts) SC_PUSH(&scratch, &pieces, (sc_piece *)part->piece);
+    SC_EACH (const sc_part, part, &h->parts) SC_PUSH(scratch, &pieces, (sc_piece *)part->piece);
     for (int rank = 0; h->whole->table && rank < h->facts->test->world; rank++)
         SC_EACH (sc_piece *const, piece, &h->facts->layout.ranks[rank])
-            if ((*piece)->padding_of) SC_PUSH(&scratch, &pieces, *piece);
+            if ((*piece)->padding_of) SC_PUSH(scratch, &pieces, *piece);
     SC_EACH (sc_piece *const, listed, &pieces) {
         const sc_piece *piece = *listed;
         int64_t left = sc_tensor_count(sc_piece_start(piece)) - sc_map_count(&piece->map, -1);
-        if (!left || !ends_in(piece, h->whole->index) || sc_table_get(&seen, piece->parameter->start.hash))
+        if (!left || !ends_in(piece, h->whole->index) ||
+            !sc_table_add(scratch, &seen, piece->parameter->start.hash))
             continue;
-        sc_table_put(&scratch, &seen, piece->parameter->start.hash, &seen);
         extra += left;
         matters |= outside_map_matters(&h->facts->layout, piece, NULL);
     }
-    sc_arena_free(&scratch);
     if (extra) report_padding(h, extra, matters);
 }
 
@@ -182,11 +179,11 @@ static void report_other_values(holding *h, sc_arena *scratch) {
 }
 
 static void check_whole(const sc_facts *facts, sc_findings *out, const sc_whole *whole) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     holding h = {facts,
                  out,
                  whole,
-                 sc_start_parts(&scratch, &facts->layout, whole->index),
+                 sc_start_parts(scratch, &facts->layout, whole->index),
                  facts->starts[whole->index].covered,
                  .by_value = true};
     SC_EACH (const sc_part, part, &h.parts) {
@@ -195,13 +192,12 @@ static void check_whole(const sc_facts *facts, sc_findings *out, const sc_whole 
     }
     if (h.covered < sc_whole_count(whole)) {
         const uint8_t *covered = NULL;
-        sc_parts_cover(&scratch, &h.parts, whole, &covered);
-        check_missing(&h, &scratch, covered);
+        sc_parts_cover(scratch, &h.parts, whole, &covered);
+        check_missing(&h, scratch, covered);
     } else {
         check_test_padding(&h);
     }
-    if (facts->starts[whole->index].error != 0) report_other_values(&h, &scratch);
-    sc_arena_free(&scratch);
+    if (facts->starts[whole->index].error != 0) report_other_values(&h, scratch);
 }
 
 sc_outcome sc_check_start(const sc_facts *facts, sc_findings *out) {
