@@ -13,12 +13,6 @@
 
 #include "base/text.h"
 
-bool sc_strings_hold(const sc_strings *strings, const char *text) {
-    SC_EACH (const char *, item, strings)
-        if (sc_equal(*item, text)) return true;
-    return false;
-}
-
 char *sc_path_join(sc_arena *arena, const char *folder, const char *name) {
     return sc_format(arena, "%s%s%s", folder, sc_ends_with(folder, "/") ? "" : "/", name);
 }
@@ -124,10 +118,6 @@ sc_status sc_folder_make(const char *path, sc_error *err) {
     return sc_is_folder(path) ? SC_OK : sc_fail_errno(err, "make the folder", path);
 }
 
-static int by_name(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 sc_status sc_folder_list(sc_arena *arena, const char *path, sc_strings *sorted_names, sc_error *err) {
     DIR *folder = opendir(path);
     if (!folder) return sc_fail_errno(err, "open the folder", path);
@@ -136,7 +126,7 @@ sc_status sc_folder_list(sc_arena *arena, const char *path, sc_strings *sorted_n
         if (!sc_equal(entry->d_name, ".") && !sc_equal(entry->d_name, ".."))
             SC_PUSH(arena, &names, sc_strdup(arena, entry->d_name));
     closedir(folder);
-    if (names.count) qsort((void *)names.items, names.count, sizeof *names.items, by_name);
+    sc_strings_sort(&names);
     *sorted_names = names;
     return SC_OK;
 }

@@ -2,16 +2,12 @@
 #ifndef SC_BASE_FILE_H
 #define SC_BASE_FILE_H
 
-#include "base/arena.h"
+#include "base/text.h"
 
 typedef struct {
     const char *data;
     size_t size;
 } sc_bytes;
-
-typedef SC_VEC(const char *) sc_strings;
-
-bool sc_strings_hold(const sc_strings *strings, const char *text);
 
 char *sc_path_join(sc_arena *arena, const char *folder, const char *name);
 char *sc_path_absolute(sc_arena *arena, const char *path);

@@ -42,12 +42,15 @@ static inline const sc_json *sc_json_first(const sc_json *value) { return value 
 
 /* Writing appends to `out`, and adds commas where they are due. `key` is NULL outside an object. */
 void sc_json_open(sc_text *out, const char *key, char bracket); /* '{' or '[' */
+void sc_json_open_document(sc_text *out); /* an object, with the `schema` of our output */
 void sc_json_close(sc_text *out, char bracket);
 void sc_json_put_string(sc_text *out, const char *key, const char *value); /* NULL is null */
 /* The shortest form that reads back exactly; "nan", "inf" or "-inf" as a string where not finite. */
 void sc_json_put_number(sc_text *out, const char *key, double value);
 void sc_json_put_integer(sc_text *out, const char *key, int64_t value);
 void sc_json_put_bool(sc_text *out, const char *key, bool value);
+void sc_json_put_or_null(sc_text *out, const char *key, bool present, double value);
+void sc_json_put_strings(sc_text *out, const char *key, const sc_strings *strings);
 void sc_json_put_value(sc_text *out, const char *key, const sc_json *value); /* NULL is null */
 
 #endif

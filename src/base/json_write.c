@@ -40,6 +40,8 @@ static void put_word(sc_text *out, const char *key, const char *word) {
 
 void sc_json_open(sc_text *out, const char *key, char bracket) { put_word(out, key, (char[]){bracket, 0}); }
 
+void sc_json_open_document(sc_text *out) { put_word(out, NULL, "{\"schema\": 1"); }
+
 void sc_json_close(sc_text *out, char bracket) { sc_text_append(out, &bracket, 1); }
 
 void sc_json_put_string(sc_text *out, const char *key, const char *value) {
@@ -73,6 +75,19 @@ void sc_json_put_integer(sc_text *out, const char *key, int64_t value) {
 
 void sc_json_put_bool(sc_text *out, const char *key, bool value) {
     put_word(out, key, value ? "true" : "false");
+}
+
+void sc_json_put_or_null(sc_text *out, const char *key, bool present, double value) {
+    if (present)
+        sc_json_put_number(out, key, value);
+    else
+        put_word(out, key, "null");
+}
+
+void sc_json_put_strings(sc_text *out, const char *key, const sc_strings *strings) {
+    sc_json_open(out, key, '[');
+    SC_EACH (const char *, string, strings) sc_json_put_string(out, NULL, *string);
+    sc_json_close(out, ']');
 }
 
 void sc_json_put_value(sc_text *out, const char *key, const sc_json *value) {

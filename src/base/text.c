@@ -66,6 +66,20 @@ bool sc_ends_with(const char *text, const char *suffix) {
     return size >= tail && strcmp(text + size - tail, suffix) == 0;
 }
 
+bool sc_strings_hold(const sc_strings *strings, const char *wanted) {
+    SC_EACH (const char *, string, strings)
+        if (sc_equal(*string, wanted)) return true;
+    return false;
+}
+
+static int by_text(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+void sc_strings_sort(sc_strings *strings) {
+    if (strings->count) qsort((void *)strings->items, strings->count, sizeof *strings->items, by_text);
+}
+
 size_t sc_utf8_length(const char *text, size_t size) {
     const unsigned char *bytes = (const unsigned char *)text;
     if (size == 0) return 0;

@@ -23,6 +23,11 @@ bool sc_equal(const char *a, const char *b); /* NULL equals only NULL */
 bool sc_starts_with(const char *text, const char *prefix);
 bool sc_ends_with(const char *text, const char *suffix);
 
+typedef SC_VEC(const char *) sc_strings;
+#define SC_STRINGS_OF(array) (&(const sc_strings){(const char **)(array), SC_COUNT(array)})
+bool sc_strings_hold(const sc_strings *strings, const char *wanted);
+void sc_strings_sort(sc_strings *strings);
+
 /* The length of the valid UTF-8 character at `text`, or 0. */
 size_t sc_utf8_length(const char *text, size_t size);
 /* A copy that is safe on a terminal: control characters and invalid UTF-8 become `?`. */

@@ -69,15 +69,9 @@ static sc_status save(sc_call *call, const sc_experiment_results *results, const
     return SC_OK;
 }
 
-static void open_document(sc_text *out) {
-    sc_json_open(out, NULL, '{');
-    sc_json_put_integer(out, "schema", 1);
-}
-
 static void close_document(sc_text *out, const char *key, const sc_strings *lines) {
-    sc_json_open(out, key, '[');
-    SC_EACH (const char *, line, lines) sc_json_put_string(out, NULL, *line);
-    sc_text_add(out, "]}\n");
+    sc_json_put_strings(out, key, lines);
+    sc_text_add(out, "}\n");
 }
 
 static sc_status print_results(sc_call *call, const sc_experiment_results *results, sc_error *err) {
@@ -89,7 +83,7 @@ static sc_status print_results(sc_call *call, const sc_experiment_results *resul
     }
     if (call->json) {
         sc_strings conclusions = sc_experiments_conclude(call->arena, results);
-        open_document(&out);
+        sc_json_open_document(&out);
         sc_experiments_report_json(&out, "experiments", results);
         close_document(&out, "conclusions", &conclusions);
     } else {
@@ -125,7 +119,7 @@ static void print_scripts(sc_call *call, const sc_experiment_plan *plan, const c
     }
     sc_text out = {.arena = call->arena};
     if (call->json) {
-        open_document(&out);
+        sc_json_open_document(&out);
         close_document(&out, "scripts", &scripts);
     } else {
         const char *batch = sc_printable(call->arena, sc_shell_quote(call->arena, scripts.items[0]), false);

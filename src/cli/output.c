@@ -18,7 +18,7 @@ bool sc_cli_colour(int file) {
 
 void sc_cli_print_document(sc_call *call, const sc_text *document) {
     sc_text json = {.arena = call->arena};
-    sc_text_add(&json, "{\"schema\": 1");
+    sc_json_open_document(&json);
     sc_json_put_string(&json, "text", sc_text_string(document));
     sc_text_add(&json, "}\n");
     sc_emit(&call->out, sc_text_string(call->json ? &json : document));

@@ -53,8 +53,7 @@ static void report(sc_call *call, const char *folder, const sc_recorded *recorde
             &call->progress,
             "recorded %zu of %d ranks in %s; the trace is whole once the other ranks' files are there too\n",
             recorded->ranks.count, recorded->world, shown);
-        sc_json_open(&json, NULL, '{');
-        sc_json_put_integer(&json, "schema", 1);
+        sc_json_open_document(&json);
         sc_json_put_string(&json, "folder", folder);
         sc_json_put_integer(&json, "world", recorded->world);
         sc_json_open(&json, "recorded_ranks", '[');

@@ -25,8 +25,7 @@ static void put_series(sc_text *out, const char *key, const sc_engine_series *se
 
 static void print_json(const sc_call *call, const sc_engine_result *result) {
     sc_text out = {.arena = call->arena};
-    sc_json_open(&out, NULL, '{');
-    sc_json_put_integer(&out, "schema", 1);
+    sc_json_open_document(&out);
     put_series(&out, "losses", &result->losses);
     put_series(&out, "grad_norms", &result->grad_norms);
     put_series(&out, "validation", &result->validation);

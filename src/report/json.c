@@ -4,20 +4,9 @@
 #include "report/report.h"
 #include "report/wording.h"
 
-enum { SCHEMA = 1 };
-
 /* In a verdict NaN means "does not apply". */
 static void put_measure(sc_text *out, const char *key, double value) {
-    if (isnan(value))
-        sc_json_put_value(out, key, NULL);
-    else
-        sc_json_put_number(out, key, value);
-}
-
-static void put_strings(sc_text *out, const char *key, const sc_strings *strings) {
-    sc_json_open(out, key, '[');
-    SC_EACH (const char *, string, strings) sc_json_put_string(out, NULL, *string);
-    sc_json_close(out, ']');
+    sc_json_put_or_null(out, key, !isnan(value), value);
 }
 
 static void put_finding(sc_text *out, const sc_finding *finding) {
@@ -61,8 +50,8 @@ static void put_evidence(sc_text *out, const sc_verdict *verdict) {
         sc_json_close(out, '}');
     }
     sc_json_close(out, ']');
-    put_strings(out, "notes", &verdict->notes);
-    if (verdict->switched_off.count) put_strings(out, "switched_off", &verdict->switched_off);
+    sc_json_put_strings(out, "notes", &verdict->notes);
+    if (verdict->switched_off.count) sc_json_put_strings(out, "switched_off", &verdict->switched_off);
     if (!verdict->shares.count) return;
     sc_json_open(out, "shares", '[');
     SC_EACH (const sc_share, share, &verdict->shares) {
@@ -74,6 +63,12 @@ static void put_evidence(sc_text *out, const sc_verdict *verdict) {
     sc_json_close(out, ']');
 }
 
+static void put_verdict(sc_text *out, const char *key, const sc_verdict *verdict) {
+    sc_json_open(out, key, '{');
+    sc_report_json_keys(out, verdict);
+    sc_json_close(out, '}');
+}
+
 void sc_report_json_keys(sc_text *out, const sc_verdict *verdict) {
     sc_json_put_string(out, "verdict", sc_answer_name(verdict->answer));
     sc_json_put_string(out, "summary", verdict->summary);
@@ -83,16 +78,13 @@ void sc_report_json_keys(sc_text *out, const sc_verdict *verdict) {
     sc_json_close(out, ']');
     sc_json_open(out, "coverage", '{');
     put_measure(out, "parameters", verdict->parameter_coverage);
-    put_strings(out, "unmatched", &verdict->unmatched);
+    sc_json_put_strings(out, "unmatched", &verdict->unmatched);
     sc_json_close(out, '}');
     put_resolution(out, &verdict->resolution);
-    if (verdict->after_alignment) {
-        sc_json_open(out, "after_alignment", '{');
-        sc_report_json_keys(out, verdict->after_alignment);
-        sc_json_close(out, '}');
-    } else {
+    if (verdict->after_alignment)
+        put_verdict(out, "after_alignment", verdict->after_alignment);
+    else
         sc_json_put_value(out, "after_alignment", NULL);
-    }
     sc_json_put_string(out, "next", sc_next_step(verdict));
     sc_json_put_string(out, "ref", verdict->ref);
     sc_json_put_string(out, "test", verdict->test);
@@ -100,24 +92,18 @@ void sc_report_json_keys(sc_text *out, const sc_verdict *verdict) {
 }
 
 void sc_report_json(sc_text *out, sc_verdicts verdicts) {
-    sc_json_open(out, NULL, '{');
-    sc_json_put_integer(out, "schema", SCHEMA);
+    sc_json_open_document(out);
     sc_report_json_keys(out, sc_gravest(verdicts));
     if (verdicts.count > 1) {
         sc_json_open(out, "tests", '[');
-        for (size_t i = 0; i < verdicts.count; i++) {
-            sc_json_open(out, NULL, '{');
-            sc_report_json_keys(out, verdicts.items[i]);
-            sc_json_close(out, '}');
-        }
+        for (size_t i = 0; i < verdicts.count; i++) put_verdict(out, NULL, verdicts.items[i]);
         sc_json_close(out, ']');
     }
     sc_text_add(out, "}\n");
 }
 
 void sc_report_error_json(sc_text *out, const sc_error *err) {
-    sc_json_open(out, NULL, '{');
-    sc_json_put_integer(out, "schema", SCHEMA);
+    sc_json_open_document(out);
     sc_json_open(out, "failure", '{');
     const char *place = err->line ? sc_format(out->arena, "%s:%ld", err->file, err->line) : err->file;
     sc_json_put_string(out, "message",

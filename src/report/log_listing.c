@@ -114,13 +114,6 @@ static void flush(const sc_sink *sink, sc_text *out) {
     out->size = 1;
 }
 
-static void put_value(sc_text *out, const char *key, bool present, double value) {
-    if (present)
-        sc_json_put_number(out, key, value);
-    else
-        sc_json_put_string(out, key, NULL);
-}
-
 /* The listing and the verdict share the key `notes`. */
 static void put_notes_and_verdict(sc_text *out, const sc_log *log, const sc_verdict *verdict) {
     sc_strings notes = notes_of(out->arena, log);
@@ -132,15 +125,12 @@ static void put_notes_and_verdict(sc_text *out, const sc_log *log, const sc_verd
         sc_report_json_keys(out, &with_notes);
         return;
     }
-    sc_json_open(out, "notes", '[');
-    SC_EACH (const char *, note, &notes) sc_json_put_string(out, NULL, *note);
-    sc_json_close(out, ']');
+    sc_json_put_strings(out, "notes", &notes);
 }
 
 void sc_list_log_json(sc_arena *arena, const sc_sink *sink, const sc_log *log, const sc_verdict *verdict) {
     sc_text out = {.arena = arena};
-    sc_json_open(&out, NULL, '{');
-    sc_json_put_integer(&out, "schema", 1);
+    sc_json_open_document(&out);
     sc_json_put_string(&out, "format", log->format);
     sc_json_put_string(&out, "loss_key", log->loss_name);
     sc_json_put_string(&out, "crash", log->crash);
@@ -153,14 +143,12 @@ void sc_list_log_json(sc_arena *arena, const sc_sink *sink, const sc_log *log, c
     SC_EACH (const sc_log_step, step, &log->steps) {
         sc_json_open(&out, NULL, '{');
         sc_json_put_integer(&out, "step", step->step);
-        put_value(&out, "loss", step->flags & SC_STEP_HAS_LOSS, step->loss);
-        put_value(&out, "grad_norm", step->flags & SC_STEP_HAS_NORM, step->grad_norm);
+        sc_json_put_or_null(&out, "loss", step->flags & SC_STEP_HAS_LOSS, step->loss);
+        sc_json_put_or_null(&out, "grad_norm", step->flags & SC_STEP_HAS_NORM, step->grad_norm);
         sc_json_close(&out, '}');
         if (out.size > PIECE) flush(sink, &out);
     }
-    sc_json_close(&out, ']');
-    sc_json_close(&out, '}');
-    sc_text_add(&out, "\n");
+    sc_text_add(&out, "]}\n");
     sink->write(sink->context, out.data, out.size);
 }
 

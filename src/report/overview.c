@@ -167,10 +167,8 @@ static void rank_json(sc_text *out, const sc_trace *trace, const sc_record *reco
     sc_json_open(out, "loss", '[');
     for (int step = 1; step <= trace->steps; step++) {
         double loss = 0;
-        if (step_loss(sc_trace_step(trace, record->rank, step), &loss))
-            sc_json_put_number(out, NULL, loss);
-        else
-            sc_json_put_value(out, NULL, NULL);
+        bool found = step_loss(sc_trace_step(trace, record->rank, step), &loss);
+        sc_json_put_or_null(out, NULL, found, loss);
     }
     sc_json_close(out, ']');
     census counts = count_record(record);
@@ -188,8 +186,7 @@ static void rank_json(sc_text *out, const sc_trace *trace, const sc_record *reco
 }
 
 void sc_overview_json(sc_text *out, const sc_trace *trace, bool tensors) {
-    sc_json_open(out, NULL, '{');
-    sc_json_put_integer(out, "schema", 1);
+    sc_json_open_document(out);
     sc_json_put_string(out, "folder", trace->folder);
     sc_json_put_string(out, "run", trace->run);
     sc_json_put_string(out, "framework", trace->framework);

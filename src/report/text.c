@@ -74,12 +74,8 @@ static void other_findings(const screen *to, const sc_verdict *verdict) {
 
 static void notes(const screen *to, const sc_verdict *verdict, const sc_verdict *told) {
     size_t count = 0;
-    SC_EACH (const char *, note, &verdict->notes) {
-        bool repeated = false;
-        for (size_t i = 0; told && i < told->notes.count; i++)
-            repeated |= sc_equal(*note, told->notes.items[i]);
-        if (!repeated && count++ < MOST_NOTES) row(to, "note", *note);
-    }
+    SC_EACH (const char *, note, &verdict->notes)
+        if (!(told && sc_strings_hold(&told->notes, *note)) && count++ < MOST_NOTES) row(to, "note", *note);
     if (count > MOST_NOTES)
         row(to, "note", sc_format(to->out->arena, "%zu more; `--json` lists them", count - MOST_NOTES));
 }

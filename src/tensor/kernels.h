@@ -53,6 +53,14 @@ typedef struct {
     sc_matmul_kernels f32, f64;
 } sc_kernels;
 
+/* Of the functions and sizes that each simd_*.c defines under these names. */
+#define SC_KERNEL_TABLE                                                                                      \
+    {                                                                                                        \
+        diff_in_floats, diff_in_doubles, VECTOR_BYTES, TILE_VECTORS,                                         \
+            {multiply_f32, transpose_f32, SQUARE_F32}, {                                                     \
+            multiply_f64, transpose_f64, SQUARE_F64                                                          \
+        }                                                                                                    \
+    }
 extern const sc_kernels sc_avx2_kernels, sc_avx512_kernels, sc_neon_kernels;
 
 /* NULL where only the scalar references run. */

@@ -28,10 +28,5 @@ INLINE double add_doubles(doubles x) { return _mm512_reduce_add_pd(x); }
 #include "tensor/diff_simd.h"
 #include "tensor/matmul_simd.h"
 
-const sc_kernels sc_avx512_kernels = {diff_in_floats,
-                                      diff_in_doubles,
-                                      VECTOR_BYTES,
-                                      TILE_VECTORS,
-                                      {multiply_f32, transpose_f32, SQUARE_F32},
-                                      {multiply_f64, transpose_f64, SQUARE_F64}};
+const sc_kernels sc_avx512_kernels = SC_KERNEL_TABLE;
 #endif

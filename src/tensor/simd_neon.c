@@ -47,10 +47,5 @@ KERNEL void transpose_f64(const char *from, int64_t from_row, char *to, int64_t 
 #include "tensor/diff_simd.h"
 #include "tensor/matmul_simd.h"
 
-const sc_kernels sc_neon_kernels = {diff_in_floats,
-                                    diff_in_doubles,
-                                    VECTOR_BYTES,
-                                    TILE_VECTORS,
-                                    {multiply_f32, transpose_f32, SQUARE_F32},
-                                    {multiply_f64, transpose_f64, SQUARE_F64}};
+const sc_kernels sc_neon_kernels = SC_KERNEL_TABLE;
 #endif

@@ -4,8 +4,7 @@
 
 static bool share_a_tensor(const sc_strings *a, const sc_strings *b) {
     SC_EACH (const char *, one, a)
-        SC_EACH (const char *, other, b)
-            if (sc_equal(*one, *other)) return true;
+        if (sc_strings_hold(b, *one)) return true;
     return !a->count || !b->count;
 }
 

@@ -46,9 +46,7 @@ void sc_verdict_note(sc_verdict *verdict, const char *text, ...) {
     va_start(arguments, text);
     const char *note = sc_vformat(&verdict->arena, text, arguments);
     va_end(arguments);
-    SC_EACH (const char *, earlier, &verdict->notes)
-        if (sc_equal(*earlier, note)) return;
-    SC_PUSH(&verdict->arena, &verdict->notes, note);
+    if (!sc_strings_hold(&verdict->notes, note)) SC_PUSH(&verdict->arena, &verdict->notes, note);
 }
 
 const char *sc_answer_name(sc_answer answer) {

@@ -131,12 +131,6 @@ static const struct { const char *tried, *meant; } other_names[] = {
     {"--batch-size", "--micro-batch-size"}, {"--learning-rate", "--lr"}, {"--dropout", "--hidden-dropout"}};
 /* clang-format on */
 
-static const char *find_name(const char *name, const char *const *names, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (sc_equal(names[i], name)) return names[i];
-    return NULL;
-}
-
 static sc_status refuse_unknown(sc_arena *arena, const char *name, sc_error *err) {
     sc_strings known = {0};
     for (size_t i = 0; i < SC_COUNT(flags); i++) SC_PUSH(arena, &known, flags[i].name);
@@ -219,9 +213,8 @@ sc_status sc_engine_read_flags(sc_arena *arena, const char *const *words, size_t
         const char *value = sc_starts_with(words[at], "--") ? strchr(words[at], '=') : NULL;
         const char *name = value ? sc_strndup(arena, words[at], (size_t)(value++ - words[at])) : words[at];
         const flag *row = find_flag(name);
-        bool takes_value =
-            row ? row->type != SWITCH : !!find_name(name, ignored_options, SC_COUNT(ignored_options));
-        if (!row && !takes_value && !find_name(name, ignored_switches, SC_COUNT(ignored_switches)))
+        bool takes_value = row ? row->type != SWITCH : sc_strings_hold(SC_STRINGS_OF(ignored_options), name);
+        if (!row && !takes_value && !sc_strings_hold(SC_STRINGS_OF(ignored_switches), name))
             return refuse_unknown(arena, name, err);
         if (takes_value && !value && at + 1 < count && !sc_starts_with(words[at + 1], "--"))
             value = words[++at];
@@ -230,7 +223,7 @@ sc_status sc_engine_read_flags(sc_arena *arena, const char *const *words, size_t
                              name, takes_value ? "a" : "no");
         if (row)
             SC_TRY(store(arena, row, value, config, err));
-        else if (!find_name(name, config->ignored.items, config->ignored.count))
+        else if (!sc_strings_hold(&config->ignored, name))
             SC_PUSH(arena, &config->ignored, name);
     }
     return SC_OK;
@@ -264,16 +257,12 @@ static const char *setting_line(sc_arena *arena, const char *name, const char *v
     return line;
 }
 
-static int by_text(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 /* A fault is no setting: a real bug is not listed among a job's arguments either. Nor are the flags that
  * change only the speed or the order of sums. */
 static bool is_setting(const flag *row) {
     static const char *const others[] = {"--fault",   "--fault-step", "--fault-layer",
                                          "--threads", "--exact",      "--collective"};
-    return !find_name(row->name, others, SC_COUNT(others));
+    return !sc_strings_hold(SC_STRINGS_OF(others), row->name);
 }
 
 void sc_engine_list_settings(sc_text *out, const sc_engine_config *config) {
@@ -286,7 +275,7 @@ void sc_engine_list_settings(sc_text *out, const sc_engine_config *config) {
     for (const flag *row = flags; row < flags + SC_COUNT(flags); row++)
         if (is_setting(row))
             SC_PUSH(arena, &lines, setting_line(arena, row->name + 2, setting_text(arena, row, config)));
-    qsort((void *)lines.items, lines.count, sizeof *lines.items, by_text);
+    sc_strings_sort(&lines);
     SC_EACH (const char *, line, &lines) sc_text_add(out, *line);
 }
 

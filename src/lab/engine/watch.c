@@ -4,8 +4,8 @@
 #include <stdio.h>
 
 #include "base/json.h"
-#include "lab/engine/replica_watch.h"
 #include "record/recorder.h"
+#include "trace/replica_log.h"
 
 enum { FIELDS_BYTES = 1024, BYTES_PER_ID = 12 };
 
@@ -216,8 +216,17 @@ static void begin_record(sc_rank *rank) {
 
 static void hash_replicas(sc_rank *rank) {
     sc_watch *watch = rank->watch;
-    if (watch->error.status == SC_OK)
-        (void)keep(watch, sc_hash_replicas(watch->replicas, rank, &watch->error));
+    if (watch->error.status != SC_OK || !sc_replica_log_due(watch->replicas, rank->updates)) return;
+    SC_EACH (sc_weight *, listed, &rank->weights) {
+        const sc_weight *weight = *listed;
+        const sc_tensor values = {
+            weight->value.data, weight->value.storage, {1, {sc_mat_count(weight->value)}}};
+        int first_copy = weight->cut == SC_WHOLE ? 0 : rank->tp.index;
+        (void)keep(watch,
+                   sc_replica_log_weight(watch->replicas, weight->name, first_copy, &values, &watch->error));
+        if (watch->error.status != SC_OK) return;
+    }
+    (void)keep(watch, sc_replica_log_end_reading(watch->replicas, rank->updates, &watch->error));
 }
 
 void sc_watch_begin(sc_rank *rank) {

@@ -28,12 +28,6 @@ static const char *rest_of_line(sc_arena *arena, sc_bytes text, const char *mark
     return sc_strndup(arena, at, (size_t)((newline ? newline : end) - at));
 }
 
-static bool exists(const reader *self, const char *subfolder, const char *prefix, const char *suffix,
-                   const char *ending) {
-    return sc_path_exists(sc_format(self->arena, "%s/%s/%s%s_%s%s", self->folder, subfolder, prefix,
-                                    self->result->name, suffix, ending));
-}
-
 static void complain(const reader *self, const char *path, const char *problem, const char *remedy) {
     const char *line = sc_format(self->arena, "%s %s%s%s", strrchr(path, '/') + 1, problem,
                                  remedy ? "; " : "", remedy ? remedy : "");
@@ -124,7 +118,7 @@ static sc_answer judge(sc_arena *arena, const run runs[SC_SIDES], const char **s
 /* Where the log of a rerun should be, or NULL if there was to be none. */
 static const char *rerun_log(const reader *self, const char *suffix) {
     const char *name = self->result->name;
-    if (exists(self, "attribution", "", suffix, ".sh"))
+    if (sc_path_exists(sc_format(self->arena, "%s/attribution/%s_%s.sh", self->folder, name, suffix)))
         return sc_format(self->arena, "%s/attribution/%s_%s.log", self->folder, name, suffix);
     const char *beside = sc_format(self->arena, "%s/%s_%s.log", self->logs, name, suffix);
     return sc_path_exists(beside) ? beside : NULL;
@@ -233,9 +227,7 @@ static size_t discover(sc_arena *arena, const char *folder, const char *prefix, 
                 strlen(*file) <= skipped + strlen(suffix))
                 continue;
             const char *name = sc_strndup(arena, *file + skipped, strlen(*file) - skipped - strlen(suffix));
-            bool known = false;
-            SC_EACH (const char *, other, names) known |= sc_equal(*other, name);
-            if (!known) SC_PUSH(arena, names, name);
+            if (!sc_strings_hold(names, name)) SC_PUSH(arena, names, name);
             found++;
         }
     }

@@ -4,7 +4,7 @@
  *     scripts/test_NAME_{single,tp}.sh   logs/NAME_{single,tp}.log
  *     attribution/NAME_RERUN.sh          attribution/NAME_RERUN.log
  *
- * The analysis (experiment_analysis.h) needs only the logs. */
+ * The analysis (analysis.h) needs only the logs. */
 #ifndef SC_LAB_EXPERIMENTS_EXPERIMENTS_H
 #define SC_LAB_EXPERIMENTS_EXPERIMENTS_H
 
@@ -76,6 +76,9 @@ sc_status sc_experiments_plan(sc_arena *arena, const sc_experiment_options *opti
                               sc_error *err);
 sc_status sc_experiments_write(sc_arena *arena, const sc_experiment_plan *plan, const char *folder,
                                sc_error *err);
+/* Removes an experiment's scripts or logs: `prefix` is that of its two sides' files. */
+void sc_experiment_remove(sc_arena *arena, const char *folder, const char *name, const char *prefix,
+                          const char *ending);
 /* A run that fails says so in its log, and the others go on. */
 sc_status sc_experiments_run(sc_arena *arena, const sc_experiment_plan *plan, const char *folder,
                              const sc_sink *progress, sc_error *err);

@@ -195,13 +195,6 @@ void sc_experiments_report_text(sc_text *out, const sc_experiment_results *resul
     SC_EACH (const char *, conclusion, &conclusions) add_paragraph(out, *conclusion);
 }
 
-static void put_figure(sc_text *out, const char *key, const sc_experiment_result *result, double figure) {
-    if (result->status == SC_RUNS_OK)
-        sc_json_put_number(out, key, figure);
-    else
-        sc_json_put_value(out, key, NULL);
-}
-
 static void put_causes(sc_text *out, const sc_experiment_result *result) {
     if (!result->attributed) {
         sc_json_put_value(out, "causes", NULL);
@@ -220,17 +213,16 @@ void sc_experiments_report_json(sc_text *out, const char *key, const sc_experime
     SC_EACH (const sc_experiment_result, result, results) {
         sc_text_add(out, result == results->items ? "\n" : ",\n");
         sc_json_open(out, result->name, '{');
-        put_figure(out, "single_final", result, result->finals[SC_SIDE_SINGLE]);
-        put_figure(out, "tp_final", result, result->finals[SC_SIDE_TP]);
-        put_figure(out, "max_rel_diff", result, result->max_rel_diff);
-        put_figure(out, "mean_rel_diff", result, result->mean_rel_diff);
+        bool ran = result->status == SC_RUNS_OK;
+        sc_json_put_or_null(out, "single_final", ran, result->finals[SC_SIDE_SINGLE]);
+        sc_json_put_or_null(out, "tp_final", ran, result->finals[SC_SIDE_TP]);
+        sc_json_put_or_null(out, "max_rel_diff", ran, result->max_rel_diff);
+        sc_json_put_or_null(out, "mean_rel_diff", ran, result->mean_rel_diff);
         sc_json_put_string(out, "verdict", sc_answer_name(result->verdict));
         put_causes(out, result);
         sc_json_put_string(out, "status", status_names[result->status]);
         sc_json_put_string(out, "summary", result->summary);
-        sc_json_open(out, "problems", '[');
-        SC_EACH (const char *, problem, &result->problems) sc_json_put_string(out, NULL, *problem);
-        sc_json_close(out, ']');
+        sc_json_put_strings(out, "problems", &result->problems);
         sc_json_close(out, '}');
     }
     sc_text_add(out, "\n");

@@ -151,21 +151,13 @@ static sc_status run_on_megatron(sc_arena *arena, batch *self, sc_error *err) {
     return SC_OK;
 }
 
-static void remove_old_results(sc_arena *arena, const char *folder, const char *name) {
-    sc_tree_remove(sc_format(arena, "%s/attribution/%s_state", folder, name));
-    for (sc_side side = SC_SIDE_SINGLE; side < SC_SIDES; side++) {
-        unlink(sc_format(arena, "%s/logs/%s_%s.log", folder, name, sc_side_names[side]));
-        for (sc_cause cause = SC_CAUSE_PADDING; cause < SC_SETUP_CAUSES; cause++)
-            unlink(sc_format(arena, "%s/attribution/%s_%s.log", folder, name, sc_causes[cause].reruns[side]));
-    }
-}
-
 sc_status sc_experiments_run(sc_arena *arena, const sc_experiment_plan *plan, const char *folder,
                              const sc_sink *progress, sc_error *err) {
     batch self = {plan, folder, progress};
     SC_TRY(sc_folder_make(sc_path_join(arena, folder, "logs"), err));
     SC_EACH (const sc_experiment, experiment, &plan->experiments) {
-        remove_old_results(arena, folder, experiment->name);
+        sc_tree_remove(sc_format(arena, "%s/attribution/%s_state", folder, experiment->name));
+        sc_experiment_remove(arena, folder, experiment->name, "logs/", "log");
         SC_EACH (const sc_experiment_run, run, &experiment->runs) SC_PUSH(arena, &self.runs, run);
     }
     sc_emitf(progress, "%zu runs on %s%s\n", self.runs.count,

@@ -77,12 +77,13 @@ static sc_status write_batch(sc_arena *arena, const sc_experiment_plan *plan, co
                          0777, err);
 }
 
-/* The analysis trusts the reruns that have scripts, so none may stay from an earlier plan. */
-static void remove_old_scripts(sc_arena *arena, const char *folder, const char *name) {
+void sc_experiment_remove(sc_arena *arena, const char *folder, const char *name, const char *prefix,
+                          const char *ending) {
     for (sc_side side = SC_SIDE_SINGLE; side < SC_SIDES; side++) {
-        unlink(sc_format(arena, "%s/scripts/test_%s_%s.sh", folder, name, sc_side_names[side]));
+        unlink(sc_format(arena, "%s/%s%s_%s.%s", folder, prefix, name, sc_side_names[side], ending));
         for (sc_cause cause = SC_CAUSE_PADDING; cause < SC_SETUP_CAUSES; cause++)
-            unlink(sc_format(arena, "%s/attribution/%s_%s.sh", folder, name, sc_causes[cause].reruns[side]));
+            unlink(sc_format(arena, "%s/attribution/%s_%s.%s", folder, name, sc_causes[cause].reruns[side],
+                             ending));
     }
 }
 
@@ -91,7 +92,8 @@ sc_status sc_experiments_write(sc_arena *arena, const sc_experiment_plan *plan, 
     SC_TRY(sc_folder_make(sc_path_join(arena, folder, "scripts"), err));
     SC_TRY(sc_folder_make(sc_path_join(arena, folder, "attribution"), err));
     SC_EACH (const sc_experiment, experiment, &plan->experiments) {
-        remove_old_scripts(arena, folder, experiment->name);
+        /* The analysis trusts the reruns that have scripts, so none may stay from an earlier plan. */
+        sc_experiment_remove(arena, folder, experiment->name, "scripts/test_", "sh");
         const char *note = sc_format(arena, "%s/scripts/test_%s.unsupported", folder, experiment->name);
         if (experiment->obstacle)
             SC_TRY(sc_file_write(note, experiment->obstacle, strlen(experiment->obstacle), 0666, err));
