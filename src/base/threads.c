@@ -9,7 +9,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "base/arena.h"
 #include "base/text.h"
 
 /* A kept thread looks SPINS times for more work, some tens of microseconds, before it sleeps. */

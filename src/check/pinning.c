@@ -4,7 +4,7 @@
 
 #include "align/weights/align.h"
 #include "align/weights/place.h"
-#include "align/weights/start.h"
+#include "align/weights/sketch.h"
 #include "judge/parts.h"
 #include "judge/settings.h"
 

@@ -45,6 +45,27 @@ typedef struct {
     sc_status (*run)(sc_call *call, sc_error *err);
 } sc_command;
 
+/* In the order that help lists them. NULL ends the table. */
+extern const sc_command *const sc_commands[];
+
+typedef struct {
+    const sc_flag *flag;
+    bool shared; /* its offset is into the sc_call, not the command's options */
+} sc_known_flag;
+typedef SC_VEC(sc_known_flag) sc_known_flags;
+
+/* A command's own flags, then those that it shares with others. */
+sc_known_flags sc_command_flags(sc_arena *arena, const sc_command *command);
+/* Fills in the call from the words after the command's name. */
+sc_status sc_parse_flags(const sc_command *command, char **words, sc_call *call, sc_error *err);
+
+void sc_cli_report_failure(sc_call *call, const sc_error *failure);
+/* Prints a script or a page; with `--json`, as the `text` of a document. */
+void sc_cli_print_document(sc_call *call, const sc_text *document);
+
+void sc_help_overview(sc_text *out);
+void sc_help_command(sc_text *out, const sc_command *command);
+
 /* Prints or writes the verdict as the report flags ask, sets the exit code, and frees the verdict. */
 sc_status sc_cli_report(sc_call *call, sc_verdict *verdict, sc_error *err);
 /* The same for `record` and `show`, which exit 0 once their work is done: a scheduler takes more for a failed

@@ -1,7 +1,7 @@
 /* Shell completion, written from the flag tables. */
 #include <string.h>
 
-#include "cli/flags.h"
+#include "cli/cli.h"
 
 static const char *flag_names(sc_arena *arena, const sc_command *command) {
     sc_text names = {.arena = arena};

@@ -1,4 +1,4 @@
-#include "cli/flags.h"
+#include "cli/cli.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "cli/flags.h"
+#include "cli/cli.h"
 
 static void add_indented(sc_text *out, const char *lines) {
     while (*lines) {

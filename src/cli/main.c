@@ -1,7 +1,7 @@
 #include <signal.h>
 #include <stdio.h>
 
-#include "cli/flags.h"
+#include "cli/cli.h"
 
 enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
 

@@ -1,5 +1,5 @@
 /* The manual page, written from the flag tables. */
-#include "cli/flags.h"
+#include "cli/cli.h"
 
 static const char OPENING[] =
     ".SH NAME\nshardcheck \\- tell whether a parallel training run is the same job as its reference run\n"

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/json.h"
-#include "cli/flags.h"
+#include "cli/cli.h"
 #include "launch/workspace.h"
 #include "report/report.h"
 

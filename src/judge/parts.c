@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "align/weights/start.h"
+#include "align/weights/sketch.h"
 
 double sc_distance(const sc_diff *diff) { return diff->non_finite_mismatch ? INFINITY : sqrt(diff->diff2); }
 

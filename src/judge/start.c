@@ -1,5 +1,4 @@
 /* How the runs start, and for how many steps steering keeps them in lock step. */
-#include "align/weights/start.h"
 #include "align/weights/sketch.h"
 #include "align/weights/steer.h"
 #include "judge/gather.h"

@@ -2,7 +2,6 @@
 
 #include "report/markup.h"
 #include "report/report.h"
-#include "report/wording.h"
 
 enum { MOST_ITEMS = 100 };
 

@@ -2,7 +2,6 @@
 #include <math.h>
 
 #include "report/markup.h"
-#include "report/svg.h"
 
 enum { BOTTOM = 160, LEVELS = 5, MOST_DOTS = 40 };
 

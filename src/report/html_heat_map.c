@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "report/markup.h"
-#include "report/svg.h"
 
 enum {
     WIDTH = 680,

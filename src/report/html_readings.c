@@ -6,7 +6,6 @@
 
 #include "base/hash.h"
 #include "report/markup.h"
-#include "report/svg.h"
 
 enum { BOTTOM = 180, ZERO_GAP = 16, MOST_COLUMNS = 206, MOST_LEVELS = 6, MOST_ROWS = 40, LONGEST_LABEL = 48 };
 

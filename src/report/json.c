@@ -2,7 +2,6 @@
 
 #include "base/json.h"
 #include "report/report.h"
-#include "report/wording.h"
 
 /* In a verdict NaN means "does not apply". */
 static void put_measure(sc_text *out, const char *key, double value) {

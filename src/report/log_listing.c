@@ -6,7 +6,6 @@
 
 #include "base/json.h"
 #include "logs/formats/settings.h"
-#include "report/plot.h"
 #include "report/report.h"
 
 enum { EDGE_STEPS = 10, PLOTTED = 2048, PIECE = 64 << 10 };

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "report/report.h"
-#include "report/wording.h"
 
 enum { MOST_ITEMS = 20 };
 static const char WORD_JOINER[] = "&#8288;"; /* invisible, and no mention or link spans it */

@@ -21,4 +21,19 @@ void sc_html_readings(sc_text *out, const sc_verdict *verdict);
 void sc_html_heat_map(sc_text *out, const sc_heat_map *map);
 void sc_html_curves(sc_text *out, const sc_curve_point *points, size_t count);
 
+/* What the page's charts share. Coordinates are whole numbers, so no locale can change them. */
+enum {
+    SC_CHART_LEFT = 76,
+    SC_CHART_RIGHT = 900,
+    SC_CHART_TOP = 12,
+    SC_CHART_WIDTH = SC_CHART_RIGHT - SC_CHART_LEFT
+};
+
+/* `caption` is HTML. The plot ends at `bottom`, with room below it for one line of labels. */
+void sc_chart_begin(sc_text *out, const char *caption, int bottom);
+void sc_chart_end(sc_text *out);
+void sc_chart_level(sc_text *out, int y, const char *label);
+/* `anchor` is "start", "middle" or "end". The text is the user's. */
+void sc_chart_label(sc_text *out, int x, int y, const char *anchor, const char *text);
+
 #endif

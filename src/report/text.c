@@ -1,7 +1,6 @@
 #include <string.h>
 
 #include "report/report.h"
-#include "report/wording.h"
 
 enum { WIDTH = 110, LABEL_WIDTH = 12, MOST_FINDINGS = 5, MOST_NOTES = 6 };
 

@@ -1,10 +1,7 @@
-#include "report/wording.h"
-
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "report/report.h"
 
 enum { MOST_RANK_RANGES = 6, MOST_NAMES = 4 };

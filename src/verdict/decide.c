@@ -1,7 +1,5 @@
 #include "verdict/decide.h"
 
-#include "base/text.h"
-
 static bool share_a_tensor(const sc_strings *a, const sc_strings *b) {
     SC_EACH (const char *, one, a)
         if (sc_strings_hold(b, *one)) return true;

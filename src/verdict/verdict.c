@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include "base/text.h"
-
 sc_verdict *sc_verdict_new(const char *evidence) {
     sc_arena arena = {0};
     sc_verdict *verdict = SC_NEW(&arena, sc_verdict, 1);

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "align/weights/align.h"
-#include "align/weights/pair.h"
+#include "align/weights/place.h"
 #include "align/weights/sketch.h"
 
 typedef struct {

@@ -9,7 +9,7 @@ typedef enum {
     SC_UNPLACED,
     SC_BY_VALUE,
     SC_BY_STRUCTURE, /* its values say nothing: it follows its matrix, its name or the order of calls */
-    SC_BY_SHAPE,     /* its values differ from the reference's: see pair.h */
+    SC_BY_SHAPE,     /* its values differ from the reference's: see pair.c */
     SC_BY_GUESS      /* as above, and nothing says which shard it is */
 } sc_placement;
 

@@ -1,7 +1,6 @@
 #include "align/weights/map.h"
 
 #include "align/weights/sketch.h"
-#include "base/hash.h"
 
 void sc_map_extend(sc_arena *arena, sc_map *map, int64_t index, sc_place place) {
     if (place.whole < 0) return;

@@ -1,7 +1,7 @@
 /* What a reference that keeps sketches stores of a starting matrix: the values along its first row and
  * column, where a shard's corner nearly always lies, and every element's sign. That is a sixteenth of a
  * 16-bit matrix. It is enough to place a shard, even one that was cast to another type. Whether the values
- * are the same is left to the digest: see start.h. */
+ * are the same is left to the digest: see start.c. */
 #ifndef SC_ALIGN_WEIGHTS_OUTLINE_H
 #define SC_ALIGN_WEIGHTS_OUTLINE_H
 

@@ -1,4 +1,4 @@
-#include "align/weights/pair.h"
+#include "align/weights/place.h"
 
 #include "align/weights/align.h"
 

@@ -38,4 +38,8 @@ bool sc_is_vector(const sc_shape *shape);
 /* Places by structure alone what is still open. */
 void sc_place_rest(sc_placer *placer, const sc_pieces *pieces);
 
+/* Pairs pieces with wholes by declared placements, names, shapes and order, where their values differ. */
+/* First drops placements by value that are accidents of a shared random stream. */
+void sc_pair_the_rest(sc_placer *placer, sc_layout *layout, unsigned fusions);
+
 #endif

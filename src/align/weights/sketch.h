@@ -26,4 +26,12 @@ bool sc_parts_tile(sc_arena *scratch, const sc_parts *parts, const sc_whole *who
 /* As sc_map_measure(), where either side has a sketch. `map` is NULL for two tensors of one size. */
 sc_diff sc_sketch_measure(const sc_map *map, int whole, const sc_values *ref, const sc_values *part);
 
+/* start.c: whether two runs start from the same values, also where one of them did not keep those */
+/* The parts of a whole that a run starts from and uses. */
+sc_parts sc_start_parts(sc_arena *scratch, const sc_layout *layout, int whole);
+/* Makes those parts comparable with `ref`. For values that were not kept, the weights that step 1 read stand
+ * in, since no matrix is stirred. False if nothing is left to compare. */
+bool sc_starts_to_compare(sc_arena *scratch, const sc_reference *reference, const sc_layout *layout,
+                          const sc_whole *whole, sc_parts *parts, sc_values *ref);
+
 #endif

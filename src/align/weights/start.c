@@ -1,4 +1,3 @@
-#include "align/weights/start.h"
 
 #include "align/weights/sketch.h"
 

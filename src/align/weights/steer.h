@@ -4,7 +4,6 @@
 #define SC_ALIGN_WEIGHTS_STEER_H
 
 #include "align/weights/layout.h"
-#include "tensor/keys.h"
 
 /* What steering does with one whole. */
 typedef struct {

@@ -1,6 +1,5 @@
 /* Does the mismatch begin in a batch norm that sees other rows together than the reference's does? */
 #include "judge/checks/check.h"
-#include "judge/origin.h"
 
 sc_outcome sc_check_batch_norm(const sc_facts *facts, sc_findings *out) {
     const sc_origin *origin = facts->origin;

@@ -1,5 +1,4 @@
 /* Do the buffers start alike? A rank may rightly hold its own, so this counts only if the forward differs. */
-#include "align/activations/sites.h"
 #include "judge/checks/check.h"
 
 static const double ROUNDOFFS = 4; /* a buffer may be computed in another order */

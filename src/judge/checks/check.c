@@ -1,7 +1,5 @@
 #include "judge/checks/check.h"
 
-#include "judge/origin.h"
-
 static const struct {
     const char *name;
     sc_needs needs;

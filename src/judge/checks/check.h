@@ -3,7 +3,9 @@
 #ifndef SC_JUDGE_CHECKS_CHECK_H
 #define SC_JUDGE_CHECKS_CHECK_H
 
-#include "judge/facts.h"
+#include "judge/origin.h"
+#include "judge/parts.h"
+#include "judge/updates.h"
 #include "verdict/verdict.h"
 
 /* The facts that a check needs. Without them it is not tested. */

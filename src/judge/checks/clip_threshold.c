@@ -1,6 +1,5 @@
 /* Is the mismatch only that a clip which we did not see has another threshold, or is missing? */
 #include "judge/checks/check.h"
-#include "judge/origin.h"
 
 sc_outcome sc_check_clip_threshold(const sc_facts *facts, sc_findings *out) {
     const sc_origin *origin = facts->origin;

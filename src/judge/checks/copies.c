@@ -1,7 +1,5 @@
 /* Do the copies that several ranks hold of a weight, and of its gradient, agree? */
 #include "judge/checks/check.h"
-#include "judge/parts.h"
-#include "judge/updates.h"
 
 /* In a run that was only watched, copies may drift by rounding unless their gradients were the same bits. */
 static bool copies_must_be_equal(const sc_facts *facts, const sc_whole *whole, int step) {

@@ -1,5 +1,4 @@
 /* Do ranks with one batch drop the same elements of a replicated activation, and others of a split one? */
-#include "align/activations/sites.h"
 #include "judge/checks/check.h"
 
 enum { MOST_READ = 1 << 16, FEWEST_DROPPED = 16 }; /* elements; fewer dropped ones could agree by chance */

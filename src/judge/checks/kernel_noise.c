@@ -1,6 +1,5 @@
 /* Some kernels sum in the narrow type itself. Could one that only the test uses have caused the mismatch? */
 #include "judge/checks/check.h"
-#include "judge/origin.h"
 
 sc_outcome sc_check_kernel_noise(const sc_facts *facts, sc_findings *out) {
     const sc_origin *origin = facts->origin;

@@ -1,5 +1,4 @@
 /* Are the modules and the loss function set up alike? */
-#include "align/activations/sites.h"
 #include "judge/checks/check.h"
 
 static void report(sc_findings *out, sc_kind kind, const char *tensor, sc_phase phase, const char *owner,

@@ -1,6 +1,5 @@
 /* Is the mismatch only that one run sums its gradients in a 16-bit type? */
 #include "judge/checks/check.h"
-#include "judge/origin.h"
 
 enum { FEWEST_VALUES = 8, MOST_VALUES = 256 }; /* not zero; fewer could be that round by chance */
 

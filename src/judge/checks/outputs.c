@@ -1,5 +1,4 @@
 /* For a program that only infers: are the model's outputs the reference's? */
-#include "judge/activations.h"
 #include "judge/checks/check.h"
 
 sc_outcome sc_check_outputs(const sc_facts *facts, sc_findings *out) {

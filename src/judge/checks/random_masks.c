@@ -1,5 +1,4 @@
 /* Random masks differ by layout, which may explain a mismatch. Do they at least repeat from run to run? */
-#include "align/activations/sites.h"
 #include "judge/checks/check.h"
 
 static double twin_error(const sc_facts *facts, int rank, const sc_module *module, bool output) {

@@ -1,5 +1,4 @@
 /* Is what backward computes again the same as what the forward gave? */
-#include "align/activations/sites.h"
 #include "judge/checks/check.h"
 
 static double nearest_forward(const sc_step *step, const sc_entry *again) {

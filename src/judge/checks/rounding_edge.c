@@ -1,7 +1,6 @@
 /* A wide program may round coarsely inside a module. A last bit then now and again sends one value the other
  * way, which a twin that met no such value cannot show. Does the mismatch look like that? */
 #include "judge/checks/check.h"
-#include "judge/origin.h"
 
 static const double MOST_ROWS = 0.05, /* as a share: edges are rare */
     LARGEST_ERROR = 0.02;             /* in those rows: a token that is mishandled is far more wrong */

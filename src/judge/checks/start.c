@@ -1,9 +1,8 @@
 /* Do the runs start from the same weights, and was every one of them found? */
-#include "align/weights/start.h"
 #include "align/weights/align.h"
 #include "align/weights/place.h"
+#include "align/weights/sketch.h"
 #include "judge/checks/check.h"
-#include "judge/parts.h"
 
 static const double UNRELATED = 0.5; /* gradients further apart, for their size, are not one weight's */
 enum { MOST_SEARCHES = 8 };          /* with more unmatched weights it is another model */

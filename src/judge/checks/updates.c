@@ -1,7 +1,5 @@
 /* Did the same gradient give the same update? */
-#include "judge/updates.h"
 #include "judge/checks/check.h"
-#include "judge/parts.h"
 
 static void report(const sc_facts *facts, sc_findings *out, int step) {
     const sc_whole *whole = sc_whole_at(facts, facts->at[step].update.first_wrong);

@@ -3,8 +3,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "lab/engine/faults.h"
-#include "lab/engine/flags.h"
+#include "lab/engine/seams.h"
 
 static const sc_engine_config defaults = {
     .layers = 2,

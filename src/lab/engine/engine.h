@@ -79,6 +79,12 @@ sc_status sc_engine_parse(sc_arena *arena, const char *const *words, size_t coun
 sc_status sc_engine_run(sc_arena *arena, const sc_engine_config *config, const sc_sink *log,
                         sc_engine_result *out, sc_error *err);
 
+/* Sets the fields that `words` name, and leaves the others. */
+sc_status sc_engine_read_flags(sc_arena *arena, const char *const *words, size_t count,
+                               sc_engine_config *config, sc_error *err);
+/* The settings as Megatron-LM lists them between `arguments` and `end of arguments`. */
+void sc_engine_list_settings(sc_text *out, const sc_engine_config *config);
+
 /* Appends the list of flags and faults. */
 void sc_engine_help(sc_text *out);
 

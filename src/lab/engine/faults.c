@@ -1,8 +1,8 @@
 /* Each fault is a wrong version of one seam. Nothing else in the engine knows of them. */
-#include "lab/engine/faults.h"
+#include "lab/engine/seams.h"
 
 #include "base/hash.h"
-#include "lab/engine/init.h"
+#include "lab/engine/step.h"
 
 static const sc_seams *const sound = &sc_sound_seams;
 

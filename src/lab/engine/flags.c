@@ -1,11 +1,9 @@
-#include "lab/engine/flags.h"
-
 #include <math.h>
 #include <stdlib.h>
 #include <strings.h>
 
 #include "base/json.h"
-#include "lab/engine/faults.h"
+#include "lab/engine/seams.h"
 
 typedef enum { SWITCH, INTEGER, NUMBER, TEXT, CHOICE, CHOICES } flag_type;
 

@@ -1,4 +1,4 @@
-#include "lab/engine/init.h"
+#include "lab/engine/step.h"
 
 #include "base/hash.h"
 #include "lab/engine/seams.h"

@@ -1,10 +1,7 @@
-#include "lab/engine/log.h"
-
 #include <math.h>
 #include <stdio.h>
 #include <time.h>
 
-#include "lab/engine/flags.h"
 #include "lab/engine/step.h"
 
 static void add_notes(sc_text *out, const sc_engine_config *config) {

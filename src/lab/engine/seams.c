@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/hash.h"
-#include "lab/engine/init.h"
+#include "lab/engine/step.h"
 
 static void draw_weight(const sc_rank *rank, const sc_weight *weight) {
     sc_draw_shard(rank, weight, rank->tp.index);

@@ -51,4 +51,11 @@ void sc_sum_shards(const sc_rank *rank, sc_mat partial, bool own_rows);
 /* The norm of the gradient shards of `group`, with this rank's whole weights if `with_whole`. */
 double sc_grad_norm_over(const sc_rank *rank, const sc_member *group, bool with_whole);
 
+/* faults.c: the bugs that `--fault` plants */
+/* Fails if the fault is unknown, or could change nothing in this job. */
+sc_status sc_fault_check(sc_arena *arena, const sc_engine_config *config, sc_error *err);
+/* The sound seams, but for the one that the job's fault replaces. */
+const sc_seams *sc_fault_seams(sc_arena *arena, const sc_engine_config *config);
+void sc_fault_help(sc_text *out);
+
 #endif

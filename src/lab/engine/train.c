@@ -4,9 +4,7 @@
 #include <sys/mman.h>
 
 #include "base/threads.h"
-#include "lab/engine/faults.h"
-#include "lab/engine/init.h"
-#include "lab/engine/log.h"
+#include "lab/engine/seams.h"
 #include "lab/engine/step.h"
 #include "lab/engine/watch.h"
 

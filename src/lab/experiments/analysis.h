@@ -2,7 +2,6 @@
 #ifndef SC_LAB_EXPERIMENTS_ANALYSIS_H
 #define SC_LAB_EXPERIMENTS_ANALYSIS_H
 
-#include "base/text.h"
 #include "lab/experiments/experiments.h"
 
 typedef enum {

@@ -2,7 +2,6 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "lab/experiments/experiments.h"
 
 enum { LONGEST_NAME = 64 };

@@ -2,7 +2,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/text.h"
 #include "lab/experiments/experiments.h"
 
 enum { LINE_WIDTH = 100 };

@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "logs/formats/value.h"
-#include "verdict/kinds.h"
+#include "verdict/finding.h"
 
 typedef enum {
     SC_ACTS_UNKNOWN,

@@ -13,7 +13,6 @@
 
 #include "logs/judge/verdict.h"
 #include "report/log_listing.h"
-#include "report/plot.h"
 #include "report/report.h"
 
 /* Each is written for several steps, with `#` as the step and `$` as a loss, between its head and its tail.
