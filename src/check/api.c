@@ -37,9 +37,8 @@ sc_status sc_check(const char *ref, const char *test, const sc_check_options *op
     request self = {.ref = ref, .test = test, .options = SC_CHECK_DEFAULTS};
     if (out) *out = NULL;
     if (options && (options->size < sizeof options->size || options->size > sizeof *options))
-        return sc_fail(err, SC_ERR_USAGE,
-                       &(sc_diag){.hint = "start from SC_CHECK_DEFAULTS, with this library's own header"},
-                       "the options' size is wrong");
+        return sc_refuse(err, "start from SC_CHECK_DEFAULTS, with this library's own header",
+                         "the options' size is wrong");
     if (options) memcpy(&self.options, options, options->size);
     if (!self.options.output) self.options.output = ((sc_check_options)SC_CHECK_DEFAULTS).output;
     return serve(check, &self, out, err);

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
-
 enum { OLD_MINOR = 14, NEW_MINOR = 19, OLDEST_MINOR = 9, NEWEST_MINOR = 20, LONGEST_CAUSE = 300 };
 
 static const char TESTED_VERSIONS[] =
@@ -30,9 +28,9 @@ sc_status sc_megatron_open(sc_arena *arena, const char *folder, sc_megatron *out
     out->pretrain_gpt = sc_path_join(arena, out->folder, "pretrain_gpt.py");
     const char *info = sc_path_join(arena, folder, "megatron/core/package_info.py");
     if (!sc_path_exists(out->pretrain_gpt) || !sc_path_exists(info))
-        return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = folder, .hint = TESTED_VERSIONS}),
-                       "this is no Megatron-LM checkout: it has no `%s`",
-                       sc_path_exists(info) ? "pretrain_gpt.py" : "megatron/core/package_info.py");
+        return sc_fail_at(err, SC_ERR_USAGE, folder, TESTED_VERSIONS,
+                          "this is no Megatron-LM checkout: it has no `%s`",
+                          sc_path_exists(info) ? "pretrain_gpt.py" : "megatron/core/package_info.py");
     sc_bytes text;
     SC_TRY(sc_file_map(arena, info, &text, err));
     const char *source = sc_strndup(arena, text.data, text.size);

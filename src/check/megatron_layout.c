@@ -4,8 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/text.h"
-
 enum { MOST_RANKS = 64 };
 
 static const char TP[] = "--tensor-model-parallel-size", PP[] = "--pipeline-model-parallel-size",
@@ -56,14 +54,13 @@ static sc_status read_size(const sc_strings *words, const char *flag, int64_t fa
     const char *text = sc_flag_text(words, flag);
     *out = fallback;
     if (!text || (sc_parse_integer(text, out) && *out >= 1 && *out <= INT32_MAX)) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give it a whole number, 1 or more"},
-                   "`%s` cannot be `%s`", flag, text);
+    return sc_refuse(err, "give it a whole number, 1 or more", "`%s` cannot be `%s`", flag, text);
 }
 
 static sc_status check_size(const char *flag, int64_t size, sc_error *err) {
     if (size >= 1 && size <= MOST_RANKS) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "2 shows most faults"},
-                   "`%s` must be from 1 to %d, not %" PRId64, flag, MOST_RANKS, size);
+    return sc_refuse(err, "2 shows most faults", "`%s` must be from 1 to %d, not %" PRId64, flag, MOST_RANKS,
+                     size);
 }
 
 static sc_status check_multiple(const sc_strings *words, const char *flag, int64_t part, const char *why,
@@ -71,8 +68,8 @@ static sc_status check_multiple(const sc_strings *words, const char *flag, int64
     int64_t whole = 0;
     SC_TRY(read_size(words, flag, part, &whole, err));
     if (whole % part == 0) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "change that flag, or the layout"},
-                   "`%s %" PRId64 "` is no multiple of %" PRId64 ", %s", flag, whole, part, why);
+    return sc_refuse(err, "change that flag, or the layout",
+                     "`%s %" PRId64 "` is no multiple of %" PRId64 ", %s", flag, whole, part, why);
 }
 
 static sc_status complete(sc_megatron_layout *layout, const sc_strings *words, int64_t *ranks,
@@ -90,34 +87,30 @@ static sc_status complete(sc_megatron_layout *layout, const sc_strings *words, i
             layout->dp++;
     SC_TRY(check_size("--dp", layout->dp, err));
     if (layout->sp && layout->tp == 1)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--tp 2`"},
-                       "`--sp` splits the sequence between tensor-parallel ranks, and there is only one");
+        return sc_refuse(err, "add `--tp 2`",
+                         "`--sp` splits the sequence between tensor-parallel ranks, and there is only one");
     layout->sp |= sc_flag_text(words, SP) != NULL;
     *ranks = layout->tp * layout->pp * layout->dp * cp;
     if (*ranks == 1)
-        return sc_fail(err, SC_ERR_USAGE,
-                       &(sc_diag){.hint = "add `--tp 2`, `--pp 2` or `--dp 2` before `--`"},
-                       "the test would be the reference: no parallel layout is given");
+        return sc_refuse(err, "add `--tp 2`, `--pp 2` or `--dp 2` before `--`",
+                         "the test would be the reference: no parallel layout is given");
     if (*ranks > MOST_RANKS)
-        return sc_fail(err, SC_ERR_USAGE,
-                       &(sc_diag){.hint = "check a smaller one, or use `shardcheck record` on a cluster"},
-                       "this layout has %" PRId64 " ranks, and one machine runs at most %d", *ranks,
-                       MOST_RANKS);
+        return sc_refuse(err, "check a smaller one, or use `shardcheck record` on a cluster",
+                         "this layout has %" PRId64 " ranks, and one machine runs at most %d", *ranks,
+                         MOST_RANKS);
     return check_multiple(words, "--num-attention-heads", layout->tp, "the tensor-parallel size", err);
 }
 
 /* The flags are the user's, so an unknown version is no reason to refuse. */
 static sc_status check_program(sc_arena *arena, const char *program, const char **warning, sc_error *err) {
     if (!sc_ends_with(program, ".py"))
-        return sc_fail(
-            err, SC_ERR_USAGE,
-            &(sc_diag){.hint = "write `-- pretrain_gpt.py FLAGS...`; PYTHON names the interpreter. For "
-                               "any other command, use `--ref` and `--test`"},
-            "`%s` is no Python program", program);
+        return sc_refuse(err,
+                         "write `-- pretrain_gpt.py FLAGS...`; PYTHON names the interpreter. For "
+                         "any other command, use `--ref` and `--test`",
+                         "`%s` is no Python program", program);
     if (!sc_path_exists(program))
-        return sc_fail(err, SC_ERR_USAGE,
-                       (&(sc_diag){.file = program, .hint = "give its path in your Megatron-LM checkout"}),
-                       "there is no such program");
+        return sc_fail_at(err, SC_ERR_USAGE, program, "give its path in your Megatron-LM checkout",
+                          "there is no such program");
     const char *folder = sc_path_parent(arena, sc_path_absolute(arena, program));
     if (!sc_path_exists(sc_path_join(arena, folder, "megatron/core/package_info.py"))) return SC_OK;
     sc_megatron megatron;

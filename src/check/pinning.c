@@ -49,12 +49,11 @@ static const uint8_t *covered_by(sc_arena *scratch, const pinner *p, const sc_la
 static void put_padding(pinner *p, const sc_piece *piece) {
     const sc_shape *shape = &sc_piece_start(piece)->shape;
     if (shape->axes != 2 || !sc_shape_count(shape) || !piece->used || (p->test && !piece->map.count)) return;
-    sc_arena scratch = {0};
-    const uint8_t *covered = p->test ? covered_by(&scratch, p, p->test, piece) : NULL;
+    SC_SCRATCH(scratch);
+    const uint8_t *covered = p->test ? covered_by(scratch, p, p->test, piece) : NULL;
     int axis = is_padding(piece, (shape->size[0] - 1) * shape->size[1], covered) ? 0 : 1;
     int64_t real = shape->size[axis], step = axis ? 1 : shape->size[1];
     while (real > 0 && is_padding(piece, (real - 1) * step, covered)) real--;
-    sc_arena_free(&scratch);
     if (real == shape->size[axis]) return;
     p->result.pinned |= SC_PIN_PADDING;
     sc_json_open(&p->out, "padding", '{');
@@ -144,14 +143,12 @@ static void put_run_settings(pinner *p) {
 }
 
 static bool starts_elsewhere(const pinner *p) {
-    bool differs = false;
     SC_EACH (const sc_whole, whole, &p->source->wholes) {
-        sc_arena scratch = {0};
-        sc_parts parts = sc_start_parts(&scratch, p->target, whole->index);
-        differs = differs || sc_start_error(&scratch, p->source, p->target, whole, &parts) != 0;
-        sc_arena_free(&scratch);
+        SC_SCRATCH(scratch);
+        sc_parts parts = sc_start_parts(scratch, p->target, whole->index);
+        if (sc_start_error(scratch, p->source, p->target, whole, &parts) != 0) return true;
     }
-    return differs;
+    return false;
 }
 
 static sc_pinning write_pins(pinner *p) {
@@ -204,10 +201,9 @@ sc_pinning sc_pin_test(sc_arena *arena, const sc_trace *source, const sc_trace *
         layout = sc_align(arena, reference, target, fusions | SC_IGNORE_VALUES);
     pinner p = {arena, reference, &layout, NULL, wanted, {.arena = arena}};
     SC_EACH (const sc_whole, whole, &reference->wholes) {
-        sc_arena scratch = {0};
+        SC_SCRATCH(scratch);
         p.result.source_padding |=
-            whole->used && whole->first->map.count && covered_by(&scratch, &p, &layout, whole->first);
-        sc_arena_free(&scratch);
+            whole->used && whole->first->map.count && covered_by(scratch, &p, &layout, whole->first);
     }
     return write_pins(&p);
 }

@@ -33,29 +33,25 @@ static const char *key_at(const sc_strings *keys, size_t index) {
 static sc_status check_call(const sc_call *call, const options *given, sc_error *err) {
     size_t logs = call->operands.count;
     if (logs < 1 || logs > 2)
-        return sc_fail(err, SC_ERR_USAGE,
-                       &(sc_diag){.hint = "give `REF TEST` for a verdict, or one log to see its steps; "
-                                          "`--baseline` comes after them"},
-                       "`logs` takes one or two logs, not %zu", logs);
+        return sc_refuse(err,
+                         "give `REF TEST` for a verdict, or one log to see its steps; "
+                         "`--baseline` comes after them",
+                         "`logs` takes one or two logs, not %zu", logs);
     if (given->loss_keys.count > 2 || given->step_keys.count > 2)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give one for both logs, or one for each"},
-                       "there are more than two keys");
+        return sc_refuse(err, "give one for both logs, or one for each", "there are more than two keys");
     if (logs == 1 && given->baselines.count)
-        return sc_fail(
-            err, SC_ERR_USAGE,
-            &(sc_diag){.hint = "give both logs: `shardcheck logs REF TEST`; a file with two runs is both"},
-            "one log takes no baseline");
+        return sc_refuse(err, "give both logs: `shardcheck logs REF TEST`; a file with two runs is both",
+                         "one log takes no baseline");
     const sc_log_precision *precision = NULL;
     SC_TRY(sc_precision_option(given->precision, &precision, err));
     if (sc_equal(given->csv_file, "-") && call->json)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "name a file: `--csv series.csv`"},
-                       "`--csv -` and `--json` both want standard output");
+        return sc_refuse(err, "name a file: `--csv series.csv`",
+                         "`--csv -` and `--json` both want standard output");
     for (size_t i = 0; given->csv_file && i < logs + given->baselines.count; i++)
         if (sc_is_same_file(given->csv_file,
                             i < logs ? call->operands.items[i] : given->baselines.items[i - logs]))
-            return sc_fail(err, SC_ERR_USAGE,
-                           (&(sc_diag){.file = given->csv_file, .hint = "give `--csv` another name"}),
-                           "`--csv` would overwrite one of the logs");
+            return sc_fail_at(err, SC_ERR_USAGE, given->csv_file, "give `--csv` another name",
+                              "`--csv` would overwrite one of the logs");
     return SC_OK;
 }
 
@@ -117,8 +113,8 @@ static sc_status show_log(sc_call *call, const options *given, sc_error *err) {
     SC_TRY(judge_runs(call, given, log, &verdict, err));
     sc_verdicts verdicts = {&verdict, 1};
     if (!verdict && (call->html_file || call->junit_file || call->markdown))
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "give both logs: `shardcheck logs REF TEST`"},
-                       "one log gives no verdict, so it takes no report");
+        return sc_refuse(err, "give both logs: `shardcheck logs REF TEST`",
+                         "one log gives no verdict, so it takes no report");
     SC_TRY(write_report(call->html_file, sc_report_html, verdicts, call->arena, err));
     SC_TRY(write_report(call->junit_file, sc_report_junit, verdicts, call->arena, err));
     sc_text csv = {.arena = call->arena}, text = {.arena = call->arena};

@@ -8,11 +8,11 @@ static const double CLEAN_BAND = 0.02; /* of the mean band's squared error */
 /* Such as ", in rows 512 to 1023", if nearly all of the error lies in at most half of the bands. */
 static const char *wrong_lines(const sc_origin *o, const sc_whole *whole) {
     const sc_shape *shape = &whole->start.tensor.shape;
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_values ref, test;
     int first = -1, last = -1;
-    if (o->step == SC_BANDED_STEP && sc_gradient_bands(&scratch, &o->facts->reference->layout, whole, &ref) &&
-        sc_gradient_bands(&scratch, &o->facts->layout, whole, &test)) {
+    if (o->step == SC_BANDED_STEP && sc_gradient_bands(scratch, &o->facts->reference->layout, whole, &ref) &&
+        sc_gradient_bands(scratch, &o->facts->layout, whole, &test)) {
         double mean = sc_values_measure(&ref, &test).diff2 / sc_band_count(shape);
         for (int band = 0; band < sc_band_count(shape); band++) {
             sc_block row = sc_block_run(0, (int64_t)band * SC_BAND_BUCKETS, (int64_t)band * SC_BAND_BUCKETS,
@@ -22,7 +22,6 @@ static const char *wrong_lines(const sc_origin *o, const sc_whole *whole) {
             last = band;
         }
     }
-    sc_arena_free(&scratch);
     if (first < 0 || 2 * (last + 1 - first) > sc_band_count(shape)) return "";
     const char *line = sc_band_axis(shape) ? "column" : "row";
     long long from = sc_band_first(shape, first), to = sc_band_first(shape, last + 1) - 1;

@@ -3,10 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "base/hash.h"
-#include "base/text.h"
 #include "judge/resolution.h"
-#include "tensor/diff.h"
 #include "trace/safetensors_read.h"
 
 /* A tensor's limit, in roundoffs of its type. The narrow types are summed in fp32 and rounded a few times;

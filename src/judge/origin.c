@@ -41,10 +41,10 @@ static double multiple_of_reference(const sc_origin *o, const sc_parts *parts, i
 
 double sc_copies_add_up(const sc_origin *o, int whole) {
     if (!(o->at->gradients[whole].copies_gap > o->at->gradients[whole].noise)) return 0;
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     const sc_shape *shape = &sc_whole_at(o->facts, whole)->start.tensor.shape;
-    sc_parts parts = sc_whole_parts(&scratch, &o->facts->layout, whole, SC_AT_GRAD, o->step);
-    sc_tensor sum = sc_tensor_new(&scratch, SC_F64, shape);
+    sc_parts parts = sc_whole_parts(scratch, &o->facts->layout, whole, SC_AT_GRAD, o->step);
+    sc_tensor sum = sc_tensor_new(scratch, SC_F64, shape);
     SC_EACH (const sc_part, part, &parts)
         SC_EACH (const sc_block, b, &part->map)
             for (int64_t i = 0; b->whole == whole && i < b->rows * b->columns; i++)
@@ -56,11 +56,8 @@ double sc_copies_add_up(const sc_origin *o, int whole) {
     sc_block all = sc_block_run(whole, 0, 0, sc_shape_count(shape));
     sc_part summed = {parts.items[0].piece, parts.items[0].entry, {sum, 1, false}, {&all, 1, 1}};
     sc_values ref;
-    double factor = sc_whole_values(&scratch, o->facts->reference, whole, SC_AT_GRAD, o->step, &ref)
-                        ? multiple_of_reference(o, &(sc_parts){&summed, 1, 1}, whole, &ref)
-                        : 0;
-    sc_arena_free(&scratch);
-    return factor;
+    if (!sc_whole_values(scratch, o->facts->reference, whole, SC_AT_GRAD, o->step, &ref)) return 0;
+    return multiple_of_reference(o, &(sc_parts){&summed, 1, 1}, whole, &ref);
 }
 
 /* Gradients that are never cleared would have shown at step 2 already. */
@@ -77,14 +74,13 @@ static void found(sc_origin *o, sc_source source, sc_phase phase) {
 
 static void found_in_gradient(sc_origin *o) {
     const sc_gradient *gradient = &o->at->gradients[o->whole];
-    sc_arena scratch = {0};
-    sc_parts parts = sc_whole_parts(&scratch, &o->facts->layout, o->whole, SC_AT_GRAD, o->step);
+    SC_SCRATCH(scratch);
+    sc_parts parts = sc_whole_parts(scratch, &o->facts->layout, o->whole, SC_AT_GRAD, o->step);
     sc_values ref;
     bool one_value = parts.count && !gradient->diff.non_finite_mismatch &&
                      !(gradient->copies_gap > gradient->copies_limit) &&
-                     sc_whole_values(&scratch, o->facts->reference, o->whole, SC_AT_GRAD, o->step, &ref);
+                     sc_whole_values(scratch, o->facts->reference, o->whole, SC_AT_GRAD, o->step, &ref);
     if (one_value) o->multiple = multiple_of_reference(o, &parts, o->whole, &ref);
-    sc_arena_free(&scratch);
     found(o, SC_FROM_GRADIENT,
           one_value && o->multiple == 0 && begins_with_the_clip(o) ? SC_PHASE_NORM : SC_PHASE_GRAD);
 }

@@ -24,11 +24,11 @@ static bool is_sum_of_shards(const sc_part *part, const sc_whole *whole) {
 /* Shards that are clipped by different factors add up to a sketch that is no multiple of the right one, so
  * the other gradients must show how far the ranks' factors are apart. */
 static void measure_lengths(const sc_facts *facts, int step, const sc_whole *whole, lengths *l) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     const sc_gradient *gradient = &facts->at[step].gradients[whole->index];
-    sc_parts parts = sc_whole_parts(&scratch, &facts->layout, whole->index, SC_AT_GRAD, step);
+    sc_parts parts = sc_whole_parts(scratch, &facts->layout, whole->index, SC_AT_GRAD, step);
     sc_values ref;
-    if (!sc_whole_values(&scratch, facts->reference, whole->index, SC_AT_GRAD, step, &ref)) parts.count = 0;
+    if (!sc_whole_values(scratch, facts->reference, whole->index, SC_AT_GRAD, step, &ref)) parts.count = 0;
     SC_EACH (sc_part, part, &parts) {
         int rank = part->piece->record->rank;
         sc_diff diff = sc_map_measure(&part->map, whole->index, &ref, &part->values);
@@ -59,7 +59,6 @@ static void measure_lengths(const sc_facts *facts, int step, const sc_whole *who
             factor > 0 &&
             sqrt(sc_map_measure(&part->map, whole->index, &ref, &part->values).diff2) <= gradient->limit;
     }
-    sc_arena_free(&scratch);
 }
 
 static bool near(double a, double b, double tolerance) { return fabs(a / b - 1) <= tolerance; }

@@ -7,25 +7,23 @@
 double sc_distance(const sc_diff *diff) { return diff->non_finite_mismatch ? INFINITY : sqrt(diff->diff2); }
 
 sc_diff sc_parts_measure(const sc_parts *parts, int whole, const sc_values *ref, double factor) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_table by_region = {0}, seen = {0};
     SC_VEC(sc_diff *) worst = {0};
     SC_EACH (const sc_part, part, parts) {
         uint64_t region = sc_map_region(&part->map, whole),
                  same =
                      sc_hash_pair(sc_hash_pair(region, part->entry->hash), (uint64_t)part->map.items[0].at);
-        if (part->values.mapped && sc_table_get(&seen, same)) continue; /* a copy, bit for bit */
-        sc_table_put(&scratch, &seen, same, &seen);
+        if (!sc_table_add(scratch, &seen, same) && part->values.mapped) continue; /* a copy, bit for bit */
         sc_values values = part->values;
         values.scale /= factor;
         sc_diff diff = sc_map_measure(&part->map, whole, ref, &values),
-                *kept = SC_TABLE_ITEM(&scratch, &by_region, region, sc_diff);
-        if (!kept->count) SC_PUSH(&scratch, &worst, kept);
+                *kept = SC_TABLE_ITEM(scratch, &by_region, region, sc_diff);
+        if (!kept->count) SC_PUSH(scratch, &worst, kept);
         if (!kept->count || sc_distance(&diff) > sc_distance(kept)) *kept = diff;
     }
     sc_diff total = {0};
     SC_EACH (sc_diff *, diff, &worst) sc_diff_add(&total, *diff);
-    sc_arena_free(&scratch);
     return total;
 }
 
@@ -35,8 +33,7 @@ double sc_copies_gap(sc_arena *scratch, const sc_parts *parts, const sc_whole *w
     int64_t held = 0;
     SC_EACH (const sc_part, part, parts) {
         uint64_t key = sc_hash_pair(sc_map_region(&part->map, whole->index), part->entry->hash);
-        if (part->values.mapped && sc_table_get(&by_region, key)) continue;
-        sc_table_put(scratch, &by_region, key, &by_region);
+        if (!sc_table_add(scratch, &by_region, key) && part->values.mapped) continue;
         SC_PUSH(scratch, &distinct, *part);
         held += sc_map_count(&part->map, whole->index);
     }

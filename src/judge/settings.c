@@ -152,8 +152,8 @@ sc_module_differences sc_differing_modules(sc_arena *arena, const sc_reference *
             }
     }
     for (int rank = 0; rank < test->trace->world; rank++) {
-        sc_arena scratch = {0};
-        const sc_identity *identities = sc_identities(&scratch, test, rank);
+        SC_SCRATCH(scratch);
+        const sc_identity *identities = sc_identities(scratch, test, rank);
         SC_EACH (const sc_module, module, &test->trace->ranks[rank].modules) {
             const sc_module *match = NULL;
             SC_EACH (const uint64_t, key, &identities[module->id].keys)
@@ -161,7 +161,6 @@ sc_module_differences sc_differing_modules(sc_arena *arena, const sc_reference *
             if (match)
                 compare_modules(arena, match, module, rank, test->trace->world * ref->world, &differences);
         }
-        sc_arena_free(&scratch);
     }
     return differences;
 }

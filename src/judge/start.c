@@ -23,12 +23,11 @@ static bool sketches_fit(sc_arena *scratch, const sc_facts *facts, const sc_whol
 }
 
 static sc_start start_of(const sc_facts *facts, const sc_whole *whole) {
-    sc_arena scratch = {0};
-    sc_parts parts = sc_start_parts(&scratch, &facts->layout, whole->index);
-    sc_start start = {.covered = sc_parts_cover(&scratch, &parts, whole, NULL)};
-    start.error = sc_start_error(&scratch, facts->reference, &facts->layout, whole, &parts);
-    start.sketches_fit = !facts->sketched || sketches_fit(&scratch, facts, whole);
-    sc_arena_free(&scratch);
+    SC_SCRATCH(scratch);
+    sc_parts parts = sc_start_parts(scratch, &facts->layout, whole->index);
+    sc_start start = {.covered = sc_parts_cover(scratch, &parts, whole, NULL)};
+    start.error = sc_start_error(scratch, facts->reference, &facts->layout, whole, &parts);
+    start.sketches_fit = !facts->sketched || sketches_fit(scratch, facts, whole);
     return start;
 }
 
@@ -77,10 +76,9 @@ static void gather_steering(sc_facts *facts) {
     const sc_treatment *treatments = sc_treatments_of(facts->arena, facts->reference);
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         if (!whole->used) continue;
-        sc_arena scratch = {0};
-        compare_keys(&scratch, facts, whole, treatments);
-        if (facts->starts[whole->index].sketches_fit) compare_stirred(&scratch, facts, whole);
-        sc_arena_free(&scratch);
+        SC_SCRATCH(scratch);
+        compare_keys(scratch, facts, whole, treatments);
+        if (facts->starts[whole->index].sketches_fit) compare_stirred(scratch, facts, whole);
     }
 }
 

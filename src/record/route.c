@@ -171,17 +171,16 @@ int64_t sc_replay_routes(sc_routes *routes, const sc_trace *reference, int step,
     double reach = fmin(SC_TOKEN_REACH * sc_dtypes[compute].roundoff, SC_MOST_TOKEN_REACH);
     token own = {scores, row_count(features) == row_count(scores) ? features : scores, choices, 0};
     const token_index *all = index_for(routes, reference, step, &own);
-    sc_arena scratch = {0};
-    const token **theirs = SC_NEW(&scratch, const token *, row_count(scores));
+    SC_SCRATCH(scratch);
+    const token **theirs = SC_NEW(scratch, const token *, row_count(scores));
     for (token t = own; t.row < row_count(scores); t.row++)
         theirs[t.row] = find_token(routes, all, &t, reach);
-    for (bool offset = has_offset(&scratch, &own, theirs, reach); !offset && own.row < row_count(scores);
+    for (bool offset = has_offset(scratch, &own, theirs, reach); !offset && own.row < row_count(scores);
          own.row++) {
         if (!theirs[own.row] || !differs_by_a_tie(&own, theirs[own.row], reach)) continue;
         for (int64_t k = 0; k < width; k++)
             ((int64_t *)choices->data)[own.row * width + k] = choice_of(theirs[own.row], k);
         changed++;
     }
-    sc_arena_free(&scratch);
     return changed;
 }

@@ -102,8 +102,8 @@ sc_status sc_sketcher_write(sc_sketcher *sketcher, const sc_sketch_order *order,
                    : rows    ? rows * sizeof(sc_cuda_sketch)
                              : (sc_tensor_bytes(tensor) + 15) / 16 * 16;
     if (bytes > SC_CUDA_RESULT_BYTES)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `--trace full`"},
-                       "`%s` holds too many of the reference's weights to be sketched", order->label);
+        return sc_refuse(err, "use `--trace full`",
+                         "`%s` holds too many of the reference's weights to be sketched", order->label);
     if (sketcher->result_bytes + bytes > SC_CUDA_RESULT_BYTES) SC_TRY(sc_sketcher_flush(sketcher, err));
     sc_ids wholes = sc_map_wholes(arena, &order->keys);
     waiting item = {

@@ -65,18 +65,17 @@ static sc_status write_start(sc_recorder *recorder, int id, sc_error *err) {
     sc_parameter parameter = recorder->record.parameters.items[id];
     if (!steered->held.data) return SC_OK;
     parameter.start.tensor.data = (void *)steered->held.data;
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     sc_tensor outline;
     bool outlined =
-        may_outline(recorder) && steered->keys.count && sc_outline_make(&scratch, &parameter, &outline);
+        may_outline(recorder) && steered->keys.count && sc_outline_make(scratch, &parameter, &outline);
     sc_text *line = sc_writer_begin(recorder->writer, "start", NULL);
     sc_json_put_integer(line, "parameter", id);
     if (outlined) sc_json_put_bool(line, "outline", true);
-    sc_status status = sc_writer_put_tensor(
-        recorder->writer, sc_format(&scratch, "%s:%s", outlined ? "outline" : "start", parameter.name),
-        outlined ? &outline : &parameter.start.tensor, err);
-    sc_arena_free(&scratch);
-    return status == SC_OK ? sc_writer_end(recorder->writer, err) : status;
+    SC_TRY(sc_writer_put_tensor(recorder->writer,
+                                sc_format(scratch, "%s:%s", outlined ? "outline" : "start", parameter.name),
+                                outlined ? &outline : &parameter.start.tensor, err));
+    return sc_writer_end(recorder->writer, err);
 }
 
 sc_status sc_sketching_close(sc_recorder *recorder, sc_error *err) {

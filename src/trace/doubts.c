@@ -1,7 +1,5 @@
 #include "trace/doubts.h"
 
-#include "base/text.h"
-
 enum { MOST_DOUBTS = 20 };
 
 /* A cause acts from the run's start unless `when_seen`: most are noticed only after they have acted. None is

@@ -30,11 +30,10 @@ static sc_status open_rank(sc_replica_reader *reader, const char *folder, int nu
     sc_json *line = NULL;
     rank->path = sc_replica_log_path(arena, folder, number);
     if (!sc_path_exists(rank->path))
-        return sc_fail(err, SC_ERR_FORMAT,
-                       (&(sc_diag){.file = folder,
-                                   .hint = "every rank must call a `torch.optim` optimizer; if the job ran "
-                                           "on several machines, copy all their files into this folder"}),
-                       "the hashes of rank %d are missing", number);
+        return sc_fail_at(err, SC_ERR_FORMAT, folder,
+                          "every rank must call a `torch.optim` optimizer; if the job ran "
+                          "on several machines, copy all their files into this folder",
+                          "the hashes of rank %d are missing", number);
     SC_TRY(sc_file_map(arena, rank->path, &rank->unread, err));
     SC_TRY(next_line(arena, rank, &line, err));
     int64_t world = sc_json_integer(sc_json_get(line, "world"), 0);
@@ -112,10 +111,8 @@ sc_status sc_replicas_next(sc_replica_reader *reader, bool *found, sc_error *err
     int64_t before = reader->after;
     *found = true;
     for (int rank = 0; rank < reader->world && *found; rank++) {
-        sc_arena scratch = {0};
-        sc_status status = read_rank(reader, &scratch, rank, found, err);
-        sc_arena_free(&scratch);
-        SC_TRY(status);
+        SC_SCRATCH(scratch);
+        SC_TRY(read_rank(reader, scratch, rank, found, err));
     }
     if (!*found) reader->after = before;
     reader->readings += *found;

@@ -7,8 +7,7 @@
 
 static const char *const REMEDY = "write or copy the file again; it must be in the safetensors format";
 
-#define REFUSE(path, ...)                                                                                    \
-    sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = (path), .hint = REMEDY}), __VA_ARGS__)
+#define REFUSE(path, ...) sc_fail_at(err, SC_ERR_FORMAT, (path), REMEDY, __VA_ARGS__)
 
 /* False unless every size is whole and their product, zeros left out, stays far from overflow. */
 static bool read_shape(const sc_json *sizes, sc_shape *out) {
@@ -74,10 +73,8 @@ sc_status sc_safetensors_parse(sc_arena *arena, sc_bytes file, const char *path,
     uint64_t header_size = 0;
     const size_t prefix = sizeof header_size;
     if (file.size >= 4 && memcmp(file.data, "PK\3\4", 4) == 0)
-        return sc_fail(
-            err, SC_ERR_FORMAT,
-            (&(sc_diag){.file = path, .hint = "save the tensors with `safetensors.torch.save_file`"}),
-            "this is a zip file, as `torch.save` writes, and not a safetensors file");
+        return sc_fail_at(err, SC_ERR_FORMAT, path, "save the tensors with `safetensors.torch.save_file`",
+                          "this is a zip file, as `torch.save` writes, and not a safetensors file");
     if (file.size <= prefix || file.data[prefix] != '{')
         return REFUSE(path, "this is not a safetensors file");
     memcpy(&header_size, file.data, prefix);
