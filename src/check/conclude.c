@@ -61,8 +61,8 @@ sc_results sc_results_of(const sc_rounds *rounds) {
         else
             r.unpinned = round;
     }
-    if (!r.first_pinned || !isfinite(first_gap(r.unpinned->verdict) + first_gap(r.best_pinned->verdict)))
-        return r;
+    if (!r.first_pinned || !r.unpinned->verdict) return r;
+    if (!isfinite(first_gap(r.unpinned->verdict) + first_gap(r.best_pinned->verdict))) return r;
     const sc_pinning *pins = &r.first_pinned->request.pins;
     r.causes = (pins->pinned & ~(pins->loss_settings ? 0U : SC_PIN_SETTINGS)) |
                (pins->source_padding ? SC_PIN_PADDING : 0) |

@@ -140,7 +140,8 @@ static bool ask_share(const history *h, sc_request *out) {
     unsigned left = h->results.causes;
     SC_EACH (const sc_round, round, h->rounds)
         if (round->request.purpose == SC_ROUND_SHARE) left &= left - 1;
-    if (!(left &= left - 1)) return false;
+    left &= left - 1;
+    if (!left) return false;
     unsigned wanted = h->results.causes & ~left;
     *out = pinned(h, SC_ROUND_SHARE, sc_format(h->arena, "-share%u", wanted), wanted, 0);
     out->role = "one step, for a cause's share";

@@ -77,14 +77,14 @@ static const char *summary_of(sc_arena *arena, const sc_finding *finding) {
 }
 
 void sc_summarise(sc_verdict *verdict, const sc_facts *facts) {
-    if (!verdict->findings.count) {
+    condense(verdict);
+    if (!verdict->findings.items) {
         verdict->summary =
             verdict->answer != SC_ROUNDING ? "the evidence is not enough: no step could be compared"
             : facts->steps ? "the runs are the same job, and differ by no more than rounding explains"
                            : "the runs give the same outputs, to within rounding";
         return;
     }
-    condense(verdict);
     advise(&verdict->findings, facts);
     SC_EACH (sc_finding, finding, &verdict->findings) finding->step += facts->ref->lead_in;
     const sc_finding *first = verdict->findings.items;

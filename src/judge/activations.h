@@ -25,6 +25,6 @@ sc_activations *sc_compare_activations(const sc_facts *facts, int step);
 sc_activations *sc_compare_sketched_outputs(const sc_facts *facts, int step);
 bool sc_site_is_sketched(const sc_site *site);
 /* The last output of a module that was called from outside; -1 if the test has none to compare. */
-int sc_final_output(const sc_activations *activations);
+int sc_final_output(const sc_activations *all);
 
 #endif

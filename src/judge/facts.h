@@ -119,7 +119,7 @@ typedef struct sc_facts {
 } sc_facts;
 
 /* Fails where the traces do not belong together. Call it under sc_guard(). */
-sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *out, sc_error *err);
+sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts, sc_error *err);
 
 static inline const sc_whole *sc_whole_at(const sc_facts *facts, int index) {
     return &facts->reference->wholes.items[index];

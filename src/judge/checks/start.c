@@ -62,7 +62,7 @@ static void report_padding(const holding *h, int64_t extra, bool matters) {
         h->out, matters ? SC_JOBS_DIFFER : SC_JOBS_MAY_DIFFER, SC_KIND_VOCAB_PADDING, h->whole->name, 1,
         SC_PHASE_INIT,
         "it has %lld rows in the test and %lld in the reference, and the extra ones enter the softmax",
-        (long long)(lines + extra / line), (long long)lines);
+        (long long)lines + extra / line, (long long)lines);
     sc_add_holders(h->facts, h->out, finding, h->whole->index);
 }
 
