@@ -96,6 +96,12 @@ static int outcome_of(const sc_verdict *verdict, const char *check) {
     return -1;
 }
 
+static bool has_note(const sc_verdict *verdict, const char *words) {
+    SC_EACH (const char *, note, &verdict->notes)
+        if (strstr(*note, words)) return true;
+    return false;
+}
+
 #define TEST(name) static void name(void **state __attribute__((unused)))
 #define assert_check(verdict, check, outcome, whole_answer)                                                  \
     do {                                                                                                     \
@@ -118,6 +124,13 @@ TEST(loss_gradients_and_updates) {
     assert_check(judge(PLAIN, (run){.gradient_error = 1e-3}), "gradients", SC_FAILED, "bug");
     assert_check(judge(PLAIN, (run){.loss_error = 1e-3}), "loss", SC_FAILED, "bug");
     assert_check(judge(PLAIN, (run){.update_error = 0.1}), "updates", SC_FAILED, "bug");
+}
+
+TEST(blocks) {
+    run narrow = {.pass = "'compute': 'bf16'"};
+    const sc_verdict *verdict = judge(narrow, narrow);
+    assert_true(has_note(verdict, "it calls no repeated modules"));
+    assert_check(verdict, "blocks", SC_NOT_TESTED, "rounding");
 }
 
 TEST(clip_settings) {
@@ -155,6 +168,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(plain_runs_agree),
         cmocka_unit_test(loss_gradients_and_updates),
+        cmocka_unit_test(blocks),
         cmocka_unit_test(clip_settings),
         cmocka_unit_test(other_settings),
         cmocka_unit_test(skips),
