@@ -1,6 +1,7 @@
 """Trains a deep transformers model for a few steps. Flags choose kernels and layouts, and plant faults."""
 
 import argparse
+import dataclasses
 import importlib
 import os
 import sys
@@ -37,6 +38,7 @@ def parse() -> argparse.Namespace:
     flags.add_argument("--length", type=int, default=128, help="of each of the 2 rows")
     flags.add_argument("--seed", type=int, default=0)
     flags.add_argument("--type", default="bf16", choices=["bf16", "autocast", "fp16", "fp32"])
+    flags.add_argument("--fp8", choices=["tensorwise", "rowwise"], help="torchao's recipe for the layers' products")
     flags.add_argument("--eager", action="store_true", help="attention by plain products")
     flags.add_argument("--accumulate", action="store_true", help="one row at a time")
     flags.add_argument("--recompute", action="store_true")
@@ -70,6 +72,13 @@ def build(args: argparse.Namespace) -> Any:
 
 def layers_of(model: nn.Module) -> nn.ModuleList:
     return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+
+
+def convert_to_fp8(recipe: str, model: nn.Module, device: str) -> None:
+    del sys.modules["torchao"]
+    float8 = importlib.import_module("torchao.float8")
+    config = dataclasses.replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=device == "cpu")
+    float8.convert_to_float8_training(layers_of(model), config=config)
 
 
 def plant(args: argparse.Namespace, model: Any) -> None:
@@ -136,6 +145,8 @@ def main() -> None:
             module.p = 0.0
     for weight in model.parameters():
         weight.data = weight.data.to(torch.bfloat16 if args.type == "bf16" else torch.float32)
+    if args.fp8:
+        convert_to_fp8(args.fp8, model, device)
     plant(args, model)
     if args.recompute:
         model.gradient_checkpointing_enable()
