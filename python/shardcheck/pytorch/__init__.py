@@ -8,7 +8,7 @@ import os
 
 from torch import Tensor
 
-from ..inject import peers
+from ..inject import imports, peers
 from ..recorder import exits, shield
 from ..recorder.plan import Plan
 from . import adapters, patches
@@ -39,6 +39,7 @@ def install() -> None:
         plan = Plan.read(path)
         if plan.in_fp32:
             lift.begin()
+            imports.after_import("torch.distributed.fsdp", lambda _: patches.apply())  # before any policy is made
         _build(plan)
 
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...inject.imports import after_import
 from .. import compat, patches
 from ..compat import Function
 from ..observe.context import Context, Intervention, guarded
@@ -115,7 +114,6 @@ _mode = _Mode()
 def begin() -> None:
     os.environ.update(NVIDIA_TF32_OVERRIDE="0", TRITON_F32_DEFAULT="ieee")  # for kernels that ignore PyTorch's switch
     patches.connect(autocast=_autocast, type_setting=_with_wide_types, engine=_with_mode, wide_product=_wide_product)
-    after_import("torch.distributed.fsdp", lambda _: patches.apply())
     compat.push_lowest_function_mode(_mode)
 
 
