@@ -75,6 +75,16 @@ void sc_name_gradient(const sc_origin *o, sc_findings *out) {
         finding->next = "clip after the gradients are summed over the ranks, not before";
 }
 
+/* The gradients have the length that a clip leaves them while they still carry the loss scale. */
+static bool clipped_while_scaled(const sc_origin *o) {
+    const sc_step *step = sc_trace_step(o->facts->test, 0, o->step);
+    double scale = 1;
+    SC_EACH (const sc_entry, entry, &step->entries)
+        scale = entry->moment == SC_AT_LOSS ? entry->scale : scale;
+    double norm = o->at->factor * o->at->ref_norm * step->loss_factor * scale;
+    return scale > 1 && fabs(norm / step->max_norm - 1) < SAME_COUNT;
+}
+
 void sc_name_factor(const sc_origin *o, sc_findings *out) {
     double factor = o->at->factor, ratio = o->at->loss.test.mean / o->at->loss.ref.mean;
     int micro_batches = sc_micro_batches(o->facts->test, o->step), largest = 0;
@@ -87,6 +97,9 @@ void sc_name_factor(const sc_origin *o, sc_findings *out) {
                           undivided ? SC_KIND_LOSS_NOT_DIVIDED : SC_KIND_GRAD_WRONG_DIVISOR,
                           sc_format(o->facts->arena,
                                     "this gradient and all others are %.5g times the reference's", factor)));
+    if (clipped_while_scaled(o))
+        out->items[out->count - 1].next =
+            "unscale the gradients before they are clipped (`scaler.unscale_(optimizer)`)";
 }
 
 static sc_signature of_clipping(const sc_origin *o) {

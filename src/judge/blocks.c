@@ -129,7 +129,7 @@ static void judge_common_factor(sc_facts *facts, int step) {
     for (const sc_gradient *g = at->gradients; g < at->gradients + facts->wholes; g++)
         if (g->factor_limit > 0) SC_PUSH(facts->arena, &limits, g->factor_limit);
     at->factor_limit = sc_with_drift(facts, step, sc_median(limits.items, limits.count));
-    at->wrong_factor = !at->clip_acts && !at->wrong_gradients && sc_factor_is_off(at);
+    at->wrong_factor = !at->clip_acts && !at->wrong_gradients && sc_factor_is_off(facts, step);
 }
 
 /* Where the runs part earlier, the updates were not followed this far. */

@@ -19,7 +19,7 @@ sc_status sc_gather_step_gradients(sc_facts *facts, int step, sc_error *err);
 double sc_median_factor(const sc_facts *facts, int step, bool of_twin);
 /* How much of the twin's errors lies along the gradients, beyond each step's common factor. */
 double sc_along_share(const sc_facts *facts, int first_step, int last_step);
-bool sc_factor_is_off(const sc_step_facts *at);
+bool sc_factor_is_off(const sc_facts *facts, int step);
 void sc_gather_update(sc_facts *facts, int step);
 sc_status sc_gather_errors(sc_facts *facts, int step, double factor, sc_error *err);
 

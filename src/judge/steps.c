@@ -4,6 +4,9 @@
 
 enum { INDEPENDENT_VALUES = 4096 }; /* the errors of more are not independent, so they add no certainty */
 
+static const double SKETCHED_NORM = 0.07, /* how well a sketch gives one */
+    LEAST_THRESHOLD = 0.1;                /* of a clip that was not seen */
+
 static int count_wrong(const sc_facts *facts, int step) {
     int wrong = 0;
     for (int whole = 0; whole < facts->wholes; whole++)
@@ -47,8 +50,22 @@ bool sc_batch_is_recut(const sc_facts *facts, int step) {
            sc_micro_batches(facts->test, step) != sc_micro_batches(facts->ref, step);
 }
 
-bool sc_factor_is_off(const sc_step_facts *at) {
-    return !(fabs(at->factor - 1) <= at->factor_limit) &&
+/* A test in fp16 cannot take as small a loss as its reference, so its clip may act while that one's is idle.
+ */
+static bool clips_alone(const sc_facts *facts, int step) {
+    const sc_step_facts *at = &facts->at[step];
+    const sc_step *ours = sc_trace_step(facts->test, 0, step);
+    if (!(ours->loss_factor > sc_trace_step(facts->ref, 0, step)->loss_factor && at->factor < 1))
+        return false;
+    double norm = at->factor * at->ref_norm * ours->loss_factor,
+           tolerance = at->factor_limit + (facts->sketched ? SKETCHED_NORM : 0);
+    return isnan(ours->max_norm) ? sc_round_near(norm, tolerance) >= LEAST_THRESHOLD
+                                 : fabs(norm / ours->max_norm - 1) <= tolerance;
+}
+
+bool sc_factor_is_off(const sc_facts *facts, int step) {
+    const sc_step_facts *at = &facts->at[step];
+    return !clips_alone(facts, step) && !(fabs(at->factor - 1) <= at->factor_limit) &&
            !(fabs(at->factor / at->batch.stale_count - 1) <= at->factor_limit);
 }
 
@@ -57,7 +74,8 @@ static sc_status compare_gradients(sc_facts *facts, int step, sc_error *err) {
     at->factor = common_factor(facts, step, false);
     at->factor_limit = factor_limit(facts, step);
     at->wrong_gradients = count_wrong(facts, step);
-    bool off = sc_factor_is_off(at);
+    at->clip_acts |= clips_alone(facts, step);
+    bool off = sc_factor_is_off(facts, step);
     if (!(off || at->wrong_gradients) || !(at->factor > 0 && isfinite(at->factor))) return SC_OK;
     SC_TRY(sc_gather_errors(facts, step, at->factor, err));
     /* A factor that some gradients have and others lack is no common one. */

@@ -129,7 +129,9 @@ double sc_recorder_loss_factor(sc_recorder *recorder, sc_dtype compute, bool los
     double idle = compute != SC_F16 ? SC_IDLE_LOSS : loss_scaled ? SC_IDLE_LOSS_SCALED : SC_IDLE_LOSS_FP16;
     recorder->loss_factor = step != plan->steps ? idle : 1;
     const sc_trace *reference = recorder->reference;
-    if (reference && step <= sc_steps_taken(reference) && sc_trace_compute(reference) == compute)
+    /* Any type can take fp16's factor, and a clip that it leaves acting then acts in both runs. */
+    if (reference && step <= sc_steps_taken(reference) &&
+        (sc_trace_compute(reference) == compute || sc_trace_compute(reference) == SC_F16))
         recorder->loss_factor = sc_trace_step(reference, 0, step)->loss_factor;
     if (plan->twin) recorder->loss_factor *= odd_factors[(size_t)(plan->twin - 1) % SC_COUNT(odd_factors)];
     return recorder->loss_factor;

@@ -25,8 +25,8 @@ LAYERS = (
     "pytorch",
     "capture",
 )
-# What the launcher and the capture signal to each other.
-SIGNALS = {"inject.peers", "inject.signs", "inject.stopping"}
+# What the launcher and the capture signal to each other, and the hook by which both wait for an import.
+SIGNALS = {"inject.imports", "inject.peers", "inject.signs", "inject.stopping"}
 # Private names that are not PyTorch's.
 OTHERS_PRIVATE = {
     "pytorch.adapters.megatron": {"_GLOBAL_ARGS", "_BaseDataParallel"},

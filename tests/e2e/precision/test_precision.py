@@ -193,6 +193,15 @@ def test_clipping_before_unscaling_is_more_than_fp16_explains(bench, clip_first,
     verdict = bench.check(*programs, ranks=1)
     assert (verdict["verdict"], verdict["after_alignment"]["verdict"]) == answers
     assert verdict["findings"][-1]["kind"] == "precision_flags"
+    assert ("unscale" in verdict["next"]) == clip_first
+
+
+@pytest.mark.parametrize("halves", [(False, True), (True, False)], ids=["test", "ref"])
+def test_a_clip_that_fp16_cannot_keep_idle_is_no_bug(bench, halves):
+    programs = (LOSS_SCALED.format(half=half, clip_first=False).replace("(), 1.0)", "(), 1e-3)") for half in halves)
+    verdict = bench.check(*programs, "--steps", "2", ranks=1)
+    assert (verdict["verdict"], verdict["after_alignment"]["verdict"]) == ("setup", "rounding")
+    assert any("would hide a factor" in note for note in verdict["after_alignment"]["notes"])
 
 
 @pytest.mark.parametrize("narrow", ["ref", "test"])
