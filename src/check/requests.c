@@ -67,6 +67,8 @@ static bool ask_closer(const history *h, sc_request *out) {
     if (!ref->sketched || !round->baseline.command || round->verdict->answer == SC_ROUNDING ||
         round->asks.too_wide)
         return false;
+    if (round->asks.other_precision && round->verdict->answer == SC_SETUP)
+        return false; /* nothing to place yet */
     double own = sc_trace_full_bytes(ref), theirs = sc_trace_full_bytes(round->test);
     bool whole =
         SC_MAX(own, theirs) <= SC_CLOSER_LOOK_ALLOWANCE * sc_full_trace_limit() &&
