@@ -73,7 +73,8 @@ static sc_status compare(void *context, sc_error *err) {
             .other_precision = facts.twins.count && sc_arithmetic_differs(sc_trace_arithmetic(facts.ref),
                                                                           sc_trace_arithmetic(facts.test)),
             .test_twin = self->runs->across_precisions && facts.twin_scale > 1 && !facts.test_twin,
-            .too_wide = only_too_wide(verdict) && facts.arithmetic->narrow,
+            /* Also in fp32, whose products may be coarser than they say. */
+            .too_wide = only_too_wide(verdict) && facts.coarsest.type != SC_F64,
             .unseeded = facts.twins.count && !facts.has_twin,
             .dropout_off = !facts.test->dropout_off &&
                            (sc_first_random_pass(facts.ref, NULL) || sc_first_random_pass(facts.test, NULL))};

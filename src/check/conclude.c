@@ -228,7 +228,7 @@ sc_verdict *sc_conclude(sc_rounds *rounds) {
 static void advise_without_lift(sc_verdict *verdict) {
     SC_EACH (sc_finding, finding, &verdict->findings)
         if (finding->kind == SC_KIND_WIDE_LIMITS)
-            finding->next = "switch both programs to fp32 themselves, or check with fewer layers";
+            finding->next = "give both programs a wider type themselves, or check with fewer layers";
 }
 
 /* The line that ends Python's last traceback, or NULL. Each line may begin with a rank's name. */

@@ -8,9 +8,9 @@ static const char *const scales[] = {
 
 /* The first name stands for an absent key. -1 for an unknown one. */
 static int choice(const sc_json *pass, const char *key, const char *const *names, int count) {
-    while (--count >= 0 && !sc_equal(names[count], sc_json_string(sc_json_get(pass, key), NULL))) {
-    }
-    return count;
+    for (int i = 0; i < count; i++)
+        if (sc_equal(names[i], sc_json_string(sc_json_get(pass, key), NULL))) return i;
+    return -1;
 }
 
 bool sc_arithmetic_read(const sc_json *pass, sc_arithmetic *out) {
