@@ -37,11 +37,28 @@ static bool ends_cell(const char *at, char separator) {
     return *at == '\t' || (*at == ' ' && (separator != SC_WIDE_GAPS || at[1] == ' '));
 }
 
+bool sc_runs_follow_losses(const sc_row *row) {
+    size_t losses = 0, followed = 0;
+    for (size_t i = 0; i < row->count; i++) {
+        if (!sc_word_in(row->cells[i], "loss ")) continue;
+        sc_bytes next = i + 1 < row->count ? row->cells[i + 1] : sc_bytes_of(NULL);
+        losses++;
+        followed += *next.data == '(' || sc_names_run(next) || sc_word_in(next, "w/ w/o ");
+    }
+    return losses > 1 && followed == losses;
+}
+
 /* Where the gaps were lost: `Step Single GPU loss TP=2 grad norm (avg)`. */
-static bool goes_on(sc_bytes before, sc_bytes word) {
+static bool goes_on(sc_bytes before, sc_bytes word, bool runs_follow) {
     sc_bytes last = {0};
     for (sc_bytes rest = before, next; sc_next_word(&rest, &next);) last = next;
     if (!word.size || *word.data == '(' || sc_word_in(word, "gpu gpus rate time name final % ")) return true;
+    if (memchr(before.data, '(', before.size) && !memchr(before.data, ')', before.size)) return true;
+    if (runs_follow && sc_word_in(word, "loss grad gradient grad_norm "))
+        return sc_word_in(before, "train training lm final ");
+    if (runs_follow && sc_has_word(before, "loss norm ") && before.data[before.size - 1] != ')' &&
+        (sc_names_run(word) || sc_word_in(word, "w/ w/o ")))
+        return true;
     if (sc_cell_value(word, true).present) return sc_word_in(last, "step iter iteration run tp dp pp ");
     if (sc_word_in(word, "diff difference error rel abs "))
         return sc_word_in(last, "abs rel relative max loss norm ");
@@ -51,10 +68,11 @@ static bool goes_on(sc_bytes before, sc_bytes word) {
 }
 
 static void join_headings(sc_row *row) {
+    bool runs_follow = sc_runs_follow_losses(row);
     size_t kept = 0;
     for (size_t i = 0; i < row->count; i++) {
         sc_bytes word = row->cells[i], *before = kept ? &row->cells[kept - 1] : NULL;
-        if (before && goes_on(*before, word))
+        if (before && goes_on(*before, word, runs_follow))
             before->size = (size_t)(word.data + word.size - before->data);
         else
             row->cells[kept++] = word;

@@ -23,6 +23,8 @@ bool sc_is_aligned(char separator);
 bool sc_is_prose(const char *text);
 bool sc_can_split(const char *text, char separator);
 void sc_split_row(const char *at, char separator, sc_row *out);
+/* Whether each run's name follows its `loss`, as in `Loss DDP Loss FSDP` split at each space. */
+bool sc_runs_follow_losses(const sc_row *row);
 /* Splits a row under a header of `width` cells. Fails where aligned text has another width. */
 bool sc_split_to_width(const char *text, char separator, size_t width, sc_row *row);
 void sc_drop_cells(sc_row *row, size_t first, size_t count);

@@ -160,7 +160,7 @@ static bool is_other(const sc_reader *reader, const sc_track *track, const sc_tr
     if (role == SC_ROLE_NORM) return !is_stray(track, lead);
     if (reader->keys.loss_key && lead->meaning.asked) return false;
     if (role == SC_ROLE_VALIDATION) return 2 * track->conflicts <= track->count && !track->counter.carried;
-    return role == SC_ROLE_LOSS && !sc_equal(track->name, lead->name) &&
+    return (role == SC_ROLE_LOSS || role == SC_ROLE_TERM) && !sc_equal(track->name, lead->name) &&
            (track->count > 1 || lead->count == 1);
 }
 
@@ -176,9 +176,11 @@ static void add_others(sc_reader *reader, sc_log *log, const sc_track *lead, con
             sc_log_note(reader, "only the first %d further losses and norms were read", MOST_OTHERS);
             return;
         }
-        bool is_norm = track->meaning.role == SC_ROLE_NORM, is_loss = track->meaning.role == SC_ROLE_LOSS;
+        bool is_norm = track->meaning.role == SC_ROLE_NORM,
+             is_loss = !is_norm && track->meaning.role != SC_ROLE_VALIDATION;
         sc_log *other = SC_NEW(reader->arena, sc_log, 1);
         *other = shared;
+        other->is_term = track->meaning.role == SC_ROLE_TERM;
         other->part = is_norm ? SC_LOG_OTHER_NORM : is_loss ? SC_LOG_OTHER_LOSS : SC_LOG_VALIDATION;
         sc_track losses = copy_of(reader, is_norm ? lead : track);
         const sc_track *own_norms = is_norm   ? track
@@ -195,6 +197,9 @@ static void fill_log(sc_reader *reader, sc_log *log, sc_track *lead, selection w
     log->first_step = lead->steps_guessed && !lead->redrawn ? 1 : lead->format->first_step;
     log->steps_guessed = lead->steps_guessed;
     log->one_rank_loss = lead->format->one_rank_loss;
+    SC_EACH (sc_unread *, unread, &reader->unread)
+        if ((*unread)->format == lead->format && (*unread)->group == lead->group)
+            SC_PUSH(reader->arena, &log->unread, (*unread)->column);
     const sc_track *norms = companion(reader, lead, SC_ROLE_NORM, which);
     add_others(reader, log, lead, norms, which);
     fill_steps(reader, log, lead, norms, which);

@@ -29,7 +29,8 @@ typedef struct {
     size_t labels[MOST_LABELS], label_count; /* the columns that name a row's run or experiment */
     size_t middles[MOST_HEADINGS];           /* twice the offset of each heading's middle in its line */
     size_t run_columns;                      /* losses whose names say which run they belong to */
-    bool has_rows, has_norm;
+    size_t rows;
+    bool has_norm, counts_epochs;
     bool by_values; /* no heading says that its columns are two runs */
 } table;
 
@@ -54,12 +55,13 @@ static void split_export_name(sc_reader *reader, sc_arena *arena, column *out) {
         named ? out->field.meaning : sc_meaning_of(reader, sc_bytes_of(dash + strlen(" - ")));
 }
 
-/* `step=3` and `loss 2.5` are values. `loss (tp=2)` and `loss 2` are headings. */
+/* `step=3` and `loss 2.5` are values. `loss (tp=2)`, `loss tp=2` and `loss 2` are headings. */
 static bool holds_value(sc_reader *reader, sc_bytes name) {
     sc_field field;
     if (!sc_split_fields(name.data, name.size, &field, 1)) return false;
     sc_role role = sc_meaning_of(reader, field.name).role;
     if (role == SC_ROLE_STEP || role == SC_ROLE_EPOCH) return true;
+    if (field.value.decimals <= 0 && sc_names_run(field.name) == SC_RUN_LAYOUT) return false;
     return role != SC_ROLE_NONE && field.name.data == name.data && !strchr(name.data, '(') &&
            (field.value.decimals > 0 || strpbrk(name.data, ":="));
 }
@@ -119,7 +121,7 @@ static void add_unnamed_runs(sc_reader *reader, sc_arena *arena, table *t) {
         bool is_label = !t->step_column && i == first_column(t);
         if (is_label || is_remark(name) || sc_meaning_of(reader, name).role) continue;
         SC_PUSH(arena, &found, (column){{name, .meaning = meaning}, i, name.data});
-        named += sc_names_run(name) != SC_NO_RUN;
+        named += sc_names_run(name) || strchr(name.data, '='); /* `bs=8` */
     }
     bool has_difference = best_column(t, SC_ROLE_DIFFERENCE);
     bool a_pair = found.count == 2 && (t->step_column || has_difference) &&
@@ -128,7 +130,7 @@ static void add_unnamed_runs(sc_reader *reader, sc_arena *arena, table *t) {
     t->by_values = !named && !has_difference;
     t->format = &unnamed;
     SC_EACH (column, each, &found)
-        if (a_pair || sc_names_run(each->field.name)) add_column(arena, t, *each);
+        if (a_pair || sc_names_run(each->field.name) || strchr(each->run, '=')) add_column(arena, t, *each);
 }
 
 static void note_special(table *t, sc_bytes name, size_t place) {
@@ -168,6 +170,7 @@ static bool read_header(sc_reader *reader, const sc_line *line, char separator, 
     sc_split_row(line->text, separator, row);
     if (sc_is_aligned(separator)) sc_drop_prefixes(row, 1);
     if (!row->count || (row->count == 1 && separator != ' ')) return false;
+    if (separator == ' ' && sc_runs_follow_losses(row)) return false;
     if (separator == SC_WIDE_GAPS && sc_starts_with(line->text, "  ") && sc_names_run(row->cells[0]) &&
         !sc_is_label_name(row->cells[0]) &&
         !sc_has_word(sc_bytes_of(line->text), "step iter iteration epoch "))
@@ -225,7 +228,7 @@ static void try_header(sc_reader *reader, const sc_line *line, sc_row *row) {
         count +=
             sc_can_split(line->text, *separator) && read_header(reader, line, *separator, row, &found[count]);
     struct sc_csv *csv = reader->state.csv;
-    if (!count || (csv && csv->ways[0].has_rows && found[0].separator != csv->ways[0].separator &&
+    if (!count || (csv && csv->ways[0].rows && found[0].separator != csv->ways[0].separator &&
                    !(sc_is_aligned(found[0].separator) && sc_is_aligned(csv->ways[0].separator))))
         return;
     if (!csv) {
@@ -295,7 +298,7 @@ static bool pick_out_numbers(const table *t, const sc_line *line, sc_row *row) {
         if (digits > most) start = at;
         most = SC_MAX(most, digits);
     }
-    if (!most || (!t->has_rows && !sc_is_label_name(sc_bytes_of(t->names.items[0])))) return false;
+    if (!most || (!t->rows && !sc_is_label_name(sc_bytes_of(t->names.items[0])))) return false;
     memmove(row->cells + first, row->cells + start, count * sizeof *row->cells);
     for (size_t i = 1; i < t->width; i++)
         if (i < first || i > last) row->cells[i] = (sc_bytes){"", 0};
@@ -322,7 +325,7 @@ static bool spread_short_row(const table *t, const sc_line *line, sc_row *row) {
             place++;
         cells[place] = cell;
     }
-    if (!t->has_rows && (row->count < 2 || !cells[1].size)) return false;
+    if (!t->rows && (row->count < 2 || !cells[1].size)) return false;
     row->count = t->width;
     memcpy(row->cells, cells, t->width * sizeof *cells);
     return true;
@@ -338,8 +341,8 @@ static sc_value value_at(const table *t, const sc_line *line, const sc_row *row,
 }
 
 /* The cells of one run, and those that all runs share. */
-static size_t fields_of(const table *t, const sc_line *line, const sc_row *row, const char *run,
-                        sc_field *fields) {
+static size_t fields_of(sc_reader *reader, const table *t, const sc_line *line, const sc_row *row,
+                        const char *run, sc_field *fields) {
     size_t count = 0;
     SC_EACH (const column, each, &t->columns) {
         sc_role role = each->field.meaning.role;
@@ -351,13 +354,19 @@ static size_t fields_of(const table *t, const sc_line *line, const sc_row *row, 
     if (t->metric_column)
         fields[count++] =
             (sc_field){cell_at(row, t->metric_column), value_at(t, line, row, t->value_column, SC_ROLE_LOSS)};
+    bool wants_rest = !t->metric_column && !run && t->rows < SC_UNREAD_RECORDS;
+    for (size_t i = 0; wants_rest && i < t->width && count < SC_MOST_FIELDS; i++) {
+        sc_bytes name = sc_bytes_of(t->names.items[i]);
+        if (!sc_meaning_of(reader, name).role)
+            fields[count++] = (sc_field){name, value_at(t, line, row, i + 1, SC_ROLE_NONE)};
+    }
     return count;
 }
 
 static bool add_run(sc_reader *reader, const table *t, const sc_line *line, const sc_row *row,
                     const char *run) {
     sc_field fields[SC_MOST_FIELDS + 1];
-    size_t count = fields_of(t, line, row, run, fields);
+    size_t count = fields_of(reader, t, line, row, run, fields);
     for (size_t i = 0; i < count && sc_word_is_validation(cell_at(row, t->split_column)); i++) {
         if (fields[i].meaning.role == SC_ROLE_LOSS) fields[i].meaning.role = SC_ROLE_VALIDATION;
         if (fields[i].meaning.role == SC_ROLE_NORM) fields[i].value.present = false;
@@ -399,27 +408,33 @@ static bool proves_header(const table *t, const sc_row *row) {
     return numbers > 1 && row->count == t->width;
 }
 
+static sc_bytes epoch_cell(const table *t, const sc_row *row) {
+    const column *epoch = best_column(t, SC_ROLE_EPOCH);
+    return cell_at(row, epoch ? epoch->index + 1 : 0);
+}
+
 /* Whether the line is a row. Notes those that look like one, and cannot be read. */
 static bool check_row(sc_reader *reader, const table *t, const sc_line *line, const sc_row *row) {
     const column *loss = best_column(t, SC_ROLE_LOSS);
     sc_bytes cell = cell_at(row, loss ? loss->index + 1 : t->value_column);
     bool has_loss = sc_cell_value(cell, false).present;
     if (t->step_column && !sc_value_is_step(value_at(t, line, row, t->step_column, SC_ROLE_STEP))) {
-        if (has_loss && t->has_rows && cell_at(row, t->step_column).size && row->count == t->width)
+        if (has_loss && t->rows && cell_at(row, t->step_column).size && row->count == t->width)
             sc_log_note(reader, "line %ld was dropped: its `%s` is not a step", reader->line,
                         t->names.items[t->step_column - 1]);
         return false;
     }
-    if (!t->step_column && !has_loss && !(t->has_rows && row->count == t->width && mostly_numbers(row)))
+    if (!t->step_column && t->counts_epochs && sc_cell_is_text(epoch_cell(t, row)))
+        return false; /* a summary, or a row of another table that is as wide */
+    if (!t->step_column && !has_loss && !(t->rows && row->count == t->width && mostly_numbers(row)))
         return false;
     if (row->count > t->width) {
-        if (t->has_rows || has_loss)
+        if (t->rows || has_loss)
             sc_log_note(reader, "rows with more cells than the header were dropped: with decimal commas, "
                                 "split the cells by `;`");
         return false;
     }
-    if (!t->step_column &&
-        (row->count < t->width || (!t->has_rows && !t->label_count && !mostly_numbers(row))))
+    if (!t->step_column && (row->count < t->width || (!t->rows && !t->label_count && !mostly_numbers(row))))
         return false;
     if (loss && !has_loss && !sc_cell_is_blank(cell))
         sc_log_note(reader, "line %ld was dropped: its `%s` is not a number", reader->line,
@@ -438,14 +453,15 @@ static bool read_row(sc_reader *reader, table *t, const sc_line *line, sc_row *r
         return false;
     if (sc_without_prefix(row->cells[0]).size || !t->label_count)
         row->cells[0] = sc_without_prefix(row->cells[0]);
-    if (!t->has_rows) find_labels(reader, t, row);
-    if ((!t->has_rows && !proves_header(t, row)) || !check_row(reader, t, line, row)) return false;
+    if (!t->rows) find_labels(reader, t, row);
+    if ((!t->rows && !proves_header(t, row)) || !check_row(reader, t, line, row)) return false;
     bool added = !t->runs.count && add_run(reader, t, line, row, NULL);
     SC_EACH (const char *, run, &t->runs) added |= add_run(reader, t, line, row, *run);
-    if (added && t->format == &unnamed && !t->has_rows && best_column(t, SC_ROLE_LOSS))
+    if (added && t->format == &unnamed && !t->rows && best_column(t, SC_ROLE_LOSS))
         sc_log_note(reader, "the headings name no quantity, so their numbers were read as losses");
-    t->has_rows |= added;
-    return t->has_rows;
+    t->rows += added;
+    t->counts_epochs |= added && sc_cell_value(epoch_cell(t, row), false).present;
+    return t->rows > 0;
 }
 
 bool sc_csv_line(sc_reader *reader, const sc_line *line) {

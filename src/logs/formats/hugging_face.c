@@ -63,7 +63,9 @@ static bool read_dict(sc_reader *reader, const char *at, size_t *used) {
     printed_record printed = {.before = state->latest};
     for (const sc_field *field = roles.all; field < roles.all + roles.count; field++) {
         sc_role role = field->meaning.role;
-        if (role != SC_ROLE_LOSS && role != SC_ROLE_NORM && role != SC_ROLE_RATE) continue;
+        if (role == SC_ROLE_EPOCH || role == SC_ROLE_VALIDATION ||
+            (!role && state->records.count >= SC_UNREAD_RECORDS))
+            continue;
         SC_PUSH(reader->arena, &printed.fields,
                 (sc_field){sc_numbered_name(reader->arena, field->name, 1), field->value, field->meaning});
     }

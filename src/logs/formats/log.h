@@ -49,6 +49,18 @@ typedef struct {
     bool to_the_end;
 } sc_log_blanks;
 
+typedef struct {
+    int64_t step;
+    double number;
+    int8_t decimals;
+} sc_log_number;
+
+/* The first values of a column that is no loss and no norm, by rising step. */
+typedef struct {
+    const char *name;
+    SC_VEC(sc_log_number) values;
+} sc_log_unread;
+
 typedef enum { SC_LOG_LEAD, SC_LOG_OTHER_LOSS, SC_LOG_OTHER_NORM, SC_LOG_VALIDATION } sc_log_part;
 
 typedef struct sc_log {
@@ -81,6 +93,8 @@ typedef struct sc_log {
     /* The log again for each further loss, beside the lead's norm, and each further norm, beside its loss. */
     SC_VEC(struct sc_log *) others;
     sc_log_part part;
+    bool is_term; /* the further loss is not called one, as `kl` is not */
+    SC_VEC(sc_log_unread) unread;
 
     /* Where the file holds several runs: experiment by experiment, each with its reference first. */
     SC_VEC(struct sc_log *) runs;

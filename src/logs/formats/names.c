@@ -147,15 +147,23 @@ static int loss_fit(const words *name) {
     return fit ? SC_MAX(fit - cost, 1) : 0;
 }
 
+/* `loss_var` may be a loss or the variance of one. */
+static bool is_term(const words *name) {
+    return (has(name, "kl kld kldiv approxkl recon reconstruction elbo ") ||
+            (has(name, "loss ") && has(name, "var "))) &&
+           !has(name, "coef coeff coefficient weight beta target ctl max min std time ms ") &&
+           !has_validation(name);
+}
+
 static int norm_fit(const words *name) {
     if (has(name, "max vs param params parameter weight weights update layer layers clip eps epsilon "))
         return 0;
     int fit = SC_FIT_EXACT - (int)name->count - (has(name, "clipped after post ") ? 30 : 0) -
               (has(name, "critic value vf reward ") ? 10 : 0);
-    if (has(name, "gradnorm gnorm gradnorms gnorms grdn ") ||
+    if (has(name, "gradnorm gradientnorm gnorm gradnorms gnorms grdn ") ||
         (has(name, "norm norms ") && has(name, "grad grads gradient gradients g gradnorm ")))
         return fit;
-    return sc_word_in(name->items[name->count - 1], "norm norms gn ") &&
+    return sc_word_in(name->items[name->count - 1], "norm norms gn totalnorm globalnorm ") &&
                    (name->count == 1 || has(name, "total global "))
                ? 60
                : 0;
@@ -193,7 +201,8 @@ sc_meaning sc_name_meaning(sc_bytes text, const sc_log_keys *keys) {
     if (sc_word_in(name.items[name.count - 1], "epoch ep ") ||
         (name.count == 2 && sc_word_in(name.items[0], "epoch ") && has(&name, "train training ")))
         return (sc_meaning){SC_ROLE_EPOCH, SC_FIT_EXACT};
-    fit = norm_fit(&name);
+    if (is_term(&name)) return (sc_meaning){SC_ROLE_TERM, SC_FIT_DOUBTFUL};
+    fit = sc_word_in(text, SC_NORMS_IN_BARS) ? SC_FIT_EXACT - 2 : norm_fit(&name);
     if (fit) return (sc_meaning){SC_ROLE_NORM, fit};
     fit = rate_fit(&name);
     return (sc_meaning){fit ? SC_ROLE_RATE : SC_ROLE_NONE, fit};
@@ -207,6 +216,7 @@ bool sc_has_word(sc_bytes text, const char *list) {
 
 static sc_run_clue clue_of_word(sc_bytes word) {
     if (sc_word_in(word, "ref reference baseline golden expected control ")) return SC_RUN_REFERENCE;
+    if (sc_word_in(word, "v100 a100 h100 h200 b200 mi250 mi300x tpu ")) return SC_RUN_HINT;
     sc_bytes stem = word; /* `gpu` of `8gpu`, and `tp` of `tp2pp2` */
     for (; stem.size && sc_is_digit(*stem.data); stem.size--) stem.data++;
     size_t letters = 0;
@@ -230,11 +240,16 @@ sc_run_clue sc_names_run(sc_bytes text) {
     return clue;
 }
 
-bool sc_names_other_measure(sc_bytes text) {
+bool sc_names_speed_or_size(sc_bytes text) {
     return sc_has_word(text,
                        "time times timestamp ms sec secs seconds latency throughput speed speedup tps tok "
-                       "tokens samples mfu tflops tflop mem memory gb gib mb mib util utilization acc "
-                       "accuracy score reward rewards ppl perplexity bleu id rank size count temp power ");
+                       "tokens samples mfu tflops tflop mem memory gb gib mb mib util utilization id "
+                       "rank size count temp power ");
+}
+
+bool sc_names_other_measure(sc_bytes text) {
+    return sc_names_speed_or_size(text) ||
+           sc_has_word(text, "acc accuracy score reward rewards ppl perplexity bleu ");
 }
 
 static bool names_quantity(sc_bytes word) {
@@ -247,7 +262,7 @@ static bool names_quantity(sc_bytes word) {
                       "actor pg pi value vf critic entropy reward box bbox cls dfl obj mask recon gen "
                       "generator disc discriminator g d diff sum scaled unscaled raw weighted normalized per "
                       "token bits nats "
-                      "text image audio chosen rejected ");
+                      "text image audio chosen rejected real fake pos neg positive negative ");
 }
 
 sc_bytes sc_name_label(sc_bytes name) {

@@ -12,6 +12,7 @@ typedef enum {
     SC_ROLE_EPOCH,
     SC_ROLE_LOSS,
     SC_ROLE_VALIDATION,
+    SC_ROLE_TERM, /* compared like a loss, but never taken for one: `kl` */
     SC_ROLE_NORM,
     SC_ROLE_RATE,
     SC_ROLE_DIFFERENCE, /* between two other columns */
@@ -19,6 +20,8 @@ typedef enum {
 } sc_role;
 
 enum { SC_FIT_EXACT = 100, SC_FIT_DOUBTFUL = 50 };
+
+#define SC_NORMS_IN_BARS "|g| ||g|| |grad| ||grad|| "
 
 typedef struct {
     sc_role role;
@@ -39,6 +42,7 @@ typedef enum {
 sc_run_clue sc_names_run(sc_bytes text);
 /* Whether it names a speed, a size or a score, which is no loss whatever run it belongs to. */
 bool sc_names_other_measure(sc_bytes text);
+bool sc_names_speed_or_size(sc_bytes text);
 /* What is left of a name without the words for quantities: `tp=2` of `tp=2 aux loss`. It may be empty. */
 sc_bytes sc_name_label(sc_bytes name);
 /* A sum over the words, in any order and but for `train`: that of a part can be taken off the whole's. */

@@ -77,13 +77,37 @@ static counts find_counts(const char *text, const char *from, const char *end, b
     return found;
 }
 
+/* A count that stands before its name: `after 10 steps`, or ESPnet's `2epoch:train:1-10batch`. `over 10
+ * steps` and `converged after 10 steps` give a length, and no count. */
+static counts find_counts_before_names(const char *text, const char *end) {
+    counts found = {0};
+    for (const char *at = text; at < end; at++) {
+        if (!sc_is_digit(*at) || (at > text && (sc_is_word(at[-1]) || at[-1] == '.'))) continue;
+        sc_value count;
+        const char *after = scan_count(at, &count);
+        if (!after) continue;
+        bool follows_after =
+            at - text >= 6 && sc_starts_with(at - 6, "after ") && (at - text < 8 || !sc_is_letter(at[-8]));
+        bool ends_range = at - text >= 2 && at[-1] == '-' && sc_is_digit(at[-2]);
+        bool ordinal = sc_word_in((sc_bytes){after, strcspn(after, " ")}, "st nd rd th ");
+        const char *name = after + (ordinal ? 3 : *after == ' ');
+        if (name >= end) continue;
+        sc_bytes word = {name, strspn(name, "abcdefghijklmnopqrstuvwxyz")};
+        if (sc_word_in(word, "epoch ") && (name == after || ordinal)) found.epoch = count;
+        if ((follows_after || ends_range || ordinal) &&
+            sc_word_in(word, "step steps iter iters iteration iterations batch batches update updates "))
+            found.step = count;
+    }
+    return found;
+}
+
 static bool may_hold_record(const sc_reader *reader, const char *text) {
     const sc_track *last = reader->state.last_track;
     if (reader->keys.loss_key || !reader->state.has_steps || reader->state.heading.used ||
         (last && strstr(text, last->name)))
         return true;
-    static const char *const words[] = {"loss", "norm", "nll",     "xent", "cost",
-                                        "ce",   "mse",  "entropy", "epoch"};
+    static const char *const words[] = {"loss", "norm", "nll",     "xent",  "cost",
+                                        "ce",   "mse",  "entropy", "epoch", "kl"};
     for (size_t i = 0; i < SC_COUNT(words); i++)
         if (strstr(text, words[i])) return true;
     return false;
@@ -205,6 +229,23 @@ static void name_second_values(sc_reader *reader, sc_field *fields, size_t count
                                    fields[i - 1].meaning};
 }
 
+/* Two logs pasted side by side: the step comes again after a wide gap. Ranks' lines that ran together have
+ * none. */
+static void name_second_half(sc_reader *reader, sc_field *fields, size_t count, const sc_field *step) {
+    bool second = false;
+    for (size_t i = (size_t)(step - fields) + 1; i < count; i++) {
+        sc_field *field = &fields[i];
+        if (second) {
+            field->name = sc_numbered_name(&reader->scratch, field->name, 2);
+        } else if (field->meaning.role == SC_ROLE_STEP && field->value.number == step->value.number &&
+                   sc_name_id(field->name) == sc_name_id(step->name)) {
+            const char *at = field->name.data;
+            while (strchr("|[ ", at[-1]) && (at[-1] != ' ' || at[-2] != ' ')) at--;
+            second = at[-1] == ' ' || at[-1] == '\t';
+        }
+    }
+}
+
 bool sc_plain_line(sc_reader *reader, const sc_line *line) {
     if (!may_hold_record(reader, line->text) || (reader->state.megatron && !reader->keys.loss_key))
         return false;
@@ -223,7 +264,7 @@ bool sc_plain_line(sc_reader *reader, const sc_line *line) {
         sc_saw_name(reader, fields[i].name);
     if (epoch && !loss) reader->state.epoch = epoch->value;
     if (!loss) read_heading(reader, line, step);
-    if ((!loss && !roles.field[SC_ROLE_VALIDATION] && !norm) ||
+    if ((!loss && !roles.field[SC_ROLE_VALIDATION] && !norm && !roles.field[SC_ROLE_TERM]) ||
         (!step && is_no_record(text, loss ? loss : norm)))
         return false;
 
@@ -234,6 +275,7 @@ bool sc_plain_line(sc_reader *reader, const sc_line *line) {
             epoch && epoch < loss ? name_end(epoch) + strspn(name_end(epoch), " :=[(") + 1 : text;
         bare = bar ? find_counts(text, bar, text + line->size, true)
                    : find_counts(text, from, loss->name.data, false);
+        if (!bare.step.present) bare = find_counts_before_names(text, name_end(loss));
     }
     sc_field bare_step = {.value = bare.step},
              bare_epoch = {.value = bare.epoch.present && !bar ? bare.epoch : reader->state.epoch};
@@ -248,6 +290,7 @@ bool sc_plain_line(sc_reader *reader, const sc_line *line) {
     roles.bonus = step && (strstr(text, "(step)") || strstr(text, "(update)") || strstr(text, "[step]"));
     if (roles.bonus)
         sc_log_note(reader, "only the lines marked as a step were read; the others are micro-batches");
+    if (step) name_second_half(reader, fields, count, step);
     name_second_values(reader, fields, count);
     sc_track *track = sc_add_roles(reader, &plain, &roles);
     if (!roles.field[SC_ROLE_STEP] && reader->state.heading.step.present) add_under_heading(reader, roles);

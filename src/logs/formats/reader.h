@@ -7,7 +7,7 @@
 #include "logs/formats/source.h"
 #include "logs/formats/value.h"
 
-enum { SC_MOST_FIELDS = 256, SC_LONGEST_TITLE = 120 };
+enum { SC_MOST_FIELDS = 256, SC_LONGEST_TITLE = 120, SC_UNREAD_RECORDS = 200 };
 
 /* A line with no colour codes. Both forms end in a zero byte, and have the same offsets. */
 typedef struct {
@@ -95,6 +95,12 @@ typedef struct {
 
 typedef SC_VEC(sc_column) sc_columns;
 
+typedef struct {
+    const sc_log_format *format;
+    int group;
+    sc_log_unread column;
+} sc_unread;
+
 struct sc_reader {
     sc_arena *arena;
     sc_arena scratch; /* emptied between lines */
@@ -103,6 +109,8 @@ struct sc_reader {
     SC_VEC(sc_track *) tracks;
     sc_table tracks_by_key;
     SC_VEC(sc_row_group) groups;
+    SC_VEC(sc_unread *) unread;
+    sc_table unread_by_key;
     sc_strings files;
     sc_strings names_seen; /* of numeric columns, for the hint when none is the loss */
     sc_table meanings;
@@ -168,6 +176,10 @@ size_t sc_json_fields(sc_reader *reader, const sc_json *object, sc_field *fields
 sc_value sc_json_value(const sc_json *value);
 int sc_rank_in(const char *text); /* plus 1; 0 where the text names none */
 void sc_saw_name(sc_reader *reader, sc_bytes name);
+
+/* unread.c */
+void sc_keep_unread(sc_reader *reader, const sc_log_format *format, int group, int64_t step, sc_bytes name,
+                    sc_value value);
 
 /* steps.c: the step of a record, counted on across epochs, or by the records where it has none */
 int64_t sc_step_of(sc_reader *reader, sc_track *track, const sc_roles *roles);

@@ -45,7 +45,8 @@ static void read_test_as_run(sc_field *fields, size_t count) {
 
 static bool is_usable(const sc_field *field) {
     if (field->meaning.role == SC_ROLE_STEP) return sc_value_is_step(field->value);
-    return field->value.present || (field->value.blank && field->meaning.role == SC_ROLE_LOSS);
+    bool may_be_blank = field->meaning.role == SC_ROLE_LOSS || field->meaning.role == SC_ROLE_TERM;
+    return field->value.present || (field->value.blank && may_be_blank);
 }
 
 sc_roles sc_find_roles(sc_reader *reader, sc_field *fields, size_t count) {
@@ -88,7 +89,8 @@ static sc_track *track_of(sc_reader *reader, const sc_log_format *format, const 
 static const sc_field *lead_of(const sc_roles *roles) {
     const sc_field *loss = roles->field[SC_ROLE_LOSS], *validation = roles->field[SC_ROLE_VALIDATION];
     if (loss && (loss->value.present || !validation)) return loss;
-    return roles->field[SC_ROLE_NORM] ? roles->field[SC_ROLE_NORM] : validation;
+    if (roles->field[SC_ROLE_NORM]) return roles->field[SC_ROLE_NORM];
+    return validation ? validation : roles->field[SC_ROLE_TERM];
 }
 
 static uint64_t names_beside_losses(const sc_roles *roles) {
@@ -141,6 +143,8 @@ sc_track *sc_add_roles(sc_reader *reader, const sc_log_format *format, const sc_
     sc_track_add(reader, track, &record);
     for (const sc_field *field = roles->all; field < roles->all + roles->count; field++) {
         sc_role role = field->meaning.role;
+        if (!role && track->count <= SC_UNREAD_RECORDS && !roles->evaluation)
+            sc_keep_unread(reader, format, group, record.step, field->name, field->value);
         if (field == lead || role < SC_ROLE_LOSS || role > SC_ROLE_NORM || !is_usable(field) ||
             (field->value.blank && !has_loss))
             continue;

@@ -252,6 +252,7 @@ sc_record sc_record_with(int64_t step, sc_role role, sc_value value) {
 
 sc_track *sc_add_value(sc_reader *reader, const sc_log_format *format, int64_t step, const char *name,
                        sc_meaning meaning, sc_value value) {
+    if (!meaning.role) sc_keep_unread(reader, format, 0, step, sc_bytes_of(name), value);
     if (meaning.role < SC_ROLE_LOSS || meaning.role > SC_ROLE_RATE) return NULL;
     if (meaning.role == SC_ROLE_VALIDATION)
         sc_list_validation(reader, (sc_value){.number = (double)step, .present = true}, value);

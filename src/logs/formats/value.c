@@ -66,8 +66,8 @@ sc_value sc_value_after(const char *text, const char *label) {
     return value;
 }
 
-static const char *const wrappers[] = {"tensor(",     "np.float16(", "np.float32(",
-                                       "np.float64(", "np.int64(",   "array("};
+static const char *const wrappers[] = {"dtensor(local_tensor=", "tf.tensor(",  "tensor(",   "np.float16(",
+                                       "np.float32(",           "np.float64(", "np.int64(", "array("};
 
 const char *sc_skip_wrapper(const char *at, const char *end) {
     for (size_t i = 0; i < SC_COUNT(wrappers) && at < end && sc_is_letter(*at); i++) {
@@ -107,7 +107,7 @@ static bool is_name_character(char c) {
 /* The words before the number at `at`, going back no further than `floor`. */
 static sc_bytes name_before(const char *floor, const char *at) {
     if (at - floor > 1 && at[-1] == '[' && at[-2] == '(') at--;
-    for (size_t i = 0; i < SC_COUNT(wrappers) && at > floor && at[-1] == '('; i++) {
+    for (size_t i = 0; i < SC_COUNT(wrappers) && at > floor && (at[-1] == '(' || at[-1] == '='); i++) {
         size_t size = strlen(wrappers[i]);
         if ((size_t)(at - floor) >= size && memcmp(at - size, wrappers[i], size) == 0) at -= size;
     }
@@ -116,6 +116,11 @@ static sc_bytes name_before(const char *floor, const char *at) {
     if (at - floor > 3 && memcmp(at - 3, " is", 3) == 0) at -= 3;
     while (at > floor && at[-1] == ' ') at--;
     const char *start = at;
+    if (at > floor && at[-1] == '|') { /* `|g|` or `||grad||` */
+        while (start > floor && (start[-1] == '|' || sc_is_letter(start[-1]))) start--;
+        sc_bytes name = {start, (size_t)(at - start)};
+        return sc_word_in(name, SC_NORMS_IN_BARS) ? name : (sc_bytes){at, 0};
+    }
     if (at > floor && at[-1] == ')') { /* `loss (train): 2.3` */
         while (start > floor && *start != '(' && at - start < LONGEST_REMARK) start--;
         if (*start != '(') return (sc_bytes){at, 0};

@@ -115,6 +115,10 @@ static void add_notes(sc_verdict *verdict, const sc_log_facts *logs) {
     if (left_out.size)
         sc_verdict_note(verdict, "not compared, being in one log only, at other steps or always 0: %s",
                         left_out.data);
+    const char *unread = verdict->answer == SC_ROUNDING ? sc_unread_that_differ(logs) : NULL;
+    if (unread)
+        sc_verdict_note(verdict, "not compared, being no loss or norm, but over %g%% apart: %s",
+                        100 * UNREAD_GAP, unread);
     if (series->zero_losses)
         sc_verdict_note(verdict, "the losses are 0 or -1 in both runs, which shows nothing");
     if (series->ref_norm_zero || series->test_norm_zero)

@@ -39,6 +39,8 @@ typedef struct {
 void sc_find_log_causes(sc_log_facts *facts);
 void sc_find_log_symptoms(sc_log_facts *facts);
 void sc_find_other_symptoms(sc_log_facts *facts, const sc_log_judging *how);
+/* The columns that are no loss or norm, and that differ between the logs; NULL if there are none. */
+const char *sc_unread_that_differ(const sc_log_facts *facts);
 /* Where the logs lead with different quantities and one of them has the other's too, makes that its lead. */
 void sc_match_leads(sc_arena *arena, const sc_log **ref, const sc_log **test);
 /* The view of `log` that holds the same loss or norm as `wanted`; NULL if there is none. */

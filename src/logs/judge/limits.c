@@ -82,6 +82,7 @@ sc_log_limits sc_log_limits_for(const sc_log_series *series, const sc_log_precis
     if (!limits.precision) limits.precision = &precisions[BF16];
     const sc_log_point *first = sc_first_loss(series);
     limits.first_loss = first ? size_of_loss(series, first) : 1;
+    if (series->ref->is_term) limits.first_loss = fmax(limits.first_loss, LEAST_TERM);
     bool experts = sc_log_setting_number(series->ref, "num_experts", 0) > 1;
     limits.loss = first_loss_limit(limits.precision, series->ref, fmax(limits.first_loss, 1e-30)) *
                   (experts ? EXPERT_LOSS : 1);

@@ -69,6 +69,8 @@
 #define DRIFT_OF_LOSS 0.03       /* the widest mean gap to one side: this share of the loss, */
 #define DRIFT_OF_FIRST 0.01      /* and this of the first loss */
 #define DRIFT_OF_NORM 0.3        /* the same for the norm, which is far rougher */
+#define LEAST_TERM 0.1 /* a KL near 0 is a difference of log-probabilities, and keeps their rounding */
+#define UNREAD_GAP 0.01 /* of a column that is not judged: a report names it from this gap on */
 #define DRIFT_SHARE 0.25         /* of the steps, at the end, where a drift has added up */
 #define ONE_WAY 0.9              /* of the gaps on one side: chaos wanders to both */
 #define FEW_RECORDS 0.5          /* of that drift, where a handful of records is all there is */

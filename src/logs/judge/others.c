@@ -53,7 +53,8 @@ static bool proves_a_bug(const sc_log_differences *symptoms) {
 }
 
 /* Where the lead has parted, the others follow, and only a factor says more. The limits of a loss were made
- * for a cross entropy, so in another loss a gap proves nothing. */
+ * for a cross entropy, so in another loss a gap proves nothing. A mere term may be a sum in one layout and a
+ * mean in another, or NaN on one rank. */
 static void take_symptoms(sc_log_facts *facts, const sc_log_facts *other, bool lead_agrees) {
     sc_log_part part = other->series.part;
     SC_EACH (const sc_log_difference, each, &other->symptoms) {
@@ -63,7 +64,8 @@ static void take_symptoms(sc_log_facts *facts, const sc_log_facts *other, bool l
         if (finding->phase == SC_PHASE_UPDATE || of_norm != (part == SC_LOG_OTHER_NORM) ||
             !(lead_agrees || symptom.unmistakable))
             continue;
-        if (!of_norm && !symptom.unmistakable && !isnan(finding->error)) finding->effect = SC_NOT_COMPARED;
+        if (other->series.ref->is_term || (!of_norm && !symptom.unmistakable && !isnan(finding->error)))
+            finding->effect = SC_NOT_COMPARED;
         if (part == SC_LOG_VALIDATION && lead_agrees && !isnan(finding->factor)) {
             finding->effect = SC_JOBS_DIFFER;
             finding->next = sc_kind_advice(finding->kind = SC_KIND_LOGGED_VALUE_DIFFERS);
@@ -90,6 +92,31 @@ static bool find_other(const sc_log_facts *facts, const sc_log *ref, const sc_lo
     }
     sc_find_log_symptoms(out);
     return (ref->part == SC_LOG_OTHER_NORM ? out->series.norms : out->series.losses) || out->symptoms.count;
+}
+
+static bool are_apart(const sc_log_number *a, const sc_log_number *b) {
+    if (!isfinite(a->number) || !isfinite(b->number)) return isfinite(a->number) != isfinite(b->number);
+    double last_digit = pow(10, -SC_MIN(a->decimals, b->decimals));
+    return fabs(a->number - b->number) > UNREAD_GAP * fabs(a->number) + 1.5 * last_digit;
+}
+
+static bool columns_differ(const sc_log_unread *ref, const sc_log_unread *test, int shift) {
+    for (size_t i = 0, j = 0; i < ref->values.count && j < test->values.count;) {
+        const sc_log_number *a = &ref->values.items[i], *b = &test->values.items[j];
+        if (a->step == b->step + shift && are_apart(a, b)) return true;
+        i += a->step <= b->step + shift;
+        j += b->step + shift <= a->step;
+    }
+    return false;
+}
+
+const char *sc_unread_that_differ(const sc_log_facts *facts) {
+    sc_text names = {.arena = facts->arena};
+    SC_EACH (const sc_log_unread, ref, &facts->series.ref->unread)
+        SC_EACH (const sc_log_unread, test, &facts->series.test->unread)
+            if (sc_equal(ref->name, test->name) && columns_differ(ref, test, facts->series.shift))
+                sc_text_printf(&names, "%s`%s`", names.size ? ", " : "", ref->name);
+    return names.size ? names.data : NULL;
 }
 
 void sc_find_other_symptoms(sc_log_facts *facts, const sc_log_judging *how) {

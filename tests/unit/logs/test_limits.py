@@ -67,6 +67,10 @@ def pair(steps=5, gap=0, times=1, norm_times=1, loss=None, norm=50.123, digits=1
     return [table(ref), table(test), *(["--precision", precision] if precision else []), *baseline]
 
 
+def beside(name, ref, test):
+    return [f"step,loss,{name}\n1,{LOSS},{value:.9f}\n2,8.0,{value:.9f}\n" for value in (ref, test)]
+
+
 def skips(ref, test):
     def log(count):
         return megatron([(k, None, None, 0, 1) if 20 < k <= 20 + count else (k, LOSS, 1.5) for k in range(1, 40)])
@@ -207,6 +211,8 @@ EDGES = [
     ("NORM_MOVES", lambda x: pair(times=around(0.6, 0.1), norm=at(2, 1.1 * (1 + x), 1.1)), over(0.05), "is about 0"),
     ("RANKS_SHARE", lambda x: pair(times=around(x, 0.05), norm=at(2, 2.2, 1.1)), under(0.75), "is about 0"),
     ("REDRAWN_NORM", lambda x: pair(gap=0.05, norm_times=x, both={}, own={"seed": 1}), over(1.5), "a bug may hide"),
+    ("UNREAD_GAP", lambda x: beside("reward", 0.5, 0.5 * (1 + x)), over(0.01), "apart: `reward`"),
+    ("LEAST_TERM", lambda x: beside("kl", 1e-3, 1e-3 + x), over(0.1 * 0.02 + 1e-4), "in `kl`"),
 ]
 
 

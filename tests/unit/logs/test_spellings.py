@@ -48,6 +48,11 @@ COUNTS = [
     "Loss at step {0}: {4}",
     "Training loss (for one batch) at step {0}: {4}",
     "Loss after {0} steps: {4}",
+    "After {0} steps, the loss is {4}",
+    "{0}th iteration: loss = {4}",
+    "(trainer:732) INFO: {1}epoch:train:1-{2}batch: iter_time=0.002, loss={4}",
+    "mean over 100 steps: loss {4}",
+    "converged after {2} iterations, loss {4}",
     "loss[{0}] = {4}",
     "step {0} lossG {4} lossD 1.5",
     "step:{0} - critic/vf_loss:5.45 - actor/entropy_loss:0.8 - actor/pg_loss:np.float64({4})",
@@ -271,6 +276,11 @@ def test_zeros_against_zeros_show_nothing(values, save):
         ('{{"step": {}, "loss": {{"total": {}, "kl": {}}}}}', "loss/kl"),
         ("step {0} loss {1}\nstep {0} aux_loss {2}", "aux_loss"),
         ("step {} loss {} val_loss {}", "val_loss"),
+        ("step={} policy_loss={} kl={}", "kl"),
+        ("step {0} loss {1}\nstep {0} approx_kl {2}", "approx_kl"),
+        ("Step {}\n  loss: {}\n  KLD: {}", "kld"),
+        ("{{'loss': {1}, 'kl': {2}, 'epoch': 0.{0}}}", "kl"),
+        ("step {} loss {} loss_var {}", "loss_var"),
         ("step:{} - actor/pg_loss:{} - actor/grad_norm:1.5 - critic/grad_norm:{}", "critic/grad_norm"),
         (" iteration {}/ 9 | consumed samples: 8 | lm loss: {:.6E} | z_loss: {:.6E} |", "z_loss"),
     ],
@@ -303,3 +313,88 @@ def test_few_records_must_end_close_together(save):
             "norm"
             in judge(save(lines(write, LOSS, NORM)), save(lines(write, LOSS, NORM[:4] + late)))["findings"][0]["what"]
         )
+
+
+def test_a_kl_never_leads_or_proves_a_bug_and_may_be_noise(save):
+    assert "no training loss" in refusal(save(lines("step {} kl {}", NORM)))
+    write = "step {} loss {} kl {:.6f}"
+    ref = save(lines(write, LOSS, NORM))
+    for wrong in times(2, NORM), [float("nan")] * 8:
+        assert judge(ref, save(lines(write, LOSS, wrong)))["verdict"] == "inconclusive"
+    noise = [0, 2e-4, -1e-4, 3e-4, 1e-4, -2e-4, 1e-4, -3e-4]
+    assert judge(save(lines(write, LOSS, noise)), save(lines(write, LOSS, noise[::-1])))["verdict"] == "rounding"
+
+
+@pytest.mark.parametrize(
+    ("head", "template"),
+    [
+        ("", "step {0} loss {1} reward {2} acc {3} tokens/s {2} pid {4}"),
+        ("step,loss,reward,acc,step_time,pid\n", "{0},{1},{2},{3},{2},{4}"),
+        ("", '{{"step": {0}, "loss": {1}, "reward": {2}, "acc": {3}, "elapsed": {2}, "pid": {4}}}'),
+        ("", "{{'loss': {1}, 'reward': {2}, 'acc': {3}, 'epoch': 0.{0}}}"),
+    ],
+)
+def test_rounding_names_the_columns_that_differ_and_were_not_compared(head, template, save):
+    ref = save(lines(template, LOSS, NORM, NORM, [71] * 8, head=head))
+    test = save(lines(template, HEALTHY, [*NORM[:7], 3.5], times(1.001, NORM), [95] * 8, head=head))
+    verdict = judge(ref, test)
+    assert verdict["verdict"] == "rounding"
+    assert [note.split(": ")[-1] for note in verdict["notes"] if "not compared" in note] == ["`reward`"]
+
+
+@pytest.mark.parametrize("name", ["|g|", "||grad|| =", "GradientNorm:"])
+def test_other_names_of_the_norm(name, save):
+    text = lines("step {} | loss {} | " + name + " {}", LOSS, NORM)
+    assert steps(save(text)) == list(zip(STEPS, LOSS, NORM, strict=True))
+
+
+@pytest.mark.parametrize(
+    "headings",
+    [
+        "Loss (TP=1) Loss (TP=2)",
+        "Loss (single GPU) Loss (8 GPUs)",
+        "Train Loss (before) Train Loss (after)",
+        "Loss DDP Loss FSDP",
+        "Loss TP=1 Loss TP=2",
+        "Loss w/o SP Loss w/ SP",
+    ],
+)
+def test_headings_that_lost_their_gaps(headings, save):
+    verdict = read(save(lines("{} {} {}", LOSS, times(2, LOSS), head=f"Step {headings}\n")))
+    assert "is 2 times" in verdict["summary"]
+    verdict = read(save(f"Model {headings}\nLlama 2 7B 10.8258 10.8284\nGPT-small 10.8258 10.8284\n"))
+    assert verdict["verdict"] == "setup" and verdict["steps"][0]["loss"] == 10.8258
+
+
+def test_a_row_with_a_word_for_its_epoch_is_no_record(save):
+    yolo = "Epoch  GPU_mem  box_loss  Size\n{}/8  2.41G  {}  640\nClass  Images  Instances  P\nall  128  929  0.64"
+    for text in lines(yolo, LOSS), lines("{},{}", LOSS, head="epoch,loss\n") + "mean,9.36\n":
+        assert losses(save(text)) == list(zip(STEPS, LOSS, strict=True))
+
+
+def test_a_discriminators_two_losses_are_not_two_runs(save):
+    assert "verdict" not in read(save(lines("step {} loss_real={} loss_fake={}", LOSS, FAULTY)))
+
+
+@pytest.mark.parametrize("value", ["tf.Tensor({}, shape=(), dtype=float32)", "DTensor(local_tensor={}, placements=())"])
+def test_printed_tensors(value, save):
+    text = lines(f"step {{}} loss: {value} grad_norm: {value}", LOSS, NORM)
+    assert steps(save(text)) == list(zip(STEPS, LOSS, NORM, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("head", "template"),
+    [
+        ("", "step {0} loss {1}     |  step {0} loss {2}"),
+        ("", "iter {0} | loss {1}\titer {0} | loss {2}"),
+        ("step\tA100\tH100\n", "{}\t{}\t{}"),
+        ("step\tbs=8, ga=1\tbs=2, ga=4\n", "{}\t{}\t{}"),
+    ],
+)
+def test_more_runs_side_by_side(head, template, save):
+    assert read(save(lines(template, LOSS, HEALTHY, head=head)))["verdict"] == "rounding"
+    assert "is 2 times" in read(save(lines(template, LOSS, times(2, LOSS), head=head)))["summary"]
+
+
+def test_lines_of_two_ranks_that_ran_together_are_one_run(save):
+    assert "verdict" not in read(save(lines("step {0} loss {1} step {0} loss {2}", LOSS, HEALTHY)))
