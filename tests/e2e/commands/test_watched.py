@@ -72,8 +72,16 @@ def test_a_trace_survives_restarts(ranks, fails_at):
 def test_a_replica_watch_goes_on_after_a_real_restart():
     fault = "again = os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'; assert again or step < 3 or rank == 0"
     fault += "; model[0].weight.data += again and step == 5 and rank"
+    # gloo may read the last start's addresses from torchrun's store, so each start meets in a file of its own.
+    Path("job.py").write_text(f"""
+import functools, os, runpy, torch.distributed as dist
+meeting = "file://" + os.path.abspath("meet" + os.environ["TORCHELASTIC_RESTART_COUNT"])
+place = dict(init_method=meeting, rank=int(os.environ["RANK"]), world_size=2)
+dist.init_process_group = functools.partial(dist.init_process_group, **place)
+runpy.run_path({str(PROGRAMS / "tiny.py")!r})
+""")
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
-    job = (*torchrun, "--max-restarts", 1, "--nproc-per-node", 2, PROGRAMS / "tiny.py", "--each", fault)
+    job = (*torchrun, "--max-restarts", 1, "--nproc-per-node", 2, "job.py", "--each", fault)
     found = report("record", "-o", "out", "--watch-replicas", 1, "--", *job)
     assert found["verdict"] == "bug" and "started 2 times" in str(found["notes"])
     assert (found["findings"][0]["tensor"], found["findings"][0]["step"]) == ("0.weight", 5)
