@@ -38,7 +38,8 @@ class Store(http.server.BaseHTTPRequestHandler):
             self.answer(200, OBJECT)
 
     def do_PUT(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if "Expect" not in self.headers:  # which waits for our answer before it sends the body
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if "validate-yaml" in self.path:
             return self.answer(200, b"{}")
         self.server.writes.append(self.path)
