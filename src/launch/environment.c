@@ -96,7 +96,7 @@ static void forget_us(sc_arena *arena, const char *path, const char *our_folder)
 
 void sc_job_clean_up(const sc_launcher *launcher, const sc_job *job) {
     sc_arena *arena = launcher->arena;
-    const char *name = getenv("DS_ENV_FILE") ? getenv("DS_ENV_FILE") : ".deepspeed_env",
+    const char *chosen = getenv("DS_ENV_FILE"), *name = chosen ? chosen : ".deepspeed_env",
                *home = getenv("HOME");
     if (!job->plan.stop) sc_tree_remove(job->site);
     forget_us(arena, name, launcher->workspace->hidden);

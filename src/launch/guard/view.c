@@ -91,7 +91,8 @@ static bool is_below(const char *path, const char *folder) {
 /* The mount points below a folder, less those below another of them. */
 static sc_strings next_mounts(builder *self, const char *folder) {
     sc_strings next = {0};
-    SC_EACH (const char *, path, &self->mounts) {
+    for (size_t i = 0; i < self->mounts.count; i++) {
+        const char *const *path = &self->mounts.items[i];
         bool is_next = is_below(*path, folder);
         SC_EACH (const char *, other, &self->mounts)
             is_next = is_next && !(is_below(*other, folder) && is_below(*path, *other));
@@ -231,8 +232,8 @@ static void show_sockets(builder *self) {
     char line[PATH_MAX], path[PATH_MAX];
     struct stat info;
     while (table && fgets(line, sizeof line, table)) {
-        line[strcspn(line, "\n")] = 0;
-        const char *name = strstr(line, " /");
+        char *rest = line;
+        const char *name = strstr(strsep(&rest, "\n"), " /");
         if (!name || sc_strings_hold(&shown, name)) continue;
         SC_PUSH(&self->arena, &shown, sc_strdup(&self->arena, name));
         if (realpath(name + 1, path) && stat(path, &info) == 0 && S_ISSOCK(info.st_mode))

@@ -12,7 +12,7 @@
 #include "launch/preload/writes.h"
 
 #ifdef SC_FIRST_GLIBC /* a container with an older C library must be able to load this */
-__asm__(".symver dlsym, dlsym@" SC_FIRST_GLIBC);
+__asm__(".symver dlsym, dlsym@" SC_FIRST_GLIBC); /* NOLINT(portability-no-assembler) */
 #endif
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -77,7 +77,8 @@ static sc_access access_of(int flags) {
 #define TEMPORARY(name, parameters, arguments)                                                               \
     EXPORTED int name parameters {                                                                           \
         char buffer[PATH_MAX], *given = path;                                                                \
-        if (!(path = (char *)sc_place_for(SC_CHANGE, AT_FDCWD, given, buffer))) return -1;                   \
+        path = (char *)sc_place_for(SC_CHANGE, AT_FDCWD, given, buffer);                                     \
+        if (!path) return -1;                                                                                \
         int file = NEXT(name) arguments;                                                                     \
         copy_name(given, path);                                                                              \
         return file;                                                                                         \
@@ -90,7 +91,8 @@ static void copy_name(char *to, const char *from) {
 
 EXPORTED char *mkdtemp(char *path) {
     char buffer[PATH_MAX], *place = (char *)sc_place_for(SC_CHANGE, AT_FDCWD, path, buffer);
-    if (!place || !NEXT(mkdtemp)(place)) return NULL;
+    const char *made = place ? NEXT(mkdtemp)(place) : NULL;
+    if (!made) return NULL;
     copy_name(path, place);
     return path;
 }
