@@ -101,6 +101,19 @@ static counts find_counts_before_names(const char *text, const char *end) {
     return found;
 }
 
+/* LeRobot prints `step:800`, and then `step:1K` several times. The steps go on at their interval, as long as
+ * that rounds to what is printed. */
+static sc_value unrounded_step(const sc_track *last, const char *text) {
+    const char *name = strstr(text, "step");
+    sc_value thousands;
+    const char *unit = name ? scan_count(name + 4 + strspn(name + 4, ":="), &thousands) : NULL;
+    if (!unit || *unit != 'k' || sc_is_word(unit[1])) return (sc_value){0};
+    double printed = 1000 * thousands.number, next = NAN;
+    if (last && !last->steps_guessed && last->count > 1)
+        next = (double)(2 * last->steps[last->count - 1].step - last->steps[last->count - 2].step);
+    return (sc_value){fabs(next - printed) <= 500 ? next : printed, .present = true};
+}
+
 static bool may_hold_record(const sc_reader *reader, const char *text) {
     const sc_track *last = reader->state.last_track;
     if (reader->keys.loss_key || !reader->state.has_steps || reader->state.heading.used ||
@@ -276,6 +289,7 @@ bool sc_plain_line(sc_reader *reader, const sc_line *line) {
         bare = bar ? find_counts(text, bar, text + line->size, true)
                    : find_counts(text, from, loss->name.data, false);
         if (!bare.step.present) bare = find_counts_before_names(text, name_end(loss));
+        if (!bare.step.present) bare.step = unrounded_step(reader->state.last_track, text);
     }
     sc_field bare_step = {.value = bare.step},
              bare_epoch = {.value = bare.epoch.present && !bar ? bare.epoch : reader->state.epoch};

@@ -398,3 +398,11 @@ def test_more_runs_side_by_side(head, template, save):
 
 def test_lines_of_two_ranks_that_ran_together_are_one_run(save):
     assert "verdict" not in read(save(lines("step {0} loss {1} step {0} loss {2}", LOSS, HEALTHY)))
+
+
+@pytest.mark.parametrize("interval", [200, 250, 1000])
+def test_steps_rounded_to_thousands(interval, save):
+    true = [interval * step for step in STEPS]
+    printed = [step if step < 1000 else f"{step / 1000:.0f}K" for step in true]
+    text = lines("INFO train.py:232 step:{1} smpl:2K ep:{0} epch:0.{0} loss:{2} grdn:{3}", printed, LOSS, NORM)
+    assert steps(save(text)) == list(zip(true, LOSS, NORM, strict=True))
