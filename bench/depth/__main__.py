@@ -87,6 +87,7 @@ def faulty(ref: Reference, tests: list[str], layer: int) -> Iterator[tuple[bool,
 
 
 def smallest(ref: Reference) -> Iterator[tuple[bool, str]]:
+    yield ref.check("--eager").get("verdict") == "rounding", "with no fault"
     missed, found = -1, len(FACTORS)
     while found - missed > 1:
         middle = (missed + found) // 2
