@@ -166,12 +166,9 @@ static int free_memory(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(plain_runs_agree),
-        cmocka_unit_test(loss_gradients_and_updates),
-        cmocka_unit_test(blocks),
-        cmocka_unit_test(clip_settings),
-        cmocka_unit_test(other_settings),
-        cmocka_unit_test(skips),
+        cmocka_unit_test(plain_runs_agree), cmocka_unit_test(loss_gradients_and_updates),
+        cmocka_unit_test(blocks),           cmocka_unit_test(clip_settings),
+        cmocka_unit_test(other_settings),   cmocka_unit_test(skips),
     };
     return cmocka_run_group_tests(tests, NULL, free_memory);
 }
