@@ -7,7 +7,7 @@ static sc_status run_series(sc_rounds *rounds, sc_round_runner run, void *contex
     for (sc_round round; status == SC_OK && (round = (sc_round){sc_next_request(rounds)}).request.purpose;) {
         status = run(context, rounds->command, &round, &failure);
         if (status == SC_OK) {
-            if (round.request.twin) {
+            if (round.request.twin && rounds->count) {
                 sc_verdict_free(rounds->items[rounds->count - 1].verdict);
                 rounds->items[rounds->count - 1].verdict = NULL;
             }
