@@ -38,6 +38,7 @@ class Resolution:
     worst: float
     tensor: str  # that has the worst
     factor: float | None  # the smallest that would have been found on any one gradient
+    between_blocks: float | None  # in what one block hands to the next, where blocks were tested alone
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 #include "diagnose/diagnose.h"
 
 #include "diagnose/signatures.h"
+#include "judge/blocks.h"
 
 sc_finding *sc_name(const sc_origin *o, sc_findings *out, const char *tensor, sc_kind kind,
                     const char *what) {
@@ -84,6 +85,24 @@ static void name_output(const sc_origin *o, sc_findings *out) {
                  "the model's outputs differ");
 }
 
+static void name_hand_over(const sc_origin *o, sc_findings *out) {
+    const sc_hand_over *wrong = sc_wrong_hand_over(o->facts, -1);
+    const sc_whole *whole = sc_whole_at(o->facts, wrong->block);
+    const sc_module *block = sc_block_holding(whole->first);
+    sc_finding *finding = sc_name(
+        o, out, block ? block->name : whole->name, SC_KIND_UNEXPLAINED,
+        sc_format(o->facts->arena,
+                  "its weights' gradients are right, but its %s is %.3g times as long as the reference's",
+                  wrong->backward ? "input's gradient" : "output", wrong->factor));
+    finding->factor = wrong->factor;
+    finding->error = fabs(wrong->factor - 1);
+    finding->limit = wrong->limit;
+    finding->next = wrong->backward
+                        ? "compare the backward of this block's first operations, and the hooks on its input"
+                        : "compare the forward of this block's last operations, and the hooks on its output";
+    sc_add_holders(o->facts, out, finding, wrong->block);
+}
+
 sc_finding sc_diagnose(sc_arena *arena, const sc_origin *origin) {
     static void (*const by_source[])(const sc_origin *,
                                      sc_findings *) = {[SC_FROM_FORWARD] = sc_name_forward,
@@ -91,6 +110,7 @@ sc_finding sc_diagnose(sc_arena *arena, const sc_origin *origin) {
                                                        [SC_FROM_LOSS] = name_loss,
                                                        [SC_FROM_BACKWARD] = sc_name_backward,
                                                        [SC_FROM_GRADIENT] = sc_name_gradient,
+                                                       [SC_FROM_HAND_OVER] = name_hand_over,
                                                        [SC_FROM_FACTOR] = sc_name_factor,
                                                        [SC_FROM_CLIP] = sc_name_clipping};
     sc_findings named = {arena};

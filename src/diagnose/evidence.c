@@ -95,7 +95,7 @@ static void describe_rounding(sc_verdict *verdict, const sc_facts *facts) {
         sc_verdict_note(verdict,
                         "the runs were only watched, so only one step was compared, and no update; a "
                         "clip can hide a factor on all gradients. `shardcheck check` tests these");
-    else if (facts->at[1].clip_acts)
+    else if (facts->at[1].clip_acts && !(facts->blocks.step && !facts->at[facts->blocks.step].clip_acts))
         sc_verdict_note(verdict, "the clip acted in every step, and would hide a factor on all gradients");
     else if (!facts->at[facts->steps].clip_acts && !isnan(sc_trace_step(facts->ref, 0, 1)->max_norm))
         sc_verdict_note(verdict, "the gradient norm stayed under the threshold, so clipping was not tested");

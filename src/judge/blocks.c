@@ -170,6 +170,7 @@ sc_status sc_gather_blocks(sc_facts *facts, sc_error *err) {
         return skip(facts, "with their blocks left out, the runs do not compute the same");
     sharpen_limits(facts, step);
     judge_common_factor(facts, step);
+    sc_gather_hand_overs(facts, step);
     facts->blocks.step = step;
     return SC_OK;
 }
@@ -179,7 +180,7 @@ bool sc_block_is_wrong(const sc_facts *facts, int whole) {
     for (int other = 0; of[whole].first >= 0 && other < facts->wholes; other++)
         if (of[other].first == of[whole].first && sc_gradient_is_wrong(facts, facts->blocks.step, other))
             return true;
-    return false;
+    return of[whole].first >= 0 && sc_wrong_hand_over(facts, of[whole].first);
 }
 
 int sc_wrong_blocks(const sc_facts *facts) {

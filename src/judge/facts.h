@@ -75,6 +75,13 @@ typedef struct {
     sc_step_update update;
 } sc_step_facts;
 
+/* The length of a bypassed block's output, or of its input's gradient, over the reference's. */
+typedef struct {
+    int block; /* its first whole */
+    bool backward;
+    double factor, limit; /* the limit is on its distance from 1 */
+} sc_hand_over;
+
 typedef struct sc_facts {
     sc_arena *arena; /* also for anyone's temporary texts and lists */
     const sc_trace *ref, *test, *unpinned;
@@ -112,6 +119,7 @@ typedef struct sc_facts {
         const char *why_not;   /* NULL also where the type is too fine to need it */
         const sc_in_block *of; /* by whole */
         int count;
+        SC_VEC(sc_hand_over) hand_overs; /* those that all runs measured */
     } blocks;
 
     const struct sc_activations *inference; /* of a program that only infers: see activations.h */

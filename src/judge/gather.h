@@ -23,4 +23,6 @@ bool sc_factor_is_off(const sc_facts *facts, int step);
 void sc_gather_update(sc_facts *facts, int step);
 sc_status sc_gather_errors(sc_facts *facts, int step, double factor, sc_error *err);
 
+void sc_gather_hand_overs(sc_facts *facts, int step);
+
 #endif

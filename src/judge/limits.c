@@ -197,6 +197,11 @@ sc_block_limits sc_block_limits_for(const sc_precision *p, const sc_block_eviden
     return (sc_block_limits){error, hypot(fmax(OWN_FACTOR * p->roundoff, p->operand_roundoff), measured)};
 }
 
+/* Rounding moves a length by no more than the tensor's error, which is that of the block's gradients. */
+double sc_hand_over_limit(double gradients_limit, double twin_factor, double siblings_factor) {
+    return fmax(gradients_limit, fmax(TWIN_FACTORS * twin_factor, SIBLING_FACTORS * siblings_factor));
+}
+
 double sc_factor_limit(const sc_precision *p, const sc_factor_evidence *seen) {
     double roundoffs = p->factor * (seen->batch_recut ? RECUT_WIDENING : 1);
     if (seen->clip_may_act) roundoffs = fmax(roundoffs, p->clipped_factor);

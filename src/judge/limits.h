@@ -76,6 +76,9 @@ typedef struct {
     double error, factor;
 } sc_block_limits;
 sc_block_limits sc_block_limits_for(const sc_precision *precision, const sc_block_evidence *seen);
+/* On the length of what a block hands over. The twin's factors, less 1, are on this block's and a typical
+ * one's. */
+double sc_hand_over_limit(double gradients_limit, double twin_factor, double siblings_factor);
 
 /* The rest are relative, but for the limits of an update and of copies, which are L2 norms. */
 typedef struct {

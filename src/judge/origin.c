@@ -205,7 +205,11 @@ const sc_origin *sc_find_origin(const sc_facts *facts, int step) {
     sc_origin *o = SC_NEW(facts->arena, sc_origin, 1);
     *o = (sc_origin){facts, step, &facts->at[step], .site = -1, .whole = -1};
     if (o->at->loss.equal && !sc_is_bypassed(o)) o->clipping = sc_clipping_of(facts, step);
-    if (o->clipping.pattern) {
+    const sc_hand_over *handed =
+        sc_is_bypassed(o) && !o->at->wrong_gradients ? sc_wrong_hand_over(facts, -1) : NULL;
+    if (handed) {
+        found(o, SC_FROM_HAND_OVER, handed->backward ? SC_PHASE_BACKWARD : SC_PHASE_FORWARD);
+    } else if (o->clipping.pattern) {
         found(o, SC_FROM_CLIP, SC_PHASE_NORM);
         o->forward_right = true;
     } else if (facts->sketched && facts->ref->focus_step != step &&

@@ -10,7 +10,8 @@ typedef enum {
     SC_FROM_OUTPUT, /* the model's outputs are wrong, and nothing before them was seen to be */
     SC_FROM_LOSS,
     SC_FROM_BACKWARD,
-    SC_FROM_GRADIENT, /* a weight's, with the activations' gradients right */
+    SC_FROM_GRADIENT,  /* a weight's, with the activations' gradients right */
+    SC_FROM_HAND_OVER, /* of a bypassed block whose own gradients are right */
     SC_FROM_FACTOR,
     SC_FROM_CLIP
 } sc_source;

@@ -14,9 +14,16 @@ static double factor_limit(const sc_facts *facts, int step, int whole) {
     return fmin(error_limit(facts, step, whole), own > 0 ? sc_with_drift(facts, step, own) : INFINITY);
 }
 
-static double tightest(const sc_facts *facts, int whole, double (*limit)(const sc_facts *, int, int)) {
+typedef double limit_at(const sc_facts *facts, int step, int whole);
+
+static double tightest_ordinary(const sc_facts *facts, int whole, limit_at *limit) {
     double least = INFINITY;
     for (int step = 1; step <= facts->compared_steps; step++) least = fmin(least, limit(facts, step, whole));
+    return least;
+}
+
+static double tightest(const sc_facts *facts, int whole, limit_at *limit) {
+    double least = tightest_ordinary(facts, whole, limit);
     int bypassed = facts->blocks.step;
     return bypassed && facts->at[bypassed].gradients[whole].testable
                ? fmin(least, limit(facts, bypassed, whole))
@@ -46,15 +53,18 @@ static sc_resolution of_outputs(const sc_facts *facts) {
 sc_resolution sc_resolution_of(const sc_facts *facts) {
     if (facts->inference) return of_outputs(facts);
     SC_VEC(sc_reading) limits = {0};
+    SC_VEC(double) ordinary = {0};
     double factor = 0;
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         double limit = whole->used ? tightest(facts, whole->index, error_limit) : INFINITY;
         if (!isfinite(limit)) continue;
         SC_PUSH(facts->arena, &limits, (sc_reading){.tensor = whole->name, .limit = limit});
         factor = fmax(factor, tightest(facts, whole->index, factor_limit));
+        SC_PUSH(facts->arena, &ordinary, fmin(tightest_ordinary(facts, whole->index, error_limit), 1));
     }
     sc_resolution found = sc_resolution_among(facts->arena, limits.items, limits.count);
     found.factor = 1 + factor;
+    if (facts->blocks.step) found.between_blocks = sc_median(ordinary.items, ordinary.count);
     return found;
 }
 
@@ -90,6 +100,8 @@ void sc_verdict_resolve(sc_verdict *verdict, sc_resolution resolution) {
         sc_text_printf(&words, "a typical %s, and of %s in ",
                        isnan(resolution.factor) ? "tensor" : "gradient", sc_percent(arena, resolution.worst));
     sc_text_printf(&words, "`%s`", resolution.tensor);
+    if (resolution.between_blocks > resolution.median)
+        sc_text_printf(&words, ", or of %s between two blocks", sc_percent(arena, resolution.between_blocks));
     if (resolution.factor > 1)
         sc_text_printf(&words, "; a factor of %s on any one gradient would be found",
                        factor_text(arena, resolution.factor));

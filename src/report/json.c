@@ -37,6 +37,7 @@ static void put_resolution(sc_text *out, const sc_resolution *resolution) {
     put_measure(out, "worst", resolution->worst);
     sc_json_put_string(out, "tensor", resolution->tensor);
     put_measure(out, "factor", resolution->factor);
+    put_measure(out, "between_blocks", resolution->between_blocks > 0 ? resolution->between_blocks : NAN);
     sc_json_close(out, '}');
 }
 

@@ -252,6 +252,17 @@ static const char *on_bypassed(const reader *r) {
     return NULL;
 }
 
+static const char *on_hand_over(const reader *r) {
+    int id = id_below(field(r, "module"), r->record->modules.count);
+    if (id < 0) return "unknown `module`";
+    sc_hand_over_sums *sums =
+        &r->record->modules.items[id].hands_over[sc_equal(text(r, "phase"), "backward")];
+    sums->square += sc_json_number(field(r, "square"), NAN);
+    sums->gradient_square += sc_json_number(field(r, "gradient_square"), NAN);
+    sums->input_sum += sc_json_number(field(r, "input_sum"), NAN);
+    return NULL;
+}
+
 static const char *on_bypass_follows(const reader *r) {
     r->trace->bypass_follows = r->step_number;
     return NULL;
@@ -390,6 +401,7 @@ static const struct {
               {"clip_values", on_clip_values},
               {"keeps_shape", on_keeps_shape},
               {"bypassed", on_bypassed},
+              {"hand_over", on_hand_over},
               {"bypass_follows", on_bypass_follows},
               {"no_bypass", on_no_bypass}};
 

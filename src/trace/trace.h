@@ -60,6 +60,11 @@ typedef struct {
     enum { SC_FIRST_STREAM, SC_DIRECT_STREAM, SC_CHANGED_STREAM } source; /* since the block before it */
 } sc_bypass;
 
+/* Over a bypassed block's calls: see `hand_over` in docs/traces.md. NaN if one could not be measured. */
+typedef struct {
+    double square, gradient_square, input_sum;
+} sc_hand_over_sums;
+
 typedef struct {
     int id, parent;
     const char *name, *class_name;
@@ -67,6 +72,7 @@ typedef struct {
     const sc_json *settings;
     bool keeps_shape, comes_first; /* its output could be its input; and no activation comes before it */
     sc_bypass bypass;
+    sc_hand_over_sums hands_over[2]; /* forward, and backward */
 } sc_module;
 
 typedef struct {

@@ -5,7 +5,7 @@
 SC_KIND(UNEXPLAINED, "unexplained",
         "read the code that computes this tensor, and compare it with the reference's")
 SC_KIND(ZERO_GRADIENT, "zero_gradient",
-        "check with starting weights, data and a precision that give gradients")
+        "check with more `--steps`, or with starting weights, data and a precision that give gradients")
 SC_KIND(WIDE_LIMITS, "wide_limits", "check, or record all runs, with `--in-fp32`")
 
 /* Bugs */

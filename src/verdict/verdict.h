@@ -42,6 +42,7 @@ typedef struct {
     const char *tensor; /* with the worst; NULL if there is no resolution */
     double median, worst;
     double factor; /* the smallest that would be found on any one gradient; NaN where there are none */
+    double between_blocks; /* the ordinary steps' median, where the bypassed step set the others; else 0 */
 } sc_resolution;
 
 typedef enum { SC_NOT_TESTED, SC_PASSED, SC_FAILED } sc_outcome;

@@ -39,6 +39,7 @@ def own_buffers(module: nn.Module) -> Any:
 multiply_all = torch._foreach_mul_
 shard_of = attrgetter("_local_tensor")  # of a DTensor, without the step in the graph that `to_local` adds
 base_of = attrgetter("_base")  # of a view
+writes_to = attrgetter("_version")  # a count of those in place
 sparse_values = Tensor._values
 STRIDED_SHARD = "_StridedShard"  # the name of a placement's class
 

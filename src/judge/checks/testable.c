@@ -36,6 +36,9 @@ sc_outcome sc_check_testable(const sc_facts *facts, sc_findings *out) {
         bool testable = false;
         for (int step = 1; step <= facts->compared_steps; step++)
             testable |= facts->at[step].gradients[whole->index].testable && !may_be_swamped(facts, step);
+        if (facts->blocks.step)
+            testable |=
+                facts->at[facts->blocks.step].gradients[whole->index].testable && !may_be_swamped(facts, 1);
         trained++;
         if (!testable && silent++ < NAMES_SHOWN)
             sc_text_printf(&names, "%s`%s`", names.size ? ", " : "", whole->name);

@@ -67,6 +67,10 @@ model = Model().bfloat16()
 slopes = {model.parts[WRONG]: 1.06} if "slope" in VARIANTS else {}
 if "factor" in VARIANTS:
     model.parts[WRONG].down.weight.register_hook(lambda gradient: gradient * 1.025)
+if "long-input-gradient" in VARIANTS:
+    model.parts[WRONG].register_full_backward_hook(lambda _, sent, received: (sent[0] * 1.05,))
+if "long-output" in VARIANTS:  # in the forward only, so no gradient of this block shows it
+    model.parts[WRONG].register_forward_hook(lambda _, given, output: output + output.detach() * 0.05)
 for block in model.parts if "compiled" in VARIANTS else ():
     block.compile(backend="eager")
 if WORLD > 1:

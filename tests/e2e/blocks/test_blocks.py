@@ -34,6 +34,7 @@ def blocks_of(report):
 def assert_healthy(report):
     assert report["verdict"] == "rounding", describe(report)
     assert blocks_of(report).startswith("each of 12 ran alone"), report["notes"]
+    assert report["resolution"]["between_blocks"] > report["resolution"]["median"]
 
 
 def assert_found(report, place="parts.7"):
@@ -60,6 +61,14 @@ def test_sketches_show_it_too(check):
     healthy, faulty = check("plain", "", "slope", flags=["--trace", "sketch"])
     assert_healthy(healthy)
     assert_found(faulty)
+
+
+def test_what_a_block_hands_to_its_neighbours_is_compared(check):
+    reports = check("plain", "long-output", "long-input-gradient", flags=["--trace", "sketch"])
+    for report, phase in zip(reports, ["forward", "backward"], strict=True):
+        assert_found(report)
+        assert report["findings"][0]["phase"] == phase
+        assert report["findings"][0]["factor"] == pytest.approx(1.05, abs=0.006)
 
 
 def test_the_ordinary_steps_alone_pass_these_faults_and_say_so(check):

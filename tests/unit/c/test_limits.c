@@ -164,7 +164,10 @@ static void blocks(void **state) {
         {"noise along the gradient", ALONE(.along_share = 0.3).factor, hypot(2.3 * U16, 0.012)},
         {"4 values", ALONE(.values = 4).factor, hypot(2.3 * U16, 0.02)},
         {"its twin's factor", ALONE(.twin_factor = 0.01).factor, hypot(2.3 * U16, 0.03)},
-        {"its siblings'", ALONE(.siblings_factor = 0.01).factor, hypot(2.3 * U16, 0.06)}};
+        {"its siblings'", ALONE(.siblings_factor = 0.01).factor, hypot(2.3 * U16, 0.06)},
+        {"what a block hands over", sc_hand_over_limit(0.025, 0.001, 0.001), 0.025},
+        {"where its twin moves it", sc_hand_over_limit(0.025, 0.01, 0.001), 0.03},
+        {"or its siblings'", sc_hand_over_limit(0.025, 0.001, 0.01), 0.06}};
     expect(cases, SC_COUNT(cases));
 }
 

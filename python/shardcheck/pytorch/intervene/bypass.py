@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import compat
 from ..model.structure import Node
 from ..observe.context import Context, Frame, Intervention, Pass, Rewiring, guarded
+from ..observe.hand_overs import HandOvers
 from ..tensors import has_values, same, sample
 
 Arguments = dict[int | str, Any]  # by position or by name
@@ -49,6 +50,7 @@ class Bypass(Intervention):
         super().__init__(context)
         self._streams: dict[Node, Streams] = {}
         self._reported: set[Node] = set()
+        self._hand_overs = HandOvers(context)
         self._handed_on: tuple[Pass, Tensor] | None = None  # a sample of the stream, as the last block left it
 
     def rewire(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rewiring | None:
@@ -69,7 +71,7 @@ class Bypass(Intervention):
         # The graph stays connected, so that every hook and collective of backward still runs, and in its order.
         given |= {key: x.detach() + x * 0 for key, x in inputs.items()}
         gated = tuple(given[position] for position in range(len(args))), {name: given[name] for name in kwargs}
-        return Rewiring(*gated, functools.partial(self._bypass, frame, node, inputs))
+        return Rewiring(*gated, functools.partial(self._bypass, frame, node, inputs, given))
 
     @guarded
     def _learn(self, node: Node, inputs: dict[int | str, Tensor], comes_first: bool, result: Any) -> None:
@@ -77,17 +79,21 @@ class Bypass(Intervention):
         if self._streams[node]:
             self.record.event("keeps_shape", {"module": self.structure.identify(node), "first": comes_first or None})
 
-    def _bypass(self, frame: Frame, node: Node, inputs: dict[int | str, Tensor], result: Any) -> Any:
+    def _bypass(self, frame: Frame, node: Node, inputs: dict[int | str, Tensor], gated: Arguments, result: Any) -> Any:
         outputs, streams = _outputs(result), self._streams[node]
         if any(at not in outputs or _form(outputs[at]) != _form(inputs[key]) for at, key in streams.items()):
             raise RuntimeError(f"shardcheck cannot bypass `{node.name}`: its output no longer has its input's shape")
         passed = {
             at: outputs[at] - outputs[at].detach() + inputs[key].to(outputs[at].dtype) for at, key in streams.items()
         }
+        first = next(iter(streams))
+        alike = {at for at, x in outputs.items() if _form(x) == _form(outputs[first])}
+        if len(alike) == 1:  # two runs may share a sum out between two streams in different ways
+            self._hand_overs.watch(
+                node.id, inputs[streams[first]], gated[streams[first]], outputs[first], passed[first]
+            )
         if not frame.again and frame.owner:
-            first = next(iter(streams))
-            count = sum(at in streams or _form(x) == _form(outputs[first]) for at, x in outputs.items())
-            self._report(node, frame.owner, count, inputs[streams[first]], passed[first])
+            self._report(node, frame.owner, len(alike | set(streams)), inputs[streams[first]], passed[first])
         if isinstance(result, Tensor):
             return passed[0]
         return type(result)(passed.get(position, item) for position, item in enumerate(result))
