@@ -173,8 +173,8 @@ sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_re
     sc_status status = job.plan.steer ? run_steered(&launcher, &job, err) : sc_job_run(&launcher, &job, err);
     const char *note = tasks_note(launcher.workspace);
     if (note) (void)sc_file_write(note, job.plan.run, strlen(job.plan.run), 0666, NULL);
+    *out = (sc_recorded){.own_exit = job.own_exit};
     SC_TRY(status);
-    *out = (sc_recorded){0};
     if (job.plan.watch_replicas) return SC_OK;
     SC_TRY(own_ranks(arena, &job, out, err));
     if (out->ranks.count && out->ranks.count < (size_t)out->world) return SC_OK;

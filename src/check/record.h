@@ -20,6 +20,7 @@ typedef struct {
     sc_trace *trace; /* NULL where other writers hold the rest of the ranks, and after a replica watch */
     sc_ids ranks;    /* then: those that this one recorded */
     int world;
+    sc_own_exit own_exit; /* also after a failure */
 } sc_recorded;
 
 sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_recorded *out, sc_error *err);

@@ -32,6 +32,7 @@ typedef struct {
     bool markdown;
     sc_sink out, progress; /* stdout and stderr */
     int exit_code;
+    bool has_jobs_code; /* `exit_code` is a watched job's own, and stands after a failure too */
 } sc_call;
 
 typedef struct {

@@ -108,6 +108,7 @@ int main(int count, char **arguments) {
     if (status != SC_OK && sc_guard(report_failure, &self, NULL) != SC_OK)
         sc_emit(&self.call.progress, "error: out of memory\n");
     sc_arena_free(&arena);
+    if (self.call.has_jobs_code) return self.call.exit_code;
     if (status == SC_ERR_INTERRUPTED) return EXIT_SIGNALLED + sc_cli_caught_signal();
     return status == SC_OK ? self.call.exit_code : EXIT_FAILED;
 }

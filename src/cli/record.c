@@ -94,8 +94,11 @@ static sc_status run(sc_call *call, sc_error *err) {
     recording.progress = call->progress;
     recording.interrupt = sc_cli_catch_signals();
     if (!recording.plan.steer) recording.signals = sc_cli_count_signals();
-    sc_recorded recorded;
-    SC_TRY(sc_recording_run(call->arena, &recording, &recorded, err));
+    sc_recorded recorded = {0};
+    sc_status status = sc_recording_run(call->arena, &recording, &recorded, err);
+    call->has_jobs_code = recorded.own_exit.signalled;
+    if (call->has_jobs_code) call->exit_code = recorded.own_exit.code;
+    SC_TRY(status);
     if (recording.plan.watch_replicas) return report_replicas(call, recording.output, err);
     report(call, recording.output, &recorded);
     return SC_OK;

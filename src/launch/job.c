@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/threads.h"
@@ -15,6 +16,7 @@
 /* Seconds. One that we only watch gets longer, to save. */
 enum { LOOK_EVERY = 1, REPORT_EVERY = 20, LINGER = 20, GRACE = 3, GRACE_TO_SAVE = 30, CTRL_C_PATIENCE = 2 };
 enum { STRAY_LOOKS = 15 }; /* in a row, so that a script may ask PyTorch for its version */
+enum { SIGNALLED = 128 };
 static const double SHORTEST_POLL = 0.002, LONGEST_POLL = 0.02;
 
 static double folder_bytes(sc_arena *arena, const char *folder) {
@@ -94,8 +96,7 @@ static sc_ending watch(sc_launcher *launcher, const sc_job *job, sc_process *pro
          ended = sc_process_wait(process, fmin(SHORTEST_POLL + self.elapsed / 20, LONGEST_POLL))) {
         self.elapsed = sc_seconds() - started;
         pass_signals(launcher, process, passed);
-        bool interrupted = launcher->interrupt && *launcher->interrupt;
-        if (interrupted && (ended || !launcher->signals)) return SC_INTERRUPTED;
+        if (launcher->interrupt && *launcher->interrupt && !launcher->signals) return SC_INTERRUPTED;
         if (job->plan.stop && sc_path_exists(stopped)) return SC_STOPPED;
         if (ended) return SC_ENDED;
         if (self.stray_looks >= STRAY_LOOKS) return SC_STRAYED;
@@ -165,6 +166,14 @@ static void end(sc_launcher *launcher, const sc_job *job, sc_process *process, s
     (void)leave_sign(launcher->arena, job, "ended", NULL); /* for the ranks that are out of our reach */
 }
 
+static sc_own_exit own_exit_of(const sc_launcher *launcher, const sc_process *process) {
+    int status = process->wait_status;
+    sc_own_exit own = {.code = WIFEXITED(status) ? WEXITSTATUS(status) : SIGNALLED + WTERMSIG(status)};
+    for (int number = 1; launcher->signals && number < SC_SIGNAL_COUNT; number++)
+        own.signalled |= launcher->signals[number] > 0;
+    return own;
+}
+
 static sc_status run_once(sc_launcher *launcher, sc_job *job, sc_process *process, sc_ending *ending,
                           sc_error *err) {
     sc_arena *arena = launcher->arena;
@@ -203,5 +212,6 @@ sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
     if (job->plan.scratch) sc_file_guard_collect(&launcher->guard, &job->guarded);
     if (!job->plan.stop) sc_job_take_last_start(launcher, job);
     sc_job_clean_up(launcher, job);
+    if (ending == SC_ENDED) job->own_exit = own_exit_of(launcher, &process);
     return sc_job_outcome(launcher, job, &process, ending, err);
 }

@@ -30,6 +30,12 @@ typedef struct {
 sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, const char *command,
                     sc_plan plan, sc_trace **out, sc_error *err);
 
+/* How a watched job ended after a signal that we passed on. Schedulers act on it, as by queueing it again. */
+typedef struct {
+    bool signalled;
+    int code; /* as a shell gives it */
+} sc_own_exit;
+
 /* The parts of sc_launch() that `record` shares. */
 typedef struct {
     const char *role;
@@ -42,6 +48,7 @@ typedef struct {
 
     const char *signs; /* filled in: the plan's folder, where python/shardcheck/inject says how far it got */
     const char *site;  /* filled in: its entry in PYTHONPATH */
+    sc_own_exit own_exit;      /* filled in */
     sc_guarded_launch guarded; /* filled in if the plan has a scratch folder */
 } sc_job;
 

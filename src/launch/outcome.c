@@ -163,6 +163,9 @@ sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const s
                          sc_ending ending, sc_error *err) {
     if (ending == SC_INTERRUPTED)
         return sc_fail(err, SC_ERR_INTERRUPTED, NULL, "interrupted; %s was stopped", job->role);
+    if (job->own_exit.signalled && job->own_exit.code)
+        return sc_fail(err, SC_ERR_INTERRUPTED, NULL, "%s ended with exit code %d after a signal", job->role,
+                       job->own_exit.code);
     if (diagnose(launcher, job, process, ending, err) == SC_OK) return SC_OK;
     return sc_job_quote_output(launcher->arena, job, err);
 }

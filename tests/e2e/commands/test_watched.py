@@ -34,6 +34,30 @@ def test_a_signal_is_passed_on(name):
     assert signalled(signal.Signals[name], os.kill) == "1"
 
 
+@pytest.mark.parametrize(
+    ("name", "handler", "code"),
+    [
+        ("SIGUSR1", "lambda *_: sys.exit(99)", 99),
+        ("SIGTERM", "lambda *_: sys.exit(99)", 99),
+        ("SIGTERM", "lambda *_: sys.exit(0)", 0),
+        ("SIGTERM", "signal.SIG_DFL", 143),
+        ("SIGINT", "signal.default_int_handler", 130),
+        ("SIGUSR1", "signal.SIG_DFL", 128 + signal.SIGUSR1),
+    ],
+)
+def test_a_signalled_job_gives_its_own_exit_code(name, handler, code):
+    job = f"import signal, sys, time; signal.signal(signal.{name}, {handler}); open('ready', 'w'); time.sleep(60)"
+    with start("record", "-o", "out", "--", f"{ENGINE} && exec {line(sys.executable, '-c', job)}") as process:
+        wait_until(Path("ready").exists)
+        process.send_signal(signal.Signals[name])
+        output, _ = process.communicate(timeout=60)
+    assert process.returncode == code and ("recorded 1 rank, 3 steps" in output) == (code == 0), output
+
+
+def test_a_job_that_fails_by_itself_gives_2():
+    assert run("record", "-o", "out", "--", "exit 99").returncode == 2
+
+
 def test_a_signal_to_the_whole_job_comes_once():
     assert signalled(signal.SIGUSR1, os.killpg) == "1"
 
