@@ -17,5 +17,5 @@ foreach(target shardcheck shardcheck_shared)
   target_link_options(${target} PRIVATE ${wraps} -Wl,--push-state,--no-as-needed,-l:libpthread.so.0,-l:libdl.so.2,--pop-state)
 endforeach()
 target_link_options(writes PRIVATE -Wl,--push-state,--no-as-needed,-l:libdl.so.2,--pop-state)
-set_source_files_properties(cmake/old_glibc.c src/launch/preload/calls.c PROPERTIES
-  COMPILE_DEFINITIONS "SC_FIRST_GLIBC=\"${first_glibc}\"")
+target_compile_definitions(writes PRIVATE "SC_FIRST_GLIBC=\"${first_glibc}\"")
+set_source_files_properties(cmake/old_glibc.c PROPERTIES COMPILE_DEFINITIONS "SC_FIRST_GLIBC=\"${first_glibc}\"")

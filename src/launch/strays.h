@@ -1,4 +1,4 @@
-/* A process that has loaded PyTorch without our code, as under `env -i` or `python -I`, would train to its
+/* A process that has loaded PyTorch without our code, as under `python -I`, would train to its
  * end. */
 #ifndef SC_LAUNCH_STRAYS_H
 #define SC_LAUNCH_STRAYS_H

@@ -130,8 +130,15 @@ class Calls:
             error.filename = os.fspath(path)
             raise
 
+    def _is_guarded_file(self, descriptor: int) -> bool:
+        """Whether it is open on the user's own file, and not on a copy."""
+        with contextlib.suppress(OSError):
+            place = self._find(descriptor)
+            return bool(place.mode) and not place.free and not _path_of(descriptor).startswith(self._overlay.scratch)
+        return False
+
     def _change(self, call: Any, path: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(path, int):
+        if isinstance(path, int) and not self._is_guarded_file(path):
             return call(path, *args, **options)
         follow = options.get("follow_symlinks", call is not posix.lchown)
         return call(
@@ -148,6 +155,15 @@ class Calls:
 
     def mkdir(self, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         posix.mkdir(self._overlay.slot(self._find(path, dir_fd, follow=False, exists=False)), mode | stat.S_IRWXU)
+
+    def mkfifo(self, path: Any, mode: int = 0o666, *, dir_fd: int | None = None) -> None:
+        posix.mkfifo(self._overlay.slot(self._find(path, dir_fd, follow=False, exists=False)), mode)
+
+    def fchmod(self, fd: int, mode: int) -> None:
+        self._change(posix.chmod, fd, mode)
+
+    def fchown(self, fd: int, uid: int, gid: int) -> None:
+        self._change(posix.chown, fd, uid, gid)
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
         place = self._find(path, dir_fd, follow=False, exists=True)

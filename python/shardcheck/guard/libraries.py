@@ -24,6 +24,12 @@ def _read(overlay: Overlay, path: str) -> str:
         return path  # for the library to report
 
 
+def _load(overlay: Overlay, path: str) -> str:
+    """The loader searches for a bare name, and looks for a library's neighbours beside the path that it is given."""
+    actual = _read(overlay, path) if "/" in path else path
+    return actual if actual.startswith(overlay.scratch) else path
+
+
 def _write(overlay: Overlay, path: str) -> str:
     return overlay.writable(overlay.find(path), keep_contents=False)
 
@@ -64,6 +70,7 @@ FUNCTIONS: tuple[tuple[str, str, int, str, Mapping], ...] = (
     ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where", _write),
     ("pyarrow.parquet", "read_table", 0, "source", _read),
     ("pyarrow", "memory_map", 0, "path", _read),
+    ("ctypes", "CDLL.__init__", 1, "name", _load),
     ("sqlite3.dbapi2", "connect", 0, "database", _update),
 )
 

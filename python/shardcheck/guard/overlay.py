@@ -192,6 +192,7 @@ class Overlay:
 
     def remove(self, place: Place) -> None:
         """A file, or a folder that is empty."""
+        place = place._replace(free=place.free and not place.users)  # a user's pipe or socket may be used, but stays
         is_folder = stat.S_ISDIR(place.mode)
         if is_folder and not place.free and self.children(place):
             raise refusal(errno.ENOTEMPTY, place.path)

@@ -7,7 +7,8 @@
 
 enum { MOST_REMEMBERED = 1000, NAMES_SHOWN = 4, SIGN_BYTES = 64 << 10 };
 
-#define ALLOW_HINT "`--allow-write DIR` lets the program really change a folder, and `--no-guard` any"
+/* It never names a folder, since the one that a program saves in holds the user's checkpoints. */
+#define ALLOW_HINT "have it write to a new, empty folder, and name that with `--allow-write DIR`"
 
 static sc_strings lines_of_sign(sc_arena *arena, const sc_guarded_launch *launch, const char *name) {
     const char *path = sc_path_join(arena, launch->signs, name);
@@ -44,7 +45,9 @@ void sc_file_guard_collect(sc_file_guard *guard, const sc_guarded_launch *launch
     sc_arena *arena = guard->home.arena;
     SC_EACH (const char *, cache, &guard->caches) sc_scratch_keep(arena, &launch->scratch, *cache);
     remember(guard, lines_of_sign(arena, launch, SC_SIGN_UPLOADS));
-    remember(guard, lines_of_sign(arena, launch, SC_SIGN_REFUSED));
+    sc_strings refused = lines_of_sign(arena, launch, SC_SIGN_REFUSED);
+    SC_EACH (const char *, line, &refused) *line += strcspn(*line, "/");
+    remember(guard, refused);
     remember(guard, sc_scratch_changes(arena, &launch->scratch));
 }
 
@@ -58,7 +61,7 @@ const char *sc_file_guard_summary(const sc_file_guard *guard) {
     SC_EACH (const char *, path, &guard->held_back)
         if (!sc_starts_with(*path, here)) SC_PUSH(arena, &names, *path);
     sc_text text = {.arena = arena};
-    sc_text_add(&text, "held back the program's writes to ");
+    sc_text_add(&text, "held back the program's changes to ");
     for (size_t i = 0; i < SC_MIN(names.count, NAMES_SHOWN); i++)
         sc_text_printf(&text, "%s`%s`", i ? ", " : "", sc_printable(arena, names.items[i], false));
     if (names.count > NAMES_SHOWN)
@@ -110,9 +113,8 @@ sc_status sc_file_guard_explain(const sc_file_guard *guard, const sc_guarded_lau
     const char *full = full_folder(guard, launch, output), *limit = overlays_limit(launch, output);
     if (full) {
         bool in_output = sc_path_within(full, guard->home.folder);
-        const char *hint =
-            sc_format(arena, "free some space, choose another disk with %s, or save less; " ALLOW_HINT,
-                      in_output ? "`-o`" : "TMPDIR");
+        const char *hint = sc_format(arena, "free some space, choose another disk with %s, or save less",
+                                     in_output ? "`-o`" : "TMPDIR");
         return sc_fail(
             err, SC_ERR_IO,
             (&(sc_diag){.file = in_output ? guard->home.shown : sc_path_parent(arena, full), .hint = hint}),
@@ -121,13 +123,14 @@ sc_status sc_file_guard_explain(const sc_file_guard *guard, const sc_guarded_lau
     }
     sc_strings refused = lines_of_sign(arena, launch, SC_SIGN_REFUSED);
     bool denied = strstr(output, "Permission denied");
-    if (refused.count && (denied || !*output || strstr(output, "CalledProcessError"))) {
-        const char *path = refused.items[refused.count - 1];
-        const char *hint = sc_format(arena, "if the program may really change it, add `--allow-write %s`",
-                                     sc_shell_quote(arena, sc_path_parent(arena, path)));
+    const char *last = refused.count ? refused.items[refused.count - 1] : "", *path = strchr(last, '/');
+    if (path && (denied || !*output || strstr(output, "CalledProcessError"))) {
+        const char *hint =
+            sc_starts_with(last, SC_REFUSED_WRITE)
+                ? ALLOW_HINT
+                : "it is still there; leave that step out, or give the command a new folder to save in";
         return sc_fail(err, SC_ERR_COMMAND, (&(sc_diag){.file = path, .hint = hint}),
-                       "%s failed after the guard refused its write to `%s`, which it cannot redirect here",
-                       role, path);
+                       "%s failed after the guard refused to %.*s`%s`", role, (int)(path - last), last, path);
     }
     if (denied && launch->level != SC_GUARD_OVERLAY)
         return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = "if it works alone: " ALLOW_HINT},
@@ -135,7 +138,7 @@ sc_status sc_file_guard_explain(const sc_file_guard *guard, const sc_guarded_lau
                        line_with(arena, output, "Permission denied"));
     if (limit)
         return sc_fail(err, SC_ERR_COMMAND,
-                       &(sc_diag){.hint = "if it works alone, set SHARDCHECK_GUARD=landlock; " ALLOW_HINT},
+                       &(sc_diag){.hint = "if it works alone, set SHARDCHECK_GUARD=landlock; or " ALLOW_HINT},
                        "%s failed, perhaps on a limit of the guard's overlay: %s", role,
                        line_with(arena, output, limit));
     return SC_OK;

@@ -16,5 +16,7 @@ enum {
 #define SC_SIGN_IN_VIEW "view/inside"
 #define SC_SIGN_REFUSED "refused"
 #define SC_SIGN_UPLOADS "uploads"
+/* A refusal's line is a verb, such as this or "remove", and then an absolute path. */
+#define SC_REFUSED_WRITE "write to"
 
 #endif

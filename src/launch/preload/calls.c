@@ -1,6 +1,5 @@
 /* The C library's file calls, each with its paths sent through sc_place_for(). The headers that declare them
  * are left out, since they rename and redefine them. */
-#include <dlfcn.h>
 #include <errno.h>
 #include <linux/fcntl.h>
 #include <stdarg.h>
@@ -9,18 +8,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "launch/preload/writes.h"
-
-#ifdef SC_FIRST_GLIBC /* a container with an older C library must be able to load this */
-__asm__(".symver dlsym, dlsym@" SC_FIRST_GLIBC); /* NOLINT(portability-no-assembler) */
-#endif
-
-#define EXPORTED __attribute__((visibility("default")))
-#define NEXT(name)                                                                                           \
-    __extension__({                                                                                          \
-        static __typeof__(&name) next;                                                                       \
-        next ? next : (next = (__typeof__(&name))dlsym(RTLD_NEXT, #name));                                   \
-    })
+#include "launch/preload/next.h"
 
 /* Sends `path` to its place, or returns from the calling function. */
 #define PLACE(access, folder, path, failure)                                                                 \
@@ -29,8 +17,9 @@ __asm__(".symver dlsym, dlsym@" SC_FIRST_GLIBC); /* NOLINT(portability-no-assemb
     path = sc_place_for(access, folder, path, path##_buffer);                                                \
     if (path##_given && !path) return failure
 
-#define ONE_PATH(name, access, folder, parameters, arguments)                                                \
-    EXPORTED int name parameters {                                                                           \
+#define ONE_PATH(...) RETURNING(int, __VA_ARGS__)
+#define RETURNING(type, name, access, folder, parameters, arguments)                                         \
+    EXPORTED type name parameters {                                                                          \
         PLACE(access, folder, path, -1);                                                                     \
         return NEXT(name) arguments;                                                                         \
     }
@@ -102,6 +91,13 @@ EXPORTED void *opendir(const char *path) {
     return NEXT(opendir)(path);
 }
 
+#define SOCKET(name, binds)                                                                                  \
+    EXPORTED int name(int socket, const struct sockaddr_un *address, unsigned size) {                        \
+        struct sockaddr_un ours;                                                                             \
+        bool moved = sc_place_socket(binds, address, size, &ours);                                           \
+        return NEXT(name)(socket, moved ? &ours : address, moved ? sizeof ours : size);                      \
+    }
+
 /* clang-format off */
 /* NOLINTBEGIN: the C library chose these names and parameters */
 OPEN(open, AT_FDCWD, (const char *path, int flags, ...), (path, flags, mode))
@@ -119,8 +115,7 @@ OPEN_STREAM(freopen64, (const char *path, const char *mode, void *stream), (path
 
 ONE_PATH(access, SC_READ, AT_FDCWD, (const char *path, int mode), (path, mode))
 ONE_PATH(faccessat, SC_READ, at, (int at, const char *path, int mode, int flags), (at, path, mode, flags))
-ONE_PATH(execve, SC_READ, AT_FDCWD, (const char *path, char *const *words, char *const *environment), (path, words, environment))
-ONE_PATH(chdir, SC_READ, AT_FDCWD, (const char *path), (path))
+ONE_PATH(chdir, SC_USE, AT_FDCWD, (const char *path), (path))
 ONE_PATH(stat, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
 ONE_PATH(stat64, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
 ONE_PATH(lstat, SC_READ, AT_FDCWD, (const char *path, void *out), (path, out))
@@ -130,6 +125,11 @@ ONE_PATH(fstatat64, SC_READ, at, (int at, const char *path, void *out, int flags
 ONE_PATH(statx, SC_READ, at, (int at, const char *path, int flags, unsigned mask, void *out), (at, path, flags, mask, out))
 ONE_PATH(__xstat, SC_READ, AT_FDCWD, (int version, const char *path, void *out), (version, path, out))
 ONE_PATH(__lxstat, SC_READ, AT_FDCWD, (int version, const char *path, void *out), (version, path, out))
+RETURNING(long, readlink, SC_READ, AT_FDCWD, (const char *path, char *out, size_t size), (path, out, size))
+RETURNING(long, readlinkat, SC_READ, at, (int at, const char *path, char *out, size_t size), (at, path, out, size))
+RETURNING(long, getxattr, SC_READ, AT_FDCWD, (const char *path, const char *name, void *out, size_t size), (path, name, out, size))
+RETURNING(long, lgetxattr, SC_READ, AT_FDCWD, (const char *path, const char *name, void *out, size_t size), (path, name, out, size))
+RETURNING(long, llistxattr, SC_READ, AT_FDCWD, (const char *path, char *out, size_t size), (path, out, size))
 
 ONE_PATH(creat, SC_REWRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
 ONE_PATH(creat64, SC_REWRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
@@ -138,14 +138,14 @@ ONE_PATH(truncate64, SC_WRITE, AT_FDCWD, (const char *path, int64_t size), (path
 ONE_PATH(chmod, SC_WRITE, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
 ONE_PATH(fchmodat, SC_WRITE, at, (int at, const char *path, unsigned mode, int flags), (at, path, mode, flags))
 ONE_PATH(chown, SC_WRITE, AT_FDCWD, (const char *path, unsigned user, unsigned group), (path, user, group))
-ONE_PATH(fchownat, flags & AT_SYMLINK_NOFOLLOW ? SC_CHANGE : SC_WRITE, at, (int at, const char *path, unsigned user, unsigned group, int flags), (at, path, user, group, flags))
+ONE_PATH(fchownat, flags & AT_SYMLINK_NOFOLLOW ? SC_TOUCH : SC_WRITE, at, (int at, const char *path, unsigned user, unsigned group, int flags), (at, path, user, group, flags))
 ONE_PATH(utime, SC_WRITE, AT_FDCWD, (const char *path, const void *times), (path, times))
 ONE_PATH(utimes, SC_WRITE, AT_FDCWD, (const char *path, const void *times), (path, times))
-ONE_PATH(utimensat, flags & AT_SYMLINK_NOFOLLOW ? SC_CHANGE : SC_WRITE, at, (int at, const char *path, const void *times, int flags), (at, path, times, flags))
+ONE_PATH(utimensat, flags & AT_SYMLINK_NOFOLLOW ? SC_TOUCH : SC_WRITE, at, (int at, const char *path, const void *times, int flags), (at, path, times, flags))
 ONE_PATH(setxattr, SC_WRITE, AT_FDCWD, (const char *path, const char *name, const void *value, size_t size, int flags), (path, name, value, size, flags))
 ONE_PATH(removexattr, SC_WRITE, AT_FDCWD, (const char *path, const char *name), (path, name))
-ONE_PATH(lchown, SC_CHANGE, AT_FDCWD, (const char *path, unsigned user, unsigned group), (path, user, group))
-ONE_PATH(lutimes, SC_CHANGE, AT_FDCWD, (const char *path, const void *times), (path, times))
+ONE_PATH(lchown, SC_TOUCH, AT_FDCWD, (const char *path, unsigned user, unsigned group), (path, user, group))
+ONE_PATH(lutimes, SC_TOUCH, AT_FDCWD, (const char *path, const void *times), (path, times))
 OPEN_FILE(fchmod, (int file, unsigned mode), (file, mode))
 OPEN_FILE(fchown, (int file, unsigned user, unsigned group), (file, user, group))
 OPEN_FILE(futimens, (int file, const void *times), (file, times))
@@ -160,17 +160,19 @@ ONE_PATH(mkfifo, SC_CHANGE, AT_FDCWD, (const char *path, unsigned mode), (path, 
 ONE_PATH(mkfifoat, SC_CHANGE, at, (int at, const char *path, unsigned mode), (at, path, mode))
 MAKE_FOLDER(mkdir, AT_FDCWD, (const char *path, unsigned mode), (path, mode))
 MAKE_FOLDER(mkdirat, at, (int at, const char *path, unsigned mode), (at, path, mode))
-ONE_PATH(remove, SC_CHANGE, AT_FDCWD, (const char *path), (path))
-ONE_PATH(rmdir, SC_CHANGE, AT_FDCWD, (const char *path), (path))
-ONE_PATH(unlink, SC_CHANGE, AT_FDCWD, (const char *path), (path))
-ONE_PATH(unlinkat, SC_CHANGE, at, (int at, const char *path, int flags), (at, path, flags))
+ONE_PATH(remove, SC_REMOVE, AT_FDCWD, (const char *path), (path))
+ONE_PATH(rmdir, SC_REMOVE, AT_FDCWD, (const char *path), (path))
+ONE_PATH(unlink, SC_REMOVE, AT_FDCWD, (const char *path), (path))
+ONE_PATH(unlinkat, SC_REMOVE, at, (int at, const char *path, int flags), (at, path, flags))
 ONE_PATH(symlink, SC_CHANGE, AT_FDCWD, (const char *target, const char *path), (target, path))
 ONE_PATH(symlinkat, SC_CHANGE, at, (const char *target, int at, const char *path), (target, at, path))
-TWO_PATHS(rename, SC_CHANGE, SC_REPLACE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
-TWO_PATHS(renameat, SC_CHANGE, SC_REPLACE, at, to_at, (int at, const char *from, int to_at, const char *to), (at, from, to_at, to))
-TWO_PATHS(renameat2, SC_CHANGE, SC_REPLACE, at, to_at, (int at, const char *from, int to_at, const char *to, unsigned flags), (at, from, to_at, to, flags))
+TWO_PATHS(rename, SC_RENAME, SC_REPLACE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
+TWO_PATHS(renameat, SC_RENAME, SC_REPLACE, at, to_at, (int at, const char *from, int to_at, const char *to), (at, from, to_at, to))
+TWO_PATHS(renameat2, SC_RENAME, SC_REPLACE, at, to_at, (int at, const char *from, int to_at, const char *to, unsigned flags), (at, from, to_at, to, flags))
 /* A second name for a user's file would let writes reach it. */
 TWO_PATHS(link, SC_WRITE, SC_CHANGE, AT_FDCWD, AT_FDCWD, (const char *from, const char *to), (from, to))
 TWO_PATHS(linkat, SC_WRITE, SC_CHANGE, at, to_at, (int at, const char *from, int to_at, const char *to, int flags), (at, from, to_at, to, flags))
+SOCKET(bind, true)
+SOCKET(connect, false)
 /* NOLINTEND */
 /* clang-format on */

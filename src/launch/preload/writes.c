@@ -2,10 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/sendfile.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -68,10 +70,12 @@ static bool resolve(const char *path, bool follow, int links, char out[PATH_MAX]
     while (size > 1 && path[size - 1] == '/') size--;
     snprintf(text, sizeof text, "%.*s", (int)size, path);
     char *slash = strrchr(text, '/');
-    if (!slash || !slash[1] || links > MOST_LINKS || strcmp(slash, "/..") == 0) return realpath(path, out);
+    if (!slash || !slash[1] || links > MOST_LINKS) return realpath(path, out);
     *slash = 0;
     if (!resolve(*text ? text : "/", true, links, parent)) return false;
-    if (!join(out, parent, strcmp(slash + 1, ".") == 0 ? "" : slash + 1)) return false;
+    bool climbs = strcmp(slash + 1, "..") == 0;
+    if (climbs) strrchr(parent, '/')[strrchr(parent, '/') == parent] = 0; /* the root stays */
+    if (!join(out, parent, climbs || strcmp(slash + 1, ".") == 0 ? "" : slash + 1)) return false;
     ssize_t target = follow ? readlink(out, text, sizeof text - 1) : 0; /* a link to what is not there yet */
     if (target <= 0) return true;
     text[target] = 0;
@@ -106,12 +110,16 @@ static bool is_writable(const char *path) {
            (realpath("/proc/self/fd/2", output) && strcmp(path, output) == 0);
 }
 
-static bool refuse(const char *path) {
+static bool refuse(sc_access access, const char *path) {
+    const char *action = access == SC_REMOVE    ? "remove"
+                         : access == SC_RENAME  ? "rename"
+                         : access == SC_REPLACE ? "replace"
+                                                : SC_REFUSED_WRITE;
     char list[PATH_MAX];
     bool matters = !in_view && !strstr(path, "/__pycache__") && join(list, signs, SC_SIGN_REFUSED);
     int file = matters ? open(list, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666) : -1;
     if (file >= 0) {
-        dprintf(file, "%s\n", path);
+        dprintf(file, "%s %s\n", action, path);
         close(file);
     }
     return !in_view;
@@ -152,22 +160,38 @@ static bool leads_to_ours(const char *link, char ours[PATH_MAX]) {
     return resolve(link, true, 0, target) && join(ours, files, target) && S_ISREG(status_of(ours).st_mode);
 }
 
+/* From a folder of ours, `..` leads among the user's files again. */
+static bool leaves_new_folder(const char *path, char seen[PATH_MAX]) {
+    char target[PATH_MAX];
+    return !Py_Initialize && is_within(path, files) && strstr(path, "/..") &&
+           resolve(path, false, 0, target) && is_within(target, files) &&
+           join(seen, target[strlen(files)] ? "" : "/", target + strlen(files));
+}
+
 /* `seen` is the path by which the program knows the file, and `ours` its place in the scratch folder. */
 static const char *place(sc_access access, int folder, const char *path, char ours[PATH_MAX]) {
     char given[PATH_MAX], seen[PATH_MAX];
-    if (access == SC_READ && (Py_Initialize || !exists(files))) return path;
-    if (!make_absolute(folder, path, given)) return access == SC_READ ? path : NULL;
-    if (access != SC_READ && may_change(given, access)) return path;
+    bool reads = access == SC_READ || access == SC_USE;
+    bool redirected = Py_Initialize && (access == SC_READ || is_within(path, files));
+    if (reads && (redirected || !exists(files))) return path;
+    if (!make_absolute(folder, path, given)) return reads ? path : NULL;
+    if (leaves_new_folder(given, seen)) {
+        const char *chosen = place(access, AT_FDCWD, seen, ours);
+        return chosen && (chosen == ours || join(ours, "", seen)) ? ours : NULL;
+    }
+    if (!reads && may_change(given, access)) return path;
     const char *outside = is_within(given, files) ? given + strlen(files) : given;
     if (!resolve(outside, follows_links(access), 0, seen) || !join(ours, files, seen))
-        return access != SC_READ && refuse(outside) ? NULL : path;
+        return !reads && refuse(access, outside) ? NULL : path;
     mode_t users = status_of(seen).st_mode;
     bool is_ours = exists(ours) && !(users && opens(seen, O_PATH | O_DIRECTORY));
-    if (access == SC_READ && !is_ours && S_ISLNK(users)) return leads_to_ours(seen, ours) ? ours : path;
-    if (access == SC_READ) return is_ours || (!exists(given) && join(ours, "", seen)) ? ours : path;
+    if (reads && !is_ours && S_ISLNK(users)) return leads_to_ours(seen, ours) ? ours : path;
+    if (reads) return is_ours || (!exists(given) && join(ours, "", seen)) ? ours : path;
+    if (access == SC_TOUCH && (S_ISREG(users) || S_ISDIR(users)) && !S_ISLNK(status_of(ours).st_mode))
+        access = SC_WRITE;
     if (users && follows_links(access) && !S_ISREG(users) && !S_ISDIR(users)) return path; /* a pipe, say */
-    bool would_vanish = users && (access == SC_CHANGE || (access == SC_REPLACE && S_ISDIR(users)));
-    if (Py_Initialize || would_vanish || !may_change(ours, access)) return refuse(seen) ? NULL : path;
+    bool would_vanish = users && !follows_links(access) && (access != SC_REPLACE || S_ISDIR(users));
+    if (Py_Initialize || would_vanish || !may_change(ours, access)) return refuse(access, seen) ? NULL : path;
     make_room(ours);
     if (users && follows_links(access)) copy_up(seen, ours, access == SC_WRITE);
     return ours;
@@ -178,7 +202,7 @@ bool sc_may_change_open(int file) {
     if (!rule_count || busy) return true;
     busy = true;
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);
-    bool may = !realpath(link, path) || is_writable(path) || !refuse(path);
+    bool may = !realpath(link, path) || is_writable(path) || !refuse(SC_TOUCH, path);
     busy = false;
     if (!may) errno = EACCES;
     return may;
@@ -192,6 +216,42 @@ const char *sc_place_for(sc_access access, int folder, const char *path, char bu
     busy = false;
     errno = chosen ? before : EACCES;
     return chosen;
+}
+
+bool sc_new_files_of(int folder, char out[PATH_MAX]) {
+    char path[PATH_MAX];
+    return rule_count && !Py_Initialize && make_absolute(folder, "", path) && !is_writable(path) &&
+           join(out, files, path);
+}
+
+/* A socket's path is too short for the scratch folder. So it lies in our TMPDIR, and a link stands for it. */
+static bool place_socket(bool binds, const char *path, char *out, size_t room) {
+    static _Atomic unsigned count;
+    char given[PATH_MAX], seen[PATH_MAX], ours[PATH_MAX];
+    if (!make_absolute(AT_FDCWD, path, given)) return false;
+    const char *outside = is_within(given, files) ? given + strlen(files) : given;
+    if (!resolve(outside, !binds, 0, seen) || !join(ours, files, seen)) return false;
+    if (is_writable(seen)) return false;
+    if (!binds) return realpath(ours, seen) && snprintf(out, room, "%s", seen) < (int)room;
+    if (snprintf(out, room, "%s/socket-%d-%u", rules[SC_RULE_TEMPORARY], getpid(), count++) >= (int)room)
+        return false;
+    make_room(ours);
+    if (symlink(out, ours) != 0) /* then binding must fail too: the name is taken, or its folder is missing */
+        (void)snprintf(out, room, "%s", errno == EEXIST ? "/" : "/proc/0/0");
+    return true;
+}
+
+bool sc_place_socket(bool binds, const struct sockaddr_un *address, size_t size, struct sockaddr_un *out) {
+    char path[sizeof *out] = "";
+    size_t start = offsetof(struct sockaddr_un, sun_path);
+    if (!rule_count || !address || size <= start || size > sizeof *out || address->sun_family != AF_UNIX)
+        return false;
+    memcpy(path, address->sun_path, size - start);
+    *out = (struct sockaddr_un){.sun_family = AF_UNIX};
+    busy = true;
+    bool moved = *path && place_socket(binds, path, out->sun_path, sizeof out->sun_path);
+    busy = false;
+    return moved;
 }
 
 static size_t read_rules(void) {

@@ -132,7 +132,7 @@ def test_allowed_folders_and_compile_caches_really_change(level):
     environment = need_level(level) | {"TRITON_CACHE_DIR": os.path.abspath("triton")}
     found = report("check", "--ref", script, "--test", script, "--allow-write", "kept", "-o", "out", env=environment)
     assert Path("kept/a").exists() and Path("triton/a").exists() and not Path("lost").exists()
-    assert "held back the program's writes to `lost`\"" in json.dumps(found)
+    assert "held back the program's changes to `lost`\"" in json.dumps(found)
 
 
 def test_no_guard_warns_and_lifts_all():
@@ -156,13 +156,72 @@ def test_nothing_runs_after_a_stopped_program(tiny, level):
 
 
 @pytest.mark.parametrize("level", LEVELS[1:])
-def test_a_denied_write_names_the_path_and_the_flag(tmp_path, level):
+@pytest.mark.parametrize("action", ["remove", "rename", "write to"])
+def test_a_refusal_names_the_operation_and_gives_safe_advice(tmp_path, level, action):
     Path("runs").mkdir()
     Path("runs/old.pt").touch()
-    script = f"rm runs/old.pt && {ENGINE}"
-    found = failure("check", "--ref", script, "--test", ENGINE, env=need_level(level))
-    assert f"refused its write to `{tmp_path}/runs/old.pt`" in found["message"] and Path("runs/old.pt").exists()
-    assert f"--allow-write {tmp_path}/runs" in found["hint"]
+    native = line(sys.executable, "-c", "import posix; posix.open('runs/old.pt', posix.O_WRONLY)")
+    script = {"remove": "rm -rf runs", "rename": "mv runs/old.pt new.pt", "write to": native}[action]
+    found = failure("check", "--ref", f"{script} && {ENGINE}", "--test", ENGINE, env=need_level(level))
+    assert f"refused to {action} `{tmp_path}/runs/old.pt`" in found["message"] and Path("runs/old.pt").exists()
+    assert "runs" not in found["hint"] and ("--allow-write" in found["hint"]) == (action == "write to")
+
+
+SOCKET = """
+import os, socket
+for _ in range(2):
+    server, client = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+    if os.path.exists("ckpt/socket"): os.unlink("ckpt/socket")
+    server.bind("ckpt/socket"); server.listen(); client.connect("ckpt/socket"); client.send(b"sent")
+    print(server.accept()[0].recv(4), sorted(os.listdir("ckpt")))
+"""
+HEALTHY = {
+    "parent": "mkdir -p new/deep && cd new/deep && echo more >> ../../ckpt/old && cat ../../ckpt/old ../../config"
+    " && ls .. ../../ckpt && cd -P ../.. && cat new/../config && ls",
+    "listing": "echo a > ckpt/new && echo b >> ckpt/old && mkdir ckpt/sub && ln -s ../new ckpt/sub/link && ls ckpt"
+    " && echo ckpt/* && sh -c 'echo */*' && find . | sort && tar cf - ckpt | tar tf - | sort && ls -lR ckpt | wc -l",
+    "copy": "mkdir -p new/sub && echo a > new/old && echo b > new/sub/b && ln -s old new/link && cp -a new/. ckpt/"
+    " && cat ckpt/old ckpt/sub/b ckpt/link && cp -a ckpt again && ls again",
+    "socket": SOCKET,
+    "library": "import ctypes, shutil, sys; shutil.copy(sys.argv[1], 'ckpt/new.so'); ctypes.CDLL('ckpt/new.so').act",
+    "pipe": "import os, pathlib; os.mkfifo('ckpt/new'); os.unlink('pipe'); print(pathlib.Path('ckpt/new').is_fifo())",
+    "mode": "import os; os.fchmod(os.open('config', os.O_RDONLY), 0o600); print(os.stat('config').st_mode)",
+    "child": "import os, subprocess; os.mkdir('new'); os.system('cp /bin/ls new'); subprocess.run('./ls', cwd='new')",
+}
+
+
+@pytest.mark.parametrize("level", LEVELS[1:])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_command_does_what_it_does_alone(tools, tmp_path, level, name):
+    script = HEALTHY[name]
+    if "import " in script:
+        script = line(sys.executable, "-c", script, tools / "writer.so")
+    for side in ("alone", "guarded"):
+        succeed("-c", f"mkdir -p {side}/ckpt; cd {side}; echo real | tee config ckpt/old; mkfifo pipe", program="sh")
+    state = ("-c", "find guarded -printf '%p %y %m %s %T@\\n'")
+    before = succeed(*state, program="sh").stdout
+    alone = succeed("-c", f"cd alone && {script} && echo done", program="bash")
+    done = steered(f"cd guarded && {script} 2>&1 && echo done", level)
+    assert done.stdout == alone.stdout, done.stderr
+    assert succeed(*state, program="sh").stdout == before
+
+
+@each_level
+def test_a_command_that_drops_our_variables_is_still_guarded_and_recorded(level):
+    Path("last.pt").write_text("real")
+    save = "echo $0 >> last.pt"
+    starts = (
+        f"os.system('{save}')",
+        f"os.waitpid(os.posix_spawnp('sh', ['sh', '-c', '{save}'], {{}}), 0)",
+        f"os.execv('/bin/sh', ['sh', '-c', '{save}'])",
+        f"ctypes.CDLL(None).execlp(b'sh', b'sh', b'-c', b'{save}', None)",
+        "open('last.pt', 'a').write('sh\\n')",
+    )
+    script = [f"{start} sh -c '{save}'" for start in ("env -i", "LD_PRELOAD=libm.so.6", "env -u SHARDCHECK_PLAN")]
+    script += [line("env", "-i", sys.executable, "-c", f"import ctypes, os; os.environ.clear(); {s}") for s in starts]
+    done = steered(" && ".join([*script, "cat last.pt", f"env -i {ENGINE} >&2"]), level)
+    assert Path("last.pt").read_text() == "real"
+    assert (done.returncode, done.stdout) == (0, "real" + "sh\n" * len(script)), done.stderr
 
 
 @each_level
@@ -203,5 +262,5 @@ def test_a_rank_that_starts_after_its_launch_stops():
 def test_pytorch_without_our_code_is_stopped_early(tools):
     shutil.copy(tools / "writer.so", "libtorch_python.so")  # the real one takes long to load
     code = "import ctypes, time; ctypes.CDLL('./libtorch_python.so'); time.sleep(200)"
-    done = steered(line("env", "-i", sys.executable, "-c", code), "redirect")
-    assert done.returncode == 2 and "stopped early" in done.stderr and "`env -i`" in done.stderr
+    done = steered(line(sys.executable, "-I", "-c", code), "redirect")
+    assert done.returncode == 2 and "stopped early" in done.stderr and "`-I`" in done.stderr
