@@ -107,4 +107,6 @@ if(SHARDCHECK_TESTS AND SHARDCHECK_LAB) # the tests make their traces with the e
   endforeach()
   add_executable(check_pair examples/c/check_pair.c)
   target_link_libraries(check_pair shardcheck_shared)
+  # A test builds this itself; clang-tidy needs to know its flags.
+  add_library(writer OBJECT EXCLUDE_FROM_ALL tests/e2e/commands/programs/writer.c)
 endif()

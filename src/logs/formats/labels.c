@@ -72,11 +72,11 @@ int sc_row_group_of(sc_reader *reader, const sc_roles *roles) {
     double epoch = number_in(roles, SC_ROLE_EPOCH),
            step = roles->field[SC_ROLE_STEP] ? number_in(roles, SC_ROLE_STEP) : epoch;
     sc_bytes label = roles->label.size ? roles->label : sc_bytes_of(reader->state.title);
-    sc_row_group *now = reader->groups.count ? &reader->groups.items[reader->state.group] : NULL;
-    bool starts_again = !now;
-    if (now && roles->label.size)
+    bool begun = reader->groups.count > 0, starts_again = !begun;
+    sc_row_group *now = begun ? &reader->groups.items[reader->state.group] : NULL;
+    if (begun && roles->label.size)
         starts_again = !(step > now->last_step);
-    else if (now && label.size && now->name) /* any line may pass for a title, so it takes more */
+    else if (begun && label.size && now->name) /* any line may pass for a title, so it takes more */
         starts_again = isnan(step) ? sc_names_run(label) >= SC_RUN_LAYOUT &&
                                          sc_names_run(sc_bytes_of(now->name)) >= SC_RUN_LAYOUT
                                    : step <= now->first_step && !(epoch > now->first_epoch);

@@ -30,7 +30,7 @@ def tools():
         for path in (SHARDCHECK, *SHARDCHECK.parent.glob("libshardcheck.so"), PROGRAMS / "writers.py"):
             shutil.copy(path, folder)
         for name, flags in (("writer", ()), ("writer.so", ("-shared", "-fPIC"))):
-            succeed(PROGRAMS / "writer.c", *flags, "-o", f"{folder}/{name}", program="cc")
+            succeed(PROGRAMS / "writer.c", "-D_GNU_SOURCE", *flags, "-o", f"{folder}/{name}", program="cc")
         yield Path(folder)
 
 

@@ -60,7 +60,7 @@ SC_INLINE float log_f32(float x) {
 
 /* For |x| up to pi / 2. */
 SC_INLINE float sin_f32(float x) {
-    float q = x * x, tail = 1.0F / 5040 - q * (1.0F / 362880 - q * (1.0F / 39916800));
+    float q = x * x, tail = 1.0F / 5040 - q * (1.0F / 362880 - q * (1.0F / 39916800.0F));
     return x * (1 - q * (1.0F / 6 - q * (1.0F / 120 - q * tail)));
 }
 

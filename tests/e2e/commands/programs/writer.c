@@ -1,6 +1,5 @@
 /* writer OPERATION FIRST SECOND: changes files through the C library, or with `raw_` past it. Also loaded
  * into Python. */
-#define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
