@@ -85,32 +85,7 @@ static bool clipped_while_scaled(const sc_origin *o) {
     return scale > 1 && fabs(norm / step->max_norm - 1) < SAME_COUNT;
 }
 
-/* A factor on some gradients can stay within their limits, and still move the mean past its own. */
-static bool name_uneven_factor(const sc_origin *o, sc_findings *out) {
-    int lacking = -1, furthest = -1;
-    double most = 0;
-    for (int whole = 0; whole < o->facts->wholes; whole++) {
-        const sc_gradient *g = &o->at->gradients[whole];
-        if (!g->testable || sc_has_few_values(g->diff.count)) continue;
-        double own = sc_diff_scale(&g->diff), off = fabs(own / o->at->factor - 1), noise = g->noise / g->size;
-        if (off > noise && fabs(own - 1) < off) lacking = whole;
-        if (fabs(own - 1) / noise <= most) continue;
-        most = fabs(own - 1) / noise;
-        furthest = whole;
-    }
-    if (lacking < 0 || furthest < 0) return false;
-    const char *what = sc_format(
-        o->facts->arena,
-        "this gradient is %.3g times the reference's, the average one %.3g times, and that of `%s` is right",
-        sc_diff_scale(&o->at->gradients[furthest].diff), o->at->factor, sc_whole_at(o->facts, lacking)->name);
-    sc_finding *finding = sc_name(o, out, sc_whole_at(o->facts, furthest)->name, SC_KIND_UNEXPLAINED, what);
-    sc_add_factor(o->facts, out, finding);
-    finding->next = "check with `--in-fp32`, which shows where the factor comes in";
-    return true;
-}
-
 void sc_name_factor(const sc_origin *o, sc_findings *out) {
-    if (o->facts->arithmetic->narrow && name_uneven_factor(o, out)) return;
     double factor = o->at->factor, ratio = o->at->loss.test.mean / o->at->loss.ref.mean;
     int micro_batches = sc_micro_batches(o->facts->test, o->step), largest = 0;
     bool undivided = micro_batches > 1 && fabs(factor / micro_batches - 1) < SAME_COUNT &&

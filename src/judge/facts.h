@@ -72,6 +72,7 @@ typedef struct {
     int wrong_gradients;
     double factor, factor_limit; /* on all gradients; the limit is on its distance from 1 */
     bool wrong_factor;           /* and nothing else is wrong with them */
+    bool unsure_factor;          /* past its limit, but rounding could have caused it */
     sc_step_update update;
 } sc_step_facts;
 

@@ -69,6 +69,21 @@ bool sc_factor_is_off(const sc_facts *facts, int step) {
            !(fabs(at->factor / at->batch.stale_count - 1) <= at->factor_limit);
 }
 
+/* Rounding that one token makes much of scales the gradients below it, and through a clip's norm all others.
+ * So does a fault within those gradients' limits, and only a wider type can tell the two apart. */
+static bool factor_may_be_noise(const sc_facts *facts, const sc_step_facts *at) {
+    double noise = 0;
+    bool one_lacks_it = false;
+    for (const sc_gradient *g = at->gradients; g < at->gradients + facts->wholes; g++) {
+        noise = hypot(noise, g->noise);
+        if (!g->testable || sc_has_few_values(g->diff.count)) continue;
+        double own = sc_diff_scale(&g->diff), off = fabs(own - at->factor);
+        one_lacks_it |= off > g->noise / g->size && off > fabs(own - 1);
+    }
+    return facts->arithmetic->narrow && facts->has_twin &&
+           (one_lacks_it || (at->clip_acts && fabs(at->factor - 1) * at->ref_norm <= noise));
+}
+
 static sc_status compare_gradients(sc_facts *facts, int step, sc_error *err) {
     sc_step_facts *at = &facts->at[step];
     at->factor = common_factor(facts, step, false);
@@ -80,8 +95,9 @@ static sc_status compare_gradients(sc_facts *facts, int step, sc_error *err) {
     SC_TRY(sc_gather_errors(facts, step, at->factor, err));
     /* A factor that some gradients have and others lack is no common one. */
     bool common = !count_wrong(facts, step);
+    at->unsure_factor = off && !at->wrong_gradients && factor_may_be_noise(facts, at);
     if (common) at->wrong_gradients = 0;
-    at->wrong_factor = off && !at->wrong_gradients;
+    at->wrong_factor = off && !at->wrong_gradients && !at->unsure_factor;
     return common ? SC_OK : sc_gather_errors(facts, step, 1, err);
 }
 

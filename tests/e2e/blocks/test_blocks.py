@@ -91,3 +91,9 @@ def test_where_it_cannot_work_the_report_says_why(check, both, test, reason):
     assert report["verdict"] == "rounding", describe(report)
     assert any(note.startswith(NOT_TESTED) and reason in note for note in report["notes"]), report["notes"]
     assert "over 3 steps" in str(report["facts"])
+
+
+def test_a_factor_that_only_some_gradients_have_is_settled_in_fp32(check):
+    report = check("plain", "long-input-gradient", flags=["--no-bypass"])
+    assert_found(report)
+    assert "in fp32" in str(report["facts"])

@@ -1,6 +1,7 @@
 """How sharp a verdict is, and what happens where the types are narrow or differ."""
 
 import json
+import subprocess
 
 import pytest
 import torch
@@ -235,3 +236,16 @@ def test_an_error_of_the_size_of_tf32_is_named(bench, product, answer):
     verdict = bench.check("train(network())", IN_TF32.format(product), ranks=1)
     first = verdict["findings"][0]
     assert (verdict["verdict"], first["tensor"], "TF32" in first["what"]) == (answer, "2.up", answer == "setup")
+
+
+@pytest.mark.parametrize(("steps", "seed"), [(1, 291), (3, 133)])
+def test_a_saturated_softmax_is_no_factor_on_all_gradients(tmp_path, steps, seed):
+    """With these large weights, rounding alone moves the mean factor in bf16 by about a half."""
+    engine = (
+        f"{SHARDCHECK} train --bf16 --init-method-std 1.5 --hidden-dropout 0 --attention-dropout 0 --num-layers 2 "
+        "--use-cpu-initialization --make-vocab-size-divisible-by 1 --hidden-size 64 --num-attention-heads 2 "
+        f"--seq-length 8 --vocab-size 16 --global-batch-size 2 --micro-batch-size 2 --seed {seed}"
+    )
+    flags = ["--steps", str(steps), "--ref", engine, "--test", f"{engine} --tensor-model-parallel-size 2"]
+    done = subprocess.run([SHARDCHECK, "check", "-o", tmp_path / "out", *flags], capture_output=True, check=False)
+    assert done.stdout.startswith(b"ROUNDING"), done.stdout
