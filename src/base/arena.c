@@ -26,8 +26,8 @@ sc_status sc_guard(sc_status (*work)(void *context, sc_error *err), void *contex
     jmp_buf *volatile outer = innermost_guard;
     if (setjmp(here)) {
         innermost_guard = outer;
-        return sc_fail(err, SC_ERR_MEMORY, &(sc_diag){.hint = "use a smaller model or batch, or more memory"},
-                       "out of memory");
+        return sc_fail_with(err, SC_ERR_MEMORY, "use a smaller model or batch, or more memory",
+                            "out of memory");
     }
     innermost_guard = &here;
     sc_status status = work(context, err);

@@ -33,8 +33,9 @@ void sc_describe(sc_error *err, sc_status status, const sc_diag *diag, const cha
 
 /* `diag` and `err` may be NULL. A macro, so that static analysis sees the status come back. */
 #define sc_fail(err, status, diag, ...) (sc_describe(err, status, diag, __VA_ARGS__), (status))
-/* The two usual forms: a wrong call, and a fault in a file. */
-#define sc_refuse(err, remedy, ...) sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = (remedy)}, __VA_ARGS__)
+/* The usual forms: a failure with a remedy, a wrong call, and a fault in a file. */
+#define sc_fail_with(err, status, remedy, ...) sc_fail(err, status, &(sc_diag){.hint = (remedy)}, __VA_ARGS__)
+#define sc_refuse(err, remedy, ...) sc_fail_with(err, SC_ERR_USAGE, remedy, __VA_ARGS__)
 #define sc_fail_at(err, status, path, remedy, ...)                                                           \
     sc_fail(err, status, (&(sc_diag){.file = (path), .hint = (remedy)}), __VA_ARGS__)
 

@@ -58,8 +58,7 @@ static sc_status map_open_file(int file, const char *path, sc_bytes *out, sc_err
     struct stat info;
     if (fstat(file, &info) != 0) return sc_fail_errno(err, "read the file", path);
     if (!S_ISREG(info.st_mode))
-        return sc_fail(err, SC_ERR_IO, (&(sc_diag){.file = path, .hint = "name a regular file"}),
-                       "this is not a regular file");
+        return sc_fail_at(err, SC_ERR_IO, path, "name a regular file", "this is not a regular file");
     *out = (sc_bytes){"", (size_t)info.st_size};
     if (out->size) out->data = mmap(NULL, out->size, PROT_READ, MAP_SHARED, file, 0);
     return out->data == MAP_FAILED ? sc_fail_errno(err, "map the file", path) : SC_OK;

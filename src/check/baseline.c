@@ -123,14 +123,11 @@ sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, c
     if (!sc_path_exists(ref)) return sc_fail_errno(err, "open the reference", ref);
     if (!sc_path_exists(test)) return sc_fail_errno(err, "open the test", test);
     if (sc_is_folder(ref) != sc_is_folder(test))
-        return sc_fail(err, SC_ERR_USAGE,
-                       (&(sc_diag){.file = sc_is_folder(ref) ? test : ref,
-                                   .hint = "name two trace folders, or two safetensors files"}),
-                       "a file cannot be compared with a trace");
+        return sc_fail_at(err, SC_ERR_USAGE, sc_is_folder(ref) ? test : ref,
+                          "name two trace folders, or two safetensors files",
+                          "a file cannot be compared with a trace");
     if (!sc_is_folder(ref)) {
-        if (twins->count)
-            return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "leave out `--twin`"},
-                           "safetensors files have no twin");
+        if (twins->count) return sc_refuse(err, "leave out `--twin`", "safetensors files have no twin");
         return sc_judge_bare(arena, ref, test, wanted_resolution, out, err);
     }
     sc_baseline baseline;

@@ -17,41 +17,39 @@ typedef struct {
 
 sc_status sc_check_steps(int64_t steps, sc_error *err) {
     if (steps >= 1 && steps <= SC_MAX_STEPS) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "3 steps are usually enough"},
-                   "`--steps` must be from 1 to %d, not %" PRId64, SC_MAX_STEPS, steps);
+    return sc_refuse(err, "3 steps are usually enough", "`--steps` must be from 1 to %d, not %" PRId64,
+                     SC_MAX_STEPS, steps);
 }
 
 sc_status sc_check_wanted_resolution(double share, sc_error *err) {
     if (share >= 0 && share < 1) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "it is a share: `--resolution 0.02` asks for 2%"},
-                   "`--resolution` must be between 0 and 1, not %g", share);
+    return sc_refuse(err, "it is a share: `--resolution 0.02` asks for 2%",
+                     "`--resolution` must be between 0 and 1, not %g", share);
 }
 
 sc_status sc_check_trace_kind(const char *kind, sc_error *err) {
     if (!kind || sc_equal(kind, "full") || sc_equal(kind, "sketch") || sc_equal(kind, "auto") ||
         sc_equal(kind, SC_SKETCH_AND_WEIGHTS))
         return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use `full`, `sketch`, `sketch+weights` or `auto`"},
-                   "`--trace` cannot be `%s`", kind);
+    return sc_refuse(err, "use `full`, `sketch`, `sketch+weights` or `auto`", "`--trace` cannot be `%s`",
+                     kind);
 }
 
 sc_status sc_check_first_step(int64_t step, const sc_trace *reference, sc_error *err) {
     if (step < 0 || step > INT32_MAX)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "steps count from 1"},
-                       "`--from-step` cannot be %" PRId64, step);
+        return sc_refuse(err, "steps count from 1", "`--from-step` cannot be %" PRId64, step);
     if (!reference || !step || step == reference->lead_in + 1) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE,
-                   (&(sc_diag){.file = reference->folder,
-                               .hint = "leave out `--from-step`, or record the reference again with it"}),
-                   "this reference begins at step %" PRId64 ", not %" PRId64, reference->lead_in + 1, step);
+    return sc_fail_at(err, SC_ERR_USAGE, reference->folder,
+                      "leave out `--from-step`, or record the reference again with it",
+                      "this reference begins at step %" PRId64 ", not %" PRId64, reference->lead_in + 1,
+                      step);
 }
 
 sc_status sc_check_lifted(bool in_fp32, const sc_trace *reference, sc_error *err) {
     if (!in_fp32 || reference->in_fp32) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE,
-                   (&(sc_diag){.file = reference->folder,
-                               .hint = "leave out `--in-fp32`, or record the reference again with it"}),
-                   "this reference was not lifted to fp32");
+    return sc_fail_at(err, SC_ERR_USAGE, reference->folder,
+                      "leave out `--in-fp32`, or record the reference again with it",
+                      "this reference was not lifted to fp32");
 }
 
 static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
@@ -91,8 +89,8 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
         SC_TRY(sc_check_first_step(options->from_step, self->baseline.trace, err));
         SC_TRY(sc_check_lifted(options->in_fp32, self->baseline.trace, err));
     } else if (twins.count) {
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "`--twins N` sets how many twins to launch"},
-                       "`--twin` goes with a stored reference, and `%s` is no folder", ref);
+        return sc_refuse(err, "`--twins N` sets how many twins to launch",
+                         "`--twin` goes with a stored reference, and `%s` is no folder", ref);
     }
     SC_TRY(sc_workspace_open(arena, options->output, false, &launcher->workspace, err));
     SC_TRY(sc_workspace_clear(launcher->workspace, &kept, err));
@@ -193,8 +191,7 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
     SC_TRY(sc_check_trace_kind(options->trace, err));
     SC_TRY(sc_check_wanted_resolution(options->resolution, err));
     if (options->twins < 0 || options->twins > MOST_TWINS)
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "1 twin is usually enough"},
-                       "`--twins` must be from 0 to %d", MOST_TWINS);
+        return sc_refuse(err, "1 twin is usually enough", "`--twins` must be from 0 to %d", MOST_TWINS);
     experiment self = {
         .options = options,
         .launcher = {

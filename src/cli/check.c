@@ -60,9 +60,8 @@ static sc_status build_commands(sc_call *call, options *given, sc_error *err) {
     bool has_layout = layout->sp || SC_MAX(layout->tp, SC_MAX(layout->pp, layout->dp)) != SC_NOT_GIVEN;
     if (!has_layout && (!call->rest.count || given->tests.count)) return SC_OK;
     if (given->tests.count || !call->rest.count || call->operands.count)
-        return sc_fail(
-            err, SC_ERR_USAGE,
-            &(sc_diag){.hint = "write `shardcheck check --tp 2 -- pretrain_gpt.py FLAGS...`"},
+        return sc_refuse(
+            err, "write `shardcheck check --tp 2 -- pretrain_gpt.py FLAGS...`",
             "`--tp`, `--pp`, `--dp` and `--sp` go with a Megatron-LM program after `--`, and no `--test`");
     sc_megatron_commands commands;
     SC_TRY(sc_megatron_commands_of(call->arena, *layout, &call->rest, &commands, err));

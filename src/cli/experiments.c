@@ -135,10 +135,9 @@ static sc_status require_a_result(sc_arena *arena, const sc_experiment_results *
         if (result->status == SC_RUNS_OK) return SC_OK;
         if (!problem && result->problems.count) problem = result->problems.items[0];
     }
-    return sc_fail(err, SC_ERR_COMMAND,
-                   &(sc_diag){.hint = sc_format(arena, "each run's output is in %s",
-                                                sc_path_join(arena, folder, "logs"))},
-                   "no experiment ran to its end: %s", problem ? problem : "");
+    return sc_fail_with(err, SC_ERR_COMMAND,
+                        sc_format(arena, "each run's output is in %s", sc_path_join(arena, folder, "logs")),
+                        "no experiment ran to its end: %s", problem ? problem : "");
 }
 
 static sc_status run(sc_call *call, sc_error *err) {

@@ -77,14 +77,13 @@ static sc_status run(sc_call *call, sc_error *err) {
         return sc_fail(err, SC_ERR_USAGE, &usage, "`record` needs its command after `--`");
     if (!recording.output) return sc_fail(err, SC_ERR_USAGE, &usage, "`record` needs `-o DIR`");
     if (!recording.plan.steer && (recording.plan.reference || recording.plan.twin || recording.plan.in_fp32))
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
-                       "`--ref`, `--twin` and `--in-fp32` are for steered runs");
+        return sc_refuse(err, "add `--steer`", "`--ref`, `--twin` and `--in-fp32` are for steered runs");
     if (!recording.plan.steer && sc_starts_with(recording.plan.trace, "sketch"))
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "add `--steer`"},
-                       "`--trace sketch` is for steered runs: only they know where each shard lies");
+        return sc_refuse(err, "add `--steer`",
+                         "`--trace sketch` is for steered runs: only they know where each shard lies");
     if (recording.plan.watch_replicas && (recording.plan.steer || recording.plan.from_step))
-        return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "leave out `--steer` and `--from-step`"},
-                       "`--watch-replicas` watches a whole run, and changes nothing in it");
+        return sc_refuse(err, "leave out `--steer` and `--from-step`",
+                         "`--watch-replicas` watches a whole run, and changes nothing in it");
     const char *first = call->rest.items[0];
     bool is_quoted = call->rest.count == 1 && strchr(first, ' ') && !sc_path_exists(first);
     recording.words = is_quoted ? sc_shell_words(call->arena, first) : call->rest;

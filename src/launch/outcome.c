@@ -66,19 +66,18 @@ static sc_status recording_failure(sc_arena *arena, const sc_job *job, int wait_
     if (*hint) *hint++ = 0;
     hint[strcspn(hint, "\n")] = 0;
     if (sc_starts_with(message, PROGRAM_FAILED) && !WIFEXITED(wait_status))
-        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s failed: %s", job->role, message);
+        return sc_fail_with(err, SC_ERR_COMMAND, hint, "%s failed: %s", job->role, message);
     if (WIFEXITED(wait_status) && WEXITSTATUS(wait_status))
-        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s failed with exit code %d: %s",
-                       job->role, WEXITSTATUS(wait_status), message);
-    return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s could not be recorded: %s", job->role,
-                   message);
+        return sc_fail_with(err, SC_ERR_COMMAND, hint, "%s failed with exit code %d: %s", job->role,
+                            WEXITSTATUS(wait_status), message);
+    return sc_fail_with(err, SC_ERR_COMMAND, hint, "%s could not be recorded: %s", job->role, message);
 }
 
 static sc_status command_failure(const sc_job *job, const sc_process *process, sc_error *err) {
     int status = process->wait_status;
     if (process->start_error)
-        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = "check the program's name and PATH"},
-                       "cannot start `%s`: %s", job->words.items[0], strerror(process->start_error));
+        return sc_fail_with(err, SC_ERR_COMMAND, "check the program's name and PATH", "cannot start `%s`: %s",
+                            job->words.items[0], strerror(process->start_error));
     if (status == 0) return SC_OK;
     const char *hint = job->plan.steer ? "run it alone: if it works there, try `--no-thorough`, since "
                                          "steering changes losses and weights"
@@ -86,39 +85,39 @@ static sc_status command_failure(const sc_job *job, const sc_process *process, s
     if (WIFSIGNALED(status)) {
         if (WTERMSIG(status) == SIGKILL)
             hint = "the system may have run out of memory: try a smaller model or batch";
-        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s was killed by signal %d (%s)",
-                       job->role, WTERMSIG(status), strsignal(WTERMSIG(status)));
+        return sc_fail_with(err, SC_ERR_COMMAND, hint, "%s was killed by signal %d (%s)", job->role,
+                            WTERMSIG(status), strsignal(WTERMSIG(status)));
     }
     char index[4096];
     snprintf(index, sizeof index, "%s/rank0.jsonl", job->plan.folder);
     if (!sc_path_exists(index))
         hint = "it failed before anything was recorded: run it alone, and fix what its output reports";
     if (WEXITSTATUS(status) == SHELL_NOT_FOUND) hint = "check the program's name and PATH";
-    return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = hint}, "%s failed with exit code %d", job->role,
-                   WEXITSTATUS(status));
+    return sc_fail_with(err, SC_ERR_COMMAND, hint, "%s failed with exit code %d", job->role,
+                        WEXITSTATUS(status));
 }
 
 static sc_status nothing_recorded(sc_arena *arena, const sc_job *job, sc_error *err) {
     bool began = find_file(arena, job->signs, "torch");
     if (began && (job->plan.from_step > 1 || job->plan.watch_replicas))
-        return sc_fail(
-            err, SC_ERR_COMMAND,
-            &(sc_diag){.hint =
-                           "let it train that long; only the steps of a `torch.optim` optimizer are counted"},
-            "%s recorded nothing: it ended before optimizer step %" PRId64, job->role,
-            SC_MAX(job->plan.from_step, 1));
+        return sc_fail_with(err, SC_ERR_COMMAND,
+                            "let it train that long; only the steps of a `torch.optim` optimizer are counted",
+                            "%s recorded nothing: it ended before optimizer step %" PRId64, job->role,
+                            SC_MAX(job->plan.from_step, 1));
     if (!find_file(arena, job->signs, "python"))
-        return sc_fail(err, SC_ERR_COMMAND, &(sc_diag){.hint = INJECTION_HINT},
-                       "%s recorded nothing: no Python process loaded the injected capture code", job->role);
+        return sc_fail_with(err, SC_ERR_COMMAND, INJECTION_HINT,
+                            "%s recorded nothing: no Python process loaded the injected capture code",
+                            job->role);
     if (!find_file(arena, job->signs, "torch"))
-        return sc_fail(err, SC_ERR_COMMAND,
-                       &(sc_diag){.hint = "name a command that trains a PyTorch model; a script that starts "
-                                          "it must keep PYTHONPATH"},
-                       "%s recorded nothing: it never imported PyTorch, and called no module", job->role);
-    return sc_fail(err, SC_ERR_COMMAND,
-                   &(sc_diag){.hint = "the program must call a `torch.nn.Module`, as in `model(x)`; a "
-                                      "launcher must pass PYTHONPATH on to its workers"},
-                   "%s recorded nothing: it called no module", job->role);
+        return sc_fail_with(err, SC_ERR_COMMAND,
+                            "name a command that trains a PyTorch model; a script that starts "
+                            "it must keep PYTHONPATH",
+                            "%s recorded nothing: it never imported PyTorch, and called no module",
+                            job->role);
+    return sc_fail_with(err, SC_ERR_COMMAND,
+                        "the program must call a `torch.nn.Module`, as in `model(x)`; a "
+                        "launcher must pass PYTHONPATH on to its workers",
+                        "%s recorded nothing: it called no module", job->role);
 }
 
 /* `record` keeps no log, and has only what Python said of its last exception. */
@@ -140,21 +139,18 @@ static sc_status diagnose(const sc_launcher *launcher, const sc_job *job, const 
     SC_TRY(recording_failure(arena, job, process->wait_status, err));
     bool recorded = find_file(arena, job->plan.folder, ".jsonl");
     if ((failed || !recorded) && sc_free_bytes(job->plan.folder) < SC_NEARLY_FULL)
-        return sc_fail(err, SC_ERR_IO,
-                       (&(sc_diag){.file = job->plan.folder,
-                                   .hint = "free some space, or choose another folder with `-o`"}),
-                       "%s could not be recorded: the disk is full", job->role);
+        return sc_fail_at(err, SC_ERR_IO, job->plan.folder,
+                          "free some space, or choose another folder with `-o`",
+                          "%s could not be recorded: the disk is full", job->role);
     if (ending == SC_STRAYED)
-        return sc_fail(
-            err, SC_ERR_COMMAND, &(sc_diag){.hint = INJECTION_HINT},
+        return sc_fail_with(
+            err, SC_ERR_COMMAND, INJECTION_HINT,
             "%s was stopped early: it runs PyTorch in a process that did not load the injected capture code",
             job->role);
     if (ending == SC_TIMED_OUT)
-        return sc_fail(
-            err, SC_ERR_COMMAND,
-            &(sc_diag){.hint =
-                           "raise `--timeout`; if it hangs, look for a collective that only some ranks call"},
-            "%s timed out: it was stopped after %g s", job->role, launcher->timeout);
+        return sc_fail_with(err, SC_ERR_COMMAND,
+                            "raise `--timeout`; if it hangs, look for a collective that only some ranks call",
+                            "%s timed out: it was stopped after %g s", job->role, launcher->timeout);
     if (ending == SC_ENDED) SC_TRY(command_failure(job, process, err));
     return recorded ? SC_OK : nothing_recorded(arena, job, err);
 }

@@ -36,10 +36,9 @@ static sc_status map_library(sc_arena *arena, sc_bytes *out, sc_error *err) {
     SC_PUSH(arena, &candidates, SC_PREFIX "/" SC_LIBRARY_FOLDER "/" LIBRARY_NAME);
     SC_EACH (const char *, path, &candidates)
         if (sc_path_exists(*path)) return sc_file_map(arena, *path, out, err);
-    return sc_fail(
-        err, SC_ERR_IO,
-        &(sc_diag){.hint = "keep it beside the executable or in `../lib`, or name it in SHARDCHECK_LIBRARY"},
-        "cannot find " LIBRARY_NAME ", which the recorded program loads");
+    return sc_fail_with(err, SC_ERR_IO,
+                        "keep it beside the executable or in `../lib`, or name it in SHARDCHECK_LIBRARY",
+                        "cannot find " LIBRARY_NAME ", which the recorded program loads");
 }
 
 static sc_status write_files(sc_arena *arena, const char *folder, sc_bytes library, sc_error *err) {
@@ -54,9 +53,8 @@ static sc_status write_files(sc_arena *arena, const char *folder, sc_bytes libra
 sc_status sc_runtime_install(const sc_workspace *workspace, sc_runtime *out, sc_error *err) {
     sc_arena *arena = workspace->arena;
     if (strchr(workspace->folder, ':'))
-        return sc_fail(err, SC_ERR_USAGE,
-                       (&(sc_diag){.file = workspace->folder, .hint = "name another folder with `-o`"}),
-                       "the output folder's path has a `:`, which PYTHONPATH cannot hold");
+        return sc_fail_at(err, SC_ERR_USAGE, workspace->folder, "name another folder with `-o`",
+                          "the output folder's path has a `:`, which PYTHONPATH cannot hold");
     sc_bytes library;
     SC_TRY(map_library(arena, &library, err));
     uint64_t version = sc_hash_bytes(library.data, library.size);

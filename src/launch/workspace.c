@@ -57,15 +57,12 @@ static sc_status mark_as_ours(sc_workspace *workspace, sc_error *err) {
     workspace->folder = resolved;
     workspace->hidden = sc_path_join(workspace->arena, resolved, ".shardcheck");
     if (access(resolved, W_OK) != 0)
-        return sc_fail(
-            err, SC_ERR_IO,
-            (&(sc_diag){.file = workspace->shown, .hint = "name a folder that you may write to with `-o`"}),
-            "cannot write to the output folder: %s", strerror(errno));
+        return sc_fail_at(err, SC_ERR_IO, workspace->shown, "name a folder that you may write to with `-o`",
+                          "cannot write to the output folder: %s", strerror(errno));
     if (names.count && !sc_is_folder(workspace->hidden))
-        return sc_fail(err, SC_ERR_USAGE,
-                       (&(sc_diag){.file = workspace->shown, .hint = "name a new or empty folder with `-o`"}),
-                       "the output folder holds files that shardcheck did not make, such as `%s`",
-                       names.items[0]);
+        return sc_fail_at(err, SC_ERR_USAGE, workspace->shown, "name a new or empty folder with `-o`",
+                          "the output folder holds files that shardcheck did not make, such as `%s`",
+                          names.items[0]);
     return sc_folder_make(workspace->hidden, err);
 }
 
@@ -95,9 +92,8 @@ sc_status sc_workspace_open(sc_arena *arena, const char *folder, bool shared, sc
     if (workspace->lock < 0) return sc_fail_errno(err, "create the file", lock_path);
     sc_arena_defer(arena, release, workspace);
     if (!take(workspace->lock, TRY_LOCK, shared ? F_RDLCK : F_WRLCK, SOLE_USER))
-        return sc_fail(err, SC_ERR_USAGE,
-                       (&(sc_diag){.file = folder, .hint = "wait for it, or name another folder with `-o`"}),
-                       "another shardcheck is using the output folder");
+        return sc_fail_at(err, SC_ERR_USAGE, folder, "wait for it, or name another folder with `-o`",
+                          "another shardcheck is using the output folder");
     come_in(workspace);
     *out = workspace;
     return sc_folder_make(workspace->own, err);
@@ -151,9 +147,8 @@ static sc_status remove_launches(const sc_workspace *workspace, const sc_strings
 sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *kept, sc_error *err) {
     SC_EACH (const char *, trace, kept)
         if (sc_same_file(*trace, workspace->folder))
-            return sc_fail(err, SC_ERR_USAGE,
-                           (&(sc_diag){.file = workspace->shown, .hint = "name another folder with `-o`"}),
-                           "the output folder is the reference's trace, and would replace it");
+            return sc_fail_at(err, SC_ERR_USAGE, workspace->shown, "name another folder with `-o`",
+                              "the output folder is the reference's trace, and would replace it");
     if (!workspace->alone) return SC_OK;
     SC_TRY(remove_trace(workspace->arena, workspace->folder, err));
     for (int start = sc_restart_count(workspace->arena, workspace->folder); start > 0; start--) {
@@ -178,10 +173,8 @@ sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *nam
     *folder = sc_path_join(arena, workspace->folder, name);
     if (!sc_path_exists(entry) &&
         (sc_path_exists(*folder) || sc_path_exists(sc_format(arena, "%s.log", *folder))))
-        return sc_fail(
-            err, SC_ERR_USAGE,
-            (&(sc_diag){.file = workspace->shown, .hint = "move it, or name another folder with `-o`"}),
-            "the output folder holds a `%s` or `%s.log` that `check` did not make", name, name);
+        return sc_fail_at(err, SC_ERR_USAGE, workspace->shown, "move it, or name another folder with `-o`",
+                          "the output folder holds a `%s` or `%s.log` that `check` did not make", name, name);
     SC_TRY(sc_folder_make(list, err));
     SC_TRY(sc_file_write(entry, "", 0, 0666, err));
     SC_TRY(remove_trace(arena, *folder, err));

@@ -29,10 +29,8 @@ static sc_status open_sources(sc_recorder *recorder, sc_error *err) {
     if (!plan->steer || !plan->reference) return SC_OK;
     SC_TRY(sc_trace_open(arena, plan->reference, &recorder->reference, err));
     if (!recorder->reference->steer)
-        return sc_fail(
-            err, SC_ERR_USAGE,
-            (&(sc_diag){.file = plan->reference, .hint = "record the reference with `--steer` too"}),
-            "the reference was only watched");
+        return sc_fail_at(err, SC_ERR_USAGE, plan->reference, "record the reference with `--steer` too",
+                          "the reference was only watched");
     plan->stir = recorder->reference->stir;
     if (plan->twin && !plan->of_test) return SC_OK;
     const sc_reference *reference = sc_reference_build(arena, recorder->reference);

@@ -101,8 +101,8 @@ static sc_status checked(const sc_cuda *cuda, int result, sc_error *err) {
     const char *text = NULL;
     if (!result) return SC_OK;
     cuda->cu.error_text(result, &text);
-    return sc_fail(err, SC_ERR_IO, &(sc_diag){.hint = "`--trace full` runs no kernel of shardcheck's"},
-                   "CUDA failed with error %d: %s", result, text ? text : "unknown");
+    return sc_fail_with(err, SC_ERR_IO, "`--trace full` runs no kernel of shardcheck's",
+                        "CUDA failed with error %d: %s", result, text ? text : "unknown");
 }
 
 static sc_status leave(const sc_cuda *cuda, int result, sc_error *err) {

@@ -171,8 +171,8 @@ static sc_status refuse_failed(opener *o, const char *path, sc_error *err) {
         *hint++ = 0;
         hint[strcspn(hint, "\n")] = 0;
     }
-    return sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = path, .hint = hint}),
-                   "rank %d could not be recorded: %s", o->record->rank, message);
+    return sc_fail_at(err, SC_ERR_FORMAT, path, hint, "rank %d could not be recorded: %s", o->record->rank,
+                      message);
 }
 
 static sc_status read_record(opener *o, sc_error *err) {
@@ -182,13 +182,12 @@ static sc_status read_record(opener *o, sc_error *err) {
     if (sc_path_exists(failed)) return refuse_failed(o, failed, err);
     record->index_path = sc_trace_index_path(o->arena, trace->folder, record->rank);
     if (!sc_path_exists(record->index_path))
-        return sc_fail(err, SC_ERR_FORMAT,
-                       (&(sc_diag){.file = trace->folder,
-                                   .hint = "name a folder that `shardcheck record` made; if the job ran on "
-                                           "several machines, copy all their files into it"}),
-                       trace->world ? "the record of rank %d is missing: the run had %d ranks"
-                                    : "there is no trace here, or the record of rank %d is missing%.0d",
-                       record->rank, trace->world);
+        return sc_fail_at(err, SC_ERR_FORMAT, trace->folder,
+                          "name a folder that `shardcheck record` made; if the job ran on "
+                          "several machines, copy all their files into it",
+                          trace->world ? "the record of rank %d is missing: the run had %d ranks"
+                                       : "there is no trace here, or the record of rank %d is missing%.0d",
+                          record->rank, trace->world);
     sc_bytes index;
     SC_TRY(sc_file_map(&o->rank_scratch, record->index_path, &index, err));
     const char *at = index.data, *end = at + index.size;
@@ -281,9 +280,8 @@ static sc_status open_other_ranks(sc_arena *arena, sc_trace *trace, sc_error *er
 
 sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err) {
     if (!sc_is_folder(folder))
-        return sc_fail(err, SC_ERR_IO,
-                       (&(sc_diag){.file = folder, .hint = "name a folder that `shardcheck record` made"}),
-                       "there is no such folder");
+        return sc_fail_at(err, SC_ERR_IO, folder, "name a folder that `shardcheck record` made",
+                          "there is no such folder");
     sc_trace *trace = *out = SC_NEW(arena, sc_trace, 1);
     *trace = (sc_trace){.folder = sc_strdup(arena, folder), .framework = "", .device = "", .steps = INT_MAX};
     sc_record first = {0};

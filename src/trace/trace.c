@@ -98,15 +98,11 @@ static sc_status verify_entry(void *context, size_t index, sc_error *err) {
     const sc_entry *entry = v->entries.items[index];
     sc_tensor stored = sc_entry_stored(entry);
     if (sc_trace_hash(&stored, sc_tensor_bytes(&stored) >= WORTH_RELEASING) == entry->hash) return SC_OK;
-    sc_arena scratch = {0};
-    sc_describe(
-        err, SC_ERR_FORMAT,
-        &(sc_diag){.file = sc_trace_step_path(&scratch, v->trace->folder, entry->rank, (int)entry->file),
-                   .hint = SC_TRACE_DAMAGED},
-        "the tensor at data offset %lld is corrupt: its bytes do not match their hash",
-        (long long)entry->offset);
-    sc_arena_free(&scratch);
-    return SC_ERR_FORMAT;
+    SC_SCRATCH(scratch);
+    const char *path = sc_trace_step_path(scratch, v->trace->folder, entry->rank, (int)entry->file);
+    return sc_fail_at(err, SC_ERR_FORMAT, path, SC_TRACE_DAMAGED,
+                      "the tensor at data offset %lld is corrupt: its bytes do not match their hash",
+                      (long long)entry->offset);
 }
 
 static sc_status verify_rank(void *context, size_t rank, sc_error *err) {

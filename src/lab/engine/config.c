@@ -132,10 +132,10 @@ static sc_status check_memory(sc_arena *arena, const sc_engine_config *c, sc_err
     sc_rank_declare(arena, &rank);
     double needed = sc_rank_place(&rank, NULL) * (double)(c->tp * c->dp), limit = memory_limit();
     if (needed <= limit) return SC_OK;
-    return sc_fail(
+    return sc_fail_with(
         err, SC_ERR_MEMORY,
-        &(sc_diag){.hint = "lower `--hidden-size`, `--num-layers`, `--seq-length`, `--vocab-size`, "
-                           "`--micro-batch-size` or `--data-parallel-size`"},
+        "lower `--hidden-size`, `--num-layers`, `--seq-length`, `--vocab-size`, "
+        "`--micro-batch-size` or `--data-parallel-size`",
         "`--num-layers %lld --hidden-size %lld --seq-length %lld` needs %s of memory, and there is %s",
         (long long)c->layers, (long long)c->hidden, (long long)c->sequence, sc_format_bytes(arena, needed),
         sc_format_bytes(arena, limit));

@@ -123,8 +123,8 @@ static sc_status run_workers(job *self, worker *workers, int count, sc_error *er
     pthread_mutex_destroy(&self->gate);
     pthread_attr_destroy(&attributes);
     if (self->abandoned)
-        return sc_fail(err, SC_ERR_MEMORY, &(sc_diag){.hint = "use fewer ranks, or raise `ulimit -u`"},
-                       "cannot start a thread for each of the %d ranks", count);
+        return sc_fail_with(err, SC_ERR_MEMORY, "use fewer ranks, or raise `ulimit -u`",
+                            "cannot start a thread for each of the %d ranks", count);
     for (int i = 0; i < count; i++) {
         const sc_error *failure = sc_watch_error(&workers[i].rank);
         if (failure && err) *err = *failure;
@@ -166,9 +166,9 @@ static sc_status give_memory(job *self, worker *workers, int count, sc_error *er
     size_t each = (size_t)sc_rank_place(&workers[0].rank, NULL), size = each * (size_t)count + HUGE_PAGE;
     char *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
-        return sc_fail(
-            err, SC_ERR_MEMORY, &(sc_diag){.hint = "lower `--hidden-size`, `--num-layers` or `--seq-length`"},
-            "cannot get the %s of memory that the model needs", sc_format_bytes(&self->arena, (double)size));
+        return sc_fail_with(err, SC_ERR_MEMORY, "lower `--hidden-size`, `--num-layers` or `--seq-length`",
+                            "cannot get the %s of memory that the model needs",
+                            sc_format_bytes(&self->arena, (double)size));
     self->memory = memory;
     self->memory_size = size;
 #ifdef MADV_HUGEPAGE

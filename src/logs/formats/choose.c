@@ -327,10 +327,9 @@ sc_status sc_choose_track(sc_reader *reader, sc_error *err) {
     const sc_track *best = best_loss(reader, (selection){0});
     if (!best) return SC_OK;
     if (best->other_run)
-        return sc_fail(err, SC_ERR_USAGE,
-                       (&(sc_diag){.file = log->path, .hint = "name the file or folder of one run"}),
-                       "the folder holds several runs: `%s` and `%s` give different losses for one step",
-                       reader->files.items[best->first_file], reader->files.items[best->other_run - 1]);
+        return sc_fail_at(err, SC_ERR_USAGE, log->path, "name the file or folder of one run",
+                          "the folder holds several runs: `%s` and `%s` give different losses for one step",
+                          reader->files.items[best->first_file], reader->files.items[best->other_run - 1]);
     bool by_names = !best->run;
     sc_find_runs(reader, best);
     leads found = find_leads(reader, best);

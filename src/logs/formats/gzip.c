@@ -59,10 +59,8 @@ static bool load_zlib(sc_arena *arena, struct sc_gzip *gzip) {
 sc_status sc_gzip_open(sc_source *source, sc_error *err) {
     struct sc_gzip *gzip = source->gzip = SC_NEW(source->arena, struct sc_gzip, 1);
     if (!load_zlib(source->arena, gzip))
-        return sc_fail(
-            err, SC_ERR_IO,
-            (&(sc_diag){.file = source->path, .hint = "pipe it in: `gzip -dc FILE | shardcheck logs -`"}),
-            "the file is gzip, and this machine has no zlib");
+        return sc_fail_at(err, SC_ERR_IO, source->path, "pipe it in: `gzip -dc FILE | shardcheck logs -`",
+                          "the file is gzip, and this machine has no zlib");
     gzip->stream.in = sc_strndup(source->arena, source->data, source->size);
     gzip->stream.in_size = (unsigned)source->size;
     source->size = 0;

@@ -13,7 +13,7 @@ static void add_loss(sc_reader *reader, const sc_json *event, const char *key) {
     size_t count = sc_json_fields(reader, event, fields);
     sc_value samples = {0};
     for (size_t i = 0; i < count; i++) {
-        if (sc_equal(fields[i].name.data, "value")) fields[i].name = (sc_bytes){key, strlen(key)};
+        if (sc_equal(fields[i].name.data, "value")) fields[i].name = sc_bytes_of(key);
         if (sc_ends_with(fields[i].name.data, "/samples_count")) samples = fields[i].value;
     }
     sc_roles roles = sc_find_roles(reader, fields, count);
@@ -34,7 +34,6 @@ bool sc_mllog_line(sc_reader *reader, const sc_line *line) {
     if (strstr(key, "loss") || sc_equal(key, "tracked_stats"))
         add_loss(reader, event, key);
     else if (value && value->text)
-        sc_set_known(reader, (sc_bytes){key, strlen(key)}, (sc_bytes){value->text, strlen(value->text)},
-                     false);
+        sc_set_known(reader, sc_bytes_of(key), sc_bytes_of(value->text), false);
     return true;
 }

@@ -65,7 +65,7 @@ static bool same_word(sc_bytes a, sc_bytes b) {
 /* A key matches whatever stands between its words, and may leave out words at the front. */
 static int key_fit(const words *name, const char *text) {
     words key;
-    split((sc_bytes){text, strlen(text)}, &key);
+    split(sc_bytes_of(text), &key);
     if (!key.count || key.count > name->count) return 0;
     size_t extra = name->count - key.count;
     for (size_t i = 0; i < key.count; i++)

@@ -47,19 +47,16 @@ static sc_status read_content(void *context, sc_error *err) {
     bool events = sc_is_tfevents(source), done = false;
     if (!events && (source->size == 0 || is_binary(source))) {
         if (job->in_folder) return SC_OK;
-        sc_diag place = {.file = job->path,
-                         .hint = source->size
-                                     ? binary_hint(source)
-                                     : "check that the job ran, and that its output went to this file"};
-        return sc_fail(err, SC_ERR_FORMAT, &place, "%s is %s",
-                       sc_equal(job->path, "-") ? "standard input" : "the file",
-                       source->size ? "binary, not a log" : "empty");
+        const char *hint = source->size ? binary_hint(source)
+                                        : "check that the job ran, and that its output went to this file";
+        return sc_fail_at(err, SC_ERR_FORMAT, job->path, hint, "%s is %s",
+                          sc_equal(job->path, "-") ? "standard input" : "the file",
+                          source->size ? "binary, not a log" : "empty");
     }
     SC_TRY(events ? sc_read_tfevents(reader, source, err) : sc_read_document(reader, source, &done, err));
     if (!events && !done) SC_TRY(sc_read_lines(reader, source, err));
     if (reader->refusal)
-        return sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = job->path, .hint = "split the file"}), "%s",
-                       reader->refusal);
+        return sc_fail_at(err, SC_ERR_FORMAT, job->path, "split the file", "%s", reader->refusal);
     if (source->cut) sc_log_note(reader, "the gzip data is cut short; what came before the cut was read");
     return SC_OK;
 }
@@ -107,9 +104,8 @@ static sc_status read_folder(sc_reader *reader, const char *folder, int depth, s
             SC_TRY(read_folder(reader, path, depth + 1, err));
         if (!S_ISREG(target.st_mode)) continue;
         if (reader->files.count >= MOST_FILES)
-            return sc_fail(err, SC_ERR_FORMAT,
-                           (&(sc_diag){.file = reader->log->path, .hint = "name the folder of one run"}),
-                           "the folder has more files than the limit of 20,000");
+            return sc_fail_at(err, SC_ERR_FORMAT, reader->log->path, "name the folder of one run",
+                              "the folder has more files than the limit of 20,000");
         sc_error problem = {0};
         sc_status status = read_file(reader, path, true, &problem);
         if (status == SC_ERR_MEMORY) return sc_fail(err, status, &(sc_diag){.file = path}, "out of memory");
@@ -173,10 +169,8 @@ bool sc_is_same_file(const char *a, const char *b) {
 sc_status sc_log_require_steps(const sc_log *log, sc_error *err) {
     if (log->steps.count) return SC_OK;
     if (log->crash)
-        return sc_fail(err, SC_ERR_FORMAT,
-                       (&(sc_diag){.file = log->path, .hint = "fix that error, and run the job again"}),
-                       "the job %s before it logged a loss: %s", log->stopped ? "was stopped" : "crashed",
-                       log->crash);
-    return sc_fail(err, SC_ERR_FORMAT, (&(sc_diag){.file = log->path, .hint = log->missing_hint}), "%s",
-                   log->missing);
+        return sc_fail_at(err, SC_ERR_FORMAT, log->path, "fix that error, and run the job again",
+                          "the job %s before it logged a loss: %s", log->stopped ? "was stopped" : "crashed",
+                          log->crash);
+    return sc_fail_at(err, SC_ERR_FORMAT, log->path, log->missing_hint, "%s", log->missing);
 }

@@ -214,11 +214,11 @@ sc_value sc_json_value(const sc_json *value) {
 
 static bool marks_validation(const sc_json *member, const char *name) {
     if (member->type != SC_JSON_STRING ||
-        !sc_word_in((sc_bytes){name, strlen(name)}, "split mode phase stage type event "))
+        !sc_word_in(sc_bytes_of(name), "split mode phase stage type event "))
         return false;
     char word[16] = {0};
     for (size_t i = 0; i + 1 < sizeof word && member->text[i]; i++) word[i] = sc_lower(member->text[i]);
-    return sc_word_is_validation((sc_bytes){word, strlen(word)});
+    return sc_word_is_validation(sc_bytes_of(word));
 }
 
 /* {"tag": "loss", "value": 2.5} */
@@ -247,7 +247,7 @@ static size_t add_members(sc_reader *reader, const sc_json *object, const char *
     }
     for (size_t i = first; validation && i < count; i++) {
         const char *name = sc_format(&reader->scratch, "eval/%s", fields[i].name.data);
-        fields[i].name = (sc_bytes){name, strlen(name)};
+        fields[i].name = sc_bytes_of(name);
     }
     return count;
 }

@@ -23,7 +23,7 @@ static const char *kept_value(sc_arena *arena, sc_bytes value, bool known) {
 static sc_log_setting *put(sc_reader *reader, sc_bytes name, sc_known_setting known, sc_bytes value,
                            bool overrides) {
     sc_log *log = reader->log;
-    if (known.name) name = (sc_bytes){known.name, strlen(known.name)};
+    if (known.name) name = sc_bytes_of(known.name);
     sc_log_setting *setting = sc_table_get(&log->settings_by_key, key_of(name));
     sc_log_setting found = {.value = kept_value(&reader->scratch, value, known.effect != SC_ACTS_UNKNOWN),
                             .key = key_of(name)};
@@ -64,14 +64,12 @@ void sc_set_members(sc_reader *reader, const sc_json *object) {
     SC_JSON_EACH (member, object) {
         const char *value =
             member->type == SC_JSON_BOOL ? (sc_json_true(member) ? "true" : "false") : member->text;
-        if (member->key && value)
-            sc_set_known(reader, (sc_bytes){member->key, strlen(member->key)},
-                         (sc_bytes){value, strlen(value)}, false);
+        if (member->key && value) sc_set_known(reader, sc_bytes_of(member->key), sc_bytes_of(value), false);
     }
 }
 
 void sc_set_text(sc_reader *reader, const char *name, sc_bytes value) {
-    sc_set_known(reader, (sc_bytes){name, strlen(name)}, value, true);
+    sc_set_known(reader, sc_bytes_of(name), value, true);
 }
 
 void sc_set_number(sc_reader *reader, const char *name, sc_value value) {
@@ -82,8 +80,7 @@ void sc_set_number(sc_reader *reader, const char *name, sc_value value) {
 }
 
 const char *sc_log_setting_text(const sc_log *log, const char *name) {
-    const sc_log_setting *setting =
-        sc_table_get(&log->settings_by_key, key_of((sc_bytes){name, strlen(name)}));
+    const sc_log_setting *setting = sc_table_get(&log->settings_by_key, key_of(sc_bytes_of(name)));
     return setting ? setting->value : NULL;
 }
 
@@ -113,9 +110,7 @@ bool sc_settings_agree(const sc_log_setting *a, const sc_log_setting *b) {
 
 const char *sc_setting_shown(const sc_log_setting *setting) {
     const char *value = setting->value;
-    if (!setting->name ||
-        sc_setting_known((sc_bytes){setting->name, strlen(setting->name)}).effect == SC_ACTS_SOURCE)
-        return NULL;
+    if (!setting->name || sc_setting_known(sc_bytes_of(setting->name)).effect == SC_ACTS_SOURCE) return NULL;
     size_t size = strlen(value);
     return size && size <= LONGEST_SHOWN &&
                    strspn(value, "abcdefghijklmnopqrstuvwxyz0123456789_.,+-[]() ") == size

@@ -42,10 +42,10 @@ static sc_status check_one_stdin(const comparison *job, bool read_once, sc_error
     for (size_t i = 0; i < job->options.baseline_count; i++)
         count += sc_equal(job->options.baselines[i], "-");
     if (count <= 1) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE,
-                   &(sc_diag){.hint = "give the others as files, or as `<(COMMAND)`; to pick two columns, "
-                                      "save the table as a file"},
-                   "only one log can come from standard input");
+    return sc_refuse(err,
+                     "give the others as files, or as `<(COMMAND)`; to pick two columns, "
+                     "save the table as a file",
+                     "only one log can come from standard input");
 }
 
 /* Against another file, a file with several runs is ambiguous, unless both have the same columns. */
@@ -55,10 +55,10 @@ static sc_status require_one_run(sc_arena *arena, const sc_log *log, const sc_lo
     sc_text names = {.arena = arena};
     for (size_t i = 0; i < SC_MIN(log->runs.count, MOST_NAMED); i++)
         sc_text_printf(&names, "%s`%s`", i ? ", " : "", log->runs.items[i]->run);
-    sc_diag place = {
-        .file = log->path,
-        .hint = "pick each log's run with `--loss-key NAME`, or give this file alone to compare its runs"};
-    return sc_fail(err, SC_ERR_USAGE, &place, "the file holds several runs: %s", names.data);
+    return sc_fail_at(
+        err, SC_ERR_USAGE, log->path,
+        "pick each log's run with `--loss-key NAME`, or give this file alone to compare its runs",
+        "the file holds several runs: %s", names.data);
 }
 
 static sc_status compare(void *context, sc_error *err) {
@@ -106,9 +106,8 @@ sc_status sc_compare_logs(const char *ref, const char *test, const sc_log_option
                        "sc_compare_logs() needs two paths, and a place for the verdict");
     comparison job = {.ref = ref, .test = test};
     if (options && (options->size < sizeof options->size || options->size > sizeof *options))
-        return sc_fail(err, SC_ERR_USAGE,
-                       &(sc_diag){.hint = "set `size` to sizeof(sc_log_options), with this library's header"},
-                       "the options have an unknown size");
+        return sc_refuse(err, "set `size` to sizeof(sc_log_options), with this library's header",
+                         "the options have an unknown size");
     if (options) memcpy(&job.options, options, options->size);
     if (job.options.baseline_count && !job.options.baselines)
         return sc_fail(err, SC_ERR_USAGE, NULL, "`baseline_count` is set, but `baselines` is NULL");

@@ -149,6 +149,5 @@ double sc_drift_limit(const sc_log_limits *limits, double loss, int64_t age) {
 sc_status sc_precision_option(const char *name, const sc_log_precision **out, sc_error *err) {
     *out = name ? sc_precision_named(name) : NULL;
     if (!name || *out) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE, &(sc_diag){.hint = "use fp64, fp32, tf32, fp16, bf16 or fp8"},
-                   "there is no precision `%s`", name);
+    return sc_refuse(err, "use fp64, fp32, tf32, fp16, bf16 or fp8", "there is no precision `%s`", name);
 }

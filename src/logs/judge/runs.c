@@ -25,9 +25,8 @@ static sc_status judge_each(const sc_log *log, const sc_log_judging *how, sc_are
         SC_PUSH(arena, out, pair);
     }
     if (out->count) return SC_OK;
-    return sc_fail(err, SC_ERR_FORMAT,
-                   (&(sc_diag){.file = log->path, .hint = "fill in both columns of a row"}),
-                   "no experiment has a value for two runs");
+    return sc_fail_at(err, SC_ERR_FORMAT, log->path, "fill in both columns of a row",
+                      "no experiment has a value for two runs");
 }
 
 static const char *name_of(sc_arena *arena, const judged_pair *pair) {

@@ -305,14 +305,13 @@ sc_status sc_log_align(sc_arena *arena, const sc_log *ref, const sc_log *test, b
     out->origin.began = out->resumed ? start_of(ref) + out->origin.from_one : 0;
     pair_up(arena, out);
     if (out->count) return SC_OK;
-    return sc_fail(err, SC_ERR_USAGE,
-                   (&(sc_diag){.file = test->path,
-                               .hint = "log both runs from the same step, at the same interval; `--step-key` "
-                                       "picks another step column"}),
-                   "the logs have no step in common: the reference has %zu from step %" PRId64 " to %" PRId64
-                   ", the test %zu from %" PRId64 " to %" PRId64,
-                   ref->steps.count, ref->steps.items[0].step, sc_last_step(ref), test->steps.count,
-                   test->steps.items[0].step, sc_last_step(test));
+    return sc_fail_at(err, SC_ERR_USAGE, test->path,
+                      "log both runs from the same step, at the same interval; `--step-key` "
+                      "picks another step column",
+                      "the logs have no step in common: the reference has %zu from step %" PRId64
+                      " to %" PRId64 ", the test %zu from %" PRId64 " to %" PRId64,
+                      ref->steps.count, ref->steps.items[0].step, sc_last_step(ref), test->steps.count,
+                      test->steps.items[0].step, sc_last_step(test));
 }
 
 const sc_log_point *sc_first_loss(const sc_log_series *series) {

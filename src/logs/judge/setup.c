@@ -76,7 +76,7 @@ static bool started_afresh(const sc_log *log) {
 }
 
 static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log_setting *test) {
-    sc_known_setting known = sc_setting_known((sc_bytes){ref->name, strlen(ref->name)});
+    sc_known_setting known = sc_setting_known(sc_bytes_of(ref->name));
     bool is_seed = sc_ends_with(ref->name, "seed"),
          is_input = known.kind && known.kind != SC_KIND_HIDDEN_DEFAULT;
     sc_phase first_phase = is_seed ? SC_PHASE_INIT : SC_PHASE_FORWARD;
