@@ -79,6 +79,10 @@ void sc_arena_free(sc_arena *arena) {
     }
 }
 
+void *sc_copy(sc_arena *arena, const void *items, size_t count, size_t size) {
+    return count ? memcpy(sc_alloc(arena, count, size), items, count * size) : NULL;
+}
+
 char *sc_strndup(sc_arena *arena, const char *text, size_t size) {
     char *copy = sc_alloc(arena, size + 1, 1);
     if (size) memcpy(copy, text, size);

@@ -28,6 +28,9 @@ void sc_arena_free(sc_arena *arena);
 /* Runs `work`, and turns running out of memory into SC_ERR_MEMORY. */
 sc_status sc_guard(sc_status (*work)(void *context, sc_error *err), void *context, sc_error *err);
 
+/* A copy of `count` items; NULL for none. */
+void *sc_copy(sc_arena *arena, const void *items, size_t count, size_t size);
+#define SC_COPY(arena, items, count) sc_copy(arena, items, count, sizeof *(items))
 char *sc_strndup(sc_arena *arena, const char *text, size_t size);
 char *sc_strdup(sc_arena *arena, const char *text); /* NULL stays NULL */
 SC_PRINTF(2, 3) char *sc_format(sc_arena *arena, const char *format, ...);

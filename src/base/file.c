@@ -49,6 +49,12 @@ bool sc_is_folder(const char *path) {
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
+bool sc_same_file(const char *a, const char *b) {
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
 static void unmap(void *context) {
     const sc_bytes *mapping = context;
     munmap((void *)mapping->data, mapping->size);
@@ -74,6 +80,16 @@ sc_status sc_file_map(sc_arena *arena, const char *path, sc_bytes *out, sc_error
     if (mapping->size) sc_arena_defer(arena, unmap, mapping);
     *out = *mapping;
     return SC_OK;
+}
+
+void *sc_zeros(sc_arena *arena, size_t bytes) {
+    sc_bytes *zeros = SC_NEW(arena, sc_bytes, 1);
+    /* Mapped, and never from the heap: readers may release their pages. */
+    *zeros = (sc_bytes){mmap(NULL, bytes + 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), bytes + 1};
+    if (zeros->data == MAP_FAILED)
+        return sc_alloc(arena, SIZE_MAX, 2); /* which reports that memory ran out */
+    sc_arena_defer(arena, unmap, zeros);
+    return (void *)zeros->data;
 }
 
 void sc_file_release(const void *mapped, size_t size) {

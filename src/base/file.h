@@ -17,9 +17,12 @@ const char *sc_path_resolved(sc_arena *arena, const char *path);
 bool sc_path_within(const char *path, const char *folder); /* by its text; true of the folder itself */
 bool sc_path_exists(const char *path);
 bool sc_is_folder(const char *path);
+bool sc_same_file(const char *a, const char *b);
 
 /* Maps a regular file, read-only, until the arena is freed. */
 sc_status sc_file_map(sc_arena *arena, const char *path, sc_bytes *out, sc_error *err);
+/* Read-only zeros that take no memory. */
+void *sc_zeros(sc_arena *arena, size_t bytes);
 /* Lets the system take back the pages of part of a mapped file. They stay readable. */
 void sc_file_release(const void *mapped, size_t size);
 /* Writes through a temporary file, so that a reader sees all of it or nothing. */

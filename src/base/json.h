@@ -48,6 +48,8 @@ void sc_json_put_string(sc_text *out, const char *key, const char *value); /* NU
 /* The shortest form that reads back exactly; "nan", "inf" or "-inf" as a string where not finite. */
 void sc_json_put_number(sc_text *out, const char *key, double value);
 void sc_json_put_integer(sc_text *out, const char *key, int64_t value);
+void sc_json_put_integers(sc_text *out, const char *key, const int64_t *values, size_t count);
+void sc_json_put_hash(sc_text *out, const char *key, uint64_t hash); /* 16 hexadecimal digits */
 void sc_json_put_bool(sc_text *out, const char *key, bool value);
 void sc_json_put_or_null(sc_text *out, const char *key, bool present, double value);
 void sc_json_put_strings(sc_text *out, const char *key, const sc_strings *strings);

@@ -5,7 +5,7 @@
 
 typedef struct {
     sc_arena *arena;
-    const char *start, *at, *end;
+    const char *at, *end;
     const char *problem;
     size_t values;
 } parser;
@@ -39,15 +39,6 @@ static bool read_hex4(parser *p, const char *end, uint32_t *out) {
     return true;
 }
 
-static char *put_utf8(char *out, uint32_t point) {
-    if (point == 0 || (point >= 0xd800 && point < 0xe000)) point = 0xfffd;
-    int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-    static const unsigned lead[] = {0, 0xc0, 0xe0, 0xf0};
-    *out++ = (char)(lead[more] | point >> (6 * more));
-    while (more--) *out++ = (char)(0x80 | (point >> (6 * more) & 0x3f));
-    return out;
-}
-
 static char *read_escape(parser *p, const char *end, char *out) {
     static const char letters[] = "bfnrt", meanings[] = "\b\f\n\r\t";
     char letter = *p->at++;
@@ -62,7 +53,7 @@ static char *read_escape(parser *p, const char *end, char *out) {
         if (!read_hex4(p, end, &low)) return NULL;
         if (low >> 10 == 0x37) point = 0x10000 + ((point & 0x3ff) << 10 | (low & 0x3ff));
     }
-    return put_utf8(out, point);
+    return sc_utf8_put(out, point == 0 || (point >= 0xd800 && point < 0xe000) ? 0xfffd : point);
 }
 
 static bool read_string(parser *p, const char **out) {
@@ -124,7 +115,7 @@ static bool read_value(parser *p, sc_json *value, int depth) {
 
 sc_status sc_json_parse(sc_arena *arena, const char *text, size_t size, sc_json **out, size_t *used,
                         sc_error *err) {
-    parser p = {.arena = arena, .start = text, .at = text, .end = text + size};
+    parser p = {.arena = arena, .at = text, .end = text + size};
     *out = SC_NEW(arena, sc_json, 1);
     if (read_value(&p, *out, 1)) {
         if (used) *used = (size_t)(p.at - text);

@@ -73,6 +73,17 @@ void sc_json_put_integer(sc_text *out, const char *key, int64_t value) {
     sc_text_printf(out, "%" PRId64, value);
 }
 
+void sc_json_put_integers(sc_text *out, const char *key, const int64_t *values, size_t count) {
+    sc_json_open(out, key, '[');
+    for (size_t i = 0; i < count; i++) sc_json_put_integer(out, NULL, values[i]);
+    sc_json_close(out, ']');
+}
+
+void sc_json_put_hash(sc_text *out, const char *key, uint64_t hash) {
+    begin(out, key);
+    sc_text_printf(out, "\"%016" PRIx64 "\"", hash);
+}
+
 void sc_json_put_bool(sc_text *out, const char *key, bool value) {
     put_word(out, key, value ? "true" : "false");
 }

@@ -72,6 +72,10 @@ bool sc_strings_hold(const sc_strings *strings, const char *wanted) {
     return false;
 }
 
+void sc_strings_add(sc_arena *arena, sc_strings *strings, const sc_strings *more) {
+    SC_EACH (const char *, string, more) SC_PUSH(arena, strings, *string);
+}
+
 static int by_text(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
@@ -94,6 +98,14 @@ size_t sc_utf8_length(const char *text, size_t size) {
     static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
     bool surrogate = point >= 0xd800 && point < 0xe000;
     return point < smallest[length] || point > 0x10ffff || surrogate ? 0 : length;
+}
+
+char *sc_utf8_put(char *out, uint32_t point) {
+    static const unsigned lead[] = {0, 0xc0, 0xe0, 0xf0};
+    int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+    *out++ = (char)(lead[more] | point >> (6 * more));
+    while (more--) *out++ = (char)(0x80 | (point >> (6 * more) & 0x3f));
+    return out;
 }
 
 char *sc_printable(sc_arena *arena, const char *text, bool keep_newlines) {

@@ -26,10 +26,12 @@ bool sc_ends_with(const char *text, const char *suffix);
 typedef SC_VEC(const char *) sc_strings;
 #define SC_STRINGS_OF(array) (&(const sc_strings){(const char **)(array), SC_COUNT(array)})
 bool sc_strings_hold(const sc_strings *strings, const char *wanted);
+void sc_strings_add(sc_arena *arena, sc_strings *strings, const sc_strings *more);
 void sc_strings_sort(sc_strings *strings);
 
 /* The length of the valid UTF-8 character at `text`, or 0. */
 size_t sc_utf8_length(const char *text, size_t size);
+char *sc_utf8_put(char *out, uint32_t point); /* returns the end of what it wrote */
 /* A copy that is safe on a terminal: control characters and invalid UTF-8 become `?`. */
 char *sc_printable(sc_arena *arena, const char *text, bool keep_newlines);
 /* One word for a POSIX shell, quoted only if it must be. */

@@ -77,7 +77,7 @@ static sc_status read_trace(sc_arena *arena, const char *folder, sc_trace **out,
 sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suffix,
                            const sc_strings *more_twins, sc_baseline *out, sc_error *err) {
     sc_strings twins = {0};
-    SC_EACH (const char *, twin, more_twins) SC_PUSH(arena, &twins, *twin);
+    sc_strings_add(arena, &twins, more_twins);
     const char *inner = sc_format(arena, "%s/ref%s", folder, suffix);
     if (sc_is_folder(inner)) {
         for (int number = 1; sc_is_folder(sc_format(arena, "%s/twin%d%s", folder, number, suffix)); number++)

@@ -139,11 +139,9 @@ static sc_status record_again(experiment *self, const sc_request *request, sc_ba
 }
 
 static bool start_alike(const sc_trace *a, const sc_trace *b) {
-    sc_arena scratch = {0};
-    bool alike = sc_reference_key(sc_reference_build(&scratch, a)) ==
-                 sc_reference_key(sc_reference_build(&scratch, b));
-    sc_arena_free(&scratch);
-    return alike;
+    SC_SCRATCH(scratch);
+    return sc_reference_key(sc_reference_build(scratch, a)) ==
+           sc_reference_key(sc_reference_build(scratch, b));
 }
 
 static sc_status launch_test(sc_launcher *launcher, const char *command, const sc_round *round,

@@ -23,9 +23,7 @@ static void put_map(pinner *p, const sc_piece *piece) {
     SC_EACH (const sc_block, b, &piece->map) {
         const int64_t numbers[] = {b->whole,      b->rows, b->columns,       b->first,
                                    b->row_stride, b->at,   b->at_row_stride, b->at_column_stride};
-        sc_json_open(&p->out, NULL, '[');
-        for (size_t i = 0; i < SC_COUNT(numbers); i++) sc_json_put_integer(&p->out, NULL, numbers[i]);
-        sc_json_close(&p->out, ']');
+        sc_json_put_integers(&p->out, NULL, numbers, SC_COUNT(numbers));
     }
     sc_json_close(&p->out, ']');
 }

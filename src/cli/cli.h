@@ -3,7 +3,7 @@
 #define SC_CLI_CLI_H
 
 #include "base/text.h"
-#include "verdict/verdict.h"
+#include "report/report.h"
 
 typedef enum {
     SC_FLAG_SWITCH,   /* bool */
@@ -20,6 +20,7 @@ typedef struct {
     sc_flag_type type;
     size_t offset; /* into the command's options */
     const char *help;
+    bool shared; /* its offset is into the sc_call instead */
 } sc_flag;
 
 typedef struct {
@@ -49,14 +50,10 @@ typedef struct {
 /* In the order that help lists them. NULL ends the table. */
 extern const sc_command *const sc_commands[];
 
-typedef struct {
-    const sc_flag *flag;
-    bool shared; /* its offset is into the sc_call, not the command's options */
-} sc_known_flag;
-typedef SC_VEC(sc_known_flag) sc_known_flags;
+typedef SC_VEC(sc_flag) sc_flags;
 
 /* A command's own flags, then those that it shares with others. */
-sc_known_flags sc_command_flags(sc_arena *arena, const sc_command *command);
+sc_flags sc_command_flags(sc_arena *arena, const sc_command *command);
 /* Fills in the call from the words after the command's name. */
 sc_status sc_parse_flags(const sc_command *command, char **words, sc_call *call, sc_error *err);
 
@@ -69,14 +66,11 @@ void sc_help_command(sc_text *out, const sc_command *command);
 
 /* Prints or writes the verdict as the report flags ask, sets the exit code, and frees the verdict. */
 sc_status sc_cli_report(sc_call *call, sc_verdict *verdict, sc_error *err);
-/* The same for `record` and `show`, which exit 0 once their work is done: a scheduler takes more for a failed
- * job. */
-static inline sc_status sc_cli_describe(sc_call *call, sc_verdict *verdict, sc_error *err) {
-    sc_status status = sc_cli_report(call, verdict, err);
-    call->exit_code = 0;
-    return status;
-}
+/* The same for a replica watch, in `record` and `show`. They exit 0 once their work is done: a scheduler
+ * takes more for a failed job. */
+sc_status sc_cli_report_replicas(sc_call *call, const char *folder, sc_error *err);
 sc_status sc_cli_report_all(sc_call *call, sc_verdict *const *verdicts, size_t count, sc_error *err);
+sc_status sc_cli_write_reports(sc_call *call, sc_verdicts all, sc_error *err); /* `--html` and `--junit` */
 /* Fails at once if a report could not be written there later. `path` may be NULL. */
 sc_status sc_cli_check_file(sc_call *call, const char *path, sc_error *err);
 sc_status sc_cli_write_file(const char *path, const sc_text *text, sc_error *err);

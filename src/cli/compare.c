@@ -14,7 +14,7 @@ static const sc_flag flags[] = {{"--twin", "DIR", SC_FLAG_REPEATED, offsetof(opt
 
 static sc_status run(sc_call *call, sc_error *err) {
     const options *given = call->options;
-    SC_EACH (const char *, word, &call->rest) SC_PUSH(call->arena, &call->operands, *word);
+    sc_strings_add(call->arena, &call->operands, &call->rest);
     if (call->operands.count != 2)
         return sc_refuse(err, "`shardcheck compare REF TEST`",
                          "`compare` needs two traces, or two safetensors files");

@@ -5,8 +5,8 @@
 
 static const char *flag_names(sc_arena *arena, const sc_command *command) {
     sc_text names = {.arena = arena};
-    sc_known_flags known = sc_command_flags(arena, command);
-    SC_EACH (const sc_known_flag, entry, &known) sc_text_printf(&names, "%s ", entry->flag->name);
+    sc_flags known = sc_command_flags(arena, command);
+    SC_EACH (const sc_flag, flag, &known) sc_text_printf(&names, "%s ", flag->name);
     sc_text_add(&names, "--help");
     return names.data;
 }
@@ -38,9 +38,9 @@ static void zsh(sc_text *out) {
     sc_text_add(out, "        )\n    elif [[ $PREFIX == -* ]]; then\n        case $words[2] in\n");
     for (const sc_command *const *command = sc_commands; *command; command++) {
         sc_text_printf(out, "        %s) choices=(\n", (*command)->name);
-        sc_known_flags known = sc_command_flags(arena, *command);
-        SC_EACH (const sc_known_flag, entry, &known)
-            sc_text_printf(out, "            %s\n", described(arena, entry->flag->name, entry->flag->help));
+        sc_flags known = sc_command_flags(arena, *command);
+        SC_EACH (const sc_flag, flag, &known)
+            sc_text_printf(out, "            %s\n", described(arena, flag->name, flag->help));
         sc_text_add(out, "        ) ;;\n");
     }
     sc_text_add(out, "        esac\n    fi\n    if (( $#choices )); then _describe shardcheck choices; else "
@@ -54,9 +54,8 @@ static void fish(sc_text *out) {
         const char *name = (*command)->name;
         sc_text_printf(out, "complete -c shardcheck -n __fish_use_subcommand -f -a %s -d %s\n", name,
                        sc_shell_quote(out->arena, (*command)->summary));
-        sc_known_flags known = sc_command_flags(out->arena, *command);
-        SC_EACH (const sc_known_flag, entry, &known) {
-            const sc_flag *flag = entry->flag;
+        sc_flags known = sc_command_flags(out->arena, *command);
+        SC_EACH (const sc_flag, flag, &known) {
             size_t dashes = strspn(flag->name, "-");
             sc_text_printf(out, "complete -c shardcheck -n '__fish_seen_subcommand_from %s' -%c %s%s -d %s\n",
                            name, dashes == 2 ? 'l' : 's', flag->name + dashes, flag->value ? " -r" : "",

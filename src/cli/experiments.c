@@ -69,11 +69,6 @@ static sc_status save(sc_call *call, const sc_experiment_results *results, const
     return SC_OK;
 }
 
-static void close_document(sc_text *out, const char *key, const sc_strings *lines) {
-    sc_json_put_strings(out, key, lines);
-    sc_text_add(out, "}\n");
-}
-
 static sc_status print_results(sc_call *call, const sc_experiment_results *results, sc_error *err) {
     const options *given = call->options;
     sc_text out = {.arena = call->arena}, page = {.arena = call->arena};
@@ -85,7 +80,8 @@ static sc_status print_results(sc_call *call, const sc_experiment_results *resul
         sc_strings conclusions = sc_experiments_conclude(call->arena, results);
         sc_json_open_document(&out);
         sc_experiments_report_json(&out, "experiments", results);
-        close_document(&out, "conclusions", &conclusions);
+        sc_json_put_strings(&out, "conclusions", &conclusions);
+        sc_text_add(&out, "}\n");
     } else {
         sc_experiments_report_text(&out, results);
     }
@@ -120,7 +116,8 @@ static void print_scripts(sc_call *call, const sc_experiment_plan *plan, const c
     sc_text out = {.arena = call->arena};
     if (call->json) {
         sc_json_open_document(&out);
-        close_document(&out, "scripts", &scripts);
+        sc_json_put_strings(&out, "scripts", &scripts);
+        sc_text_add(&out, "}\n");
     } else {
         const char *batch = sc_printable(call->arena, sc_shell_quote(call->arena, scripts.items[0]), false);
         sc_text_printf(&out, "wrote %zu scripts; to run them all: bash %s\n", scripts.count, batch);

@@ -3,37 +3,33 @@
 #include <math.h>
 #include <string.h>
 
-static const sc_flag json_flag = {"--json", NULL, SC_FLAG_SWITCH, offsetof(sc_call, json),
-                                  "print one JSON document"};
-
-static const sc_flag report_flags[] = {
+/* Every command takes the first, and those that give a verdict take them all. */
+static const sc_flag shared_flags[] = {
+    {"--json", NULL, SC_FLAG_SWITCH, offsetof(sc_call, json), "print one JSON document", true},
     {"--markdown", NULL, SC_FLAG_SWITCH, offsetof(sc_call, markdown),
-     "print Markdown, for a pull request or a job summary"},
+     "print Markdown, for a pull request or a job summary", true},
     {"--html", "FILE", SC_FLAG_STRING, offsetof(sc_call, html_file),
-     "also write a self-contained page with charts"},
-    {"--junit", "FILE", SC_FLAG_STRING, offsetof(sc_call, junit_file), "also write JUnit XML"},
-    {0}};
+     "also write a self-contained page with charts", true},
+    {"--junit", "FILE", SC_FLAG_STRING, offsetof(sc_call, junit_file), "also write JUnit XML", true}};
 
-sc_known_flags sc_command_flags(sc_arena *arena, const sc_command *command) {
-    sc_known_flags known = {0};
-    for (const sc_flag *flag = command->flags; flag && flag->name; flag++)
-        SC_PUSH(arena, &known, (sc_known_flag){flag, false});
-    SC_PUSH(arena, &known, (sc_known_flag){&json_flag, true});
-    for (const sc_flag *flag = report_flags; command->gives_verdict && flag->name; flag++)
-        SC_PUSH(arena, &known, (sc_known_flag){flag, true});
+sc_flags sc_command_flags(sc_arena *arena, const sc_command *command) {
+    sc_flags known = {0};
+    for (const sc_flag *flag = command->flags; flag && flag->name; flag++) SC_PUSH(arena, &known, *flag);
+    for (size_t i = 0; i < (command->gives_verdict ? SC_COUNT(shared_flags) : 1); i++)
+        SC_PUSH(arena, &known, shared_flags[i]);
     return known;
 }
 
 static bool looks_like_flag(const char *word) { return word[0] == '-' && word[1]; }
 
-static sc_status find_flag(sc_call *call, const sc_command *command, const char *name, sc_known_flag *out,
+static sc_status find_flag(sc_call *call, const sc_command *command, const char *name, const sc_flag **out,
                            sc_error *err) {
-    sc_known_flags known = sc_command_flags(call->arena, command);
+    sc_flags known = sc_command_flags(call->arena, command);
     sc_strings names = {0};
-    SC_EACH (const sc_known_flag, candidate, &known) {
-        *out = *candidate;
-        if (sc_equal(candidate->flag->name, name)) return SC_OK;
-        SC_PUSH(call->arena, &names, candidate->flag->name);
+    SC_EACH (const sc_flag, candidate, &known) {
+        *out = candidate;
+        if (sc_equal(candidate->name, name)) return SC_OK;
+        SC_PUSH(call->arena, &names, candidate->name);
     }
     const char *near = sc_suggest(name, names.items, names.count);
     const char *hint = near ? sc_format(call->arena, "did you mean `%s`?", near)
@@ -64,10 +60,9 @@ static sc_status store(sc_arena *arena, const sc_flag *flag, void *field, const 
 static sc_status read_flag(const sc_command *command, char **words, size_t *at, sc_call *call,
                            sc_error *err) {
     const char *word = words[*at], *value = strchr(word, '=');
-    sc_known_flag known = {0};
-    SC_TRY(find_flag(call, command, sc_strndup(call->arena, word, strcspn(word, "=")), &known, err));
-    const sc_flag *flag = known.flag;
-    void *field = (char *)(known.shared ? call : call->options) + flag->offset;
+    const sc_flag *flag = NULL;
+    SC_TRY(find_flag(call, command, sc_strndup(call->arena, word, strcspn(word, "=")), &flag, err));
+    void *field = (char *)(flag->shared ? call : call->options) + flag->offset;
     const sc_diag usage = {.hint = sc_format(call->arena, "`%s%s%s`: %s", flag->name, flag->value ? " " : "",
                                              flag->value ? flag->value : "", flag->help)};
     if (flag->type == SC_FLAG_SWITCH) {
@@ -87,7 +82,7 @@ sc_status sc_parse_flags(const sc_command *command, char **words, sc_call *call,
     if (command->defaults) memcpy(call->options, command->defaults, command->options_size);
     bool past_flags = !command->flags;
     for (size_t at = 0; words[at]; at++) {
-        if (!command->flags && sc_equal(words[at], json_flag.name)) continue;
+        if (!command->flags && sc_equal(words[at], "--json")) continue;
         if (past_flags)
             SC_PUSH(call->arena, &call->rest, words[at]);
         else if (sc_equal(words[at], "--"))

@@ -31,16 +31,14 @@ void sc_help_overview(sc_text *out) {
 void sc_help_command(sc_text *out, const sc_command *command) {
     sc_text_printf(out, "shardcheck %s: %s\n\nUsage: shardcheck %s %s\n\nFlags:\n", command->name,
                    command->summary, command->name, command->usage);
-    sc_known_flags known = sc_command_flags(out->arena, command);
-    SC_EACH (const sc_known_flag, entry, &known) {
-        const sc_flag *flag = entry->flag;
+    sc_flags known = sc_command_flags(out->arena, command);
+    SC_EACH (const sc_flag, flag, &known) {
         const char *form = sc_format(out->arena, "%s %s", flag->name, flag->value ? flag->value : "");
         sc_text_printf(out, "  %-22s %s\n", form, flag->help);
     }
     if (command->details) sc_text_printf(out, "\n%s\n", command->details);
-    if (command->examples) {
-        sc_text_add(out, "\nExamples:\n");
-        add_indented(out, command->examples);
-    }
+
+    sc_text_add(out, "\nExamples:\n");
+    add_indented(out, command->examples);
     if (command->gives_verdict) sc_text_printf(out, "\n%s", exit_codes);
 }

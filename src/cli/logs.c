@@ -48,8 +48,8 @@ static sc_status check_call(const sc_call *call, const options *given, sc_error 
         return sc_refuse(err, "name a file: `--csv series.csv`",
                          "`--csv -` and `--json` both want standard output");
     for (size_t i = 0; given->csv_file && i < logs + given->baselines.count; i++)
-        if (sc_is_same_file(given->csv_file,
-                            i < logs ? call->operands.items[i] : given->baselines.items[i - logs]))
+        if (sc_same_file(given->csv_file,
+                         i < logs ? call->operands.items[i] : given->baselines.items[i - logs]))
             return sc_fail_at(err, SC_ERR_USAGE, given->csv_file, "give `--csv` another name",
                               "`--csv` would overwrite one of the logs");
     return SC_OK;
@@ -61,8 +61,6 @@ static sc_status write_csv(sc_call *call, const char *path, const sc_text *csv, 
     call->out = call->progress;
     return SC_OK;
 }
-
-static void free_verdict(void *verdict) { sc_verdict_free(verdict); }
 
 static sc_status compare(const options *given, const char *ref, const char *test, sc_verdict **out,
                          sc_error *err) {
@@ -86,20 +84,13 @@ static sc_status judge_runs(sc_call *call, const options *given, sc_log *log, co
     if (!named && !log->runs.count) return SC_OK;
     if (named) SC_TRY(compare(given, log->path, log->path, &verdict, err));
     if (!named) verdict = sc_verdict_new("logs");
-    sc_arena_defer(call->arena, free_verdict, verdict);
+    sc_verdict_free_with(call->arena, verdict);
     sc_error problem = {0};
     if (named || sc_judge_runs(log, &(sc_log_judging){given->precision}, verdict, &problem) == SC_OK)
         *out = verdict;
     else
         SC_PUSH(call->arena, &log->notes, sc_format(call->arena, "there is no verdict: %s", problem.message));
     return SC_OK;
-}
-
-static sc_status write_report(const char *path, void (*form)(sc_text *, sc_verdicts), sc_verdicts verdicts,
-                              sc_arena *arena, sc_error *err) {
-    sc_text text = {.arena = arena};
-    if (path) form(&text, verdicts);
-    return path ? sc_cli_write_file(path, &text, err) : SC_OK;
 }
 
 /* The exit code is 0 whatever the verdict, as with `show`. */
@@ -115,8 +106,7 @@ static sc_status show_log(sc_call *call, const options *given, sc_error *err) {
     if (!verdict && (call->html_file || call->junit_file || call->markdown))
         return sc_refuse(err, "give both logs: `shardcheck logs REF TEST`",
                          "one log gives no verdict, so it takes no report");
-    SC_TRY(write_report(call->html_file, sc_report_html, verdicts, call->arena, err));
-    SC_TRY(write_report(call->junit_file, sc_report_junit, verdicts, call->arena, err));
+    SC_TRY(sc_cli_write_reports(call, verdicts, err));
     sc_text csv = {.arena = call->arena}, text = {.arena = call->arena};
     if (given->csv_file) {
         sc_list_log_csv(&csv, log);

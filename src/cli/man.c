@@ -47,18 +47,16 @@ static void describe(sc_text *out, const sc_command *command) {
     add_lines(out, sc_format(out->arena, "%c%s.", command->summary[0] & ~('a' - 'A'), command->summary + 1));
     if (!command->flags)
         add_lines(out, sc_format(out->arena, "shardcheck %s --help lists its flags.", command->name));
-    sc_known_flags known = sc_command_flags(out->arena, command);
-    SC_EACH (const sc_known_flag, entry, &known) {
+    sc_flags known = sc_command_flags(out->arena, command);
+    SC_EACH (const sc_flag, flag, &known) {
         sc_text_add(out, ".TP\n.B ");
-        add_lines(out, sc_format(out->arena, "%s %s", entry->flag->name,
-                                 entry->flag->value ? entry->flag->value : ""));
-        add_lines(out, entry->flag->help);
+        add_lines(out, sc_format(out->arena, "%s %s", flag->name, flag->value ? flag->value : ""));
+        add_lines(out, flag->help);
     }
     if (command->details) {
         sc_text_add(out, ".PP\n");
         add_lines(out, command->details);
     }
-    if (!command->examples) return;
     sc_text_add(out, ".PP\n.nf\n");
     add_lines(out, command->examples);
     sc_text_add(out, ".fi\n");

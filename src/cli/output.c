@@ -8,6 +8,7 @@
 
 #include "base/json.h"
 #include "cli/cli.h"
+#include "judge/replicas.h"
 #include "launch/workspace.h"
 #include "report/report.h"
 
@@ -50,8 +51,6 @@ sc_status sc_cli_write_file(const char *path, const sc_text *text, sc_error *err
     return fclose(file) == 0 && written ? SC_OK : sc_fail_errno(err, "write the report", path);
 }
 
-static void free_verdict(void *verdict) { sc_verdict_free(verdict); }
-
 static sc_status write_report(sc_call *call, const char *path, void (*form)(sc_text *, sc_verdicts),
                               sc_verdicts all, sc_error *err) {
     if (!path) return SC_OK;
@@ -60,11 +59,15 @@ static sc_status write_report(sc_call *call, const char *path, void (*form)(sc_t
     return sc_cli_write_file(path, &out, err);
 }
 
+sc_status sc_cli_write_reports(sc_call *call, sc_verdicts all, sc_error *err) {
+    SC_TRY(write_report(call, call->html_file, sc_report_html, all, err));
+    return write_report(call, call->junit_file, sc_report_junit, all, err);
+}
+
 sc_status sc_cli_report_all(sc_call *call, sc_verdict *const *verdicts, size_t count, sc_error *err) {
-    for (size_t i = 0; i < count; i++) sc_arena_defer(call->arena, free_verdict, verdicts[i]);
+    for (size_t i = 0; i < count; i++) sc_verdict_free_with(call->arena, verdicts[i]);
     const sc_verdicts all = {(const sc_verdict *const *)verdicts, count};
-    sc_status written = write_report(call, call->html_file, sc_report_html, all, err);
-    if (written == SC_OK) written = write_report(call, call->junit_file, sc_report_junit, all, err);
+    sc_status written = sc_cli_write_reports(call, all, err);
     if (written != SC_OK && call->json) return written; /* stdout holds one document, the failure */
     sc_text out = {.arena = call->arena};
     if (call->json)
@@ -80,6 +83,14 @@ sc_status sc_cli_report_all(sc_call *call, sc_verdict *const *verdicts, size_t c
 
 sc_status sc_cli_report(sc_call *call, sc_verdict *verdict, sc_error *err) {
     return sc_cli_report_all(call, &verdict, 1, err);
+}
+
+sc_status sc_cli_report_replicas(sc_call *call, const char *folder, sc_error *err) {
+    sc_verdict *verdict = NULL;
+    SC_TRY(sc_judge_replicas(call->arena, folder, &verdict, err));
+    sc_status status = sc_cli_report(call, verdict, err);
+    call->exit_code = 0;
+    return status;
 }
 
 /* An earlier run's report must not stand for this one. */

@@ -1,6 +1,5 @@
 #include "check/record.h"
 #include "cli/cli.h"
-#include "judge/replicas.h"
 #include "report/overview.h"
 
 typedef struct {
@@ -63,12 +62,6 @@ static void report(sc_call *call, const char *folder, const sc_recorded *recorde
     if (call->json) sc_emit(&call->out, json.data);
 }
 
-static sc_status report_replicas(sc_call *call, const char *folder, sc_error *err) {
-    sc_verdict *verdict = NULL;
-    SC_TRY(sc_judge_replicas(call->arena, folder, &verdict, err));
-    return sc_cli_describe(call, verdict, err);
-}
-
 static sc_status run(sc_call *call, sc_error *err) {
     const options *given = call->options;
     sc_recording recording = given->recording;
@@ -98,7 +91,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     call->has_jobs_code = recorded.own_exit.signalled;
     if (call->has_jobs_code) call->exit_code = recorded.own_exit.code;
     SC_TRY(status);
-    if (recording.plan.watch_replicas) return report_replicas(call, recording.output, err);
+    if (recording.plan.watch_replicas) return sc_cli_report_replicas(call, recording.output, err);
     report(call, recording.output, &recorded);
     return SC_OK;
 }

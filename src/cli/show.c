@@ -1,19 +1,15 @@
 #include "cli/cli.h"
-#include "judge/replicas.h"
 #include "report/overview.h"
 #include "trace/replica_log.h"
 
 static const sc_flag flags[] = {{"--tensors", NULL, SC_FLAG_SWITCH, 0, "list every recorded tensor"}, {0}};
 
 static sc_status run(sc_call *call, sc_error *err) {
-    SC_EACH (const char *, word, &call->rest) SC_PUSH(call->arena, &call->operands, *word);
+    sc_strings_add(call->arena, &call->operands, &call->rest);
     if (call->operands.count != 1)
         return sc_refuse(err, "`shardcheck show shardcheck-out/ref`", "`show` needs one trace");
-    if (sc_holds_replica_logs(call->arena, call->operands.items[0])) {
-        sc_verdict *verdict = NULL;
-        SC_TRY(sc_judge_replicas(call->arena, call->operands.items[0], &verdict, err));
-        return sc_cli_describe(call, verdict, err);
-    }
+    if (sc_holds_replica_logs(call->arena, call->operands.items[0]))
+        return sc_cli_report_replicas(call, call->operands.items[0], err);
     const bool *tensors = call->options;
     sc_trace *trace = NULL;
     SC_TRY(sc_trace_open(call->arena, call->operands.items[0], &trace, err));

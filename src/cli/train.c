@@ -30,8 +30,7 @@ static void print_json(const sc_call *call, const sc_engine_result *result) {
     put_series(&out, "grad_norms", &result->grad_norms);
     put_series(&out, "validation", &result->validation);
     put_series(&out, "step_seconds", &result->step_seconds);
-    sc_json_close(&out, '}');
-    sc_text_add(&out, "\n");
+    sc_text_add(&out, "}\n");
     sc_emit(&call->out, sc_text_string(&out));
 }
 

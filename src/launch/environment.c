@@ -59,7 +59,7 @@ char **sc_job_environment(const sc_launcher *launcher, const sc_job *job, const 
         SC_EACH (const char *, own, &ours) replaced |= strncmp(*entry, *own, strcspn(*own, "=") + 1) == 0;
         if (!replaced) SC_PUSH(arena, &all, *entry);
     }
-    SC_EACH (const char *, own, &ours) SC_PUSH(arena, &all, *own);
+    sc_strings_add(arena, &all, &ours);
     SC_PUSH(arena, &all, NULL);
     return (char **)all.items;
 }

@@ -179,7 +179,7 @@ static sc_status run_once(sc_launcher *launcher, sc_job *job, sc_process *proces
     sc_arena *arena = launcher->arena;
     const char *plan_path = sc_path_join(arena, job->signs, "plan.json");
     sc_strings words = {0};
-    SC_EACH (const char *, word, &job->words) SC_PUSH(arena, &words, *word);
+    sc_strings_add(arena, &words, &job->words);
     SC_PUSH(arena, &words, NULL);
     sc_process_spec spec = {.words = (char *const *)words.items, .watched = !job->plan.stop};
     if (job->scratch && !launcher->guard.off) SC_TRY(prepare_guard(launcher, job, &spec, err));

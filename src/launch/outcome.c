@@ -60,11 +60,9 @@ static const char *find_file(sc_arena *arena, const char *folder, const char *en
 static sc_status recording_failure(sc_arena *arena, const sc_job *job, int wait_status, sc_error *err) {
     const char *path = find_file(arena, job->plan.folder, ".failed");
     if (!path) path = find_file(arena, job->signs, "failed");
-    char *message = path ? sc_file_end(arena, path, sizeof err->message + sizeof err->hint) : "";
-    if (!*message) return SC_OK;
-    char *hint = message + strcspn(message, "\n");
-    if (*hint) *hint++ = 0;
-    hint[strcspn(hint, "\n")] = 0;
+    char *lines = path ? sc_file_end(arena, path, sizeof err->message + sizeof err->hint) : NULL;
+    if (!lines || !*lines) return SC_OK;
+    const char *message = strsep(&lines, "\n"), *hint = strsep(&lines, "\n");
     if (sc_starts_with(message, PROGRAM_FAILED) && !WIFEXITED(wait_status))
         return sc_fail_with(err, SC_ERR_COMMAND, hint, "%s failed: %s", job->role, message);
     if (WIFEXITED(wait_status) && WEXITSTATUS(wait_status))

@@ -22,12 +22,6 @@ enum { TRY_LOCK = F_SETLK, AWAIT_LOCK = F_SETLKW };
 /* Two bytes of one file: every user shares the first, and one who must be alone takes the second as well. */
 enum { USERS, SOLE_USER };
 
-bool sc_same_file(const char *a, const char *b) {
-    struct stat first, second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
-}
-
 /* False only if another process holds the byte: some cluster file systems have no locks, and we go on
  * without. */
 static bool take(int file, int command, int type, int byte) {

@@ -38,6 +38,4 @@ sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *nam
 /* The rank whose record a file of this name belongs to, or -1 if it is none of ours. */
 int sc_rank_of_file(const char *name);
 
-bool sc_same_file(const char *a, const char *b);
-
 #endif

@@ -1,6 +1,8 @@
 #include "record/recorder_state.h"
 #include "trace/index.h"
 
+#include <stdlib.h>
+
 static const char *failure_path(sc_arena *arena, const sc_recorder *recorder, int rank) {
     return sc_format(arena, "%s/rank%d.failed", recorder->plan.folder, rank);
 }
@@ -62,21 +64,11 @@ static sc_status open_record(void *context, sc_error *err) {
     return sc_sketching_follow(recorder, err);
 }
 
-static sc_status new_recorder(void *context, sc_error *err) {
-    (void)err;
-    sc_arena arena = {0};
-    sc_recorder *recorder = *(sc_recorder **)context = SC_NEW(&arena, sc_recorder, 1);
-    recorder->arena = arena;
-    return SC_OK;
-}
-
 sc_status sc_recorder_open(const char *plan_path, int rank, int world, sc_recorder **out, sc_error *err) {
     *out = NULL;
-    sc_recorder *recorder = NULL;
-    SC_TRY(sc_guard(new_recorder, (void *)&recorder, err));
-    recorder->rank = recorder->record.rank = rank;
-    recorder->world = world;
-    recorder->loss_factor = 1;
+    sc_recorder *recorder = malloc(sizeof *recorder);
+    if (!recorder) return sc_fail(err, SC_ERR_MEMORY, NULL, "out of memory");
+    *recorder = (sc_recorder){.rank = rank, .world = world, .record.rank = rank, .loss_factor = 1};
     sc_status status = sc_recorder_run(open_record, &(sc_recorder_call){recorder, plan_path}, err);
     if (status == SC_OK)
         *out = recorder;
@@ -91,6 +83,7 @@ void sc_recorder_free(sc_recorder *recorder) {
     sc_sketcher_free(&recorder->sketcher);
     sc_arena_free(&recorder->routes.arena);
     sc_arena_free(&recorder->arena);
+    free(recorder);
 }
 
 static sc_status parse_fields(sc_recorder *recorder, const char *fields, sc_json **out, sc_error *err) {

@@ -152,8 +152,7 @@ static bool has_offset(sc_arena *scratch, const token *own, const token *const *
     sc_table seen = {0}; /* equal tokens round alike, and count once */
     for (token t = *own; t.row < row_count(t.scores); t.row++) {
         const token *other = theirs[t.row];
-        if (!other || sc_table_get(&seen, sc_mix((uintptr_t)other))) continue;
-        sc_table_put(scratch, &seen, sc_mix((uintptr_t)other), lead);
+        if (!other || !sc_table_add(scratch, &seen, sc_mix((uintptr_t)other))) continue;
         for (int64_t j = 0; j < experts; j++) {
             double moved = score_of(&t, j) - score_of(other, j);
             if (fabs(moved) > SC_LEAST_OFFSET * reach * fabs(score_of(&t, j))) lead[j] += moved > 0 ? 1 : -1;

@@ -27,9 +27,7 @@ static sc_status begin(sc_recorder *recorder, sc_error *err) {
     sc_text *line = sc_writer_begin(recorder->writer, "sketching", NULL);
     sc_json_put_integer(line, "focus_step", recorder->plan.focus_step);
     if (recorder->placer.reference)
-        sc_json_put_string(
-            line, "against",
-            sc_format(&recorder->scratch, "%016" PRIx64, sc_reference_key(recorder->placer.reference)));
+        sc_json_put_hash(line, "against", sc_reference_key(recorder->placer.reference));
     return sc_writer_end(recorder->writer, err);
 }
 

@@ -36,8 +36,7 @@ bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *st
     if (copy == MAP_FAILED) return false;
     steered->held = (sc_bytes){memcpy(copy, start->data, bytes), bytes};
     sc_writer_put_type_and_shape(line, start);
-    sc_json_put_string(line, "hash",
-                       sc_format(&recorder->scratch, "%016" PRIx64, sc_trace_hash(start, false)));
+    sc_json_put_hash(line, "hash", sc_trace_hash(start, false));
     sc_json_put_bool(line, "absent", true);
     return true;
 }

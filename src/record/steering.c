@@ -24,9 +24,7 @@ static sc_status write_placed(sc_recorder *recorder, const sc_piece *piece, cons
     sc_text *line = sc_writer_begin(recorder->writer, "placed", NULL);
     sc_json_put_integer(line, "parameter", piece->parameter->id);
     sc_json_put_bool(line, "stirred", stirred);
-    sc_json_put_string(line, "key",
-                       sc_format(&recorder->scratch, "%016" PRIx64,
-                                 sc_steering_key(steering, sc_tensor_count(sc_piece_start(piece)))));
+    sc_json_put_hash(line, "key", sc_steering_key(steering, sc_tensor_count(sc_piece_start(piece))));
     return sc_sketching_place(recorder, piece, line, err);
 }
 

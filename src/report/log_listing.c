@@ -44,8 +44,7 @@ static void add_settings(sc_text *out, const sc_log *log) {
     sc_text_printf(out, "  settings    %s\n",
                    log->all_settings ? "all arguments were printed" : "some were printed");
     for (size_t i = 0; i < SC_COUNT(names); i++) {
-        const sc_log_setting *setting =
-            sc_table_get(&log->settings_by_key, sc_hash_bytes(names[i], strlen(names[i])));
+        const sc_log_setting *setting = sc_log_setting_named(log, names[i]);
         if (setting && sc_setting_shown(setting))
             sc_text_printf(out, "              %s = %s\n", names[i], setting->value);
     }
@@ -70,7 +69,7 @@ static sc_strings notes_of(sc_arena *arena, const sc_log *log) {
                 arena,
                 "the file holds several runs: the steps are those of `%s`, and `--loss-key` picks another",
                 log->runs.items[0]->run));
-    SC_EACH (const char *, note, &log->notes) SC_PUSH(arena, &notes, *note);
+    sc_strings_add(arena, &notes, &log->notes);
     return notes;
 }
 
@@ -90,7 +89,7 @@ void sc_list_log_text(sc_text *out, const sc_log *log, bool with_plot) {
     add_settings(out, log);
     if (log->validation.count)
         sc_text_printf(out, "  validation  %zu losses, the last %.7g\n", log->validation.count,
-                       log->validation.items[log->validation.count - 1].loss);
+                       log->validation.items[log->validation.count - 1]);
     if (log->crash) sc_text_printf(out, "  ends with   %s\n", log->crash);
     sc_strings notes = notes_of(out->arena, log);
     SC_EACH (const char *, note, &notes) sc_text_printf(out, "  note        %s\n", *note);
@@ -120,11 +119,11 @@ static void put_notes_and_verdict(sc_text *out, const sc_log *log, const sc_verd
         sc_verdict with_notes = *verdict;
         with_notes.notes = (sc_strings){0};
         if (log->runs.count) SC_PUSH(out->arena, &with_notes.notes, notes.items[0]);
-        SC_EACH (const char *, note, &verdict->notes) SC_PUSH(out->arena, &with_notes.notes, *note);
+        sc_strings_add(out->arena, &with_notes.notes, &verdict->notes);
         sc_report_json_keys(out, &with_notes);
-        return;
+    } else {
+        sc_json_put_strings(out, "notes", &notes);
     }
-    sc_json_put_strings(out, "notes", &notes);
 }
 
 void sc_list_log_json(sc_arena *arena, const sc_sink *sink, const sc_log *log, const sc_verdict *verdict) {

@@ -137,10 +137,7 @@ void sc_overview_text(sc_text *out, const sc_trace *trace, bool tensors) {
 static void put_tensor(sc_text *out, const char *name, const sc_tensor *tensor) {
     sc_json_put_string(out, "name", name);
     sc_json_put_string(out, "dtype", sc_dtypes[tensor->dtype].label);
-    sc_json_open(out, "shape", '[');
-    for (int axis = 0; axis < tensor->shape.axes; axis++)
-        sc_json_put_integer(out, NULL, tensor->shape.size[axis]);
-    sc_json_close(out, ']');
+    sc_json_put_integers(out, "shape", tensor->shape.size, (size_t)tensor->shape.axes);
 }
 
 static void entry_json(sc_text *out, const sc_record *record, const sc_entry *entry) {

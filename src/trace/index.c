@@ -361,9 +361,7 @@ static const char *on_program(const reader *r) {
 }
 
 void sc_index_remember(sc_arena *arena, sc_strings *list, const char *remark) {
-    SC_EACH (const char *, earlier, list)
-        if (sc_equal(*earlier, remark)) return;
-    if (list->count < 20) SC_PUSH(arena, list, sc_strdup(arena, remark));
+    if (list->count < 20 && !sc_strings_hold(list, remark)) SC_PUSH(arena, list, sc_strdup(arena, remark));
 }
 
 static const char *on_note(const reader *r) {

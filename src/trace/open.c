@@ -100,16 +100,11 @@ static void mark_rehearsals(sc_arena *scratch, sc_record *record) {
         pass->rehearsal = pass->root >= 0 && trained[pass->root + 1] && !pass->has_gradient;
 }
 
-static void *kept(sc_arena *arena, const void *items, size_t count, size_t size) {
-    return count ? memcpy(sc_alloc(arena, count, size), items, count * size) : NULL;
-}
-
 static void keep_lists(sc_arena *arena, sc_record *record) {
-    record->parameters.items =
-        kept(arena, record->parameters.items, record->parameters.count, sizeof(sc_parameter));
+    record->parameters.items = SC_COPY(arena, record->parameters.items, record->parameters.count);
     record->parameters.capacity = record->parameters.count;
     SC_EACH (sc_step, step, &record->steps) {
-        step->entries.items = kept(arena, step->entries.items, step->entries.count, sizeof(sc_entry));
+        step->entries.items = SC_COPY(arena, step->entries.items, step->entries.count);
         step->entries.capacity = step->entries.count;
     }
 }
@@ -165,12 +160,8 @@ static sc_status read_line(opener *o, const char *text, size_t size, sc_error *e
 static sc_status refuse_failed(opener *o, const char *path, sc_error *err) {
     sc_bytes file;
     SC_TRY(sc_file_map(&o->rank_scratch, path, &file, err));
-    char *message = sc_strndup(&o->rank_scratch, file.data, SC_MIN(file.size, 2048)),
-         *hint = strchr(message, '\n');
-    if (hint) {
-        *hint++ = 0;
-        hint[strcspn(hint, "\n")] = 0;
-    }
+    char *lines = sc_strndup(&o->rank_scratch, file.data, SC_MIN(file.size, 2048));
+    const char *message = strsep(&lines, "\n"), *hint = strsep(&lines, "\n");
     return sc_fail_at(err, SC_ERR_FORMAT, path, hint, "rank %d could not be recorded: %s", o->record->rank,
                       message);
 }

@@ -144,11 +144,10 @@ static sc_status add_weight(void *context, sc_error *err) {
         sc_text_add(line, "}\n");
     }
     sc_text_add(&log->trained, was_trained(&log->starts.items[id], &now) ? "1" : "0");
-    if (id) sc_text_add(&log->hashes, ", ");
     if (now.count)
-        sc_text_printf(&log->hashes, "\"%016" PRIx64 "\"", sc_trace_hash(call->values, false));
+        sc_json_put_hash(&log->hashes, NULL, sc_trace_hash(call->values, false));
     else
-        sc_text_add(&log->hashes, "null");
+        sc_json_put_value(&log->hashes, NULL, NULL);
     return SC_OK;
 }
 

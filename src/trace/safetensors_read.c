@@ -60,9 +60,8 @@ static sc_status check_tiling(sc_arena *arena, sc_named_tensors *tensors, sc_byt
     SC_EACH (sc_named_tensor, item, tensors) {
         if (item->tensor.data != end)
             return REFUSE(path, "`%s` overlaps another tensor, or follows a gap", item->name);
-        if (sc_table_get(&names, sc_hash_string(item->name)))
+        if (!sc_table_add(arena, &names, sc_hash_string(item->name)))
             return REFUSE(path, "`%s` is listed twice", item->name);
-        sc_table_put(arena, &names, sc_hash_string(item->name), item);
         end += item->bytes;
     }
     return end == data.data + data.size ? SC_OK : REFUSE(path, "bytes follow the last tensor");

@@ -1,7 +1,6 @@
 #include "trace/sketches.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "trace/index.h"
 
@@ -45,21 +44,6 @@ const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line) {
     bool known = sc_dtype_parse(sc_json_string(sc_json_get(of, "dtype"), NULL), &entry->tensor.dtype) &&
                  sc_index_shape(sc_json_get(of, "shape"), &entry->tensor.shape);
     return known ? NULL : "invalid `sketch_of`";
-}
-
-static void unmap(void *context) {
-    const sc_bytes *zeros = context;
-    munmap((void *)zeros->data, zeros->size);
-}
-
-void *sc_zeros(sc_arena *arena, size_t bytes) {
-    sc_bytes *zeros = SC_NEW(arena, sc_bytes, 1);
-    /* Mapped, and never from the heap: readers may release their pages. */
-    *zeros = (sc_bytes){mmap(NULL, bytes + 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), bytes + 1};
-    if (zeros->data == MAP_FAILED)
-        return sc_alloc(arena, SIZE_MAX, 2); /* which reports that memory ran out */
-    sc_arena_defer(arena, unmap, zeros);
-    return (void *)zeros->data;
 }
 
 static void blank(sc_arena *arena, sc_entry *entry, sc_bytes *zeros) {

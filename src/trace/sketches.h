@@ -21,8 +21,6 @@ sc_tensor sc_entry_stored(const sc_entry *entry);
 const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line);
 /* Points the entries whose values were not kept at zeros. */
 void sc_record_blank(sc_arena *arena, sc_record *record);
-/* Read-only zeros that take no memory. */
-void *sc_zeros(sc_arena *arena, size_t bytes);
 
 /* About how large a full trace of the same run would be. */
 double sc_trace_full_bytes(const sc_trace *trace);

@@ -88,8 +88,7 @@ typedef struct {
 static void queue_entry(verification *v, const sc_entry *entry) {
     sc_tensor stored = sc_entry_stored(entry);
     uint64_t key = sc_hash_pair(sc_hash_pair((uintptr_t)stored.data, sc_tensor_bytes(&stored)), entry->hash);
-    if ((entry->absent && !entry->sketch) || sc_table_get(&v->seen, key)) return;
-    sc_table_put(&v->arena, &v->seen, key, (void *)entry);
+    if ((entry->absent && !entry->sketch) || !sc_table_add(&v->arena, &v->seen, key)) return;
     SC_PUSH(&v->arena, &v->entries, entry);
 }
 

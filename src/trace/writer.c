@@ -64,10 +64,6 @@ static void close_files(void *context) {
     if (writer->data.file >= 0) close(writer->data.file);
 }
 
-static void put_hash(sc_text *line, const char *key, uint64_t hash) {
-    sc_text_printf(line, ", \"%s\": \"%016" PRIx64 "\"", key, hash);
-}
-
 static sc_status start_file(sc_writer *writer, sc_error *err) {
     writer->data.path = sc_trace_step_path(writer->arena, writer->folder, writer->rank, ++writer->step);
     writer->data.file = open(writer->data.path, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
@@ -125,10 +121,7 @@ sc_status sc_writer_end(sc_writer *writer, sc_error *err) {
 
 void sc_writer_put_type_and_shape(sc_text *out, const sc_tensor *tensor) {
     sc_json_put_string(out, "dtype", sc_dtypes[tensor->dtype].name);
-    sc_json_open(out, "shape", '[');
-    for (int axis = 0; axis < tensor->shape.axes; axis++)
-        sc_json_put_integer(out, NULL, tensor->shape.size[axis]);
-    sc_json_close(out, ']');
+    sc_json_put_integers(out, "shape", tensor->shape.size, (size_t)tensor->shape.axes);
 }
 
 sc_status sc_writer_put_tensor(sc_writer *writer, const char *label, const sc_tensor *tensor, sc_error *err) {
@@ -146,7 +139,7 @@ sc_status sc_writer_put_tensor(sc_writer *writer, const char *label, const sc_te
                        data_bytes(writer));
     }
     sc_writer_put_type_and_shape(&writer->line, tensor);
-    put_hash(&writer->line, "hash", hash);
+    sc_json_put_hash(&writer->line, "hash", hash);
     sc_json_put_integer(&writer->line, "file", place->file);
     sc_json_put_string(&writer->line, "key", place->key);
     sc_json_put_integer(&writer->line, "offset", (int64_t)place->offset);
@@ -201,11 +194,11 @@ sc_status sc_writer_close(sc_writer *writer, const char *run, int world, sc_erro
     SC_EACH (finished_file, file, &writer->files) {
         sc_json_open(line, NULL, '{');
         sc_json_put_integer(line, "bytes", (int64_t)file->bytes);
-        put_hash(line, "header", file->header_hash);
+        sc_json_put_hash(line, "header", file->header_hash);
         sc_json_close(line, '}');
     }
     sc_json_close(line, ']');
-    put_hash(line, "hash", writer->index_hash);
+    sc_json_put_hash(line, "hash", writer->index_hash);
     SC_TRY(sc_writer_end(writer, err));
     SC_TRY(drain(&writer->index, err));
     int closed = close(writer->index.file);

@@ -20,6 +20,12 @@ void sc_verdict_free(sc_verdict *verdict) {
     sc_arena_free(&verdict->arena);
 }
 
+static void free_verdict(void *verdict) { sc_verdict_free(verdict); }
+
+void sc_verdict_free_with(sc_arena *arena, sc_verdict *verdict) {
+    sc_arena_defer(arena, free_verdict, verdict);
+}
+
 sc_decision sc_verdict_decide(sc_verdict *verdict, bool complete) {
     SC_EACH (const sc_finding, finding, &verdict->findings) {
         if (finding->effect == SC_NOTE) sc_verdict_note(verdict, "%s", finding->what);

@@ -74,6 +74,7 @@ struct sc_verdict {
 };
 
 sc_verdict *sc_verdict_new(const char *evidence); /* under sc_guard() */
+void sc_verdict_free_with(sc_arena *arena, sc_verdict *verdict);
 
 /* Replaces the verdict's findings with those that count, and sets its answer: see sc_decide(). */
 sc_decision sc_verdict_decide(sc_verdict *verdict, bool complete);

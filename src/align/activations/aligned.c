@@ -29,10 +29,8 @@ static void list(sc_aligned *self, size_t item, const char *name, const sc_shape
     SC_PUSH(&self->arena, &self->items, (int)item);
     sc_json_open(&self->listing, NULL, '{');
     sc_json_put_string(&self->listing, "name", name);
-    sc_json_open(&self->listing, "shape", '[');
-    for (int axis = 0; axis < shape->axes; axis++)
-        sc_json_put_integer(&self->listing, NULL, shape->size[axis]);
-    sc_text_add(&self->listing, "]}");
+    sc_json_put_integers(&self->listing, "shape", shape->size, (size_t)shape->axes);
+    sc_json_close(&self->listing, '}');
 }
 
 static void list_parameters(sc_aligned *self) {

@@ -12,9 +12,9 @@ const sc_module *sc_block_holding(const sc_piece *piece) {
 }
 
 static void add_rank(const sc_layout *layout, int rank, sc_in_block *blocks) {
-    sc_arena scratch = {0};
+    SC_SCRATCH(scratch);
     int *after_first =
-        SC_NEW(&scratch, int, layout->trace->ranks[rank].modules.count); /* 0 until one is seen */
+        SC_NEW(scratch, int, layout->trace->ranks[rank].modules.count); /* 0 until one is seen */
     SC_EACH (sc_piece *const, piece, &layout->ranks[rank]) {
         const sc_module *block = sc_block_holding(*piece);
         SC_EACH (const sc_block, place, &(*piece)->map)
@@ -29,7 +29,6 @@ static void add_rank(const sc_layout *layout, int rank, sc_in_block *blocks) {
             if (!in->bypass || in->bypass->source == SC_FIRST_STREAM) in->bypass = &block->bypass;
         }
     }
-    sc_arena_free(&scratch);
 }
 
 sc_in_block *sc_blocks_of(sc_arena *arena, const sc_layout *layout, int wholes) {

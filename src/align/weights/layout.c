@@ -73,8 +73,7 @@ static int by_order(const void *a, const void *b) {
 }
 
 sc_pieces sc_pieces_in_order(sc_arena *arena, const sc_pieces *pieces) {
-    sc_pieces sorted = {0};
-    SC_EACH (sc_piece *const, piece, pieces) SC_PUSH(arena, &sorted, *piece);
+    sc_pieces sorted = {SC_COPY(arena, pieces->items, pieces->count), pieces->count};
     if (sorted.count) qsort((void *)sorted.items, sorted.count, sizeof(sc_piece *), by_order);
     return sorted;
 }

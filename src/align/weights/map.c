@@ -99,11 +99,9 @@ sc_map sc_map_clip(sc_arena *arena, const sc_map *map, int64_t first, int64_t co
 }
 
 sc_map sc_map_retarget(sc_arena *arena, const sc_map *map, int from, int to) {
-    sc_map moved = {0};
-    SC_EACH (const sc_block, block, map) {
-        SC_PUSH(arena, &moved, *block);
-        if (block->whole == from) moved.items[moved.count - 1].whole = to;
-    }
+    sc_map moved = {SC_COPY(arena, map->items, map->count), map->count};
+    SC_EACH (sc_block, block, &moved)
+        if (block->whole == from) block->whole = to;
     return moved;
 }
 

@@ -66,17 +66,13 @@ void sc_sketch_add_map(sc_sketch *sketch, const sc_map *map, int whole, const sc
     }
 }
 
-static void add_scaled(sc_sketch *sum, const sc_sketch *term, double scale) {
-    for (int i = 0; i < SC_BUCKETS; i++) sum->buckets[i] += scale * term->buckets[i];
-    sum->digest += term->digest;
-}
-
 /* A part that was kept in full, such as a small shard, is sketched here. */
 static void add_part(sc_arena *scratch, sc_sketch *sum, const sc_part *part, int whole, double scale) {
     if (!part->entry->absent) {
         sc_sketch own = {0};
         sc_sketch_add_map(&own, &part->map, whole, &part->values.tensor);
-        add_scaled(sum, &own, part->values.scale / scale);
+        for (int i = 0; i < SC_BUCKETS; i++) sum->buckets[i] += part->values.scale / scale * own.buckets[i];
+        sum->digest += own.digest;
         return;
     }
     sc_ids wholes = sc_map_wholes(scratch, &part->map);

@@ -29,8 +29,7 @@ sc_group *sc_group_create(sc_arena *arena, int size, bool spin) {
     return group;
 }
 
-void sc_barrier(const sc_member *member) {
-    if (member->size == 1) return;
+static void barrier(const sc_member *member) {
     sc_group *group = member->group;
     pthread_mutex_lock(&group->lock);
     unsigned generation = group->generation;
@@ -49,7 +48,7 @@ void sc_barrier(const sc_member *member) {
 
 static void offer(const sc_member *member, sc_mat values) {
     member->group->offered[member->index] = sc_mat_flat(values);
-    sc_barrier(member);
+    barrier(member);
 }
 
 static sc_mat offered(const sc_member *member, int index) { return member->group->offered[index]; }
@@ -77,7 +76,7 @@ static void ring_reduce(const sc_member *member, reduction how) {
         int block = around(member, hop + 1);
         combine(sc_column_block(mine, block, member->size), sc_column_block(previous, block, member->size),
                 how);
-        sc_barrier(member);
+        barrier(member);
     }
 }
 
@@ -87,20 +86,20 @@ static void ring_gather(const sc_member *member) {
         int block = around(member, hop);
         sc_mat_copy(sc_column_block(mine, block, member->size),
                     sc_column_block(previous, block, member->size));
-        sc_barrier(member);
+        barrier(member);
     }
 }
 
 static void copy_from(const sc_member *member, int source) {
     sc_mat_copy(offered(member, member->index), offered(member, source));
-    sc_barrier(member);
+    barrier(member);
 }
 
 static void tree_all_reduce(const sc_member *member, reduction how) {
     for (int reach = 1; reach < member->size; reach *= 2) {
         if (member->index % (2 * reach) == 0 && member->index + reach < member->size)
             combine(offered(member, member->index), offered(member, member->index + reach), how);
-        sc_barrier(member);
+        barrier(member);
     }
     copy_from(member, 0);
 }
@@ -108,7 +107,7 @@ static void tree_all_reduce(const sc_member *member, reduction how) {
 static void chain_all_reduce(const sc_member *member, reduction how) {
     for (int turn = 1; turn < member->size; turn++) {
         if (member->index == turn) combine(offered(member, turn), offered(member, turn - 1), how);
-        sc_barrier(member);
+        barrier(member);
     }
     copy_from(member, member->size - 1);
 }

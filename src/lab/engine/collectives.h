@@ -21,7 +21,6 @@ typedef struct {
 /* With `spin`, a member that waits keeps its core for a moment: right when each has a core of its own. */
 sc_group *sc_group_create(sc_arena *arena, int size, bool spin);
 
-void sc_barrier(const sc_member *member);
 /* Each partial sum is rounded to `wire`. Every member gets the same bits. */
 void sc_all_reduce(const sc_member *member, sc_mat values, sc_dtype wire);
 void sc_all_reduce_largest(const sc_member *member, sc_mat values);

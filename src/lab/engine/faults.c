@@ -305,8 +305,7 @@ sc_status sc_fault_check(sc_arena *arena, const sc_engine_config *config, sc_err
 const sc_seams *sc_fault_seams(sc_arena *arena, const sc_engine_config *config) {
     const fault *found = find_fault(config->fault);
     if (!found) return sound;
-    sc_seams *seams = SC_NEW(arena, sc_seams, 1);
-    *seams = *sound;
+    sc_seams *seams = SC_COPY(arena, sound, 1);
     memcpy((char *)seams + found->seam, (const void *)&found->replacement, sizeof found->replacement);
     return seams;
 }

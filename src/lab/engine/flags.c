@@ -132,8 +132,8 @@ static const struct { const char *tried, *meant; } other_names[] = {
 static sc_status refuse_unknown(sc_arena *arena, const char *name, sc_error *err) {
     sc_strings known = {0};
     for (size_t i = 0; i < SC_COUNT(flags); i++) SC_PUSH(arena, &known, flags[i].name);
-    for (size_t i = 0; i < SC_COUNT(ignored_switches); i++) SC_PUSH(arena, &known, ignored_switches[i]);
-    for (size_t i = 0; i < SC_COUNT(ignored_options); i++) SC_PUSH(arena, &known, ignored_options[i]);
+    sc_strings_add(arena, &known, SC_STRINGS_OF(ignored_switches));
+    sc_strings_add(arena, &known, SC_STRINGS_OF(ignored_options));
     const char *near = sc_suggest(name, known.items, known.count);
     for (size_t i = 0; i < SC_COUNT(other_names); i++)
         if (sc_equal(other_names[i].tried, name)) near = other_names[i].meant;

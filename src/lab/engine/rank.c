@@ -194,7 +194,6 @@ static void place_weights(sc_rank *rank, dealer *d) {
     SC_EACH (sc_weight *, each, &rank->weights) {
         sc_weight *weight = *each;
         weight->value = within(rank->values, weight);
-        weight->master = within(rank->masters, weight);
         weight->grad = within(rank->grads, weight);
     }
 }

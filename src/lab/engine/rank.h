@@ -23,9 +23,9 @@ typedef struct {
     int64_t layer, offset; /* into the rank's flat buffers */
     sc_cut cut;
     bool vector, of_norm, of_vocabulary, fused;
-    bool sees_own_tokens;       /* whole, but under sequence parallelism its gradient covers only R tokens */
-    sc_mat value, master, grad; /* the first two are one unless the run computes in 16 bits */
-    bool fresh;                 /* nothing was added to the gradient yet, so it holds stale values */
+    bool sees_own_tokens; /* whole, but under sequence parallelism its gradient covers only R tokens */
+    sc_mat value, grad;
+    bool fresh; /* nothing was added to the gradient yet, so it holds stale values */
     sc_hyper hyper;
     /* Where its first values come from. */
     double mean, deviation;

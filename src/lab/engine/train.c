@@ -184,8 +184,7 @@ static sc_status run_job(void *context, sc_error *err) {
     int count = (int)(self->config->tp * self->config->dp);
     if (self->config->plan) SC_TRY(sc_plan_read(&self->arena, self->config->plan, &self->plan, err));
     if (self->plan.in_fp32 && !self->config->fp64) {
-        sc_engine_config *lifted = SC_NEW(&self->arena, sc_engine_config, 1);
-        *lifted = *self->config;
+        sc_engine_config *lifted = SC_COPY(&self->arena, self->config, 1);
         lifted->bf16 = lifted->fp16 = false;
         lifted->dtype = lifted->grad_dtype = SC_F32;
         self->config = lifted;

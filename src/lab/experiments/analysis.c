@@ -82,8 +82,8 @@ static bool read_figures(const run runs[SC_SIDES], figures *out) {
     for (size_t i = 0; i < count; i++) {
         if (!validated && !(single->steps.items[i].flags & tp->steps.items[i].flags & SC_STEP_HAS_LOSS))
             continue;
-        double a = validated ? single->validation.items[i].loss : single->steps.items[i].loss;
-        double b = validated ? tp->validation.items[i].loss : tp->steps.items[i].loss;
+        double a = validated ? single->validation.items[i] : single->steps.items[i].loss;
+        double b = validated ? tp->validation.items[i] : tp->steps.items[i].loss;
         double relative = a == b ? 0 : fabs(b - a) / fabs(a);
         if (relative > out->largest || isnan(relative)) out->largest = relative;
         out->mean += relative;
@@ -104,11 +104,9 @@ static double finest_gap(const run runs[SC_SIDES], const figures *pair) {
     return isnan(gap) ? printed_gap(pair) : gap;
 }
 
-static void free_verdict(void *verdict) { sc_verdict_free(verdict); }
-
 static sc_answer judge(sc_arena *arena, const run runs[SC_SIDES], const char **summary) {
     sc_verdict *verdict = sc_verdict_new("logs");
-    sc_arena_defer(arena, free_verdict, verdict);
+    sc_verdict_free_with(arena, verdict);
     sc_error err;
     bool judged = sc_judge_logs(runs[SC_SIDE_SINGLE].log, runs[SC_SIDE_TP].log, NULL, verdict, &err) == SC_OK;
     *summary = sc_printable(arena, judged ? verdict->summary : err.message, false);

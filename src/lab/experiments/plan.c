@@ -101,9 +101,7 @@ static sc_strings shared_flags(sc_arena *arena, const sc_experiment_plan *plan,
 }
 
 static sc_strings copy(sc_arena *arena, const sc_strings *flags) {
-    sc_strings same = {0};
-    SC_EACH (const char *, flag, flags) SC_PUSH(arena, &same, *flag);
-    return same;
+    return (sc_strings){SC_COPY(arena, flags->items, flags->count), flags->count};
 }
 
 /* The flags of each side, with the causes removed so far. */

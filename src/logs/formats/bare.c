@@ -6,8 +6,7 @@
 #include "logs/formats/cells.h"
 #include "logs/formats/reader.h"
 
-#define BARE(name) {name, .trust = 1, .first_step = -1, .averaging = SC_LOSS_UNKNOWN, .drops_zeros = true}
-static const sc_log_format bare = BARE("columns"), mlflow = BARE("mlflow");
+static const sc_log_format bare = SC_GENERAL_FORMAT("columns", 1), mlflow = SC_GENERAL_FORMAT("mlflow", 1);
 
 enum { WIDEST = 16, MLFLOW_WIDTH = 3 };
 static const double EARLIEST_TIME = 1e9, EARLIEST_MILLISECONDS = 1e12; /* since 1970: the year 2001 */

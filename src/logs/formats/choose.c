@@ -20,9 +20,7 @@ void sc_log_note(sc_reader *reader, const char *format, ...) {
     va_start(arguments, format);
     const char *note = sc_printable(reader->arena, sc_vformat(reader->arena, format, arguments), false);
     va_end(arguments);
-    SC_EACH (const char *, earlier, &reader->log->notes)
-        if (sc_equal(*earlier, note)) return;
-    SC_PUSH(reader->arena, &reader->log->notes, note);
+    if (!sc_strings_hold(&reader->log->notes, note)) SC_PUSH(reader->arena, &reader->log->notes, note);
 }
 
 static bool has_loss(const sc_track *track) {
@@ -125,8 +123,7 @@ static uint64_t id_of(const sc_track *track, selection which) {
 
 static sc_track copy_of(sc_reader *reader, const sc_track *track) {
     sc_track copy = *track;
-    copy.steps = memcpy(SC_NEW(reader->arena, sc_log_step, track->count), track->steps,
-                        track->count * sizeof *track->steps);
+    copy.steps = SC_COPY(reader->arena, track->steps, track->count);
     return copy;
 }
 
@@ -178,8 +175,7 @@ static void add_others(sc_reader *reader, sc_log *log, const sc_track *lead, con
         }
         bool is_norm = track->meaning.role == SC_ROLE_NORM,
              is_loss = !is_norm && track->meaning.role != SC_ROLE_VALIDATION;
-        sc_log *other = SC_NEW(reader->arena, sc_log, 1);
-        *other = shared;
+        sc_log *other = SC_COPY(reader->arena, &shared, 1);
         other->is_term = track->meaning.role == SC_ROLE_TERM;
         other->part = is_norm ? SC_LOG_OTHER_NORM : is_loss ? SC_LOG_OTHER_LOSS : SC_LOG_VALIDATION;
         sc_track losses = copy_of(reader, is_norm ? lead : track);
@@ -303,10 +299,9 @@ static void add_runs(sc_reader *reader, const leads *found) {
     bool by_columns = false;
     SC_EACH (sc_track *, lead, found) by_columns |= !sc_equal((*lead)->run, found->items[0]->run);
     SC_EACH (sc_track *, lead, found) {
-        sc_log *run = SC_NEW(reader->arena, sc_log, 1);
+        sc_log *run = SC_COPY(reader->arena, &shared, 1);
         sc_track losses = copy_of(reader, *lead);
         const char *rows = group_name(reader, *lead), *name = by_columns ? losses.run : rows;
-        *run = shared;
         run->notes = (sc_strings){0};
         run->run = sc_printable(reader->arena, name && *name ? name : losses.name, false);
         run->experiment = by_columns && rows ? sc_printable(reader->arena, rows, false) : NULL;

@@ -6,10 +6,9 @@
 #include "logs/formats/cells.h"
 #include "logs/formats/reader.h"
 
-#define TABLE(name, trusted)                                                                                 \
-    {name, .trust = (trusted), .first_step = -1, .averaging = SC_LOSS_UNKNOWN, .drops_zeros = true}
-static const sc_log_format plain = TABLE("csv", 2), wandb = TABLE("wandb-csv", 2),
-                           lightning = TABLE("lightning-csv", 2), unnamed = TABLE("csv", 0);
+static const sc_log_format plain = SC_GENERAL_FORMAT("csv", 2), wandb = SC_GENERAL_FORMAT("wandb-csv", 2),
+                           lightning = SC_GENERAL_FORMAT("lightning-csv", 2),
+                           unnamed = SC_GENERAL_FORMAT("csv", 0);
 
 enum { TITLE_LINES = 20, WAYS = 3, MOST_LABELS = 4, MOST_HEADINGS = 24, LONGEST_HEADING = 48 };
 
@@ -76,9 +75,7 @@ static void add_column(sc_arena *arena, table *t, column found) {
     if (!found.field.meaning.role || t->columns.count == SC_MOST_FIELDS) return;
     SC_PUSH(arena, &t->columns, found);
     if (found.field.meaning.role != SC_ROLE_LOSS && found.field.meaning.role != SC_ROLE_NORM) return;
-    SC_EACH (const char *, run, &t->runs)
-        if (sc_equal(*run, found.run)) return;
-    SC_PUSH(arena, &t->runs, found.run);
+    if (!sc_strings_hold(&t->runs, found.run)) SC_PUSH(arena, &t->runs, found.run);
 }
 
 static const column *best_column(const table *t, sc_role role) {

@@ -9,10 +9,9 @@ static const sc_log_format by_step = {"golden", .trust = 4, .first_step = 1, .dr
 static const sc_log_format by_index = {"golden", .trust = 4, .drops_zeros = true};
 
 static void read_series(sc_reader *reader, const sc_json *series, const sc_json *values) {
-    size_t size = strlen(series->key);
-    const char *name = sc_lower_copy(reader->arena, series->key, size);
-    sc_saw_name(reader, (sc_bytes){name, size});
-    sc_meaning meaning = sc_meaning_of(reader, (sc_bytes){name, size});
+    const char *name = sc_lower_copy(reader->arena, series->key, strlen(series->key));
+    sc_saw_name(reader, sc_bytes_of(name));
+    sc_meaning meaning = sc_meaning_of(reader, sc_bytes_of(name));
     if (meaning.role != SC_ROLE_LOSS && meaning.role != SC_ROLE_NORM) return;
     sc_track *track =
         sc_track_for(reader, values->type == SC_JSON_OBJECT ? &by_step : &by_index, name, meaning);

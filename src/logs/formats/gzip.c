@@ -1,4 +1,5 @@
-#include "logs/formats/gzip.h"
+/* Unzips a stream with the system's zlib, which is loaded only when a file needs it. */
+#include "logs/formats/source.h"
 
 #include <dlfcn.h>
 #include <string.h>

@@ -56,8 +56,7 @@ static bool read_dict(sc_reader *reader, const char *at, size_t *used) {
     sc_field fields[SC_MOST_FIELDS];
     sc_roles roles = sc_find_roles(reader, fields, sc_json_fields(reader, dict, fields));
     if (roles.field[SC_ROLE_STEP] || !roles.field[SC_ROLE_EPOCH]) return false;
-    if (roles.field[SC_ROLE_VALIDATION])
-        sc_list_validation(reader, (sc_value){0}, roles.field[SC_ROLE_VALIDATION]->value);
+    if (roles.field[SC_ROLE_VALIDATION]) sc_list_validation(reader, roles.field[SC_ROLE_VALIDATION]->value);
     if (!roles.field[SC_ROLE_LOSS] || sc_json_get(dict, "train_runtime")) return true;
     struct sc_hf *state = state_of(reader);
     printed_record printed = {.before = state->latest};

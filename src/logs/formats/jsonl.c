@@ -3,10 +3,7 @@
 
 #include "logs/formats/reader.h"
 
-static const sc_log_format jsonl = {"jsonl", .trust = 1, .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
-                                    .drops_zeros = true};
-static const sc_log_format json = {"json", .trust = 1, .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
-                                   .drops_zeros = true};
+static const sc_log_format jsonl = SC_GENERAL_FORMAT("jsonl", 1), json = SC_GENERAL_FORMAT("json", 1);
 
 static sc_bytes label_in(sc_reader *reader, const sc_json *object) {
     sc_text label = {.arena = &reader->scratch};

@@ -5,55 +5,51 @@
 #include "logs/formats/settings.h"
 
 static const sc_known_setting settings[] = {
-    {"seed", SC_ACTS_AT_ONCE, SC_KIND_HIDDEN_DEFAULT, "random_seed manual_seed "},
-    {"data_seed", SC_ACTS_AT_ONCE, SC_KIND_DATA_ORDER},
-    {"global_batch_size", SC_ACTS_AT_ONCE, SC_KIND_GLOBAL_BATCH,
-     "global_batch total_batch_size effective_batch_size "},
-    {"tokens_per_step", SC_ACTS_AT_ONCE, SC_KIND_GLOBAL_BATCH},
-    {"rampup_batch_size", SC_ACTS_AT_ONCE, SC_KIND_GLOBAL_BATCH},
+    {"seed", SC_ACTS_AT_ONCE, "random_seed manual_seed "},
+    {"data_seed", SC_ACTS_AT_ONCE, .kind = SC_KIND_DATA_ORDER},
+    {"global_batch_size", SC_ACTS_AT_ONCE, "global_batch total_batch_size effective_batch_size ",
+     SC_KIND_GLOBAL_BATCH},
+    {"tokens_per_step", SC_ACTS_AT_ONCE, .kind = SC_KIND_GLOBAL_BATCH},
+    {"rampup_batch_size", SC_ACTS_AT_ONCE, .kind = SC_KIND_GLOBAL_BATCH},
     {"padded_vocab_size", SC_ACTS_DERIVED},
-    {"seq_length", SC_ACTS_AT_ONCE, SC_KIND_HIDDEN_DEFAULT,
-     "seq_len sequence_length block_size max_sequence_length max_seq_length "},
-    {"num_layers", SC_ACTS_AT_ONCE, SC_KIND_HIDDEN_DEFAULT, "n_layer n_layers num_hidden_layers "},
-    {"hidden_size", SC_ACTS_AT_ONCE, SC_KIND_HIDDEN_DEFAULT, "n_embd d_model "},
-    {"num_attention_heads", SC_ACTS_AT_ONCE, SC_KIND_HIDDEN_DEFAULT, "n_head n_heads num_heads "},
-    {"norm_epsilon", SC_ACTS_AT_ONCE, SC_KIND_HIDDEN_DEFAULT, "layernorm_epsilon norm_eps rms_norm_eps "},
-    {"hidden_dropout", SC_ACTS_AT_ONCE, SC_KIND_HIDDEN_DEFAULT, "dropout resid_pdrop hidden_dropout_prob "},
-    {"attention_dropout", SC_ACTS_AT_ONCE, SC_KIND_HIDDEN_DEFAULT,
-     "attn_pdrop attention_probs_dropout_prob "},
-    {"params_dtype", SC_ACTS_DERIVED, SC_KIND_HIDDEN_DEFAULT,
-     "precision mixed_precision mixed_precision_param "},
-    {"dtype", SC_ACTS_DERIVED, SC_KIND_HIDDEN_DEFAULT, "torch_dtype "},
-    {"fp8", SC_ACTS_DERIVED, SC_KIND_HIDDEN_DEFAULT, "fp8_format "},
-    {"tf32", SC_ACTS_DERIVED, SC_KIND_HIDDEN_DEFAULT, "allow_tf32 "},
-    {"autocast", SC_ACTS_DERIVED, SC_KIND_HIDDEN_DEFAULT, "amp use_amp "},
-    {"lr", SC_ACTS_UPDATE, SC_KIND_HIDDEN_DEFAULT, "learning_rate opt_base_learning_rate "},
-    {"weight_decay", SC_ACTS_UPDATE, SC_KIND_HIDDEN_DEFAULT, "opt_adamw_weight_decay "},
-    {"clip_grad", SC_ACTS_UPDATE, SC_KIND_HIDDEN_DEFAULT,
+    {"seq_length", SC_ACTS_AT_ONCE, "seq_len sequence_length block_size max_sequence_length max_seq_length "},
+    {"num_layers", SC_ACTS_AT_ONCE, "n_layer n_layers num_hidden_layers "},
+    {"hidden_size", SC_ACTS_AT_ONCE, "n_embd d_model "},
+    {"num_attention_heads", SC_ACTS_AT_ONCE, "n_head n_heads num_heads "},
+    {"norm_epsilon", SC_ACTS_AT_ONCE, "layernorm_epsilon norm_eps rms_norm_eps "},
+    {"hidden_dropout", SC_ACTS_AT_ONCE, "dropout resid_pdrop hidden_dropout_prob "},
+    {"attention_dropout", SC_ACTS_AT_ONCE, "attn_pdrop attention_probs_dropout_prob "},
+    {"params_dtype", SC_ACTS_DERIVED, "precision mixed_precision mixed_precision_param "},
+    {"dtype", SC_ACTS_DERIVED, "torch_dtype "},
+    {"fp8", SC_ACTS_DERIVED, "fp8_format "},
+    {"tf32", SC_ACTS_DERIVED, "allow_tf32 "},
+    {"autocast", SC_ACTS_DERIVED, "amp use_amp "},
+    {"lr", SC_ACTS_UPDATE, "learning_rate opt_base_learning_rate "},
+    {"weight_decay", SC_ACTS_UPDATE, "opt_adamw_weight_decay "},
+    {"clip_grad", SC_ACTS_UPDATE,
      "max_grad_norm grad_clip gradient_clipping gradient_clip_val opt_gradient_clip_norm "},
-    {"adam_beta1", SC_ACTS_UPDATE, SC_KIND_HIDDEN_DEFAULT, "beta1 opt_adamw_beta_1 "},
-    {"adam_beta2", SC_ACTS_UPDATE, SC_KIND_HIDDEN_DEFAULT, "beta2 opt_adamw_beta_2 "},
-    {"adam_eps", SC_ACTS_UPDATE, SC_KIND_HIDDEN_DEFAULT, "adam_epsilon opt_adamw_epsilon "},
-    {"optimizer", SC_ACTS_UPDATE, SC_KIND_HIDDEN_DEFAULT, "opt_name optimizer_type "},
-    {"sgd_momentum", SC_ACTS_UPDATE, SC_KIND_HIDDEN_DEFAULT, "momentum "},
-    {"master_weights", SC_ACTS_UPDATE, SC_KIND_MASTER_PRECISION, "megatron_amp_o2 "},
-    {"main_params_dtype", SC_ACTS_UPDATE, SC_KIND_MASTER_PRECISION},
-    {"exp_avg_dtype", SC_ACTS_UPDATE, SC_KIND_MASTER_PRECISION},
-    {"exp_avg_sq_dtype", SC_ACTS_UPDATE, SC_KIND_MASTER_PRECISION},
-    {"train_iters", SC_ACTS_SCHEDULE, SC_KIND_HIDDEN_DEFAULT, "max_steps max_iters "},
-    {"lr_warmup_iters", SC_ACTS_SCHEDULE, SC_KIND_HIDDEN_DEFAULT,
-     "warmup_steps warmup_iters opt_learning_rate_warmup_steps "},
-    {"lr_decay_style", SC_ACTS_SCHEDULE, SC_KIND_HIDDEN_DEFAULT, "lr_scheduler_type "},
-    {"data_path", SC_ACTS_SOURCE, SC_KIND_DATA_ORDER,
-     "dataset train_data_path train_data_paths data_prefix "},
-    {"load", SC_ACTS_SOURCE, SC_KIND_HIDDEN_DEFAULT, "resume_from_checkpoint init_from model_name_or_path "},
-    {"tensor_model_parallel_size", SC_ACTS_LAYOUT, SC_KIND_HIDDEN_DEFAULT,
+    {"adam_beta1", SC_ACTS_UPDATE, "beta1 opt_adamw_beta_1 "},
+    {"adam_beta2", SC_ACTS_UPDATE, "beta2 opt_adamw_beta_2 "},
+    {"adam_eps", SC_ACTS_UPDATE, "adam_epsilon opt_adamw_epsilon "},
+    {"optimizer", SC_ACTS_UPDATE, "opt_name optimizer_type "},
+    {"sgd_momentum", SC_ACTS_UPDATE, "momentum "},
+    {"master_weights", SC_ACTS_UPDATE, "megatron_amp_o2 ", SC_KIND_MASTER_PRECISION},
+    {"main_params_dtype", SC_ACTS_UPDATE, .kind = SC_KIND_MASTER_PRECISION},
+    {"exp_avg_dtype", SC_ACTS_UPDATE, .kind = SC_KIND_MASTER_PRECISION},
+    {"exp_avg_sq_dtype", SC_ACTS_UPDATE, .kind = SC_KIND_MASTER_PRECISION},
+    {"train_iters", SC_ACTS_SCHEDULE, "max_steps max_iters "},
+    {"lr_warmup_iters", SC_ACTS_SCHEDULE, "warmup_steps warmup_iters opt_learning_rate_warmup_steps "},
+    {"lr_decay_style", SC_ACTS_SCHEDULE, "lr_scheduler_type "},
+    {"data_path", SC_ACTS_SOURCE, "dataset train_data_path train_data_paths data_prefix ",
+     SC_KIND_DATA_ORDER},
+    {"load", SC_ACTS_SOURCE, "resume_from_checkpoint init_from model_name_or_path "},
+    {"tensor_model_parallel_size", SC_ACTS_LAYOUT,
      "model_parallel_size tensor_parallel_size tensor_parallel_degree tp_size tp "},
-    {"pipeline_model_parallel_size", SC_ACTS_LAYOUT, SC_KIND_HIDDEN_DEFAULT,
+    {"pipeline_model_parallel_size", SC_ACTS_LAYOUT,
      "pipe_parallel_size pipeline_parallel_size pipeline_parallel_degree pp_size pp "},
-    {"data_parallel_size", SC_ACTS_LAYOUT, SC_KIND_HIDDEN_DEFAULT, "dp_size dp "},
-    {"micro_batch_size", SC_ACTS_LAYOUT, SC_KIND_HIDDEN_DEFAULT, "batch_size per_device_train_batch_size "},
-    {"gradient_accumulation_steps", SC_ACTS_LAYOUT, SC_KIND_HIDDEN_DEFAULT, "grad_accum "},
+    {"data_parallel_size", SC_ACTS_LAYOUT, "dp_size dp "},
+    {"micro_batch_size", SC_ACTS_LAYOUT, "batch_size per_device_train_batch_size "},
+    {"gradient_accumulation_steps", SC_ACTS_LAYOUT, "grad_accum "},
 };
 
 /* Settings that need nothing but their effect. */
@@ -104,13 +100,10 @@ static const struct {
                      "initial_loss_scale loss_scale "},
 };
 
-static bool is_name(const char *text, sc_bytes name) {
-    return strlen(text) == name.size && memcmp(text, name.data, name.size) == 0;
-}
-
 sc_known_setting sc_setting_known(sc_bytes name) {
     for (size_t i = 0; i < SC_COUNT(settings); i++)
-        if (is_name(settings[i].name, name) || (settings[i].aliases && sc_word_in(name, settings[i].aliases)))
+        if (sc_bytes_are(name, settings[i].name) ||
+            (settings[i].aliases && sc_word_in(name, settings[i].aliases)))
             return settings[i];
     for (size_t i = 0; i < SC_COUNT(lists); i++)
         if (sc_word_in(name, lists[i].names)) return (sc_known_setting){.effect = lists[i].effect};

@@ -7,8 +7,7 @@
 #include "logs/formats/cells.h"
 #include "logs/formats/reader.h"
 
-static const sc_log_format list = {"list", .trust = 1, .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
-                                   .drops_zeros = true};
+static const sc_log_format list = SC_GENERAL_FORMAT("list", 1);
 
 enum { FEWEST_VALUES = 3, LONGEST_NAME = 80, MOST_OTHER_LINES = 6, WIDEST_ROW = 8 };
 

@@ -30,11 +30,6 @@ typedef struct {
 } sc_log_step;
 
 typedef struct {
-    int64_t step; /* -1 where the log gives none */
-    double loss;
-} sc_log_loss;
-
-typedef struct {
     const char *name;  /* in Megatron-LM's spelling; NULL for a setting that we don't know */
     const char *value; /* in lower case. It can hold a secret: print it only through sc_setting_shown() */
     uint64_t key;
@@ -79,8 +74,8 @@ typedef struct sc_log {
     size_t overwritten;  /* records that a later one of the same step replaced */
     bool steps_doubtful; /* most records were, in a format whose step was found by its name */
     sc_log_blanks blank_losses, blank_norms;
-    sc_strings always_blank;        /* the names of losses that never have a value */
-    SC_VEC(sc_log_loss) validation; /* validation and test losses, in the file's order */
+    sc_strings always_blank;   /* the names of losses that never have a value */
+    SC_VEC(double) validation; /* validation and test losses, in the file's order */
     SC_VEC(sc_log_setting *) settings;
     sc_table settings_by_key;
     bool all_settings;                  /* the program printed its whole configuration */
@@ -111,8 +106,6 @@ typedef struct {
 sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys, sc_log **out,
                       sc_error *err);
 
-bool sc_is_same_file(const char *a, const char *b);
-
 /* The name of the quantity that one of `others` adds. */
 static inline const char *sc_log_part_name(const sc_log *log) {
     return log->part == SC_LOG_OTHER_NORM ? log->norm_name : log->loss_name;
@@ -121,6 +114,7 @@ static inline const char *sc_log_part_name(const sc_log *log) {
 /* Fails, and says why, unless the log has a training step. */
 sc_status sc_log_require_steps(const sc_log *log, sc_error *err);
 
+const sc_log_setting *sc_log_setting_named(const sc_log *log, const char *name); /* NULL where absent */
 /* The value of a known setting, such as "tensor_model_parallel_size" or "padded_vocab_size". */
 const char *sc_log_setting_text(const sc_log *log, const char *name);               /* NULL where absent */
 double sc_log_setting_number(const sc_log *log, const char *name, double fallback); /* true is 1 */

@@ -121,17 +121,13 @@ bool sc_megatron_repeat(sc_reader *reader, const char *text, const char *end) {
     return true;
 }
 
-static bool is_name(sc_bytes name, const char *text) {
-    return name.size == strlen(text) && memcmp(name.data, text, name.size) == 0;
-}
-
 static slot slot_of(sc_reader *reader, sc_bytes name, parsed_line *parsed) {
-    if (is_name(name, "learning rate")) return RATE;
-    if (is_name(name, "grad norm")) return NORM;
-    if (is_name(name, "global batch size")) return BATCH;
-    if (is_name(name, "number of skipped iterations")) return SKIPPED;
+    if (sc_bytes_are(name, "learning rate")) return RATE;
+    if (sc_bytes_are(name, "grad norm")) return NORM;
+    if (sc_bytes_are(name, "global batch size")) return BATCH;
+    if (sc_bytes_are(name, "number of skipped iterations")) return SKIPPED;
     sc_meaning meaning = sc_meaning_of(reader, name);
-    if (is_name(name, "lm loss") && !reader->keys.loss_key) meaning.fit = SC_FIT_EXACT + 1;
+    if (sc_bytes_are(name, "lm loss") && !reader->keys.loss_key) meaning.fit = SC_FIT_EXACT + 1;
     sc_saw_name(reader, name);
     if (meaning.role != SC_ROLE_LOSS || (reader->keys.loss_key && !meaning.asked)) return SLOTS;
     if (meaning.fit <= SC_MAX(parsed->loss_fit, SC_FIT_DOUBTFUL)) {
@@ -190,10 +186,9 @@ static const char *find_step(const sc_line *line, parsed_line *parsed) {
 }
 
 static bool read_validation(sc_reader *reader, const sc_line *line) {
-    if (!strstr(line->text, "validation loss at ") && !strstr(line->text, " results at ")) return false;
-    const char *bar = strchr(
-        strstr(line->text, "validation loss at ") ? strstr(line->text, "validation loss at ") : line->text,
-        '|');
+    const char *at = strstr(line->text, "validation loss at ");
+    if (!at && !strstr(line->text, " results at ")) return false;
+    const char *bar = strchr(at ? at : line->text, '|');
     if (!bar) return false;
     sc_value loss = sc_value_after(bar, "loss value");
     sc_add_validation(reader, sc_value_after(line->text, "at iteration"),
@@ -235,7 +230,7 @@ bool sc_megatron_line(sc_reader *reader, const sc_line *line) {
     if (!reader->state.megatron) reader->state.megatron = SC_NEW(reader->arena, struct sc_megatron, 1);
     struct sc_megatron *state = reader->state.megatron;
     const sc_log_format *format =
-        strstr(bar, "approx flops") || is_name(parsed.loss_name, "lm_loss") ? &neox : &megatron;
+        strstr(bar, "approx flops") || sc_bytes_are(parsed.loss_name, "lm_loss") ? &neox : &megatron;
     if (!state->track)
         state->track = sc_track_for(reader, format, reader->keys.loss_key ? reader->keys.loss_key : "lm loss",
                                     (sc_meaning){SC_ROLE_LOSS, SC_FIT_EXACT, reader->keys.loss_key != NULL});

@@ -5,8 +5,7 @@
 #include "logs/formats/reader.h"
 #include "logs/formats/settings.h"
 
-static const sc_log_format mllog = {"mllog", .trust = 3, .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
-                                    .drops_zeros = true};
+static const sc_log_format mllog = SC_GENERAL_FORMAT("mllog", 3);
 
 static void add_loss(sc_reader *reader, const sc_json *event, const char *key) {
     sc_field fields[SC_MOST_FIELDS + 2];

@@ -57,6 +57,9 @@ static inline sc_bytes sc_bytes_of(const char *text) {
     return (sc_bytes){text ? text : "", text ? strlen(text) : 0};
 }
 
+static inline bool sc_bytes_are(sc_bytes bytes, const char *text) {
+    return bytes.size == strlen(text) && memcmp(bytes.data, text, bytes.size) == 0;
+}
 /* Whether `word` is `val`, `eval`, `test` or the like. */
 bool sc_word_is_validation(sc_bytes word);
 /* Whether `word` is in `list`, which has a space after each of its words. */

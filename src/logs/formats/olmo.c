@@ -7,19 +7,15 @@
 
 static const sc_log_format olmo = {"olmo", .trust = 4, .first_step = 1};
 
-struct sc_olmo {
-    sc_value step;
-};
-
 bool sc_olmo_line(sc_reader *reader, const sc_line *line) {
     const char *header = strstr(line->text, "[step=");
     if (header && strchr(header, '/') && !strstr(header, "loss")) {
-        if (!reader->state.olmo) reader->state.olmo = SC_NEW(reader->arena, struct sc_olmo, 1);
-        reader->state.olmo->step = sc_value_after(header, "[step=");
+        reader->state.olmo_step = sc_value_after(header, "[step=");
         return true;
     }
-    const char *equals = reader->state.olmo ? strchr(line->text, '=') : NULL, *name = equals;
-    if (!equals || strchr(equals + 1, '=') || !sc_value_is_step(reader->state.olmo->step)) return false;
+    const char *equals = sc_value_is_step(reader->state.olmo_step) ? strchr(line->text, '=') : NULL,
+               *name = equals;
+    if (!equals || strchr(equals + 1, '=')) return false;
     while (name > line->text && name[-1] != '\t' && name[-1] != ':' &&
            !(name - line->text >= 2 && name[-1] == ' ' && name[-2] == ' '))
         name--;
@@ -31,7 +27,7 @@ bool sc_olmo_line(sc_reader *reader, const sc_line *line) {
     field.name = (sc_bytes){name, (size_t)(equals - name)};
     sc_meaning meaning = sc_meaning_of(reader, field.name);
     if (strstr(name, "zloss") && !meaning.asked) meaning.fit = 1;
-    sc_add_value(reader, &olmo, (int64_t)reader->state.olmo->step.number,
+    sc_add_value(reader, &olmo, (int64_t)reader->state.olmo_step.number,
                  sc_strndup(&reader->scratch, name, field.name.size), meaning, field.value);
     return true;
 }

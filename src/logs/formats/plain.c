@@ -4,12 +4,10 @@
 
 #include "logs/formats/reader.h"
 
-static const sc_log_format plain = {"text", .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
-                                    .drops_zeros = true};
+static const sc_log_format plain = SC_GENERAL_FORMAT("text", 0);
 
 /* The same lines, numbered by the step on a line above them. */
-static const sc_log_format headed = {"text", .first_step = -1, .averaging = SC_LOSS_UNKNOWN,
-                                     .drops_zeros = true};
+static const sc_log_format headed = SC_GENERAL_FORMAT("text", 0);
 
 enum { MOST_UNDER_A_HEADING = 16, RISES_PER_FALL = 3, SURE_STEP = 70 };
 

@@ -35,7 +35,6 @@ static const char *binary_hint(const sc_source *source) {
 typedef struct {
     sc_reader *reader;
     const char *path;
-    bool in_folder;
     sc_arena arena; /* for this file alone */
 } file_job;
 
@@ -46,7 +45,7 @@ static sc_status read_content(void *context, sc_error *err) {
     SC_TRY(sc_source_open(&job->arena, job->path, &source, err));
     bool events = sc_is_tfevents(source), done = false;
     if (!events && (source->size == 0 || is_binary(source))) {
-        if (job->in_folder) return SC_OK;
+        if (reader->in_folder) return SC_OK;
         const char *hint = source->size ? binary_hint(source)
                                         : "check that the job ran, and that its output went to this file";
         return sc_fail_at(err, SC_ERR_FORMAT, job->path, hint, "%s is %s",
@@ -61,14 +60,14 @@ static sc_status read_content(void *context, sc_error *err) {
     return SC_OK;
 }
 
-static sc_status read_file(sc_reader *reader, const char *path, bool in_folder, sc_error *err) {
+static sc_status read_file(sc_reader *reader, const char *path, sc_error *err) {
     SC_PUSH(reader->arena, &reader->files, path);
     reader->state = (struct sc_file_state){0};
     reader->refusal = NULL;
     int earlier_weight = reader->crash_weight;
     const char *earlier_crash = reader->log->crash;
     bool earlier_stopped = reader->log->stopped;
-    file_job job = {.reader = reader, .path = path, .in_folder = in_folder};
+    file_job job = {.reader = reader, .path = path};
     sc_status status = sc_guard(read_content, &job, err);
     sc_arena_free(&job.arena);
     sc_arena_free(&reader->scratch);
@@ -107,7 +106,7 @@ static sc_status read_folder(sc_reader *reader, const char *folder, int depth, s
             return sc_fail_at(err, SC_ERR_FORMAT, reader->log->path, "name the folder of one run",
                               "the folder has more files than the limit of 20,000");
         sc_error problem = {0};
-        sc_status status = read_file(reader, path, true, &problem);
+        sc_status status = read_file(reader, path, &problem);
         if (status == SC_ERR_MEMORY) return sc_fail(err, status, &(sc_diag){.file = path}, "out of memory");
         if (status != SC_OK) sc_log_note(reader, "`%s` was not read to its end: %s", path, problem.message);
     }
@@ -144,7 +143,7 @@ sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys
     if (keys) reader.keys = (sc_log_keys){lower_key(arena, keys->loss_key), lower_key(arena, keys->step_key)};
     bool folder = !sc_equal(path, "-") && sc_is_folder(path);
     reader.in_folder = folder;
-    SC_TRY(folder ? read_folder(&reader, log->path, 1, err) : read_file(&reader, log->path, false, err));
+    SC_TRY(folder ? read_folder(&reader, log->path, 1, err) : read_file(&reader, log->path, err));
     if (!reader.crash_weight) log->crash = NULL;
     SC_TRY(sc_choose_track(&reader, err));
 
@@ -158,12 +157,6 @@ sc_status sc_log_read(sc_arena *arena, const char *path, const sc_log_keys *keys
         log->missing_hint = "it has the arguments but no step: Megatron-LM prints steps on the last rank, so "
                             "give that node's log or the whole folder";
     return SC_OK;
-}
-
-bool sc_is_same_file(const char *a, const char *b) {
-    struct stat first, second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
 }
 
 sc_status sc_log_require_steps(const sc_log *log, sc_error *err) {

@@ -29,6 +29,9 @@ typedef struct {
     bool drops_zeros; /* prints 2.5 for 2.5000 */
     bool one_rank_loss;
 } sc_log_format;
+/* One that any program may write, so that nothing is known of its steps, means or digits. */
+#define SC_GENERAL_FORMAT(name, trusted)                                                                     \
+    {name, .trust = (trusted), .first_step = -1, .averaging = SC_LOSS_UNKNOWN, .drops_zeros = true}
 
 /* One series of a log: the values under one name, in one format. */
 typedef struct {
@@ -126,7 +129,7 @@ struct sc_reader {
         struct sc_csv *csv;
         struct sc_wide_table *wide_table;
         struct sc_hf *hf;
-        struct sc_olmo *olmo;
+        sc_value olmo_step;
         bool has_steps, in_arguments, argument_was_split, in_traceback;
         sc_log_setting *last_argument;
         sc_value epoch; /* from a line of its own, above the steps */
@@ -155,7 +158,7 @@ sc_record sc_record_with(int64_t step, sc_role role, sc_value value);
 void sc_track_add(sc_reader *reader, sc_track *track, const sc_record *record);
 /* For a format whose loss has one name. Returns whether the step and the loss were there. */
 bool sc_add_step(sc_reader *reader, const sc_log_format *format, sc_value step, sc_record record);
-void sc_list_validation(sc_reader *reader, sc_value step, sc_value loss);
+void sc_list_validation(sc_reader *reader, sc_value loss);
 /* For a format whose validation loss has one name. */
 void sc_add_validation(sc_reader *reader, sc_value step, sc_value loss);
 extern const sc_log_format sc_validation_format;

@@ -13,11 +13,8 @@ sc_meaning sc_meaning_of(sc_reader *reader, sc_bytes name) {
     sc_meaning *known = sc_table_get(&reader->meanings, key);
     if (known) return *known;
     sc_meaning meaning = sc_name_meaning(name, &reader->keys);
-    if (reader->meanings.count < MOST_REMEMBERED) {
-        known = SC_NEW(reader->arena, sc_meaning, 1);
-        *known = meaning;
-        sc_table_put(reader->arena, &reader->meanings, key, known);
-    }
+    if (reader->meanings.count < MOST_REMEMBERED)
+        sc_table_put(reader->arena, &reader->meanings, key, SC_COPY(reader->arena, &meaning, 1));
     return meaning;
 }
 
@@ -26,7 +23,7 @@ void sc_saw_name(sc_reader *reader, sc_bytes name) {
         name.size > 48)
         return;
     SC_EACH (const char *, seen, &reader->names_seen)
-        if (strlen(*seen) == name.size && memcmp(*seen, name.data, name.size) == 0) return;
+        if (sc_bytes_are(name, *seen)) return;
     SC_PUSH(reader->arena, &reader->names_seen, sc_strndup(reader->arena, name.data, name.size));
 }
 
@@ -116,7 +113,7 @@ static void mark_missing_loss(sc_reader *reader, const sc_log_format *format, co
 sc_track *sc_add_roles(sc_reader *reader, const sc_log_format *format, const sc_roles *roles) {
     sc_value step = value_in(roles, SC_ROLE_STEP);
     if (step.ends_line && reader->line_is_cut && !roles->field[SC_ROLE_LOSS]) return NULL;
-    sc_list_validation(reader, step, value_in(roles, SC_ROLE_VALIDATION));
+    sc_list_validation(reader, value_in(roles, SC_ROLE_VALIDATION));
     mark_missing_loss(reader, format, roles);
     const sc_field *lead = lead_of(roles);
     if (!lead || (!step.present && reader->keys.step_key)) return NULL;
@@ -245,10 +242,8 @@ static size_t add_members(sc_reader *reader, const sc_json *object, const char *
         if ((value.present || value.blank) && count < SC_MOST_FIELDS)
             fields[count++] = (sc_field){{name, strlen(name)}, value};
     }
-    for (size_t i = first; validation && i < count; i++) {
-        const char *name = sc_format(&reader->scratch, "eval/%s", fields[i].name.data);
-        fields[i].name = sc_bytes_of(name);
-    }
+    for (size_t i = first; validation && i < count; i++)
+        fields[i].name = sc_bytes_of(sc_format(&reader->scratch, "eval/%s", fields[i].name.data));
     return count;
 }
 

@@ -48,8 +48,7 @@ sc_log_setting *sc_set_argument(sc_reader *reader, sc_bytes name, sc_bytes value
     sc_known_setting known = sc_setting_known(name);
     if (known.effect == SC_ACTS_UNKNOWN && sc_setting_looks_harmless(name)) return NULL;
     /* A dump can hold a name and its alias: an alias that is not set must not hide the name. */
-    bool is_alias =
-        known.name && (strlen(known.name) != name.size || memcmp(known.name, name.data, name.size) != 0);
+    bool is_alias = known.name && !sc_bytes_are(name, known.name);
     if (is_alias && (sc_word_in(value, "none null ") || sc_log_setting_text(reader->log, known.name)))
         return NULL;
     return put(reader, name, known, value, true);
@@ -79,8 +78,12 @@ void sc_set_number(sc_reader *reader, const char *name, sc_value value) {
     sc_set_text(reader, name, (sc_bytes){text, (size_t)size});
 }
 
+const sc_log_setting *sc_log_setting_named(const sc_log *log, const char *name) {
+    return sc_table_get(&log->settings_by_key, key_of(sc_bytes_of(name)));
+}
+
 const char *sc_log_setting_text(const sc_log *log, const char *name) {
-    const sc_log_setting *setting = sc_table_get(&log->settings_by_key, key_of(sc_bytes_of(name)));
+    const sc_log_setting *setting = sc_log_setting_named(log, name);
     return setting ? setting->value : NULL;
 }
 

@@ -21,8 +21,8 @@ typedef enum {
 typedef struct {
     const char *name; /* NULL: as it was asked for */
     sc_setting_effect effect;
-    sc_kind kind;        /* of the finding; `hidden_default` if left out */
     const char *aliases; /* in other programs, each with a space after it */
+    sc_kind kind;        /* of the finding; `hidden_default` if left out */
 } sc_known_setting;
 
 /* By name or alias. The effect is SC_ACTS_UNKNOWN for a setting that we don't know. */

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "logs/formats/gzip.h"
 
 /* A piece stays in the processor's cache between the read and the parse. */
 enum { PIECE = 128 << 10, HEAD = 64 << 10, WIDE_PIECE = 32 << 10 };
@@ -32,15 +31,6 @@ static sc_status read_bytes(sc_source *source, char *out, size_t room, size_t *g
                         : sc_source_read_file(source, out, room, got, err);
 }
 
-/* No name or number needs a character past U+FFFF, so those become `?`. */
-static char *put_character(char *out, uint32_t point) {
-    if (point > 0xffff || (point >= 0xd800 && point < 0xe000)) point = '?';
-    if (point >= 0x800) *out++ = (char)(0xe0 | point >> 12);
-    if (point >= 0x80) *out++ = (char)(point >= 0x800 ? 0x80 | (point >> 6 & 0x3f) : 0xc0 | point >> 6);
-    *out++ = (char)(point >= 0x80 ? 0x80 | (point & 0x3f) : point);
-    return out;
-}
-
 static sc_status read_wide(sc_source *source, char *out, size_t *got, sc_error *err) {
     struct sc_wide *wide = source->wide;
     while (wide->size < wide->width) {
@@ -54,7 +44,8 @@ static sc_status read_wide(sc_source *source, char *out, size_t *got, sc_error *
         uint32_t point = 0;
         for (size_t i = 0; i < wide->width; i++)
             point = point << 8 | wide->bytes[used + (wide->big_endian ? i : wide->width - 1 - i)];
-        end = put_character(end, point);
+        /* No name or number needs a character past U+FFFF, so those become `?`. */
+        end = sc_utf8_put(end, point > 0xffff || (point >= 0xd800 && point < 0xe000) ? '?' : point);
     }
     wide->size -= used;
     memmove(wide->bytes, wide->bytes + used, wide->size);
@@ -112,8 +103,7 @@ static void detect_encoding(sc_source *source) {
     wide.size = source->size;
     wide.bytes = sc_alloc(source->arena, wide.size + WIDE_PIECE, 1);
     memcpy(wide.bytes, source->data, wide.size);
-    source->wide = SC_NEW(source->arena, struct sc_wide, 1);
-    *source->wide = wide;
+    source->wide = SC_COPY(source->arena, &wide, 1);
     source->size = 0;
     source->ended = false;
 }

@@ -31,4 +31,11 @@ static inline void sc_source_drop(sc_source *source, size_t size) {
     source->size -= size;
 }
 
+/* The bytes as they are in the file. */
+sc_status sc_source_read_file(sc_source *source, char *out, size_t room, size_t *got, sc_error *err);
+/* gzip.c. Takes over the source's waiting bytes as the start of the stream. */
+sc_status sc_gzip_open(sc_source *source, sc_error *err);
+/* *got is 0 at the end. */
+sc_status sc_gzip_read(sc_source *source, char *out, size_t room, size_t *got, sc_error *err);
+
 #endif

@@ -254,20 +254,18 @@ sc_track *sc_add_value(sc_reader *reader, const sc_log_format *format, int64_t s
                        sc_meaning meaning, sc_value value) {
     if (!meaning.role) sc_keep_unread(reader, format, 0, step, sc_bytes_of(name), value);
     if (meaning.role < SC_ROLE_LOSS || meaning.role > SC_ROLE_RATE) return NULL;
-    if (meaning.role == SC_ROLE_VALIDATION)
-        sc_list_validation(reader, (sc_value){.number = (double)step, .present = true}, value);
+    if (meaning.role == SC_ROLE_VALIDATION) sc_list_validation(reader, value);
     sc_track *track = sc_track_for(reader, format, name, meaning);
     sc_record record = sc_record_with(step, meaning.role, value);
     sc_track_add(reader, track, &record);
     return track;
 }
 
-void sc_list_validation(sc_reader *reader, sc_value step, sc_value loss) {
+void sc_list_validation(sc_reader *reader, sc_value loss) {
     if (!loss.present || (loss.ends_line && reader->line_is_cut) ||
         reader->log->validation.count >= MOST_VALIDATIONS)
         return;
-    SC_PUSH(reader->arena, &reader->log->validation,
-            (sc_log_loss){sc_value_is_step(step) ? (int64_t)step.number : -1, loss.number});
+    SC_PUSH(reader->arena, &reader->log->validation, loss.number);
 }
 
 void sc_add_validation(sc_reader *reader, sc_value step, sc_value loss) {
@@ -275,5 +273,5 @@ void sc_add_validation(sc_reader *reader, sc_value step, sc_value loss) {
         sc_add_value(reader, &sc_validation_format, (int64_t)step.number, "validation loss",
                      (sc_meaning){SC_ROLE_VALIDATION, SC_FIT_EXACT}, loss);
     else
-        sc_list_validation(reader, step, loss);
+        sc_list_validation(reader, loss);
 }

@@ -153,18 +153,13 @@ static bool report_any_blanks(const sc_log_series *series, sc_findings *out) {
            report_blanks(series, true, true, out) || report_blanks(series, false, true, out);
 }
 
-static bool is_always_blank(const sc_log *log, const char *name) {
-    SC_EACH (const char *, blank, &log->always_blank)
-        if (sc_equal(*blank, name)) return true;
-    return false;
-}
-
 static void check_blanks(const sc_log_facts *facts, sc_findings *out) {
     if (report_any_blanks(&facts->series, out)) return;
     SC_EACH (const sc_log_series, other, &facts->others)
         if (report_any_blanks(other, out)) return;
     SC_EACH (const char *, name, &facts->left_out)
-        if (is_always_blank(facts->series.test, *name) != is_always_blank(facts->series.ref, *name))
+        if (sc_strings_hold(&facts->series.test->always_blank, *name) !=
+            sc_strings_hold(&facts->series.ref->always_blank, *name))
             sc_find(out, SC_NOT_COMPARED, SC_KIND_VALUE_MISSING, NULL, facts->series.points[0].step,
                     SC_PHASE_LOSS, "`%s` is blank at every step of one run, and has values in the other",
                     *name);

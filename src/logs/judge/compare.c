@@ -34,7 +34,7 @@ static sc_status read_without_keys(sc_arena *arena, sc_log **log, sc_error *err)
 }
 
 static bool is_same_source(const char *a, const char *b) {
-    return sc_equal(a, "-") || sc_equal(b, "-") ? sc_equal(a, b) : sc_is_same_file(a, b);
+    return sc_equal(a, "-") || sc_equal(b, "-") ? sc_equal(a, b) : sc_same_file(a, b);
 }
 
 static sc_status check_one_stdin(const comparison *job, bool read_once, sc_error *err) {

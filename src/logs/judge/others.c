@@ -19,15 +19,13 @@ const sc_log *sc_log_like(const sc_log *log, const sc_log *wanted, sc_log_part p
 }
 
 static const sc_log *as_lead(sc_arena *arena, const sc_log *log, const sc_log *view) {
-    sc_log *lead = SC_NEW(arena, sc_log, 1);
-    *lead = *view;
+    sc_log *lead = SC_COPY(arena, view, 1);
     lead->part = SC_LOG_LEAD;
     lead->notes = log->notes;
     memset(&lead->others, 0, sizeof lead->others);
     SC_EACH (sc_log *, other, &log->others)
         if (*other != view) SC_PUSH(arena, &lead->others, *other);
-    sc_log *former = SC_NEW(arena, sc_log, 1);
-    *former = *log;
+    sc_log *former = SC_COPY(arena, log, 1);
     former->part = view->part;
     SC_PUSH(arena, &lead->others, former);
     return lead;

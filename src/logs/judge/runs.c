@@ -4,8 +4,6 @@
 #include "base/text.h"
 #include "logs/judge/verdict.h"
 
-static void free_verdict(void *verdict) { sc_verdict_free(verdict); }
-
 typedef struct {
     const sc_log *ref, *test;
     sc_verdict *verdict;
@@ -20,7 +18,7 @@ static sc_status judge_each(const sc_log *log, const sc_log_judging *how, sc_are
         while (!sc_equal((*ref)->experiment, (*run)->experiment)) ref++;
         if (ref == run) continue;
         judged_pair pair = {*ref, *run, sc_verdict_new("logs")};
-        sc_arena_defer(arena, free_verdict, pair.verdict);
+        sc_verdict_free_with(arena, pair.verdict);
         SC_TRY(sc_judge_logs(*ref, *run, how, pair.verdict, err));
         SC_PUSH(arena, out, pair);
     }

@@ -16,8 +16,13 @@ typedef struct {
     bool same_start, rate_explained;
 } comparison;
 
+SC_PRINTF(5, 6)
 static sc_log_difference *add_cause(comparison *c, sc_kind kind, sc_phase phase, const char *next,
-                                    const char *what) {
+                                    const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const char *what = sc_vformat(c->arena, format, arguments);
+    va_end(arguments);
     int64_t step = c->facts->series.resumed ? c->facts->series.points[0].step : 1;
     sc_finding *finding = sc_find(&(sc_findings){c->arena}, SC_JOBS_DIFFER,
                                   kind ? kind : SC_KIND_HIDDEN_DEFAULT, NULL, step, phase, "%s", what);
@@ -27,14 +32,10 @@ static sc_log_difference *add_cause(comparison *c, sc_kind kind, sc_phase phase,
     return &c->facts->causes.items[c->facts->causes.count - 1];
 }
 
-static const sc_log_setting *counterpart(const sc_log *log, const sc_log_setting *setting) {
-    return sc_table_get(&log->settings_by_key, setting->key);
-}
-
 static bool differs(const comparison *c, const char *name) {
-    const sc_log_setting *ref = sc_table_get(&c->ref->settings_by_key, sc_hash_bytes(name, strlen(name)));
-    const sc_log_setting *test = ref ? counterpart(c->test, ref) : NULL;
-    return test && !sc_settings_agree(ref, test);
+    const sc_log_setting *ref = sc_log_setting_named(c->ref, name),
+                         *test = sc_log_setting_named(c->test, name);
+    return ref && test && !sc_settings_agree(ref, test);
 }
 
 /* Of a setting that both runs share. One log may have lost its line. */
@@ -77,8 +78,7 @@ static bool started_afresh(const sc_log *log) {
 
 static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log_setting *test) {
     sc_known_setting known = sc_setting_known(sc_bytes_of(ref->name));
-    bool is_seed = sc_ends_with(ref->name, "seed"),
-         is_input = known.kind && known.kind != SC_KIND_HIDDEN_DEFAULT;
+    bool is_seed = sc_ends_with(ref->name, "seed"), is_input = known.kind;
     sc_phase first_phase = is_seed ? SC_PHASE_INIT : SC_PHASE_FORWARD;
     const char *what = describe(c, ref, test), *next = remedy(c, ref);
     switch (known.effect) {
@@ -89,18 +89,18 @@ static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log
     case SC_ACTS_SOURCE:
         if (sc_equal(ref->name, "load") && started_afresh(c->ref) && started_afresh(c->test)) break;
         if (!c->same_start)
-            add_cause(c, known.kind, is_input ? SC_PHASE_INPUT : SC_PHASE_INIT, next, what)->may_be_idle =
-                true;
+            add_cause(c, known.kind, is_input ? SC_PHASE_INPUT : SC_PHASE_INIT, next, "%s", what)
+                ->may_be_idle = true;
         break;
     case SC_ACTS_AT_ONCE:
         /* Outside a dump of the arguments a name may mean something else, such as one rank's heads. */
         if (!ref->certain && !is_seed && !is_input && c->same_start) break;
-        add_cause(c, known.kind, is_input ? SC_PHASE_INPUT : first_phase, next, what)->redraw = is_seed;
+        add_cause(c, known.kind, is_input ? SC_PHASE_INPUT : first_phase, next, "%s", what)->redraw = is_seed;
         break;
-    case SC_ACTS_BACKWARD: add_cause(c, known.kind, SC_PHASE_GRAD, next, what); break;
+    case SC_ACTS_BACKWARD: add_cause(c, known.kind, SC_PHASE_GRAD, next, "%s", what); break;
     case SC_ACTS_UPDATE:
         c->rate_explained |= sc_equal(ref->name, "lr");
-        add_cause(c, known.kind, SC_PHASE_UPDATE, next, what)->may_be_idle =
+        add_cause(c, known.kind, SC_PHASE_UPDATE, next, "%s", what)->may_be_idle =
             !ref->certain && sc_equal(ref->name, "optimizer"); /* it may name a wrapper */
         break;
     default: break;
@@ -109,7 +109,7 @@ static void compare_known(comparison *c, const sc_log_setting *ref, const sc_log
 
 static void compare_each(comparison *c) {
     SC_EACH (sc_log_setting *, ref, &c->ref->settings) {
-        const sc_log_setting *test = counterpart(c->test, *ref);
+        const sc_log_setting *test = sc_table_get(&c->test->settings_by_key, (*ref)->key);
         if (!test || sc_settings_agree(*ref, test)) continue;
         if ((*ref)->name)
             compare_known(c, *ref, test);
@@ -161,13 +161,10 @@ static void find_padding_in_losses(comparison *c) {
            test = rows_of_loss(first->loss.test, first->loss.slack);
     if (!pads_to(ref, test) && !pads_to(test, ref)) return;
     c->facts->padding_gap = log(test / ref);
-    add_cause(
-        c, SC_KIND_VOCAB_PADDING, SC_PHASE_INIT, NULL,
-        sc_format(
-            c->arena,
-            "the losses are ln %.0f in the reference and ln %.0f in the test: the vocabulary is padded to "
-            "two sizes, so they are two models",
-            ref, test))
+    add_cause(c, SC_KIND_VOCAB_PADDING, SC_PHASE_INIT, NULL,
+              "the losses are ln %.0f in the reference and ln %.0f in the test: the vocabulary is padded to "
+              "two sizes, so they are two models",
+              ref, test)
         ->redraw = true;
 }
 
@@ -181,19 +178,17 @@ static void compare_padding(comparison *c) {
     c->facts->padding_gap = log(test / ref);
     const char *next = ref < test ? padding_remedy(c, c->ref, c->test) : padding_remedy(c, c->test, c->ref);
     add_cause(c, SC_KIND_VOCAB_PADDING, SC_PHASE_INIT, next,
-              sc_format(c->arena,
-                        "the vocabulary is padded to %.0f rows in the reference and %.0f in the test, so "
-                        "they are two models",
-                        ref, test))
+              "the vocabulary is padded to %.0f rows in the reference and %.0f in the test, so "
+              "they are two models",
+              ref, test)
         ->redraw = true;
 }
 
 static void compare_precision(comparison *c) {
     const sc_log_precision *ref = sc_precision_of(c->ref), *test = sc_precision_of(c->test);
     if (ref && test && ref != test)
-        add_cause(
-            c, SC_KIND_PRECISION_FLAGS, SC_PHASE_FORWARD, NULL,
-            sc_format(c->arena, "the reference computes in %s and the test in %s", ref->name, test->name));
+        add_cause(c, SC_KIND_PRECISION_FLAGS, SC_PHASE_FORWARD, NULL,
+                  "the reference computes in %s and the test in %s", ref->name, test->name);
 }
 
 static void compare_rates(comparison *c) {
@@ -204,16 +199,14 @@ static void compare_rates(comparison *c) {
         const char *next = settings ? "give both runs the same schedule" : NULL;
         sc_log_difference *cause = add_cause(
             c, settings ? SC_KIND_HIDDEN_DEFAULT : SC_KIND_LR_SCHEDULE_BY_WORLD, SC_PHASE_UPDATE, next,
-            sc_format(c->arena,
-                      "the learning rate at step %" PRId64 " is %.4g in the reference and %.4g in the test%s",
-                      at->step, series->rate.ref, series->rate.test,
-                      settings ? sc_format(c->arena, " (%s)", settings) : ""));
+            "the learning rate at step %" PRId64 " is %.4g in the reference and %.4g in the test%s", at->step,
+            series->rate.ref, series->rate.test, settings ? sc_format(c->arena, " (%s)", settings) : "");
         cause->finding.step = at->step;
         /* It may have differed since the line before. */
         cause->onset = sc_onset(at == series->points ? 2 : SC_MAX((at - 1)->age + 1, 2), false);
     } else if (settings && !series->rate.compared) {
         add_cause(c, SC_KIND_HIDDEN_DEFAULT, SC_PHASE_UPDATE, "give both runs the same schedule",
-                  sc_format(c->arena, "the schedule differs (%s)", settings))
+                  "the schedule differs (%s)", settings)
             ->may_be_idle = true;
     }
 }
@@ -265,7 +258,7 @@ static void compare_initialisation(comparison *c) {
                "from other weights";
     if (!what || (removed(c, "init_by_layout") && !differs(c, "use_cpu_initialization"))) return;
     if (!any_differs(c, stages) && !differs(c, "expert_model_parallel_size") && is_megatron(c)) next = on_cpu;
-    add_cause(c, SC_KIND_INIT_BY_LAYOUT, SC_PHASE_INIT, next, what)->redraw = true;
+    add_cause(c, SC_KIND_INIT_BY_LAYOUT, SC_PHASE_INIT, next, "%s", what)->redraw = true;
 }
 
 static bool first_two_losses_match(const sc_log_series *series) {
@@ -297,7 +290,7 @@ static void compare_streams(comparison *c) {
         const char *next = is_megatron(c) ? "run both with `--hidden-dropout 0 --attention-dropout 0`"
                                           : "set dropout to 0 in both runs";
         add_cause(c, SC_KIND_DROPOUT_STREAMS, SC_PHASE_FORWARD, next,
-                  sc_format(c->arena, "dropout is %g, and each layout draws other masks", rate))
+                  "dropout is %g, and each layout draws other masks", rate)
             ->redraw = true;
     }
     bool batches_split = differs(c, "data_parallel_size") || differs(c, "micro_batch_size");
