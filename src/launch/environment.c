@@ -1,4 +1,5 @@
-#include "launch/environment.h"
+/* How our code gets into a command's Python processes. */
+#include "launch/job.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,16 +2,13 @@
 #include <fcntl.h>
 #include <math.h>
 #include <signal.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/threads.h"
-#include "launch/environment.h"
+#include "launch/job.h"
 #include "launch/outcome.h"
-#include "launch/restarts.h"
-#include "launch/strays.h"
 
 /* Seconds. One that we only watch gets longer, to save. */
 enum { LOOK_EVERY = 1, REPORT_EVERY = 20, LINGER = 20, GRACE = 3, GRACE_TO_SAVE = 30, CTRL_C_PATIENCE = 2 };

@@ -1,4 +1,6 @@
-#include "launch/restarts.h"
+/* torchrun may start a watched job's ranks again. python/shardcheck/inject/restarts.py then records them in a
+ * folder of their own. */
+#include "launch/job.h"
 
 #include <stdio.h>
 #include <unistd.h>

@@ -1,4 +1,5 @@
-#include "launch/strays.h"
+/* A process that has loaded PyTorch without our code, as under `python -I`, would train to its end. */
+#include "launch/job.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -1,8 +1,9 @@
-/* How our code gets into a command's Python processes. */
-#ifndef SC_LAUNCH_ENVIRONMENT_H
-#define SC_LAUNCH_ENVIRONMENT_H
+/* What job.c asks of the files beside it. */
+#ifndef SC_LAUNCH_JOB_H
+#define SC_LAUNCH_JOB_H
 
 #include "launch/launch.h"
+#include "launch/process.h"
 
 /* Makes the job's entry in PYTHONPATH. It says where the plan is, since some launchers pass on nothing else.
  */
@@ -11,5 +12,11 @@ char **sc_job_environment(const sc_launcher *launcher, const sc_job *job, const 
 /* Takes our variables out of the files in which a watched job has stored its environment. A steered job's
  * site stays, so that a rank that starts late stops instead of training unguarded. */
 void sc_job_clean_up(const sc_launcher *launcher, const sc_job *job);
+
+/* Puts this writer's ranks from the folder of the last restart in place of the trace that was cut short. */
+void sc_job_take_last_start(const sc_launcher *launcher, const sc_job *job);
+
+/* Whether a steered job that has not begun its record has a stray process on this machine. */
+bool sc_job_has_stray(sc_arena *arena, const sc_job *job, const sc_process *process);
 
 #endif
