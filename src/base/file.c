@@ -11,8 +11,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/text.h"
-
 char *sc_path_join(sc_arena *arena, const char *folder, const char *name) {
     return sc_format(arena, "%s%s%s", folder, sc_ends_with(folder, "/") ? "" : "/", name);
 }

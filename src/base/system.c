@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "base/hash.h"
-#include "base/text.h"
 
 char *sc_file_end(sc_arena *arena, const char *path, size_t most_bytes) {
     char *text = sc_alloc(arena, most_bytes + 1, 1);

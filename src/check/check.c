@@ -2,7 +2,6 @@
 
 #include "align/weights/sketch.h"
 #include "check/rounds.h"
-#include "launch/outcome.h"
 
 enum { MOST_TWINS = 16 };
 

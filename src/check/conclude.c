@@ -2,9 +2,7 @@
 #include <ctype.h>
 #include <math.h>
 
-#include "align/limits.h"
 #include "check/rounds.h"
-#include "judge/loss.h"
 #include "judge/resolution.h"
 
 #define REMOVE_THE_DIFFERENCE "remove the set-up difference in the programs themselves, and check again"

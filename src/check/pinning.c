@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "align/weights/align.h"
-#include "align/weights/place.h"
 #include "align/weights/sketch.h"
 #include "judge/parts.h"
 #include "judge/settings.h"

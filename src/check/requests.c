@@ -1,5 +1,4 @@
 /* Which round comes next. Nothing here launches or writes. */
-#include "align/limits.h"
 #include "align/weights/align.h"
 #include "check/rounds.h"
 #include "trace/sketches.h"

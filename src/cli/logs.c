@@ -4,7 +4,6 @@
 #include "logs/judge/limits.h"
 #include "logs/judge/verdict.h"
 #include "report/log_listing.h"
-#include "report/report.h"
 
 typedef struct {
     const char *precision, *csv_file;

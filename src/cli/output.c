@@ -10,7 +10,6 @@
 #include "cli/cli.h"
 #include "judge/replicas.h"
 #include "launch/workspace.h"
-#include "report/report.h"
 
 bool sc_cli_colour(int file) {
     const char *refusal = getenv("NO_COLOR");

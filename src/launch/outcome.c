@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 enum { QUOTED_LINES = 20, SEARCHED_BYTES = 256 << 10, SHELL_NOT_FOUND = 127 };
 

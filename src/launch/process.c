@@ -15,7 +15,6 @@
 #include <sys/prctl.h>
 #endif
 
-#include "base/text.h"
 #include "base/threads.h"
 #include "launch/descendants.h"
 

@@ -8,7 +8,6 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "base/text.h"
 
 #ifdef __APPLE__
 #define LIBRARY_NAME "libshardcheck.dylib"

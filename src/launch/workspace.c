@@ -9,7 +9,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "base/text.h"
 #include "trace/replica_log.h"
 
 /* These belong to the open file, not the process, so they also keep two threads apart. */

@@ -5,11 +5,9 @@
 #include "align/weights/pins.h"
 #include "align/weights/place.h"
 #include "align/weights/steer.h"
-#include "record/recorder.h"
 #include "record/route.h"
 #include "record/sketcher.h"
 #include "trace/plan.h"
-#include "trace/writer.h"
 
 typedef struct {
     bool placed;

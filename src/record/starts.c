@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include "align/weights/outline.h"
-#include "align/weights/sketch.h"
 #include "record/recorder_state.h"
 
 enum { SKETCH_BYTES = SC_BUCKETS * sizeof(float) }; /* a piece that is no larger is kept as it is */

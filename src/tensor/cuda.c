@@ -4,8 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/arena.h"
-
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
 enum { RUN, ROWS, ANY, FILL, NUDGE, KERNEL_KINDS, TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };

@@ -1,7 +1,5 @@
 #include "trace/arithmetic.h"
 
-#include "base/text.h"
-
 static const char *const formats[] = {[SC_E4M3] = "e4m3", [SC_E5M2] = "e5m2"};
 static const char *const scales[] = {
     [SC_SCALES_BY_TENSOR] = "tensor", [SC_SCALES_BY_ROW] = "row", [SC_SCALES_BY_BLOCK] = "block"};

@@ -3,7 +3,6 @@
 #define SC_TRACE_TRACE_H
 
 #include "base/file.h"
-#include "base/json.h"
 #include "tensor/tensor.h"
 #include "trace/arithmetic.h"
 #include "trace/doubts.h"

@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "align/activations/batch.h"
 #include "align/activations/relate.h"
 #include "align/weights/align.h"
 

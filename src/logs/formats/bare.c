@@ -1,6 +1,5 @@
 /* Columns of numbers with no header: `step loss`, TensorBoard's download (seconds, step, value) and MLflow's
  * metric files (milliseconds, value, step). */
-#include <math.h>
 #include <string.h>
 
 #include "logs/formats/cells.h"

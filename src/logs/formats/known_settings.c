@@ -1,7 +1,6 @@
 /* The table of settings. Names are Megatron-LM's. */
 #include <string.h>
 
-#include "logs/formats/names.h"
 #include "logs/formats/settings.h"
 
 static const sc_known_setting settings[] = {

@@ -1,7 +1,6 @@
 /* Printed lists, with one value for each step, on one line or several:
  *   losses: [10.78, 10.22, 9.81]      DDP: tensor([10.78, 10.22, 9.81])      [[1731000000.25, 1, 10.78], ...]
  */
-#include <math.h>
 #include <string.h>
 
 #include "logs/formats/cells.h"

@@ -3,7 +3,6 @@
 #define SC_LOGS_FORMATS_READER_H
 
 #include "base/json.h"
-#include "logs/formats/names.h"
 #include "logs/formats/source.h"
 #include "logs/formats/value.h"
 

@@ -1,5 +1,4 @@
 /* Records whose names the user chose: rows of a table, JSON objects and print lines. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

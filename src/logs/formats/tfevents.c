@@ -1,5 +1,4 @@
 /* TensorBoard event files: checksummed records, each a protobuf Event with a step and some tagged values. */
-#include <math.h>
 #include <string.h>
 
 #include "logs/formats/reader.h"

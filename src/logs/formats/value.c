@@ -3,8 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/text.h"
-
 enum { EXACT_DIGITS = 15, EXACT_POWER = 22, NAME_WORDS = 4, LONGEST_NAME = 96, LONGEST_REMARK = 24 };
 
 char *sc_lower_copy(sc_arena *arena, const char *text, size_t size) {

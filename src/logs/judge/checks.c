@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "logs/judge/facts.h"
 
 static bool explains(const sc_log_difference *cause, const sc_log_difference *symptom) {

@@ -2,7 +2,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "base/text.h"
 #include "logs/judge/limits.h"
 #include "logs/judge/verdict.h"
 

@@ -1,7 +1,6 @@
 /* The summary, evidence lines, notes and curve of a verdict from logs. */
 #include <inttypes.h>
 
-#include "base/text.h"
 #include "logs/judge/facts.h"
 
 static const char *precision_source(const sc_log_facts *logs) {

@@ -3,8 +3,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/text.h"
-
 enum { FP64, FP32, TF32, FP16, BF16, FP8 };
 
 static const sc_log_precision precisions[] = {

@@ -2,7 +2,6 @@
  * loss, and its symptoms join the lead's. */
 #include <string.h>
 
-#include "base/text.h"
 #include "logs/judge/facts.h"
 
 const sc_log *sc_log_like(const sc_log *log, const sc_log *wanted, sc_log_part part) {

@@ -1,7 +1,6 @@
 /* One file with several runs: each is judged against its experiment's reference. */
 #include <string.h>
 
-#include "base/text.h"
 #include "logs/judge/verdict.h"
 
 typedef struct {

@@ -1,7 +1,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "base/text.h"
 #include "logs/judge/limits.h"
 
 static double digit_worth(double value, int decimals) {

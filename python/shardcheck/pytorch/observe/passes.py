@@ -76,10 +76,8 @@ class Passes(Component):
         return not self.record.plan.twin and any(map(compat.runs_compiled, naming.descendants(module)))
 
     def _record(self, current: Pass, device: str, compiled: bool) -> None:
-        current.id, current.detailed = (
-            self.progress.pass_count,
-            current.training or self.progress.rounds <= DETAILED_ROUNDS,
-        )
+        current.id = self.progress.pass_count
+        current.detailed = current.training or self.progress.rounds <= DETAILED_ROUNDS
         self.progress.pass_count += 1
         flags = {"tf32": precision.uses_tf32(device, current.root) or None, "compiled": compiled or None}
         fp8 = {} if self.record.plan.in_fp32 else precision.fp8_in(current.root)
