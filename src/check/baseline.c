@@ -3,6 +3,9 @@
 
 #include "check/check.h"
 #include "judge/bare.h"
+#include "trace/window.h"
+
+enum { LONGEST_WINDOW = 24 }; /* steps: enough for one optimizer to wait for ten of another, twice */
 
 static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
     return (sc_plan){.steps = steps,
@@ -32,6 +35,18 @@ sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *r
     return sc_launch(launcher, name, role, command, plan, out, err);
 }
 
+/* A second step shows what an optimizer keeps, and gradients that were never cleared. */
+static bool lengthen(sc_launcher *launcher, const sc_trace *trace, sc_plan *plan) {
+    sc_rarest_optimizer rarest = sc_trace_rarest_optimizer(trace);
+    if (!rarest.weight || rarest.steps > 1 || trace->steps < plan->steps || plan->steps >= LONGEST_WINDOW)
+        return false;
+    plan->steps = SC_MIN(plan->steps * (rarest.steps ? 2 : 4), LONGEST_WINDOW);
+    sc_emitf(&launcher->progress, "an optimizer has not yet stepped twice: again, for %" PRId64 " steps\n",
+             plan->steps);
+    launcher->planned++;
+    return true;
+}
+
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
                              int twins, sc_baseline *out, sc_error *err) {
     sc_arena *arena = launcher->arena;
@@ -49,6 +64,9 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .focus = plan.focus,
                      .focus_step = plan.focus_step};
     SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
+    for (bool open_ended = !*suffix && plan.steps == SC_DEFAULT_STEPS;
+         open_ended && lengthen(launcher, trace, &plan);)
+        SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
     if (trace->steps > 0 && trace->steps < plan.steps) {
         sc_emitf(&launcher->progress,
                  "the reference ends after step %" PRId64

@@ -6,6 +6,8 @@
 #include "check/compare.h"
 #include "launch/launch.h"
 
+enum { SC_DEFAULT_STEPS = 3 }; /* and more, if some optimizer steps less often */
+
 /* A reference and its twins. */
 typedef struct {
     const char *command; /* NULL for a stored one, which cannot be run again */

@@ -325,6 +325,12 @@ static const char *on_optimizer(const reader *r) {
     return NULL;
 }
 
+static const char *on_holds(const reader *r) {
+    SC_PUSH(r->arena, &r->record->optimizers,
+            (sc_optimizer_group){.class_name = text(r, "class"), .parameters = read_ids(r, "parameters")});
+    return NULL;
+}
+
 static const char *on_clip_values(const reader *r) {
     r->step->max_value = sc_json_number(field(r, "bound"), 0);
     return NULL;
@@ -387,6 +393,7 @@ static const struct {
               {"random", on_random},
               {"cleared", on_cleared},
               {"optimizer", on_optimizer},
+              {"holds", on_holds},
               {"clip", on_clip},
               {"step", on_step},
               {"program", on_program},

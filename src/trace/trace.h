@@ -125,6 +125,7 @@ typedef struct {
     SC_VEC(sc_module) modules;
     SC_VEC(sc_parameter) parameters;
     SC_VEC(sc_pass) passes;
+    SC_VEC(sc_optimizer_group) optimizers; /* all that exist at the end, with their trainable parameters */
     SC_VEC(sc_step) steps; /* items[s - 1] is step s; one more than were taken, for the last weights */
 } sc_record;
 

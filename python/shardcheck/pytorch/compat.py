@@ -80,6 +80,15 @@ def may_take_scalar(node: Any) -> bool:
     return len(edges) > 1 and any(inputs is None or math.prod(inputs[at].shape) == 1 for inputs, at in edges)
 
 
+class _Engine(torch._C._ImperativeEngine):  # type: ignore[misc,name-defined]
+    """Another handle on autograd's one engine. Unlike the built-in one's, its methods can be wrapped."""
+
+
+def open_engine() -> type:
+    torch.autograd.Variable._execution_engine = _Engine()
+    return _Engine
+
+
 def running_sequence_number() -> int:
     node = torch._C._current_autograd_node()
     return 0 if node is None else int(sequence_number(node))

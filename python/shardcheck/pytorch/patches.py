@@ -49,7 +49,7 @@ PATCHES = (
     Patch("receive", f"{_C10D} torch.distributed", "recv irecv", "what a stage sends is no batch", TRACED, after=_C10D),
     Patch("backward", "torch.autograd", "backward", "the loss is recorded and scaled", HIDDEN),
     Patch("grad", "torch.autograd", "grad", "a program may train with it", HIDDEN),
-    Patch("stage_backward", _SCHEDULES, "custom_backward", "it calls autograd's engine", HIDDEN, after=_SCHEDULES),
+    Patch("run_backward", "", "run_backward", "schedules call autograd's engine directly", HIDDEN),
     Patch("free_output", _SCHEDULES, "deallocate_output_tensor", "it frees the loss", after=_SCHEDULES),
     Patch("new_scaler", compat.GRAD_SCALER, "__init__", "the program's own loss scale", TRACED),
     Patch("scaler_step", compat.GRAD_SCALER, "step", "it skips a step that overflowed", HIDDEN),

@@ -8,13 +8,22 @@ sc_rows sc_rows_of(sc_arena *arena, const sc_tensor *tensors, size_t count, doub
     sc_rows rows = {
         .width = SC_MAX(sc_shape_last(&tensors[0].shape), 1), .dtype = tensors[0].dtype, .scale = scale};
     int64_t most = 0;
-    for (size_t i = 0; i < count; i++) most += sc_tensor_count(&tensors[i]) / rows.width;
+    for (size_t i = 0; i < count; i++) {
+        most += sc_tensor_count(&tensors[i]) / rows.width;
+        if (tensors[i].dtype != tensors[0].dtype)
+            rows.dtype = SC_F64; /* as under autocast, from call to call */
+    }
     rows.row = SC_NEW(arena, const char *, most);
     for (size_t i = 0; i < count; i++) {
-        if (sc_shape_last(&tensors[i].shape) != rows.width || tensors[i].dtype != rows.dtype) continue;
-        for (size_t at = 0; at < sc_tensor_bytes(&tensors[i]);
+        sc_tensor tensor = tensors[i];
+        if (sc_shape_last(&tensor.shape) != rows.width) continue;
+        if (tensor.dtype != rows.dtype) {
+            tensor = sc_tensor_new(arena, rows.dtype, &tensors[i].shape);
+            sc_tensor_add(&tensor, &tensors[i]);
+        }
+        for (size_t at = 0; at < sc_tensor_bytes(&tensor);
              at += (size_t)rows.width * sc_dtypes[rows.dtype].size)
-            rows.row[rows.count++] = (const char *)tensors[i].data + at;
+            rows.row[rows.count++] = (const char *)tensor.data + at;
     }
     return rows;
 }

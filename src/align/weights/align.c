@@ -52,6 +52,10 @@ static double beyond_chance(int64_t count) {
     return count < 2 ? 1 : sqrt(1 - pow(SC_CHANCE_MATCH, 2 / (double)(count - 1)));
 }
 
+static bool is_namesake(const choice *c, const sc_piece *piece, int whole) {
+    return sc_equal(piece->parameter->name, c->reference->wholes.items[whole].name);
+}
+
 static void choose_by_gradient(choice *c, int whole) {
     const sc_whole *wholes = c->reference->wholes.items;
     const sc_ids *alike = sc_wholes_like(c->reference, wholes[whole].hash);
@@ -65,7 +69,7 @@ static void choose_by_gradient(choice *c, int whole) {
     if (present > 1 - SC_SETTLED_MISFIT) return;
     c->best = c->piece->map;
     c->best_cosine = fmax(1 - SC_SAME_MISFIT, 1 - SC_CLEARLY_BETTER * (1 - present));
-    if (!shard && sc_equal(c->piece->parameter->name, wholes[whole].name))
+    if (!shard && is_namesake(c, c->piece, whole))
         c->best_cosine = fmax(c->best_cosine, beyond_chance(sc_map_count(&c->piece->map, whole)));
     SC_EACH (const int, equal, alike) {
         if (*equal != whole && !sc_map_count(&c->piece->map, *equal))
@@ -114,8 +118,8 @@ static void refine(choice *c) {
 }
 
 /* A fault can make a gradient look like a neighbour's, as along a residual stream. That neighbour's own piece
- * then fits clearly better. */
-static bool another_fits_better(choice c, const sc_pieces *pieces) {
+ * then fits clearly better; or it is wrong too, and no other place has drawn it from its namesake. */
+static bool another_fits_better(choice c, const sc_pieces *pieces, bool left_its_namesake) {
     const sc_piece *moved = c.piece;
     int whole = moved->map.items[0].whole;
     c.step = first_gradient_step(moved);
@@ -124,7 +128,9 @@ static bool another_fits_better(choice c, const sc_pieces *pieces) {
         c.piece = *other;
         if (*other != moved && sc_map_count(&c.piece->map, whole) &&
             sc_map_region(&c.piece->map, whole) == sc_map_region(&moved->map, whole) &&
-            1 - cosine_under(&c, &c.piece->map, whole) < SC_CLEARLY_BETTER * misfit)
+            (1 - cosine_under(&c, &c.piece->map, whole) < SC_CLEARLY_BETTER * misfit ||
+             (left_its_namesake && is_namesake(&c, c.piece, whole) &&
+              cosine_under(&c, &c.piece->map, whole) > 0)))
             return true;
     }
     return false;
@@ -141,7 +147,7 @@ static void refine_rank(choice c, const sc_pieces *pieces) {
     for (size_t i = 0; i < pieces->count; i++) {
         c.piece = pieces->items[i];
         if (before[i].count && before[i].items[0].whole != c.piece->map.items[0].whole &&
-            another_fits_better(c, pieces))
+            another_fits_better(c, pieces, is_namesake(&c, c.piece, before[i].items[0].whole)))
             c.piece->map = before[i];
     }
 }

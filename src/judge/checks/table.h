@@ -39,6 +39,7 @@ SC_CHECK(late_sums, SC_IN_TRAINING)
 
 /* Does the comparison mean anything? */
 SC_CHECK(free_steps, SC_ON_AGREEMENT)
+SC_CHECK(window, SC_ON_AGREEMENT)
 SC_CHECK(testable, SC_ON_AGREEMENT)
 SC_CHECK(unsure_factor, SC_ON_AGREEMENT)
 SC_CHECK(resolution, SC_ALWAYS)

@@ -65,7 +65,8 @@ class Backwards(Component):
         self.steps, self.weights, self.gradients = steps, weights, gradients
         self.activations, self.randomness = activations, randomness
         backward = functools.partial(self._watch, "tensors", "grad_tensors", 1)
-        patches.connect(backward=backward, grad=self._grad, stage_backward=self._stage_backward)
+        patches.connect(backward=backward, grad=self._grad, run_backward=self._run_backward)
+        patches.attach("run_backward", compat.open_engine())
 
     def _grad(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if argument(args, kwargs, 4, "create_graph") or argument(args, kwargs, 7, "is_grads_batched"):
@@ -76,8 +77,11 @@ class Backwards(Component):
             return original(*args, **kwargs)  # a probe, such as a pipeline's shape inference: it can train nothing
         return self._watch("outputs", "grad_outputs", 2, original, *args, **kwargs)
 
-    def _stage_backward(self, original: Function, output: Tensor, grad_output: Tensor | None) -> Any:
-        return self._watch("roots", "seeds", 1, lambda _, seeds: original(output, seeds[0]), [output], [grad_output])
+    def _run_backward(self, original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, engine)
+        if not argument(args, kwargs, 6, "accumulate_grad"):
+            return run(*args, **kwargs)  # `grad` has had its say
+        return self._watch("tensors", "grad_tensors", 1, run, *args, **kwargs)
 
     def _watch(self, roots_name: str, seeds_name: str, position: int, run: Function, *args: Any, **kwargs: Any) -> Any:
         """`run` takes its roots first, and their seeds at `position`."""
@@ -89,7 +93,7 @@ class Backwards(Component):
         with backward.undo:
             self._begin(backward)
             if self.record.is_open and any(new is not own for new, own in zip(backward.seeds, seeds, strict=True)):
-                args, kwargs = with_argument(args, kwargs, position, seeds_name, backward.seeds)
+                args, kwargs = with_argument(args, kwargs, position, seeds_name, tuple(backward.seeds))
             self.progress.backward = backward
             backward.undo.callback(setattr, self.progress, "backward", None)
             result = run(*args, **kwargs)

@@ -6,6 +6,7 @@ The steps before `--from-step`, and all those of a replica watch, are skipped: t
 from collections.abc import Callable
 
 from .. import compat
+from ..model import masters
 from ..record import rank_and_world
 from .by_hand import HandUpdates
 from .context import Accumulation, Component, Context, Update, guarded
@@ -75,4 +76,13 @@ class Steps(Component):
             self.record.note(text)
         elif self.record.step > 1:
             self.weights.read(self.structure.parameters)
+        self._report_optimizers()
         self.record.close()
+
+    def _report_optimizers(self) -> None:
+        """With these the judge can tell whether the steps have reached every optimizer."""
+        for optimizer in masters.optimizers() if self.record.step > 1 else ():
+            trained = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
+            known = [parameter.id for tensor in trained if (parameter := self.structure.parameter(tensor))]
+            if known:
+                self.record.event("holds", {"class": type(optimizer).__name__, "parameters": known})

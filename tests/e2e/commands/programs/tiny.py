@@ -31,3 +31,5 @@ for step in range(1, args.steps + 1):  # noqa: B007
     optimizer.step()
     exec(args.each)
 exec(args.after)
+if dist.is_initialized():  # or gloo's threads may abort the exit
+    dist.destroy_process_group()
