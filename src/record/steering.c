@@ -118,6 +118,10 @@ sc_status sc_recorder_stand_in(sc_recorder *recorder, int parameter, int64_t fir
         err);
 }
 
+bool sc_recorder_follows_parts(const sc_recorder *recorder) {
+    return !recorder->reference || recorder->reference->format > 2;
+}
+
 double sc_recorder_loss_factor(sc_recorder *recorder, sc_dtype compute, bool loss_scaled) {
     /* Exact in bf16. Below 1, so that a twin does not overflow where the reference did not. */
     static const double odd_factors[] = {0.6875, 0.8125, 0.59375, 0.90625};

@@ -80,6 +80,10 @@ class Record:
     def bypasses(self, module: int) -> bool:
         return self.is_open and self.step > self.plan.steps and bool(self.call("bypasses", module))
 
+    def follows_parts(self) -> bool:
+        """Whether a loss that runs backward in parts counts as one."""
+        return bool(self.call("follows_parts"))
+
     def pinned(self, what: str, identifier: int = 0, among: Container[str] | None = None) -> Fields:
         """The reference's settings that a pinned rerun must use, or just those with a name `among` these."""
         text = self.call("pinned", what.encode(), identifier) if self.plan.pins else None

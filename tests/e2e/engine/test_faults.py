@@ -133,3 +133,13 @@ def test_a_shard_of_nothing_but_padding_and_a_reference_that_is_padded_further(r
     verdict = check(tmp_path, f"{job} {reference}", f"{job} {test}")
     assert (verdict["verdict"], verdict["findings"][0]["kind"]) == ("setup", "vocab_padding"), verdict["summary"]
     assert verdict["after_alignment"]["verdict"] == "rounding", verdict["after_alignment"]["summary"]
+
+
+def test_a_fault_is_placed_among_hundreds_of_equal_norms(tmp_path):
+    """Some of their wrong gradients resemble another norm's by chance."""
+    job = (
+        "--num-layers 200 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --vocab-size 256 "
+        f"--use-cpu-initialization {NO_DROPOUT}"
+    )
+    cause = check(tmp_path, job, f"{job} tp 2 --fault input_grad_not_reduced")["findings"][0]
+    assert (cause["phase"], cause["tensor"]) == ("backward", "decoder.layers.199.mlp.linear_fc1")

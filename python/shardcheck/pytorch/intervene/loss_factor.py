@@ -42,6 +42,15 @@ def _is_constant(gradient: Any, passed: Tensor) -> bool:
     return bool((values == values[0]).all())
 
 
+def _weights_behind(roots: list[Any]) -> list[Tensor]:
+    waiting, seen = [getattr(root, "grad_fn", None) for root in roots], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if isinstance(getattr(node, "variable", None), torch.nn.Parameter)]
+
+
 class LossFactor(Intervention):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -52,16 +61,26 @@ class LossFactor(Intervention):
         progress = self.progress
         if not masters.optimizers():
             return
-        factor = self.record.call("loss_factor", CODES[progress.compute], progress.loss_scale is not None)
-        self.factor = progress.loss_factor = factor
+        factor = self.factor = progress.loss_factor = self._factor_now()
         backward.undo.callback(setattr, self, "factor", 1.0)
         if factor == 1:
             return
         for index in backward.losses:
             seed = backward.seeds[index]
             backward.seeds[index] = (torch.ones_like(backward.roots[index]) if seed is None else seed) * factor
-        if not progress.accumulation.has_loss and self.record.world == 1:
+        if not progress.accumulation.losses and self.record.world == 1:
             self.record.doubt("no_loss")
+
+    def before_early_backward(self, roots: list[Any], undo: contextlib.ExitStack) -> None:
+        """What it leaves for the activations meets our factor later, in the function's backward. Weights do not."""
+        if masters.optimizers():
+            factor = self._factor_now()
+            for weight in _weights_behind(roots):
+                undo.callback(weight.register_hook(lambda gradient: gradient * factor).remove)
+
+    def _factor_now(self) -> float:
+        progress = self.progress
+        return float(self.record.call("loss_factor", CODES[progress.compute], progress.loss_scale is not None))
 
     def before_update(self, update: Update) -> None:
         if self.progress.accumulation.before_optimizer:

@@ -1,10 +1,13 @@
 """Watches each backward that can train, however it is started, and records its losses."""
 
+import contextlib
 import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from .. import compat, patches
 from ..model import masters
@@ -37,6 +40,15 @@ def _passes_on_a_gradient(root: Tensor) -> bool:
         return False
     sizes = compat.summed_shape(total)
     return len(sizes) > 1 and was_received(math.prod(sizes))
+
+
+def _hands_on_a_total(root: Tensor, losses: list[Tensor]) -> bool:
+    """A loss in chunks runs backward on each. A function then returns their total, and hands on their gradient."""
+    if len(losses) < 2 or not isinstance(root.grad_fn, BackwardCFunction):
+        return False
+    totals = torch.stack([loss.double().cpu() for loss in reversed(losses)]).cumsum(0)[1:]
+    roundings = torch.arange(2, len(losses) + 1, device="cpu").sqrt() * torch.finfo(root.dtype).eps
+    return bool(((totals / local(root).double().cpu() - 1).abs() <= roundings).any())
 
 
 def _is_loss(root: Any, seed: Tensor | None) -> bool:
@@ -81,7 +93,16 @@ class Backwards(Component):
         run = functools.partial(original, engine)
         if not argument(args, kwargs, 6, "accumulate_grad"):
             return run(*args, **kwargs)  # `grad` has had its say
-        return self._watch("tensors", "grad_tensors", 1, run, *args, **kwargs)
+        with contextlib.ExitStack() as undo:
+            if self.progress.backward is None and compat.in_function_forward():
+                self._begin_early(_listed(argument(args, kwargs, 0, "tensors")), undo)
+            return self._watch("tensors", "grad_tensors", 1, run, *args, **kwargs)
+
+    @guarded
+    def _begin_early(self, roots: list[Any], undo: contextlib.ExitStack) -> None:
+        self.progress.loss_scale = self.gradients.loss_scale()
+        for intervention in self.interventions if not self.record.closing and self.record.follows_parts() else ():
+            intervention.before_early_backward(roots, undo)
 
     def _watch(self, roots_name: str, seeds_name: str, position: int, run: Function, *args: Any, **kwargs: Any) -> Any:
         """`run` takes its roots first, and their seeds at `position`."""
@@ -108,13 +129,19 @@ class Backwards(Component):
             self.steps.finish()
             return
         given = list(zip(backward.roots, backward.seeds, strict=False))
-        backward.losses = [index for index, (root, seed) in enumerate(given) if _is_loss(root, seed)]
+        in_a_row = progress.pass_count == progress.passes_before_backward and self.record.follows_parts()
+        chunks = progress.accumulation.losses if in_a_row else []
+        backward.losses = [
+            index
+            for index, (root, seed) in enumerate(given)
+            if _is_loss(root, seed) and not (root.numel() == 1 and _hands_on_a_total(root, chunks))
+        ]
         if backward.losses:
             self.randomness.poll_outside_modules(in_loss=True)
         self.gradients.check_cleared()
         self.weights.before_backward()
         progress.loss_scale = self.gradients.loss_scale()
-        progress.accumulation.has_loss |= bool(backward.losses)
+        progress.accumulation.losses += [local(given[index][0]).sum() for index in backward.losses]
         progress.accumulation.before_optimizer |= not masters.optimizers()
         for intervention in self.interventions:
             intervention.before_backward(backward)

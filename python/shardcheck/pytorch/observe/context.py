@@ -115,7 +115,7 @@ class Accumulation:
 
     norms: dict[Parameter, Tensor] = field(default_factory=dict)  # of the gradients that the last one left
     sketched_passes: set[int] = field(default_factory=set)  # those that need no further gradient of an activation
-    has_loss: bool = False
+    losses: list[Tensor] = field(default_factory=list)
     before_optimizer: bool = False  # one ran before any optimizer existed
     scaler_stepped: bool = False
 
@@ -216,6 +216,9 @@ class Intervention(Component):
 
     def before_backward(self, backward: Backward) -> None:
         """Before its losses are recorded."""
+
+    def before_early_backward(self, roots: list[Any], undo: contextlib.ExitStack) -> None:
+        """A function's forward, such as a tiled loss, is about to give some weights their gradients."""
 
     def clip_bound(self, bound: float) -> float:
         """The bound that `clip_grad_value_` gets."""

@@ -1,4 +1,4 @@
-"""Programs whose optimizers take turns, and whose backward does not go through `backward`."""
+"""Programs whose optimizers take turns, or whose backward is more than one plain call."""
 
 import pytest
 
@@ -83,4 +83,49 @@ for x, y in batches():
 def test_backward_may_go_straight_to_the_engine(bench, factor, answer):
     ref, test = LAYER_BY_LAYER.format(direct=False, factor=1), LAYER_BY_LAYER.format(direct=True, factor=factor)
     verdict = bench.check(ref, test, ranks=1)
+    assert verdict["verdict"] == answer, verdict["summary"]
+
+
+IN_PARTS = """
+def head_loss(hidden, y):
+    return loss_of(model[3](hidden), y)
+
+def in_halves(hidden, y):
+    parts = [part.detach().requires_grad_() for part in hidden.chunk(2)]
+    with torch.enable_grad():
+        losses = [head_loss(part, labels) / 2 for part, labels in zip(parts, y.chunk(2))]
+    for loss in losses:
+        loss.backward()
+    return sum(losses).detach(), torch.cat([part.grad for part in parts]) * {factor}
+
+class HandOn(torch.autograd.Function):
+    @staticmethod
+    def forward(context, hidden, find):
+        total, context.gradient = find()
+        return total.clone()
+
+    @staticmethod
+    def backward(context, seed):
+        return context.gradient * seed, None
+
+model = network()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+for x, y in batches():
+    hidden = model[2](model[1](model[0](x)))
+    if "{form}" == "chunked":
+        found = in_halves(hidden, y)
+        HandOn.apply(hidden, lambda: found).backward()
+    elif "{form}" == "tiled":
+        HandOn.apply(hidden, lambda: in_halves(hidden, y)).backward()
+    else:
+        head_loss(hidden, y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("form", ["chunked", "tiled"])
+@pytest.mark.parametrize(("factor", "answer"), [(1, "rounding"), (2, "bug")])
+def test_a_loss_may_run_backward_in_parts(bench, form, factor, answer):
+    verdict = bench.check(IN_PARTS.format(form="plain", factor=1), IN_PARTS.format(form=form, factor=factor), ranks=1)
     assert verdict["verdict"] == answer, verdict["summary"]
