@@ -2,8 +2,8 @@
 
 #include "align/weights/align.h"
 #include "align/weights/sketch.h"
-#include "judge/activations.h"
 #include "judge/gather.h"
+#include "judge/outputs.h"
 
 static sc_status refuse(sc_error *err, const sc_trace *trace, const char *why, const char *hint) {
     return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = trace->folder, .hint = hint}), "%s", why);
@@ -81,6 +81,7 @@ static void gather_inference(sc_facts *facts) {
         if (!facts->at[1].twin && sc_twin_holds(facts, twin, 1)) facts->at[1].twin = twin;
     facts->has_twin = facts->at[1].twin;
     facts->inference = sc_compare_activations(facts, 1);
+    facts->outputs = sc_compare_outputs(facts, facts->inference);
 }
 
 sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts, sc_error *err) {

@@ -124,6 +124,7 @@ typedef struct sc_facts {
     } blocks;
 
     const struct sc_activations *inference; /* of a program that only infers: see activations.h */
+    const struct sc_outputs *outputs;       /* of the same: see outputs.h */
     const struct sc_origin *origin;         /* costly, so NULL until a mismatch needs it: see origin.h */
 } sc_facts;
 

@@ -87,6 +87,10 @@ static const double
     /* The loss */
     LOSS_ROUNDING = 0.5,           /* u: of the loss in its type, and of each token's in the arithmetic's */
     ASSUMED_LOSS_SHARE = 1.0 / 16, /* of the assumed noise: a mean over tokens is steadier than a tensor */
+    /* Choices, such as a class or a sign */
+    TWIN_FLIPS = 4,        /* times those of the twin, which are one sample */
+    LUCKY_FLIPS = 2,       /* near ties that a twin misses, */
+    LUCKY_SHARE = 1.0 / 8, /* but no more of the values than this */
     /* Updates */
     STOCHASTIC_WIDENING = 2,  /* stochastic rounding errs by up to a whole spacing */
     SAME_KERNEL_SHARE = 0.25, /* of the update: one kernel on both sides rounds alike */
@@ -250,6 +254,20 @@ double sc_copies_limit(const sc_precision *p, double size, double update) {
 double sc_activation_limit(const sc_precision *p, double twin_error) {
     return p->multiple *
            fmax(isnan(twin_error) ? p->assumed_noise * p->roundoff : twin_error, sc_least_noise(p));
+}
+
+double sc_output_limit(const sc_precision *p, double twin_error, double final_noise, double values) {
+    return few_values(values, 0) * fmax(sc_activation_limit(p, twin_error), p->multiple * final_noise);
+}
+
+/* The share of near ties is about the relative noise of what is chosen from. */
+double sc_flips_limit(const sc_precision *p, double twin_share, double final_noise, double values) {
+    return (isnan(twin_share) ? 0 : TWIN_FLIPS * twin_share) + fmin(LUCKY_FLIPS / values, LUCKY_SHARE) +
+           p->multiple * fmax(final_noise, sc_least_noise(p));
+}
+
+bool sc_flips_prove(double limit, double flips, double values) {
+    return flips > 2 * limit * values + LUCKY_FLIPS && flips > 2 * LUCKY_SHARE * values;
 }
 
 double sc_faint_part_limit(const sc_precision *p, double noise) {

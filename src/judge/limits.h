@@ -111,6 +111,11 @@ double sc_copies_limit(const sc_precision *precision, double size, double update
 
 /* `twin_error` is NaN where there is no twin. */
 double sc_activation_limit(const sc_precision *precision, double twin_error);
+/* Of any tensor that a model returns, given the noise of the final one. With no twin, its error is NaN. */
+double sc_output_limit(const sc_precision *precision, double twin_error, double final_noise, double values);
+/* The share of such a tensor's integers that near ties may flip, and whether so many flips prove a fault. */
+double sc_flips_limit(const sc_precision *precision, double twin_share, double final_noise, double values);
+bool sc_flips_prove(double limit, double flips, double values);
 double sc_faint_part_limit(const sc_precision *precision, double noise);
 /* Beyond this a twin was not only rounded another way. */
 double sc_twin_limit(const sc_precision *precision, double noise);

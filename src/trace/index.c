@@ -5,9 +5,9 @@
 
 #include "trace/sketches.h"
 
-const char *const sc_moment_names[SC_AT_COUNT] = {"start",   "weight",    "input",    "label",
-                                                  "forward", "recompute", "backward", "loss",
-                                                  "grad",    "route",     "bands",    "head"};
+const char *const sc_moment_names[SC_AT_COUNT] = {"start",     "weight",   "input", "label", "forward",
+                                                  "recompute", "backward", "loss",  "grad",  "route",
+                                                  "bands",     "head",     "output"};
 
 typedef struct {
     sc_arena *arena;
@@ -136,6 +136,7 @@ static const char *on_tensor(const reader *r) {
     case SC_AT_FORWARD:
     case SC_AT_RECOMPUTE:
     case SC_AT_HEAD:
+    case SC_AT_OUTPUT:
     case SC_AT_BACKWARD:
         problem = entry.module < 0 || entry.pass < 0 ? "unknown `module` or `pass`" : NULL;
         break;

@@ -25,6 +25,7 @@ typedef enum {
     SC_AT_ROUTE,
     SC_AT_BANDS,
     SC_AT_HEAD,
+    SC_AT_OUTPUT,
     SC_AT_COUNT
 } sc_moment;
 extern const char *const sc_moment_names[SC_AT_COUNT];

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -67,6 +68,26 @@ def walk(value: Any, path: str = "", depth: int = MAX_NESTING) -> Iterator[tuple
         return
     for key, item in items:
         yield from walk(item, f"{path}.{key}" if path else str(key), depth - 1)
+
+
+def returned(value: Any, path: str = "", depth: int = 2 * MAX_NESTING) -> Iterator[tuple[str, Tensor]]:
+    """As `walk`, but through sequences of any length, and objects too. A cache only holds what later calls read."""
+    if isinstance(value, Tensor):
+        yield path, value
+        return
+    items: Any = ()
+    if isinstance(value, tuple) and (names := getattr(value, "__match_args__", None)):  # a named tuple
+        items = zip(names, value, strict=False)
+    elif isinstance(value, (tuple, list)):
+        items = enumerate(value)
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif dataclasses.is_dataclass(type(value)):
+        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    elif not (callable(value) or isinstance(value, ModuleType) or "Cache" in type(value).__name__):
+        items = list(getattr(value, "__dict__", {}).items())
+    for key, item in items if depth else ():
+        yield from returned(item, f"{path}.{key}" if path else str(key), depth - 1)
 
 
 def first_floating(value: Any) -> Tensor | None:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ...recorder.record import Fields
 from .. import compat, placements
-from ..tensors import has_values, same, sample, walk
-from .context import Call, Component, Context, Edge, Frame, guarded
+from ..tensors import has_values, returned, same, sample, walk
+from .context import Call, Component, Context, Edge, Frame, Pass, guarded
 
 RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
+MOST_RESULTS = 1024
 # The commonest line, ready made.
 _OUTPUT = b'{"phase":"forward","pass":%d,"module":%d,"call":%d,"role":"out"}'
 
@@ -85,6 +86,19 @@ class Activations(Component):
             share = _Share(call.fields("in"), len(consumers))
             for node, slots in consumers:
                 node.register_hook(functools.partial(self._input_gradient, share, slots))
+
+    def results(self, current: Pass, result: Any) -> None:
+        """All that a model returns, until a backward shows that the program trains."""
+        if self.record.step > 1 or self.progress.passes_before_backward or self.record.sketches():
+            return
+        if isinstance(result, Tensor) and result.is_floating_point():
+            return  # `output` has it
+        for count, (slot, tensor) in enumerate(returned(result)):
+            if count == MOST_RESULTS:
+                self.record.note(f"only the first {MOST_RESULTS} tensors that a model returns were recorded")
+                break
+            fields = {"pass": current.id, "module": self.structure.identify(current.root), "slot": slot}
+            self.record.summand("output", fields, tensor)
 
     def _watch_output(self, fields: Fields, output: Tensor, since: int) -> None:
         node: Any = output.grad_fn

@@ -157,6 +157,8 @@ class Calls(Component):
             self.weights.read(node.parameters.values(), may_wait=True)
             owner.has_activation |= node.has_parameters
         if frame.begins_pass and owner:
+            if owner.id >= 0:
+                self.activations.results(owner, result)
             self.passes.end(owner, result)
         return result
 
