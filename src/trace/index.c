@@ -377,6 +377,11 @@ static const char *on_note(const reader *r) {
     return NULL;
 }
 
+static const char *on_unreadable(const reader *r) {
+    sc_index_remember(r->arena, &r->trace->unreadable, sc_json_string(field(r, "name"), ""));
+    return NULL;
+}
+
 static const char *on_unsure(const reader *r) {
     sc_doubts_add(r->arena, flag(r, "stir") ? &r->trace->stir_doubts : &r->trace->doubts,
                   sc_doubt_of(r->arena, r->line, r->step_number));
@@ -400,6 +405,7 @@ static const struct {
               {"program", on_program},
               {"note", on_note},
               {"unsure", on_unsure},
+              {"unreadable", on_unreadable},
               {"sketching", on_sketching},
               {"lead_in", on_lead_in},
               {"start", on_start},

@@ -153,6 +153,7 @@ typedef struct {
     double replayed;     /* top-k choices that were replaced with the reference's, over all ranks */
     bool random_forward; /* some random numbers were drawn before a forward ended */
     sc_strings notes;
+    sc_strings unreadable;    /* trained weights whose values or gradients the capture could not read */
     sc_strings stayed_narrow; /* kernels that `in_fp32` could not lift */
     sc_doubts doubts, stir_doubts;
 } sc_trace;

@@ -53,6 +53,7 @@ def ranges(tensor: Any) -> Ranges | None:
         _runs(held_indices(size, axis_cuts)) if axis_cuts else [[0, size]]
         for size, axis_cuts in zip(tensor.shape, cuts, strict=True)
     ]
+    held += [[[0, 2]]] if tensor.is_complex() else []
     if [sum(count for _, count in axis) for axis in held] != list(local(tensor).shape):
         return None
     return held

@@ -22,7 +22,15 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's values as a plain tensor outside the graph. It shares memory, but not the version counter."""
+    """This rank's values as a plain tensor outside the graph. It shares memory, but not the version counter.
+
+    A complex value is a pair of reals, on one more axis.
+    """
+    values = _stored(tensor)
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def _stored(tensor: Tensor) -> Tensor:
     if type(tensor) in PLAIN and not tensor.is_sparse:
         return tensor.data
     if is_distributed(tensor):
@@ -39,15 +47,19 @@ def has_values(tensor: Tensor) -> bool:
     plain = type(tensor) in PLAIN and not tensor.is_sparse
     if (not plain and torch.nn.parameter.is_lazy(tensor)) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
-    values = tensor if plain else local(tensor)
+    values = tensor if plain else _stored(tensor)
     if type(values).__torch_dispatch__ is not Tensor.__torch_dispatch__ or values.layout != torch.strided:
         return False
-    return not values.is_complex() and (values.numel() == 0 or values.untyped_storage().nbytes() > 0)
+    return values.numel() == 0 or values.untyped_storage().nbytes() > 0
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def memory_of(tensor: Tensor) -> int:
     """Equal for tensors that share their storage."""
-    return compat.storage_id(local(tensor))
+    return compat.storage_id(_stored(tensor))
 
 
 def walk(value: Any, path: str = "", depth: int = MAX_NESTING) -> Iterator[tuple[str, Tensor]]:
@@ -91,9 +103,11 @@ def returned(value: Any, path: str = "", depth: int = 2 * MAX_NESTING) -> Iterat
 
 
 def first_floating(value: Any) -> Tensor | None:
+    """A complex one only if there is no real one."""
     if type(value) is Tensor:
-        return value if value.is_floating_point() and has_values(value) else None
-    return next((t for _, t in walk(value) if t.is_floating_point() and has_values(t)), None)
+        return value if is_continuous(value) and has_values(value) else None
+    real = next((t for _, t in walk(value) if t.is_floating_point() and has_values(t)), None)
+    return next((t for _, t in walk(value) if t.is_complex() and has_values(t)), None) if real is None else real
 
 
 def sample(tensor: Tensor, size: int = SAMPLE_SIZE) -> Tensor:
@@ -124,7 +138,12 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Change a tensor's values behind autograd's back."""
     with torch.inference_mode(tensor.is_inference()):
         target = local(tensor)
-        if 0 in target.stride() and target.numel() > 1:  # an expanded tensor has no room for them
-            tensor.data = values.to(target).view(target.shape)
+        if values.is_complex():
+            values = local(values)
+        if tensor.is_conj():  # `target` is a copy
+            torch.view_as_real(_stored(tensor).conj()).copy_(values.view(target.shape))[..., 1].neg_()
+        elif 0 in target.stride() and target.numel() > 1:  # an expanded tensor has no room for them
+            fitted = values.to(target).view(target.shape)
+            tensor.data = torch.view_as_complex(fitted) if tensor.is_complex() else fitted
         elif not (target.is_contiguous() and target.data_ptr() == values.data_ptr()):  # else they are there already
             target.copy_(values.view(target.shape))

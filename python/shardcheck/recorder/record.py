@@ -60,6 +60,9 @@ class Record:
     def stayed_narrow(self, kernel: str) -> None:
         self._say_once("note", kernel, {"text": kernel, "narrow": True})
 
+    def unreadable(self, weight: str) -> None:
+        self._say_once("unreadable", f"weight {weight}", {"name": weight})
+
     def doubt(
         self, cause: str, parameters: list[int] | None = None, name: str | None = None, stir: bool = False
     ) -> None:

@@ -18,11 +18,23 @@ static void report(sc_findings *out, const sc_doubt *doubt) {
     add(out, doubt->text, (sc_scope){.first_step = doubt->step + within_step});
 }
 
+/* Nor was it steered, so it may have moved another way in each run. */
+static void report_unreadable(sc_findings *out, const char *name) {
+    const char *what = "this weight is trained, but its values or its gradient cannot be read";
+    sc_find(out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, sc_strdup(out->arena, name), 1, SC_PHASE_GRAD, "%s",
+            what)
+        ->next = "keep it in a plain tensor for the check";
+    add(out, sc_format(out->arena, "`%s` cannot be read, so it was not steered", name),
+        (sc_scope){.first_step = 2});
+}
+
 sc_outcome sc_check_capture(const sc_facts *facts, sc_findings *out) {
     const sc_trace *const traces[] = {facts->ref, facts->test};
     for (size_t i = 0; i < SC_COUNT(traces); i++) {
         SC_EACH (const char *, note, &traces[i]->notes) SC_NOTE_THAT(out, "%s", *note);
         SC_EACH (const sc_doubt, doubt, &traces[i]->doubts) report(out, doubt);
+        SC_EACH (const char *, name, &traces[i]->unreadable)
+            if (!i || !sc_strings_hold(&facts->ref->unreadable, *name)) report_unreadable(out, *name);
     }
     return sc_outcome_of(out);
 }

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import compat
-from ..tensors import has_values, sample
+from ..tensors import has_values, local, sample
 
 # Real numbers in torch.nn's own classes, which people also write as integers.
 REAL_NUMBERS = re.compile(r"p|eps|momentum|negative_slope|alpha|beta|threshold|(min|max)_val|dropout|lambd|max_norm")
@@ -44,7 +44,7 @@ def of_module(module: nn.Module) -> dict[str, Any]:
     for name, buffer in compat.own_buffers(module).items():
         if type(buffer) is Tensor and has_values(buffer) and not STATISTICS.search(name):
             # With its shape in the key, a shard of a buffer is compared with nothing.
-            found |= _of_buffer(f"buffer {name}{list(buffer.shape)}", buffer.detach())
+            found |= _of_buffer(f"buffer {name}{list(buffer.shape)}", local(buffer))
     return found
 
 

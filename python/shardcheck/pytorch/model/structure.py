@@ -72,6 +72,7 @@ class Structure:
         self._nodes: dict[int, tuple[nn.Module, Node]] = {}  # wrappers lead to what they wrap
         self._by_tensor: dict[int, Parameter] = {}
         self._taps: dict[tuple[Node | None, str], Node] = {}
+        self._unread: dict[int, tuple[str, Tensor]] = {}  # those whose values could not be read, with their names
         self._module_count = 0
 
     def node(self, module: nn.Module) -> Node | None:
@@ -161,6 +162,7 @@ class Structure:
     def _hold(self, node: Node, name: str, part: Part) -> Parameter | None:
         if not has_values(part.read()):
             self.record.note(f"`{node.join(name)}` was not captured: its values cannot be read")
+            self._unread[id(part.tensor)] = node.join(name), part.tensor
             return None
         parameter = self.parameter(part.tensor)
         if parameter is None and name in node.parameters:
@@ -176,6 +178,18 @@ class Structure:
             parameter.holders.append(node)
         return parameter
 
+    def report_unreadable(self, updated: Iterable[Tensor] | None = None) -> None:
+        """Name the weights that are trained out of sight: among those `updated`, or else in the models."""
+        if updated is None:
+            updated = [tensor for _, tensor in self._unread.values()] + [p.part.tensor for p in self.parameters]
+        for tensor in updated:
+            if tensor.grad is None:
+                continue
+            known = self.parameter(tensor)
+            if not (has_values(tensor.grad) and (known or has_values(tensor))):
+                name = known.name if known else self._unread.get(id(tensor), (f"a {type(tensor).__name__}",))[0]
+                self.record.unreadable(name)
+
     def declare_tensor(self, name: str, part: Part) -> Parameter:
         parameter = self._by_tensor[id(part.tensor)] = Parameter(len(self.parameters), name, part)
         self.parameters.append(parameter)
@@ -187,7 +201,8 @@ class Structure:
         part = parameter.part
         fields = {"id": parameter.id, "name": parameter.name, "trainable": part.tensor.requires_grad}
         if held := placements.ranges(part.read()):
-            fields |= {"whole": list(part.read().shape), "ranges": held}
+            # A complex weight has one more axis.
+            fields |= {"whole": [*part.read().shape, 2][: len(held)], "ranges": held}
         self.record.parameter(fields | part.fields, parameter.values)
         parameter.fingerprint = fingerprint(parameter.values)
         parameter.started = parameter.stirred = False

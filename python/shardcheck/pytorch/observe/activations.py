@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...recorder.record import Fields
 from .. import compat, placements
-from ..tensors import has_values, returned, same, sample, walk
+from ..tensors import has_values, is_continuous, returned, same, sample, walk
 from .context import Call, Component, Context, Edge, Frame, Pass, guarded
 
 RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
@@ -91,7 +91,7 @@ class Activations(Component):
         """All that a model returns, until a backward shows that the program trains."""
         if self.record.step > 1 or self.progress.passes_before_backward or self.record.sketches():
             return
-        if isinstance(result, Tensor) and result.is_floating_point():
+        if isinstance(result, Tensor) and is_continuous(result):
             return  # `output` has it
         for count, (slot, tensor) in enumerate(returned(result)):
             if count == MOST_RESULTS:

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .. import compat, patches
 from ..compat import Function
 from ..model.structure import Node
-from ..tensors import has_values, local, memory_of, walk
+from ..tensors import has_values, is_continuous, local, memory_of, walk
 from .context import Component, Context, Pass, guarded
 
 NO_SETTINGS = ("reduction", "size_average", "reduce")
@@ -44,7 +44,7 @@ def was_received(count: int) -> bool:
 
 def _receive(original: Function, *args: Any, **kwargs: Any) -> Any:
     tensor = patches.argument(args, kwargs, 0, "tensor")
-    if not compat.is_compiling() and isinstance(tensor, Tensor) and tensor.is_floating_point():
+    if not compat.is_compiling() and isinstance(tensor, Tensor) and is_continuous(tensor):
         _received.add(tensor.numel())
     return original(*args, **kwargs)
 
@@ -126,7 +126,7 @@ class Batches(Component):
         """A floating tensor may come from modules by way of other operations, so it needs a reason to be `trusted`."""
         if tensor.requires_grad or isinstance(tensor, nn.Parameter) or not has_values(tensor):
             return False
-        if not tensor.is_floating_point():
+        if not is_continuous(tensor):
             return True
         if tensor in self._computed or tensor.numel() in _received:
             return False
@@ -134,7 +134,7 @@ class Batches(Component):
 
     def remember_outputs(self, result: Any) -> None:
         for _, tensor in walk(result):
-            if tensor.is_floating_point() and has_values(tensor) and tensor not in self._data:
+            if is_continuous(tensor) and has_values(tensor) and tensor not in self._data:
                 self._computed.add(tensor)
 
     def record_inputs(self, current: Pass, arguments: list[tuple[str, Tensor]], at_entry: bool) -> None:

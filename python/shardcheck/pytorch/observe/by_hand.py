@@ -32,6 +32,7 @@ class HandUpdates(Component):
         """After a backward, or (`final`) just before the program clears them."""
         if masters.optimizers() or (final and not self._kept):
             return
+        self.structure.report_unreadable()
         for parameter in self.structure.parameters:
             gradient = parameter.part.tensor.grad
             if gradient is not None and has_values(gradient) and (not final or bool(local(gradient).any())):

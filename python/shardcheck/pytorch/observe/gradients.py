@@ -29,7 +29,7 @@ def _norms(gradients: dict[Parameter, Tensor], sketched: bool, loss_factor: floa
     """Only a clip that acts is judged by them, so at other steps a sketched run does not wait for its device."""
     alike: dict[tuple[torch.device, torch.dtype], list[Parameter]] = defaultdict(list)
     for key, gradient in gradients.items():
-        alike[gradient.device, gradient.dtype].append(key)
+        alike[gradient.device, gradient.dtype.to_real()].append(key)
     found: dict[Parameter, Tensor] = {}
     for (device, dtype), keys in alike.items():
         wide = torch.promote_types(dtype, torch.float32 if sketched or device.type == "mps" else torch.float64)
