@@ -13,6 +13,8 @@ static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
                      .steer = reference->steer,
                      .stir = reference->stir,
                      .dropout_off = reference->dropout_off,
+                     .norms_frozen = reference->norms_frozen,
+                     .host_seeded = reference->host_seeded,
                      .in_fp32 = reference->in_fp32,
                      .reference = reference->folder};
 }
@@ -58,6 +60,8 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .stir = plan.stir,
                      .pins = plan.pins,
                      .dropout_off = plan.dropout_off,
+                     .norms_frozen = plan.norms_frozen,
+                     .host_seeded = plan.host_seeded,
                      .no_bypass = plan.no_bypass,
                      .in_fp32 = plan.in_fp32,
                      .trace = plan.trace,

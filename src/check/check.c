@@ -177,6 +177,7 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
     baseline.wanted_resolution = self->options->resolution;
     baseline.test_twin = request->twin ? launched : NULL;
     SC_TRY(sc_baseline_judge(&baseline, round->test, &round->verdict, &round->asks, err));
+    round->asks.norms_frozen &= baseline.command != NULL; /* a stored reference still serves the other pins */
     round->verdict->test = sc_strdup(&round->verdict->arena, command);
     return SC_OK;
 }

@@ -25,7 +25,7 @@ sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *r
                           sc_plan plan, sc_trace **out, sc_error *err);
 
 /* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins,
- * dropout_off, in_fp32, trace and the focus count. */
+ * what is switched off, in_fp32, trace and the focus count. */
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
                              int twins, sc_baseline *out, sc_error *err);
 /* Reads a trace, or the reference and twins with this suffix in an earlier `check`'s folder, and the twins in

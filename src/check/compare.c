@@ -3,6 +3,7 @@
 
 #include "diagnose/diagnose.h"
 #include "judge/checks/check.h"
+#include "judge/draws.h"
 
 typedef struct {
     const sc_runs *runs;
@@ -77,7 +78,10 @@ static sc_status compare(void *context, sc_error *err) {
             .too_wide = only_too_wide(verdict) && facts.coarsest.type != SC_F64,
             .unseeded = facts.twins.count && !facts.has_twin,
             .dropout_off = !facts.test->dropout_off &&
-                           (sc_first_random_pass(facts.ref, NULL) || sc_first_random_pass(facts.test, NULL))};
+                           (sc_first_random_pass(facts.ref, NULL) || sc_first_random_pass(facts.test, NULL) ||
+                            sc_other_host_draws(&facts)),
+            .host_seeded = sc_other_host_draws(&facts),
+            .norms_frozen = !facts.test->norms_frozen && sc_batch_norms_see_other_rows(&facts)};
     if (facts.origin) diagnose(self, &facts);
     if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
     sc_summarise(verdict, &facts);

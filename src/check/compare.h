@@ -13,6 +13,8 @@ typedef struct {
     bool other_precision; /* which the pinned rerun must take as given */
     bool too_wide;        /* the runs agree, but within limits that a wider type would tighten */
     bool dropout_off;     /* for that rerun: random numbers were drawn */
+    bool norms_frozen;    /* and batch norms see other rows */
+    bool host_seeded;     /* and some of those numbers came from NumPy or Python */
     bool same_masks;      /* sketches show no sign of other random masks: a closer look can rule them out */
     bool unseeded;        /* and the reference does not repeat itself */
     /* Where the reference kept only outlines of its starting weights: */

@@ -64,14 +64,14 @@ sc_results sc_results_of(const sc_rounds *rounds) {
     const sc_pinning *pins = &r.first_pinned->request.pins;
     r.causes = (pins->pinned & ~(pins->loss_settings ? 0U : SC_PIN_SETTINGS)) |
                (pins->source_padding ? SC_PIN_PADDING : 0) |
-               (r.unpinned->asks.dropout_off ? SC_PIN_DROPOUT : 0);
+               (r.unpinned->asks.dropout_off || r.unpinned->asks.norms_frozen ? SC_PIN_DROPOUT : 0);
     return r;
 }
 
 /* The rounds of the shares are the last ones, in the order of their causes. */
 static void share_out(const sc_rounds *rounds, const sc_results *r, sc_verdict *rerun) {
-    static const char *const causes[] = {"init_by_layout", "data_order", "hidden_default", "vocab_padding",
-                                         "dropout_streams"};
+    const char *const causes[] = {"init_by_layout", "data_order", "hidden_default", "vocab_padding",
+                                  r->unpinned->asks.dropout_off ? "dropout_streams" : "global_batch"};
     const sc_curve_point *before = r->unpinned->verdict->curve.items;
     const sc_round *end = rounds->items + rounds->count, *share = end;
     while (share[-1].request.purpose == SC_ROUND_SHARE) share--;
@@ -157,6 +157,8 @@ static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
     unsigned off = pins->pinned | (r->unpinned->asks.dropout_off ? SC_PIN_DROPOUT : 0);
     for (size_t bit = 0; bit < SC_COUNT(by_bit); bit++)
         if (off >> bit & 1) SC_PUSH(&rerun->arena, &rerun->switched_off, by_bit[bit]);
+    if (r->unpinned->asks.norms_frozen)
+        SC_PUSH(&rerun->arena, &rerun->switched_off, "the batch norms' own statistics");
     const char *doubt = doubt_about(rerun, pins, r->runner_up);
     if (doubt) {
         add_doubt(rerun, sc_format(&rerun->arena, "%s: %s", doubt, rerun->findings.items[0].what),

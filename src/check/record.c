@@ -85,6 +85,8 @@ static sc_status follow_reference(sc_arena *arena, sc_plan *plan, sc_error *err)
                       .steer = true,
                       .stir = trace->stir,
                       .dropout_off = trace->dropout_off,
+                      .norms_frozen = trace->norms_frozen,
+                      .host_seeded = trace->host_seeded,
                       .in_fp32 = trace->in_fp32,
                       .twin = plan->twin,
                       .no_bypass = plan->no_bypass,

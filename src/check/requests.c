@@ -116,6 +116,8 @@ static bool ask_pinned(const history *h, sc_request *out) {
     out->ref_suffix = sc_format(h->arena, "-for-%s", h->unpinned->request.name);
     out->ref_pins = own.pinned ? own.text : NULL;
     out->baseline.plan.dropout_off = asks->dropout_off;
+    out->baseline.plan.norms_frozen = asks->norms_frozen;
+    out->baseline.plan.host_seeded = asks->host_seeded;
     out->pins.labels_unseen |= own.labels_unseen;
     return out->baseline.command;
 }

@@ -60,6 +60,8 @@ static sc_status open_record(void *context, sc_error *err) {
     if (plan->of_test) sc_json_put_bool(line, "of_test", true);
     sc_json_put_bool(line, "pinned", plan->pins != NULL);
     sc_json_put_bool(line, "dropout_off", plan->dropout_off);
+    if (plan->norms_frozen) sc_json_put_bool(line, "norms_frozen", true);
+    if (plan->host_seeded) sc_json_put_bool(line, "host_seeded", true);
     SC_TRY(sc_writer_end(recorder->writer, err));
     return sc_sketching_follow(recorder, err);
 }

@@ -298,6 +298,13 @@ static const char *on_random(const reader *r) {
     return NULL;
 }
 
+static const char *on_host_random(const reader *r) {
+    int pass = id_below(field(r, "pass"), r->record->passes.count);
+    if (pass < 0) return "unknown `pass`";
+    r->record->passes.items[pass].host_state = sc_index_hash(field(r, "state"));
+    return NULL;
+}
+
 static const char *on_cleared(const reader *r) {
     /* A program may clear its gradients between a forward pass and that pass's backward. */
     int64_t before = sc_json_integer(field(r, "before"), INT32_MAX);
@@ -397,6 +404,7 @@ static const struct {
               {"module", on_module},
               {"pass", on_pass},
               {"random", on_random},
+              {"host_random", on_host_random},
               {"cleared", on_cleared},
               {"optimizer", on_optimizer},
               {"holds", on_holds},

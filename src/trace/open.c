@@ -54,6 +54,8 @@ static sc_status read_opening(opener *o, const sc_json *line, sc_error *err) {
     trace->steer = sc_json_true(sc_json_get(line, "steer"));
     trace->stir = sc_json_true(sc_json_get(line, "stir"));
     trace->pinned = sc_json_true(sc_json_get(line, "pinned"));
+    trace->norms_frozen = sc_json_true(sc_json_get(line, "norms_frozen"));
+    trace->host_seeded = sc_json_true(sc_json_get(line, "host_seeded"));
     trace->dropout_off = sc_json_true(sc_json_get(line, "dropout_off"));
     trace->in_fp32 = sc_json_true(sc_json_get(line, "in_fp32"));
     trace->of_test = sc_json_true(sc_json_get(line, "of_test"));

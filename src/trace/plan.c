@@ -10,12 +10,17 @@ static const struct {
     const char *key;
     field_type type;
     size_t offset;
-} fields[] = {
-    FIELD(folder, TEXT),        FIELD(run, TEXT),        FIELD(steps, COUNT),          FIELD(stop, SWITCH),
-    FIELD(steer, SWITCH),       FIELD(from_step, COUNT), FIELD(watch_replicas, COUNT), FIELD(stir, SWITCH),
-    FIELD(twin, COUNT),         FIELD(of_test, SWITCH),  FIELD(reference, TEXT),       FIELD(pins, TEXT),
-    FIELD(dropout_off, SWITCH), FIELD(scratch, TEXT),    FIELD(trace, TEXT),           FIELD(focus, TEXT),
-    FIELD(focus_step, COUNT),   FIELD(no_bypass, TEXT),  FIELD(in_fp32, SWITCH)};
+} fields[] = {FIELD(folder, TEXT),          FIELD(run, TEXT),
+              FIELD(steps, COUNT),          FIELD(stop, SWITCH),
+              FIELD(steer, SWITCH),         FIELD(from_step, COUNT),
+              FIELD(watch_replicas, COUNT), FIELD(stir, SWITCH),
+              FIELD(twin, COUNT),           FIELD(of_test, SWITCH),
+              FIELD(reference, TEXT),       FIELD(pins, TEXT),
+              FIELD(dropout_off, SWITCH),   FIELD(scratch, TEXT),
+              FIELD(trace, TEXT),           FIELD(focus, TEXT),
+              FIELD(focus_step, COUNT),     FIELD(no_bypass, TEXT),
+              FIELD(in_fp32, SWITCH),       FIELD(norms_frozen, SWITCH),
+              FIELD(host_seeded, SWITCH)};
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err) {
     sc_bytes file;

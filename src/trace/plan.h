@@ -23,13 +23,15 @@ typedef struct {
     bool of_test;           /* the twin is the test's, not the reference's */
     const char *reference;  /* the reference's trace, for a test or a twin */
     const char *pins;       /* a file of pins, for a pinned rerun */
-    bool dropout_off;
-    bool in_fp32;          /* lift 16-bit and fp8 arithmetic */
-    const char *no_bypass; /* why the bypassed step is left out; NULL takes it where it helps */
-    const char *scratch;   /* where a steered program's own writes go instead */
-    const char *trace;     /* for a reference: as `--trace`; NULL is "full". Others follow it. */
-    const char *focus;     /* with sketches: the modules whose weights are kept in full, a line each */
-    int64_t focus_step;    /* and the step at which their activations are */
+    bool dropout_off;       /* and other noise is made constant */
+    bool norms_frozen;      /* batch norms use their running statistics */
+    bool host_seeded;       /* every pass of a step starts NumPy's and Python's generators alike */
+    bool in_fp32;           /* lift 16-bit and fp8 arithmetic */
+    const char *no_bypass;  /* why the bypassed step is left out; NULL takes it where it helps */
+    const char *scratch;    /* where a steered program's own writes go instead */
+    const char *trace;      /* for a reference: as `--trace`; NULL is "full". Others follow it. */
+    const char *focus;      /* with sketches: the modules whose weights are kept in full, a line each */
+    int64_t focus_step;     /* and the step at which their activations are */
 } sc_plan;
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err);

@@ -97,6 +97,7 @@ typedef struct {
     bool cleared;      /* and its gradients were dropped again */
     sc_arithmetic arithmetic;
     sc_ids random_modules;
+    uint64_t host_state; /* of the generators of NumPy and Python after it, if it moved any; else 0 */
 } sc_pass;
 
 typedef struct {
@@ -140,7 +141,7 @@ typedef struct {
     const char *no_bypass; /* why the plan left it out, or NULL */
     int64_t lead_in;       /* optimizer steps that ran before them, unrecorded */
     bool moved;            /* and changed some weights */
-    bool steer, stir, pinned, dropout_off, in_fp32;
+    bool steer, stir, pinned, dropout_off, norms_frozen, host_seeded, in_fp32;
     int64_t twin;
     bool of_test; /* a twin of the test */
     int format;

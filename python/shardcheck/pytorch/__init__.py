@@ -12,7 +12,7 @@ from ..inject import imports, peers
 from ..recorder import exits, shield
 from ..recorder.plan import Plan
 from . import adapters, patches
-from .intervene import bypass, lead_in, lift, loss_factor, padding, pins, routing, stand_ins, start, twin
+from .intervene import bypass, lead_in, lift, loss_factor, noise, padding, pins, routing, stand_ins, start, twin
 from .model.masters import Masters
 from .model.structure import Structure
 from .observe.activations import Activations
@@ -80,6 +80,9 @@ def _build(plan: Plan) -> None:
         interventions += [twin.Twin(context)]
     if plan.dropout_off:
         pins.switch_dropout_off(structure)
+        interventions += [noise.ConstantNoise(context, randomness)]
+    if plan.norms_frozen:
+        structure.on_first_use.append(noise.freeze_batch_norm)
 
     def when_opened() -> None:
         peers.claim(record.rank)

@@ -16,6 +16,7 @@ Function = Callable[..., Any]
 
 # Modules.
 
+BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
 CONVOLUTION, DROPOUT = nn.modules.conv._ConvNd, nn.modules.dropout._DropoutNd
 NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
 WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

@@ -65,6 +65,10 @@ PATCHES = (
     Patch("dropout", "torch", "dropout dropout_ native_dropout", "the same", named=True),
     Patch("no_dropout", _F, f"{_DROPOUTS} {_ATTENTIONS}", "a rerun switches them off", TRACED, named=True),
     Patch("no_dropout", "torch", "dropout dropout_ native_dropout", "the same", TRACED, named=True),
+    Patch(
+        "draw", "torch", "rand rand_like randn randn_like normal bernoulli", "a rerun makes them constant", named=True
+    ),
+    Patch("draw", "torch.Tensor", "normal_ uniform_ exponential_ bernoulli bernoulli_", "the same", named=True),
     Patch("set_generator", "torch torch.cuda", "set_rng_state manual_seed", "moving a generator is no draw"),
     Patch("randint", "torch", "randint", "drawing a seed or the next batch is no noise", TRACED),
     Patch("choice", _OPERATORS, "topk max argmax", "a router's near ties follow the reference", named=True),

@@ -17,6 +17,8 @@ class Plan:
     twin: int = 0
     pins: str | None = None
     dropout_off: bool = False
+    norms_frozen: bool = False
+    host_seeded: bool = False
     in_fp32: bool = False
 
     @classmethod

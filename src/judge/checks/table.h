@@ -15,6 +15,7 @@ SC_CHECK(batch, SC_ALWAYS)
 SC_CHECK(labels, SC_ALWAYS)
 SC_CHECK(recomputation, SC_ALWAYS)
 SC_CHECK(random_masks, SC_ALWAYS)
+SC_CHECK(host_draws, SC_ALWAYS)
 SC_CHECK(dropout_seeds, SC_ALWAYS)
 SC_CHECK(buffers, SC_ALWAYS)
 

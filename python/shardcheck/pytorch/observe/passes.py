@@ -16,6 +16,7 @@ from . import precision
 from .batches import Batches
 from .context import Component, Context, Pass, guarded
 from .gradients import Gradients
+from .host_draws import HostDraws
 from .steps import Steps
 from .weights import Weights
 
@@ -36,6 +37,7 @@ class Passes(Component):
     ) -> None:
         super().__init__(context)
         self.steps, self.weights, self.gradients, self.batches = steps, weights, gradients, batches
+        self.host_draws = HostDraws(context)
         if not self.record.plan.in_fp32:
             patches.connect(fp8_product=self._fp8_product)
 
@@ -70,6 +72,7 @@ class Passes(Component):
             self.batches.record_inputs(current, arguments, at_entry)
         elif training:
             self.record.note(f"only the first {RECORDED_ROUNDS} forward passes of a step were recorded")
+        self.host_draws.before_pass(current)
         return current
 
     def _runs_compiled(self, module: nn.Module) -> bool:
@@ -118,6 +121,7 @@ class Passes(Component):
 
     def end(self, current: Pass, result: Any) -> None:
         record = self.record
+        self.host_draws.after_pass(current)
         if not record.closing:
             self.batches.remember_outputs(result)
         if current.training or record.closing:

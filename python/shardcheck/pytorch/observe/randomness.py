@@ -61,7 +61,7 @@ class Randomness(Component):
         self._positions: dict[tuple[int, int], Any] = {}  # by generator and seed, as trackers swap streams in
         self._blamed: set[tuple[int, int]] = set()
         self.structure.on_first_use.append(self._watch)
-        patches.connect(set_generator=self._set_generator, randint=self._draw_integers)
+        patches.connect(set_generator=self.unnoticed, randint=self._draw_integers)
         if not self.record.plan.dropout_off:
             patches.connect(dropout=self._dropout)
 
@@ -84,7 +84,8 @@ class Randomness(Component):
         if self.progress.latest is not None and not compat.in_backward() and not self.record.stepped:
             self._blame(stack.innermost() or _around(self.progress.latest))
 
-    def _set_generator(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+    def unnoticed(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that moves a generator, and is no noise."""
         self.poll(stack.innermost())
         result = original(*args, **kwargs)
         self.poll(None)
@@ -99,7 +100,7 @@ class Randomness(Component):
         size = kwargs.get("size", args[-1] if args else None)
         is_seed = size in ((), (1,), [], [1]) and any(isinstance(bound, int) and bound >= SEED_RANGE for bound in args)
         if is_seed or not stack.frames:  # the latter picks samples, as in fetching the next batch early
-            return self._set_generator(original, *args, **kwargs)
+            return self.unnoticed(original, *args, **kwargs)
         return original(*args, **kwargs)
 
     @guarded

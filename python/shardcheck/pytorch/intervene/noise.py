@@ -1,0 +1,56 @@
+"""Takes out of a pinned rerun what depends on the layout by design: random draws, and batch statistics."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat, patches
+from ..observe.context import Context, Intervention, stack
+from ..observe.randomness import Randomness
+from ..patches import Function, argument
+
+DRAW = 0.5  # of a uniform or a standard normal. Not 0, which would give a noise's scale no gradient
+
+
+def _constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = functools.partial(argument, args, kwargs)
+    if name == "normal":
+        return given(0, "mean", 0) + DRAW * given(1, "std", 1)
+    if name == "normal_":
+        return given(1, "mean", 0) + DRAW * given(2, "std", 1)
+    if name == "uniform_":
+        return (1 - DRAW) * given(1, "from", 0) + DRAW * given(2, "to", 1)
+    if name == "exponential_":
+        return DRAW / given(1, "lambd", 1)
+    if name.startswith("bernoulli"):
+        return given(1, "p", 0.5 if name.endswith("_") else given(0, "input")) >= DRAW
+    return DRAW
+
+
+class ConstantNoise(Intervention):
+    """One value for every draw inside a model is the same under any layout."""
+
+    def __init__(self, context: Context, randomness: Randomness) -> None:
+        super().__init__(context)
+        self.randomness = randomness
+        patches.connect(draw=self._draw)
+
+    def _draw(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
+        if not stack.frames or not self.record.is_open:
+            return original(*args, **kwargs)
+        drawn: Tensor = self.randomness.unnoticed(original, *args, **kwargs)
+        with torch.no_grad():
+            value = _constant(name, args, kwargs)
+            return drawn.copy_(value) if isinstance(value, Tensor) else drawn.fill_(value)
+
+
+def _use_running_statistics(module: nn.Module, _: Any) -> None:
+    module.training = False
+
+
+def freeze_batch_norm(module: nn.Module, _: int) -> None:
+    """At every call, since trainers call `train()` at every step."""
+    if isinstance(module, compat.BATCH_NORM):
+        module.register_forward_pre_hook(_use_running_statistics)

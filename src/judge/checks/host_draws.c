@@ -1,0 +1,14 @@
+/* A model may draw from NumPy's or Python's generators. Did both runs draw the same? */
+#include "judge/checks/check.h"
+#include "judge/draws.h"
+
+sc_outcome sc_check_host_draws(const sc_facts *facts, sc_findings *out) {
+    const sc_module *module = sc_other_host_draws(facts);
+    if (!module) return SC_PASSED;
+    sc_finding *finding = sc_find(
+        out, SC_JOBS_MAY_DIFFER, SC_KIND_DROPOUT_STREAMS, sc_module_name(module), 1, SC_PHASE_FORWARD,
+        "it draws from NumPy's or Python's random generator, and the two runs draw different numbers");
+    finding->scope.phases = SC_IN(FORWARD);
+    finding->next = "seed those generators, and draw alike in both runs, or switch that noise off";
+    return SC_FAILED;
+}
