@@ -115,7 +115,8 @@ static void add_doubt(sc_verdict *verdict, const char *why, const char *next) {
 
 static bool rests_on_counts(const sc_finding *cause) {
     double large = fmax(cause->factor, 1 / cause->factor);
-    if (cause->phase == SC_PHASE_GRAD && isfinite(large)) return large < SC_COUNT_FACTOR;
+    if ((cause->phase == SC_PHASE_GRAD || cause->phase == SC_PHASE_LOSS) && isfinite(large))
+        return large < SC_COUNT_FACTOR;
     return cause->phase == SC_PHASE_LOSS && cause->kind != SC_KIND_VOCAB_LOSS_LOCAL;
 }
 

@@ -37,16 +37,51 @@ static int64_t total_rows(const sc_slot *slot) {
     return rows;
 }
 
+static bool same_rows(const sc_slot *a, const sc_slot *b) {
+    const sc_entry *x = a->entries.items[0], *y = b->entries.items[0];
+    return x->tensor.dtype == y->tensor.dtype &&
+           sc_tensor_count(&x->tensor) * rows_of(y) == sc_tensor_count(&y->tensor) * rows_of(x);
+}
+
+static bool is_loose_input(const sc_slot *slot, const sc_batch *other, const sc_slot *like) {
+    return slot->moment == SC_AT_INPUT && !sc_batch_slot(other, slot) && same_rows(slot, like);
+}
+
+/* A wrapper may take the batch under other names. Arguments of one form then pair up in their order. */
+static const sc_slot *counterpart(const step_batches *step, const sc_slot *slot) {
+    const sc_slot *namesake = sc_batch_slot(&step->source, slot);
+    if (namesake || slot->local || slot->moment != SC_AT_INPUT) return namesake;
+    int before = 0;
+    for (const sc_slot *own = step->target.items; own < slot; own++)
+        before += !own->local && is_loose_input(own, &step->source, slot);
+    SC_EACH (const sc_slot, other, &step->source)
+        if (is_loose_input(other, &step->target, slot) && !before--) return other;
+    return NULL;
+}
+
+static int64_t width_of(const sc_entry *entry) {
+    return entry->tensor.shape.axes == 2 ? entry->tensor.shape.size[1] : 0;
+}
+
+/* The program pads each batch to its longest row, so it can take the source's rows at their own width. */
+static bool pads_by_batch(const sc_batch_pins *pins, const sc_slot *slot) {
+    for (int step = 0; step < pins->steps && width_of(slot->entries.items[0]); step++) {
+        const sc_slot *other = sc_batch_slot(&pins->by_step[step].target, slot);
+        for (size_t i = 0; other && i < other->entries.count; i++)
+            if (width_of(other->entries.items[i]) != width_of(slot->entries.items[0])) return true;
+    }
+    return false;
+}
+
 static const sc_slot *source_of(const sc_batch_pins *pins, const step_batches *step, const sc_slot *slot) {
-    const sc_slot *source = sc_batch_slot(&step->source, slot);
+    const sc_slot *source = counterpart(step, slot);
     if (!source || !is_data(pins, slot) || !total_rows(source) || !total_rows(slot) ||
         total_rows(slot) % total_rows(source))
         return NULL;
     const sc_entry *theirs = source->entries.items[0], *ours = slot->entries.items[0];
-    bool same_rows =
-        theirs->tensor.dtype == ours->tensor.dtype &&
-        sc_tensor_count(&theirs->tensor) * rows_of(ours) == sc_tensor_count(&ours->tensor) * rows_of(theirs);
-    return same_rows && ours->classes >= theirs->classes ? source : NULL;
+    bool repadded = theirs->tensor.dtype == ours->tensor.dtype && width_of(theirs) &&
+                    total_rows(slot) == total_rows(source) && pads_by_batch(pins, slot);
+    return (same_rows(source, slot) || repadded) && ours->classes >= theirs->classes ? source : NULL;
 }
 
 sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const sc_trace *target,
@@ -69,7 +104,7 @@ sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const 
     SC_EACH (const sc_slot, slot,
              &pins->by_step[0].target) { /* labels without their inputs would be another job */
         bool input = slot->moment == SC_AT_INPUT && !slot->local && is_data(pins, slot) &&
-                     sc_batch_slot(&pins->by_step[0].source, slot);
+                     counterpart(&pins->by_step[0], slot);
         pins->needed &= !input || source_of(pins, &pins->by_step[0], slot);
     }
     return pins;
@@ -120,6 +155,7 @@ static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out
         sc_json_open(out, NULL, '{');
         sc_json_put_integer(out, "step", step);
         sc_json_put_integer(out, "number", number);
+        if (pads_by_batch(pins, slot)) sc_json_put_bool(out, "any_width", true);
         put_rows(pins, source, rows_before(slot, rank) + *own, rows_of(entry), out);
         sc_json_close(out, '}');
         if (!slot->local) result->repeats = SC_MAX(result->repeats, total_rows(slot) / total_rows(source));

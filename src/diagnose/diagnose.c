@@ -1,7 +1,11 @@
 #include "diagnose/diagnose.h"
 
+#include "align/limits.h"
 #include "diagnose/signatures.h"
 #include "judge/blocks.h"
+
+static const double SAME_DIRECTION =
+    0.8; /* a cosine: other weights on the same tokens leave more than this */
 
 sc_finding *sc_name(const sc_origin *o, sc_findings *out, const char *tensor, sc_kind kind,
                     const char *what) {
@@ -62,7 +66,30 @@ static sc_signature loss_signature(const sc_origin *o) {
     return (sc_signature){local ? SC_KIND_VOCAB_LOSS_LOCAL : SC_KIND_UNEXPLAINED, what};
 }
 
+/* Uneven weights on the tokens are a small fault beside a wrong divisor, so that one is named first. */
+static bool name_large_factor(const sc_origin *o, sc_findings *out) {
+    sc_diff all = {0};
+    for (int whole = 0; whole < o->facts->wholes; whole++) sc_diff_add(&all, &o->at->gradients[whole].diff);
+    double factor = sc_diff_scale(&all), cosine = factor * sqrt(all.ref2 / sc_diff_test2(&all));
+    if (!o->weighted_by_batch || !(cosine > SAME_DIRECTION && fmax(factor, 1 / factor) >= SC_COUNT_FACTOR))
+        return false;
+    bool undivided =
+        factor > 1 && sc_micro_batches(o->facts->test, o->step) > sc_micro_batches(o->facts->ref, o->step);
+    sc_finding *finding =
+        sc_name(o, out, "loss", undivided ? SC_KIND_LOSS_NOT_DIVIDED : SC_KIND_GRAD_WRONG_DIVISOR,
+                sc_format(o->facts->arena,
+                          "the gradients are %.3g times the reference's; besides, each micro-batch or rank "
+                          "weighs its tokens by its own count",
+                          factor));
+    sc_add_factor(o->facts, out, finding);
+    finding->factor = factor;
+    finding->error = fabs(factor - 1);
+    finding->next = sc_kind_advice(SC_KIND_MEAN_OF_MEANS);
+    return true;
+}
+
 static void name_loss(const sc_origin *o, sc_findings *out) {
+    if (name_large_factor(o, out)) return;
     const sc_facts *facts = o->facts;
     sc_signature found = loss_signature(o);
     sc_finding *finding = sc_name(o, out, "loss", found.kind, found.what);

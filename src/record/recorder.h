@@ -89,6 +89,8 @@ SC_API bool sc_recorder_keeps_start(const sc_recorder *recorder, int parameter);
 /* Whether this module's output is to give way to its input at this step. It must have been declared with a
  * `keeps_shape` event. */
 SC_API bool sc_recorder_bypasses(const sc_recorder *recorder, int module);
+/* The width that the next batch must have to be pinned; 0 if its own will do. */
+SC_API int64_t sc_recorder_batch_width(const sc_recorder *recorder);
 /* False against a reference of format 1 or 2, which scaled a loss that runs backward in parts otherwise. */
 SC_API bool sc_recorder_follows_parts(const sc_recorder *recorder);
 /* The plan's steps; one more once they are over, if the bypassed step follows. */

@@ -153,6 +153,10 @@ void sc_recorder_nudge(sc_recorder *recorder, sc_tensor *activation, sc_dtype co
     }
 }
 
+int64_t sc_recorder_batch_width(const sc_recorder *recorder) {
+    return sc_pins_width(recorder->pins, sc_writer_step(recorder->writer), recorder->batches);
+}
+
 static sc_status batch(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     sc_recorder *recorder = call->recorder;

@@ -94,6 +94,10 @@ class TensorRecord(Record):
 
     def batch(self, phase: str, fields: Fields, batch: Tensor) -> None:
         """Record batch data, which a pinned rerun replaces in place."""
+        if self.plan.pins and type(batch) is Tensor and batch.dim() == 2:
+            width = self.call("batch_width")
+            if width not in (0, batch.shape[1]):
+                batch.data = batch.new_zeros(len(batch), width)
         self._update(batch, Host(batch, private=True), "batch", encode({"phase": phase, **fields}))
 
     def route(

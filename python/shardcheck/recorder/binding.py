@@ -34,6 +34,7 @@ RECORDER: Signatures = {
     "device_nudge": (c_int, c_int, _TENSOR, _LOCATION, _FLAG, _ERROR),
     "sketches": (c_bool, c_int),
     "bypasses": (c_bool, c_int),
+    "batch_width": (c_int64,),
     "follows_parts": (c_bool,),
     "last_step": (c_int,),
     "keeps_start": (c_bool, c_int),

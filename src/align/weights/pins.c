@@ -60,18 +60,23 @@ bool sc_pins_weights(const sc_pins *pins, const sc_map *map, int64_t first, sc_t
     return map->count > 0;
 }
 
+static const sc_tensor *tensor_of(const sc_pins *pins, const sc_json *run, int step) {
+    const sc_trace *source = pins->source->layout.trace;
+    int64_t rank = integer_at(run, 0), index = integer_at(run, 1);
+    const sc_step *recorded =
+        rank >= 0 && rank < source->world ? sc_trace_step(source, (int)rank, step) : NULL;
+    return recorded && index >= 0 && (size_t)index < recorded->entries.count
+               ? &recorded->entries.items[index].tensor
+               : NULL;
+}
+
 /* Checks the rows first and copies them second, so that a batch of another shape stays whole. */
 static bool copy_rows(const sc_pins *pins, const sc_json *rows, int step, sc_tensor *batch, bool write) {
-    const sc_trace *source = pins->source->layout.trace;
     size_t filled = 0;
     SC_JSON_EACH (run, rows) {
-        int64_t rank = integer_at(run, 0), index = integer_at(run, 1), first = integer_at(run, 2),
-                count = integer_at(run, 3);
-        const sc_step *recorded =
-            rank >= 0 && rank < source->world ? sc_trace_step(source, (int)rank, step) : NULL;
-        if (!recorded || index < 0 || (size_t)index >= recorded->entries.count) return false;
-        const sc_tensor *from = &recorded->entries.items[index].tensor;
-        if (from->dtype != batch->dtype || !from->shape.axes || first < 0 || count < 1 ||
+        int64_t first = integer_at(run, 2), count = integer_at(run, 3);
+        const sc_tensor *from = tensor_of(pins, run, step);
+        if (!from || from->dtype != batch->dtype || !from->shape.axes || first < 0 || count < 1 ||
             first + count > from->shape.size[0])
             return false;
         size_t row_bytes = sc_tensor_bytes(from) / (size_t)from->shape.size[0],
@@ -83,15 +88,28 @@ static bool copy_rows(const sc_pins *pins, const sc_json *rows, int step, sc_ten
     return filled && filled == sc_tensor_bytes(batch);
 }
 
-bool sc_pins_batch(const sc_pins *pins, int step, int number, sc_tensor *batch) {
-    SC_JSON_EACH (pin, pins ? sc_json_get(pins->own, "batches") : NULL) {
-        if (sc_json_integer(sc_json_get(pin, "step"), 0) != step ||
-            sc_json_integer(sc_json_get(pin, "number"), -1) != number)
-            continue;
-        const sc_json *rows = sc_json_get(pin, "rows");
-        return copy_rows(pins, rows, step, batch, false) && copy_rows(pins, rows, step, batch, true);
+static const sc_json *batch_pin(const sc_pins *pins, int step, int number) {
+    SC_JSON_EACH (pin, pins ? sc_json_get(pins->own, "batches") : NULL)
+        if (sc_json_integer(sc_json_get(pin, "step"), 0) == step &&
+            sc_json_integer(sc_json_get(pin, "number"), -1) == number)
+            return pin;
+    return NULL;
+}
+
+int64_t sc_pins_width(const sc_pins *pins, int step, int number) {
+    const sc_json *pin = batch_pin(pins, step, number);
+    int64_t width = 0;
+    SC_JSON_EACH (run, sc_json_true(sc_json_get(pin, "any_width")) ? sc_json_get(pin, "rows") : NULL) {
+        const sc_tensor *from = tensor_of(pins, run, step);
+        if (!from || (width && width != sc_shape_last(&from->shape))) return 0;
+        width = sc_shape_last(&from->shape);
     }
-    return false;
+    return width;
+}
+
+bool sc_pins_batch(const sc_pins *pins, int step, int number, sc_tensor *batch) {
+    const sc_json *rows = sc_json_get(batch_pin(pins, step, number), "rows");
+    return rows && copy_rows(pins, rows, step, batch, false) && copy_rows(pins, rows, step, batch, true);
 }
 
 const sc_json *sc_pins_settings(const sc_pins *pins, const char *what, int id, int step) {

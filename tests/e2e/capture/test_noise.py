@@ -39,3 +39,33 @@ def test_a_pinned_rerun_takes_it_out(bench, kind, factor, answers):
 def test_equal_draws_excuse_nothing(bench):
     verdict = bench.check(*(PROGRAM.format(noise=NOISES["numpy"], factor=scale) for scale in (1, 1.01)), ranks=1)
     assert (verdict["verdict"], verdict["after_alignment"]) == ("bug", None), verdict["summary"]
+
+
+PADDED = """
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = network()
+
+    def forward(self, {arguments}):
+        return loss_of(self.inner({inputs}), {labels})
+
+model = Wrapper()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+for step in range(4):
+    rows = torch.randint(33, (8 // WORLD, {width}), generator=torch.Generator().manual_seed(step + 9 * RANK))
+    (model({given}) * {factor}).backward()
+    average(p.grad for p in model.parameters())
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+PLAIN = {"arguments": "x, y", "inputs": "x", "labels": "y", "given": "rows.clone(), rows.flip(1)"}
+NESTED = {"arguments": "pair", "inputs": "pair[0]", "labels": "pair[1]", "given": "(rows.clone(), rows.flip(1))"}
+
+
+@pytest.mark.parametrize(("width", "form"), [("5 + step + 2 * RANK", PLAIN), ("7", NESTED)], ids=["padded", "renamed"])
+@pytest.mark.parametrize(("factor", "answer"), [(1, "rounding"), (2, "bug")])
+def test_batches_are_pinned_across_widths_and_names(bench, width, form, factor, answer):
+    ref, test = PADDED.format(width=width, factor=1, **PLAIN), PADDED.format(width=width, factor=factor, **form)
+    behind = bench.check(ref, test)["after_alignment"]
+    assert behind["verdict"] == answer, behind["summary"]

@@ -29,14 +29,14 @@ def test_a_healthy_pair_and_a_fault(check, idiom, precision):
         ("copied", "unseeded-masks", "", "dropout_streams", "rounding"),
         ("copied", "random-buffer", "other-seed", "init_by_layout", "inconclusive"),
         ("bare", "", "other-data", "data_order", "rounding"),
-        ("convolutions", "batch-norm", "", "global_batch", "inconclusive"),
+        ("convolutions", "batch-norm", "", "global_batch", "rounding"),
     ],
 )
 def test_a_set_up_difference(check, idiom, both, test, kind, aligned):
     report = check(idiom, "fp32", both=both, test=test)
     assert report.get("verdict") == "setup", describe(report)
     assert (report["findings"][0]["kind"], report["after_alignment"]["verdict"]) == (kind, aligned)
-    assert bool(report["after_alignment"].get("shares")) == (idiom != "convolutions")
+    assert report["after_alignment"]["shares"]
 
 
 def test_gradients_that_are_all_zero_prove_nothing(check):
