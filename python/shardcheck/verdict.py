@@ -54,6 +54,7 @@ class Verdict:
     after_alignment: Verdict | None
     _reports: dict[Format, str] = field(repr=False, compare=False)
     resolution: Resolution | None = None  # where the runs agree
+    uncompared: tuple[str, ...] = ()  # buffers and untrained weights that were not shown to agree
 
     def __bool__(self) -> bool:
         """True only for `rounding`, so that `assert verdict` cannot pass by accident."""
@@ -83,6 +84,7 @@ def _verdict(document: dict[str, Any], reports: dict[Format, str]) -> Verdict:
         findings=tuple(map(_finding, document["findings"])),
         coverage=document["coverage"]["parameters"],
         unmatched=tuple(document["coverage"]["unmatched"]),
+        uncompared=tuple(document["coverage"]["uncompared"]),
         notes=tuple(document["notes"]),
         next=document["next"],
         after_alignment=_verdict(document["after_alignment"], reports) if document["after_alignment"] else None,

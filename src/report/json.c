@@ -79,6 +79,7 @@ void sc_report_json_keys(sc_text *out, const sc_verdict *verdict) {
     sc_json_open(out, "coverage", '{');
     put_measure(out, "parameters", verdict->parameter_coverage);
     sc_json_put_strings(out, "unmatched", &verdict->unmatched);
+    sc_json_put_strings(out, "uncompared", &verdict->uncompared);
     sc_json_close(out, '}');
     put_resolution(out, &verdict->resolution);
     if (verdict->after_alignment)

@@ -102,6 +102,8 @@ sc_report_rows sc_evidence_rows(sc_arena *arena, const sc_verdict *verdict) {
                 sc_format(arena, "%+.2e from %s", share->loss_gap, share->cause));
     if (verdict->unmatched.count)
         add_row(arena, &rows, "unmatched", sc_name_list(arena, &verdict->unmatched, MOST_NAMES));
+    if (verdict->uncompared.count)
+        add_row(arena, &rows, "uncompared", sc_name_list(arena, &verdict->uncompared, MOST_NAMES));
     if (verdict->switched_off.count)
         add_row(arena, &rows, "not tested", sc_name_list(arena, &verdict->switched_off, SIZE_MAX));
     return rows;

@@ -366,6 +366,13 @@ static const char *on_replayed(const reader *r) {
     return NULL;
 }
 
+static const char *on_ledger(const reader *r) {
+    r->record->ledger.after = id_below(field(r, "after"), SC_MAX_STEPS + 1);
+    return r->record->ledger.after < 1 ? "`after` is no step" : NULL;
+}
+
+static const char *on_state(const reader *r) { return sc_ledger_add(r->arena, &r->record->ledger, r->line); }
+
 static const char *on_program(const reader *r) {
     r->trace->framework = text(r, "framework");
     if (field(r, "version"))
@@ -411,6 +418,8 @@ static const struct {
               {"clip", on_clip},
               {"step", on_step},
               {"program", on_program},
+              {"ledger", on_ledger},
+              {"state", on_state},
               {"note", on_note},
               {"unsure", on_unsure},
               {"unreadable", on_unreadable},

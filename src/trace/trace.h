@@ -6,6 +6,7 @@
 #include "tensor/tensor.h"
 #include "trace/arithmetic.h"
 #include "trace/doubts.h"
+#include "trace/state.h"
 
 enum { SC_TRACE_FORMAT = 3, SC_FORMAT_WITH_BYPASS = 3 };
 enum { SC_MAX_RANKS = 1 << 16, SC_MAX_STEPS = 1000, SC_MAX_INDEX_LINE = 16 << 20 };
@@ -129,6 +130,7 @@ typedef struct {
     SC_VEC(sc_pass) passes;
     SC_VEC(sc_optimizer_group) optimizers; /* all that exist at the end, with their trainable parameters */
     SC_VEC(sc_step) steps; /* items[s - 1] is step s; one more than were taken, for the last weights */
+    sc_ledger ledger;
 } sc_record;
 
 typedef struct {

@@ -55,6 +55,7 @@ typedef struct {
     double error, limit, factor; /* NaN where they do not apply */
     const char *what;            /* what was seen, as a clause */
     const char *next;            /* what to do about it */
+    bool of_state;               /* it is about the ledger, and `coverage.uncompared` lists its tensor */
     int consequences;            /* later failures that follow from it */
 } sc_finding;
 

@@ -30,6 +30,8 @@ sc_decision sc_verdict_decide(sc_verdict *verdict, bool complete) {
     SC_EACH (const sc_finding, finding, &verdict->findings) {
         if (finding->effect == SC_NOTE) sc_verdict_note(verdict, "%s", finding->what);
         if (finding->effect == SC_UNMATCHED) SC_PUSH(&verdict->arena, &verdict->unmatched, finding->tensor);
+        if (finding->of_state && !sc_strings_hold(&verdict->uncompared, finding->tensor))
+            SC_PUSH(&verdict->arena, &verdict->uncompared, finding->tensor);
     }
     sc_decision decision = sc_decide(&verdict->findings, complete);
     verdict->answer = decision.answer;

@@ -63,6 +63,7 @@ struct sc_verdict {
     const char *next;          /* the next step where no finding gives one */
     double parameter_coverage; /* 0 to 1; NaN where there are no parameters to cover */
     sc_strings unmatched;
+    sc_strings uncompared;    /* buffers and untrained weights that were not shown to agree */
     sc_resolution resolution; /* where the runs agree */
     SC_VEC(sc_check_outcome) checks;
     SC_VEC(sc_reading) readings;

@@ -35,6 +35,10 @@ def own_buffers(module: nn.Module) -> Any:
     return vars(module).get("_buffers", {})
 
 
+def unsaved_buffers(module: nn.Module) -> Any:
+    return vars(module).get("_non_persistent_buffers_set", ())
+
+
 # Tensors.
 
 multiply_all = torch._foreach_mul_

@@ -25,6 +25,7 @@ class Adapter:
     """Made at the first pass, if its framework is imported. No method may run a collective."""
 
     moves_gradients = False  # out of the capture's sight, so that a missing one was not cleared
+    shards_weights = False  # so the ledger makes one of its own, and asks it for the `parts` of every live module
 
     def begin_steering(self) -> None:
         """Called at once, if the run is steered."""

@@ -18,6 +18,8 @@ def _run_of(flat: Any, run: slice) -> Tensor:
 class FlatSharding(Adapter):
     """`FullyShardedDataParallel`, which keeps each unit's parameters as a shard of one flat tensor."""
 
+    shards_weights = True
+
     def __init__(self) -> None:
         self._units: dict[int, Any] = {}
         self._parts: dict[int, dict[str, Part]] = {}
@@ -62,6 +64,8 @@ class FlatSharding(Adapter):
 
 class FullyShard(Adapter):
     """`fully_shard`, which swaps a module's sharded parameters for gathered ones around each call."""
+
+    shards_weights = True
 
     def __init__(self) -> None:
         self._groups: dict[int, Any] = {}

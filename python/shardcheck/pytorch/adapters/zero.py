@@ -39,6 +39,8 @@ def _masters(optimizer: Any) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 class DeepSpeed(Adapter):
+    shards_weights = True
+
     def __init__(self) -> None:
         self._engines: list[Any] = []
         self._skipped = 0

@@ -84,6 +84,7 @@ class Updates(Component):
             self.steps.finish()
         elif self.progress.trained and not update.overflowed():
             self.weights.before_update()
+            self.steps.ledger.before_update()
             grad_scale = getattr(update.optimizer, "grad_scale", None)  # which a fused step removes by itself
             for intervention in self.interventions:
                 intervention.before_update(update)

@@ -55,6 +55,8 @@ class Passes(Component):
         if training:
             self.gradients.check_cleared()
         self.weights.before_pass(root, training)
+        if training:
+            self.steps.ledger.before_pass(root)
         for intervention in self.interventions:
             intervention.before_pass()
         compute, device = precision.at_start(self.adapters, root, inputs)

@@ -10,6 +10,7 @@ from ..model import masters
 from ..record import rank_and_world
 from .by_hand import HandUpdates
 from .context import Accumulation, Component, Context, Update, guarded
+from .ledger import Ledger
 from .replicas import ReplicaWatch
 from .weights import Weights
 
@@ -18,6 +19,7 @@ class Steps(Component):
     def __init__(self, context: Context, weights: Weights, by_hand: HandUpdates) -> None:
         super().__init__(context)
         self.weights, self.by_hand = weights, by_hand
+        self.ledger = Ledger(context)
         self._watch = ReplicaWatch(self.record.plan) if self.record.plan.watch_replicas else None
         self.skipping = self._watch is not None or self.record.plan.from_step > 1
         self.skipped = 0  # how many such steps have begun
@@ -62,6 +64,8 @@ class Steps(Component):
 
     def end_step_if_over(self) -> None:
         if self.record.stepped or self.by_hand.updated():
+            if self.record.step >= self.record.plan.steps:
+                self.ledger.write(self.record.step)
             self.record.end_step()
             self.progress.routine.begun = self.record.sketches()
             self.progress.calls.clear()
@@ -77,6 +81,7 @@ class Steps(Component):
         elif self.record.step > 1:
             self.weights.read(self.structure.parameters)
         self._report_optimizers()
+        self.ledger.write(self.record.step - 1)
         self.record.close()
 
     def _report_optimizers(self) -> None:

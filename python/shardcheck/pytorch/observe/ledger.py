@@ -1,0 +1,188 @@
+"""The state that no optimizer updates: every live module's buffers, and the parameters of models that are not trained.
+
+It is summed up before the first training pass and after the last ordinary step. No values are stored.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ...recorder.record import Fields
+from .. import compat
+from ..adapters.base import Adapter, Part
+from ..model import masters, naming, summaries
+from ..model.structure import Node, Parameter
+from ..record import LABELS
+from ..tensors import same, sample
+from .context import Component, Context
+
+GLANCE = 4096  # values, which show whether a tensor has changed
+LARGE = 1 << 20  # a weight with more values is summed again only if a glance shows a change
+Key = tuple[int, str]  # a module's id, and a name in it
+
+
+@dataclass
+class Item:
+    module: nn.Module
+    name: str  # in that module
+    path: str  # in its model
+    part: Part
+    is_buffer: bool
+
+    @property
+    def key(self) -> Key:
+        return id(self.module), self.name
+
+
+@dataclass
+class Start:
+    module: "weakref.ref[nn.Module]"  # another may get its id
+    sums: list[float]
+    glance: Tensor | None  # of a large weight
+
+
+def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[nn.Module, str]]:
+    """Parents first, each with the start of its tensors' names. A wrapper adds nothing to those."""
+    if id(module) not in seen:
+        seen.add(id(module))
+        yield module, path
+        inner = naming.wrapped(module, at_top=not path)
+        for name, child in compat.children(module):
+            yield from _walk(child, path if child is inner else f"{path}{name}.", seen)
+
+
+def _glance(tensor: Tensor) -> Tensor | None:
+    with contextlib.suppress(Exception):  # the reason is given when it is summed
+        return sample(next(summaries.plain_parts(tensor)), GLANCE).cpu().double()
+    return None
+
+
+class Ledger(Component):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._begun = self._written = False
+        self._starts: dict[Key, Start] = {}
+        self._modules: list[weakref.ref[nn.Module]] = []  # the models that were there at the start
+        self._kept: list[nn.Module | None] = []  # since `main` may return before its last step is seen to end
+        self._roots: set[Node] = set()
+        self._compared: set[Parameter] = set()  # at every step, so they need no entry
+        self._glances: dict[Key, Tensor | None] = {}  # at the buffers, before this step's passes
+        self._glanced_at = 0
+        self._in_passes: set[Key] = set()
+
+    def before_pass(self, root: Node) -> None:
+        """For a training pass, once its weights have their starting values."""
+        if self._written:
+            return
+        if root not in self._roots:
+            self._roots.add(root)
+            self._compared.update(root.all_parameters())
+        if not self._begun:
+            self._begun = True
+            self._begin()
+        if self._glanced_at < self.record.step:
+            self._glanced_at = self.record.step
+            self._glances = dict(self._glance_at_buffers())
+
+    def before_update(self) -> None:
+        """Notes which buffers the step's passes have changed: those may follow the number of micro-batches."""
+        if self._written:
+            return
+        if self._glances:
+            now = self._glance_at_buffers()
+            self._in_passes.update([key for key, glance in now if not same(glance, self._glances.get(key))])
+            self._glances = {}
+        self._compared.update(p for p in self.structure.parameters if p.part.tensor.grad is not None)
+        self._kept = [reference() for reference in self._modules]
+
+    def write(self, steps: int) -> None:
+        """The first call counts."""
+        if not self._begun or self._written or not steps:
+            return
+        self._written = True
+        self.record.event("ledger", {"after": steps})
+        for model, trained, items in self._models():
+            for item in items:
+                if fields := self._describe(item):
+                    self.record.event("state", {"model": None if trained else _class_of(model)} | fields)
+        self._starts, self._kept, self._glances = {}, [], {}
+
+    def _begin(self) -> None:
+        for model, _, items in self._models():
+            self._modules.append(weakref.ref(model))
+            for item in items:
+                with contextlib.suppress(Exception):  # the reason is given at the end
+                    sums = summaries.sums(list(summaries.plain_parts(item.part.read())))
+                    glance = _glance(item.part.read()) if sums[0] > LARGE and not item.is_buffer else None
+                    self._starts[item.key] = Start(weakref.ref(item.module), sums, glance)
+
+    def _glance_at_buffers(self) -> Iterator[tuple[Key, Tensor | None]]:
+        for (identity, name), start in self._starts.items():
+            module = None if (identity, name) in self._in_passes else start.module()
+            if module is not None and (buffer := compat.own_buffers(module).get(name)) is not None:
+                yield (identity, name), _glance(buffer)
+
+    def _models(self) -> Iterator[tuple[nn.Module, bool, list[Item]]]:
+        """Each live model, whether it is trained, and its state. What two models share belongs to a trained one."""
+        held = (tensor for one in masters.optimizers() for group in one.param_groups for tensor in group["params"])
+        self._compared.update(run.parameter for tensor in held for run in self.masters.runs(tensor))
+        trained = {id(node.module) for parameter in self._compared for node in parameter.holders}
+        models = [(any(id(module) in trained for module in model), model[0]) for model in naming.live_models()]
+        # The record's own adapters must not meet a model that takes no part in training.
+        adapters = [type(adapter)() for adapter in self.adapters if adapter.shards_weights]
+        modules: set[int] = set()
+        tensors = {id(parameter.part.tensor): parameter.part.tensor for parameter in self._compared}
+        for is_trained, top in sorted(models, key=lambda model: not model[0]):
+            items = []
+            for module, path in _walk(top, "", modules):
+                for item in self._items(module, path, adapters):
+                    if id(item.part.tensor) not in tensors:
+                        tensors[id(item.part.tensor)] = item.part.tensor
+                        items.append(item)
+            yield top, is_trained, items
+
+    def _items(self, module: nn.Module, path: str, adapters: list[Adapter]) -> Iterator[Item]:
+        parts = {name: Part(tensor) for name, tensor in compat.own_parameters(module).items() if tensor is not None}
+        for adapter in adapters:
+            adapter.meet(module)
+            parts = adapter.parts(module, parts)
+        node = self.structure.node(module)
+        for name, part in parts.items():
+            if node is None or node.parameters.get(name) not in self._compared:
+                yield Item(module, name, path + name, part, is_buffer=False)
+        for name, buffer in compat.own_buffers(module).items():
+            if buffer is not None:
+                yield Item(module, name, path + name, Part(buffer), is_buffer=True)
+
+    def _describe(self, item: Item) -> Fields | None:
+        """None if this rank holds none of it."""
+        kind = type(item.module)
+        fields: Fields = {
+            "name": item.path,
+            "class": f"{kind.__module__}.{kind.__name__}",
+            "buffer": item.is_buffer or None,
+            "unsaved": item.name in compat.unsaved_buffers(item.module) or None,
+            "in_passes": item.key in self._in_passes or None,
+        }
+        start = self._starts.get(item.key)
+        start = start if start and start.module() is item.module and start.sums[0] else None
+        try:
+            tensor = item.part.read()
+            parts = list(summaries.plain_parts(tensor))
+            if not any(part.numel() for part in parts):
+                return None
+            unchanged = start and start.glance is not None and same(start.glance, _glance(tensor))
+            sums = start.sums if start and unchanged else summaries.sums(parts)
+        except Exception as error:  # a tensor's subclass runs the program's own code
+            return fields | {"unreadable": str(error).partition("\n")[0] or type(error).__name__}
+        label, shape = LABELS.get(parts[0].dtype, "u8"), list(parts[0].shape)  # fp8 counts as bytes
+        dtype = label.upper().replace("FP", "F")
+        return fields | {"type": dtype, "sizes": shape, "sums": sums, "start": start.sums if start else None}
+
+
+def _class_of(model: nn.Module) -> str:
+    inner = naming.wrapped(model, at_top=True)
+    return naming.class_name(model) if inner is None or compat.own_buffers(model) else _class_of(inner)

@@ -1,0 +1,1 @@
+from tests.e2e.capture.conftest import bench  # noqa: F401
