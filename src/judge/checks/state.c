@@ -137,6 +137,7 @@ static bool is_among(judge *j, const sc_state_group *group, int run) {
 static void judge_constant(judge *j, const sc_state_group *group, bool same_role) {
     const sc_state *ref = group->of[SC_OF_REF].items[0], *test = group->of[SC_OF_TEST].items[0];
     sc_state_gap gap = sc_measure_state(j->facts, group);
+    if (same_role && agrees(&gap) && sc_is_too_wide(gap.noise)) remember(j, &j->noisy, ref);
     if (report_cast(j, group, &gap) || agrees(&gap) || !same_role) return;
     bool same_kind = gap.same_shapes && sc_is_float(ref->dtype) == sc_is_float(test->dtype);
     if (ref->buffer && (!same_kind || sc_state_is_cache(ref) || sc_state_is_cache(test))) return;

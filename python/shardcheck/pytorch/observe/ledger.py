@@ -54,6 +54,10 @@ def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[nn.Mod
             yield from _walk(child, path if child is inner else f"{path}{name}.", seen)
 
 
+def _buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {name: buffer for name, buffer in compat.own_buffers(module).items() if buffer is not None}
+
+
 def _glance(tensor: Tensor) -> Tensor | None:
     with contextlib.suppress(Exception):  # the reason is given when it is summed
         return sample(next(summaries.plain_parts(tensor)), GLANCE).cpu().double()
@@ -122,7 +126,7 @@ class Ledger(Component):
     def _glance_at_buffers(self) -> Iterator[tuple[Key, Tensor | None]]:
         for (identity, name), start in self._starts.items():
             module = None if (identity, name) in self._in_passes else start.module()
-            if module is not None and (buffer := compat.own_buffers(module).get(name)) is not None:
+            if module is not None and (buffer := _buffers(module).get(name)) is not None:
                 yield (identity, name), _glance(buffer)
 
     def _models(self) -> Iterator[tuple[nn.Module, bool, list[Item]]]:
@@ -147,15 +151,15 @@ class Ledger(Component):
     def _items(self, module: nn.Module, path: str, adapters: list[Adapter]) -> Iterator[Item]:
         parts = {name: Part(tensor) for name, tensor in compat.own_parameters(module).items() if tensor is not None}
         for adapter in adapters:
-            adapter.meet(module)
-            parts = adapter.parts(module, parts)
+            with contextlib.suppress(AttributeError):  # a wrapper that was never finished, or was taken apart
+                adapter.meet(module)
+                parts = adapter.parts(module, parts)
         node = self.structure.node(module)
         for name, part in parts.items():
             if node is None or node.parameters.get(name) not in self._compared:
                 yield Item(module, name, path + name, part, is_buffer=False)
-        for name, buffer in compat.own_buffers(module).items():
-            if buffer is not None:
-                yield Item(module, name, path + name, Part(buffer), is_buffer=True)
+        for name, buffer in _buffers(module).items():
+            yield Item(module, name, path + name, Part(buffer), is_buffer=True)
 
     def _describe(self, item: Item) -> Fields | None:
         """None if this rank holds none of it."""
@@ -185,4 +189,4 @@ class Ledger(Component):
 
 def _class_of(model: nn.Module) -> str:
     inner = naming.wrapped(model, at_top=True)
-    return naming.class_name(model) if inner is None or compat.own_buffers(model) else _class_of(inner)
+    return naming.class_name(model) if inner is None or _buffers(model) else _class_of(inner)
