@@ -16,5 +16,6 @@ EVIDENCE["format3"] = "each of 2 ran alone in one more step"
 def test_a_stored_pair_is_still_judged_whole(sample):
     command = [SHARDCHECK, "compare", "--json", sample / "ref", sample / "test", "--twin", sample / "twin1"]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert (report["verdict"], report["coverage"]) == ("rounding", {"parameters": 1, "unmatched": []})
+    assert report["verdict"] == "rounding"
+    assert report["coverage"] == {"parameters": 1, "unmatched": [], "uncompared": []}
     assert EVIDENCE[sample.name] in str(report["facts"])
