@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from ...recorder.record import Fields
 from .. import compat
@@ -134,6 +135,7 @@ class Ledger(Component):
         held = (tensor for one in masters.optimizers() for group in one.param_groups for tensor in group["params"])
         self._compared.update(run.parameter for tensor in held for run in self.masters.runs(tensor))
         trained = {id(node.module) for parameter in self._compared for node in parameter.holders}
+        trained |= {id(root.module) for root in self._roots}
         models = [(any(id(module) in trained for module in model), model[0]) for model in naming.live_models()]
         # The record's own adapters must not meet a model that takes no part in training.
         adapters = [type(adapter)() for adapter in self.adapters if adapter.shards_weights]
@@ -149,7 +151,11 @@ class Ledger(Component):
             yield top, is_trained, items
 
     def _items(self, module: nn.Module, path: str, adapters: list[Adapter]) -> Iterator[Item]:
-        parts = {name: Part(tensor) for name, tensor in compat.own_parameters(module).items() if tensor is not None}
+        # `functional_call` puts computed tensors here for the length of a call.
+        kind = Tensor if isinstance(module, ScriptModule) else nn.Parameter
+        parts = {
+            name: Part(tensor) for name, tensor in compat.own_parameters(module).items() if isinstance(tensor, kind)
+        }
         for adapter in adapters:
             with contextlib.suppress(AttributeError):  # a wrapper that was never finished, or was taken apart
                 adapter.meet(module)
