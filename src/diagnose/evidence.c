@@ -1,6 +1,7 @@
 /* What a report says of the evidence: the curve, each tensor's reading, and what `rounding` rests on. */
 #include "diagnose/diagnose.h"
 #include "judge/blocks.h"
+#include "judge/changes.h"
 #include "judge/resolution.h"
 
 static void add_curve(sc_verdict *verdict, const sc_facts *facts) {
@@ -38,6 +39,13 @@ static void add_gradients(sc_verdict *verdict, const sc_facts *facts, int step) 
 static void add_readings(sc_verdict *verdict, const sc_facts *facts) {
     for (int step = 1; step <= facts->compared_steps; step++) add_gradients(verdict, facts, step);
     if (facts->blocks.step && !facts->parted) add_gradients(verdict, facts, facts->blocks.step);
+    for (int whole = 0; whole < facts->wholes && facts->no_gradients && facts->at[1].changes; whole++) {
+        const sc_change *c = &facts->at[1].changes[whole];
+        if (c->testable)
+            add_reading(verdict, (sc_reading){sc_whole_at(facts, whole)->name, facts->ref->lead_in + 1,
+                                              SC_PHASE_UPDATE, c->error / c->size, c->noise / c->size,
+                                              c->limit / c->size});
+    }
     for (size_t i = 0; facts->inference && i < facts->inference->sites.count; i++) {
         const sc_site *site = &facts->inference->sites.items[i];
         const sc_activation *seen = &facts->inference->seen[i];
@@ -80,18 +88,30 @@ static void describe_rounding(sc_verdict *verdict, const sc_facts *facts) {
                         "%.1e relative in `%s`; rounding alone gives %.1e, and the limit is %.1e",
                         worst->error, worst->tensor, worst->noise, worst->limit);
     if (!facts->steps) return;
-    sc_verdict_fact(verdict, "compared", "%zu gradients%s over %d step%s, in %s, on %d rank%s against %d",
+    sc_verdict_fact(verdict, "compared", "%zu %s%s over %d step%s, in %s, on %d rank%s against %d",
                     verdict->readings.count / (size_t)(facts->compared_steps + (facts->blocks.step > 0)),
-                    facts->steered && weights_moved(facts) ? " and their updates" : "", facts->compared_steps,
-                    facts->compared_steps > 1 ? "s" : "", sc_arithmetic_label(facts->arena, facts->coarsest),
-                    facts->test->world, facts->test->world > 1 ? "s" : "", facts->ref->world);
+                    facts->no_gradients ? "updates" : "gradients",
+                    (facts->steered || facts->by_hand) && !facts->no_gradients && weights_moved(facts)
+                        ? " and their updates"
+                        : "",
+                    facts->compared_steps, facts->compared_steps > 1 ? "s" : "",
+                    sc_arithmetic_label(facts->arena, facts->coarsest), facts->test->world,
+                    facts->test->world > 1 ? "s" : "", facts->ref->world);
     if (facts->steered && !weights_moved(facts))
         sc_verdict_note(
             verdict, "the learning rate is too small to move most weights, so the updates were not tested");
     else if (facts->steered && updates_are_coarse(facts))
         sc_verdict_note(verdict, "narrow weights or state round away much of this optimizer's update, so a "
                                  "fault in it could hide: check with both in fp32 too");
-    if (!facts->steered)
+    if (facts->no_gradients)
+        sc_verdict_note(verdict,
+                        "the gradients that the update uses were not seen, so only the weights' changes were "
+                        "compared; a rule such as Adam's hides a factor on a gradient");
+    else if (facts->by_hand)
+        sc_verdict_note(
+            verdict,
+            "after the first step only a wide gap would show, and a clip can hide a factor on all gradients");
+    else if (!facts->steered)
         sc_verdict_note(verdict,
                         "the runs were only watched, so only one step was compared, and no update; a "
                         "clip can hide a factor on all gradients. `shardcheck check` tests these");

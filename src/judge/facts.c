@@ -76,6 +76,17 @@ static void gather_optimizer(sc_facts *facts, const sc_trace *trace) {
     }
 }
 
+static bool updates_by_hand(sc_facts *facts, const sc_trace *trace) {
+    bool has_gradients = false;
+    for (int rank = 0; rank < trace->world; rank++) {
+        const sc_step *step = sc_trace_step(trace, rank, 1);
+        if (step->groups.count) return false;
+        SC_EACH (const sc_entry, entry, &step->entries) has_gradients |= entry->moment == SC_AT_GRAD;
+    }
+    facts->no_gradients |= !has_gradients;
+    return true;
+}
+
 static void gather_inference(sc_facts *facts) {
     SC_EACH (const sc_layout, twin, &facts->twins)
         if (!facts->at[1].twin && sc_twin_holds(facts, twin, 1)) facts->at[1].twin = twin;
@@ -105,8 +116,12 @@ sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts,
     sc_gather_batches(facts);
     if (!ref->steps && !test->steps) gather_inference(facts);
     if (!facts->steps) return SC_OK;
+    int by_hand = updates_by_hand(facts, ref) + updates_by_hand(facts, test);
+    facts->by_hand = by_hand;
+    facts->steered_alone = by_hand == 1 && ref->steer;
     SC_TRY(sc_gather_gradients(facts, err));
     SC_TRY(sc_gather_steps(facts, err));
+    SC_TRY(sc_gather_changes(facts, err));
     return sc_gather_blocks(facts, err);
 }
 

@@ -74,6 +74,7 @@ typedef struct {
     bool wrong_factor;           /* and nothing else is wrong with them */
     bool unsure_factor;          /* past its limit, but rounding could have caused it */
     sc_step_update update;
+    const struct sc_change *changes; /* by whole, where updates by hand were compared: see changes.h */
 } sc_step_facts;
 
 /* The length of a bypassed block's output, or of its input's gradient, over the reference's. */
@@ -94,6 +95,9 @@ typedef struct sc_facts {
     bool has_twin;      /* one that repeats the reference's weights and batch */
     double along_share; /* in a narrow type: see sc_gradient_evidence */
     bool sketched, steered;
+    bool by_hand;           /* a run updates its weights with no optimizer that could be steered, */
+    bool steered_alone;     /* while the other's was */
+    bool no_gradients;      /* a run's were not seen as its update uses them, so the changes stand for them */
     bool reduces_late;      /* gradients may still be summed after they were read */
     sc_arithmetic coarsest; /* of the two runs */
     const sc_precision *arithmetic;

@@ -10,6 +10,7 @@ bool sc_twin_holds(const sc_facts *facts, const sc_layout *twin,
                    int step); /* it has the same weights and batch */
 sc_status sc_gather_gradients(sc_facts *facts, sc_error *err);
 sc_status sc_gather_steps(sc_facts *facts, sc_error *err);
+sc_status sc_gather_changes(sc_facts *facts, sc_error *err);
 sc_status sc_gather_blocks(sc_facts *facts, sc_error *err);
 
 /* For one step. */

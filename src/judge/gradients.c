@@ -23,6 +23,7 @@ typedef struct {
 static sc_status measure_whole(void *context, size_t index, sc_error *err) {
     (void)err;
     const measuring *m = context;
+    if (m->facts->no_gradients) return SC_OK;
     const sc_whole *whole = sc_whole_at(m->facts, (int)index);
     sc_arena scratch = {0};
     sc_parts parts = sc_whole_parts(&scratch, m->layout, whole->index, SC_AT_GRAD, m->step);

@@ -91,6 +91,12 @@ static const double
     TWIN_FLIPS = 4,        /* times those of the twin, which are one sample */
     LUCKY_FLIPS = 2,       /* near ties that a twin misses, */
     LUCKY_SHARE = 1.0 / 8, /* but no more of the values than this */
+    /* Updates by hand */
+    NEAR_EPSILON =
+        0.01, /* of the change: Adam makes much of the noise in the few gradients near its epsilon */
+    TESTS_NOTHING = 0.5, /* of the change: a wider limit */
+    DRIFT_WIDENING = 2,  /* a twin's drift is one sample, */
+    LEAST_DRIFT = 0.02,  /* and a kink that it misses moves the change by less than this */
     /* Updates */
     STOCHASTIC_WIDENING = 2,  /* stochastic rounding errs by up to a whole spacing */
     SAME_KERNEL_SHARE = 0.25, /* of the update: one kernel on both sides rounds alike */
@@ -245,6 +251,30 @@ double sc_update_limit(const sc_update_evidence *seen) {
     if (!seen->same_kernel || !p->narrow || seen->draws) return roundoff + drift;
     if (quantisation + summation == 0) return fmin(roundoff, SAME_KERNEL_SHARE * seen->update);
     return drift + (seen->is_vector ? roundoff : fmin(roundoff, seen->steps * flips_from(drift, seen)));
+}
+
+sc_change_limits sc_change_limits_for(const sc_precision *p, const sc_gradient_evidence *seen,
+                                      const sc_change_evidence *change) {
+    sc_gradient_limits of_gradient = sc_gradient_limits_for(p, seen);
+    double values = (double)SC_MAX(seen->values, 1),
+           roundoff = sc_update_limit(
+               &(sc_update_evidence){change->weights, p, change->steps, change->weight, seen->size}),
+           signs = change->stride     ? NEAR_EPSILON * seen->size + change->stride / 2
+                   : change->sketched ? 2 * seen->size * sqrt(LUCKY_FLIPS / values)
+                                      : 0, /* a sketch hides the rule */
+        limit = roundoff + of_gradient.limit + signs,
+           flips = values * sc_flips_limit(p, change->twin_flips / values,
+                                           seen->has_twin ? 0 : p->assumed_noise * p->roundoff, values);
+    return (sc_change_limits){of_gradient.noise,
+                              limit,
+                              p->narrow ? fmax(flips, LUCKY_FLIPS) : flips,
+                              roundoff,
+                              limit + MUON_SHARE * seen->size,
+                              limit < TESTS_NOTHING * seen->size && flips < TESTS_NOTHING * values};
+}
+
+double sc_drifted_change_limit(double limit, double size, bool signs_flipped) {
+    return DRIFT_WIDENING * limit + (signs_flipped ? TESTS_NOTHING : LEAST_DRIFT) * size;
 }
 
 double sc_copies_limit(const sc_precision *p, double size, double update) {

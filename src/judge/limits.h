@@ -107,6 +107,27 @@ typedef struct {
     int state_bits; /* 0 unless the optimizer's state is quantised */
 } sc_update_evidence;
 double sc_update_limit(const sc_update_evidence *seen);
+
+/* A weight's change by hand, beside what it has in common with a gradient. */
+typedef struct {
+    const sc_precision *weights;
+    int steps; /* so far */
+    double weight;
+    double stride; /* each value's move, where the change follows signs; else 0 */
+    double twin_flips;
+    bool sketched;
+} sc_change_evidence;
+typedef struct {
+    double noise, limit;
+    double flips;       /* how many values may go another way */
+    double roundoff;    /* the part of `limit` that the weight's own type takes */
+    double narrow_rule; /* what an update that computes in bf16, as Muon does, may add unseen by a twin */
+    bool testable;
+} sc_change_limits;
+sc_change_limits sc_change_limits_for(const sc_precision *precision, const sc_gradient_evidence *seen,
+                                      const sc_change_evidence *change);
+/* After more than one free step. */
+double sc_drifted_change_limit(double limit, double size, bool signs_flipped);
 double sc_copies_limit(const sc_precision *precision, double size, double update);
 
 /* `twin_error` is NaN where there is no twin. */

@@ -1,6 +1,7 @@
 #include "judge/resolution.h"
 
 #include "judge/activations.h"
+#include "judge/changes.h"
 
 /* Relative; infinite where the gradient is zero, if only in exact arithmetic. */
 static double error_limit(const sc_facts *facts, int step, int whole) {
@@ -50,8 +51,21 @@ static sc_resolution of_outputs(const sc_facts *facts) {
     return (sc_resolution){sc_module_name(facts->inference->sites.items[output].module), limit, limit, NAN};
 }
 
+static sc_resolution of_changes(const sc_facts *facts) {
+    SC_VEC(sc_reading) limits = {0};
+    for (int whole = 0; whole < facts->wholes && facts->at[1].changes; whole++) {
+        const sc_change *change = &facts->at[1].changes[whole];
+        if (change->testable)
+            SC_PUSH(facts->arena, &limits,
+                    (sc_reading){.tensor = sc_whole_at(facts, whole)->name,
+                                 .limit = change->limit / change->size});
+    }
+    return sc_resolution_among(facts->arena, limits.items, limits.count);
+}
+
 sc_resolution sc_resolution_of(const sc_facts *facts) {
     if (facts->inference) return of_outputs(facts);
+    if (facts->no_gradients) return of_changes(facts);
     SC_VEC(sc_reading) limits = {0};
     SC_VEC(double) ordinary = {0};
     double factor = 0;

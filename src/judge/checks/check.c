@@ -53,7 +53,8 @@ bool sc_run_checks(sc_facts *facts, sc_verdict *verdict) {
             facts->origin ? sc_origin_scope(&verdict->arena, facts->origin) : (sc_scope){0};
     }
     for (size_t i = 0; i < SC_COUNT(checks); i++)
-        if ((checks[i].run == sc_check_gradients || checks[i].run == sc_check_outputs) &&
+        if ((checks[i].run == sc_check_gradients || checks[i].run == sc_check_outputs ||
+             (checks[i].run == sc_check_updates && facts->no_gradients)) &&
             verdict->checks.items[i].outcome == SC_PASSED)
             return true;
     return false;

@@ -24,6 +24,9 @@ typedef enum {
 /* The scope of a doubt about noise. Steering keeps that out of the updates. */
 #define SC_WHERE_NOISE_ACTS (~(SC_IN(INIT) | SC_IN(UPDATE)))
 
+#define SC_USE_AN_OPTIMIZER                                                                                  \
+    "put the update into a `torch.optim.Optimizer`, so that the runs can be kept in lock step"
+
 sc_outcome sc_outcome_of(const sc_findings *found); /* failed if there is any but a note */
 
 /* Gives the verdict every check's outcome and findings, and says whether what must agree was compared.

@@ -18,7 +18,9 @@ sc_outcome sc_check_free_steps(const sc_facts *facts, sc_findings *out) {
                                       step);
         finding->error = typical;
         finding->limit = limit;
-        finding->next = "use `shardcheck check`, which keeps the runs in lock step";
+        finding->next = facts->by_hand || facts->ref->steer
+                            ? SC_USE_AN_OPTIMIZER
+                            : "use `shardcheck check`, which keeps the runs in lock step";
         return SC_FAILED;
     }
     return SC_PASSED;

@@ -3,7 +3,7 @@
 
 sc_outcome sc_check_gradients(const sc_facts *facts, sc_findings *out) {
     int step = facts->compared_steps; /* the comparison ends where the runs part */
-    if (!step) return SC_NOT_TESTED;
+    if (!step || facts->no_gradients) return SC_NOT_TESTED;
     const sc_step_facts *at = &facts->at[step];
     if (!at->wrong_gradients && !at->wrong_factor) return SC_PASSED;
     sc_find(out, SC_MISMATCH, SC_KIND_UNEXPLAINED, NULL, step, SC_PHASE_GRAD, "the gradients differ");

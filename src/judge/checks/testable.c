@@ -29,6 +29,7 @@ static void check_last_step(const sc_facts *facts, sc_findings *out) {
 }
 
 sc_outcome sc_check_testable(const sc_facts *facts, sc_findings *out) {
+    if (facts->no_gradients) return SC_NOT_TESTED;
     int trained = 0, silent = 0;
     sc_text names = {.arena = facts->arena};
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {

@@ -1,5 +1,8 @@
 /* Did the same gradient give the same update? */
+#include "judge/changes.h"
 #include "judge/checks/check.h"
+
+static const double OTHER_LENGTH = 0.25; /* rounding does not make most changes this much longer or shorter */
 
 static void report(const sc_facts *facts, sc_findings *out, int step) {
     const sc_whole *whole = sc_whole_at(facts, facts->at[step].update.first_wrong);
@@ -32,7 +35,74 @@ static void report(const sc_facts *facts, sc_findings *out, int step) {
     sc_add_holders(facts, out, finding, whole->index);
 }
 
+static void report_change(const sc_facts *facts, sc_findings *out, int step, int whole) {
+    const sc_change *changes = facts->at[step].changes, *change = &changes[whole];
+    bool wrong = change->state == SC_CHANGE_WRONG;
+    sc_finding *finding = sc_find(
+        out, wrong ? SC_MISMATCH : SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, sc_whole_at(facts, whole)->name,
+        step, SC_PHASE_UPDATE, "%s",
+        step > 1 ? "the updates by hand have parted: a bug, or rounding that training has blown up"
+        : !wrong ? "the update by hand changes it in another way, which may still be rounding"
+        : facts->no_gradients ? "the update by hand changes it in another way; its gradient was not seen"
+                              : "the gradients agree, but the update by hand changes it in another way");
+    finding->next =
+        wrong
+            ? "compare the code from the gradient to the update, and its constants, such as the learning rate"
+            : SC_USE_AN_OPTIMIZER;
+    double size = change->size > 0 ? change->size : change->gap, along = (change->factor - 1) * change->size;
+    finding->error = (wrong ? change->gap : change->error) / size;
+    finding->limit = change->limit / size;
+    if (fabs(along) > (1 - OTHER_LENGTH / 2) * change->gap) finding->factor = change->factor;
+    finding->scope.phases = facts->no_gradients ? 0 : SC_IN(FORWARD) | SC_IN(UPDATE);
+    for (int other = 0; other < facts->wholes; other++)
+        finding->consequences += other != whole && changes[other].state;
+    sc_add_holders(facts, out, finding, whole);
+}
+
+/* A change that is small beside its weight's rounding passes any limit, but its direction still shows. */
+static void check_sharpness(const sc_facts *facts, sc_findings *out) {
+    int moved = 0, testable = 0, recorded = 0, astray = 0;
+    for (const sc_change *c = facts->at[1].changes; c < facts->at[1].changes + facts->wholes; c++) {
+        recorded += c->recorded;
+        moved += c->size > 0;
+        testable += c->testable;
+        astray += c->size > 0 && fabs(c->factor - 1) > OTHER_LENGTH;
+    }
+    if (2 * testable > moved) return;
+    const char *why =
+        !recorded            ? "the weights after this step were not recorded"
+        : 2 * astray > moved ? "most weights change in another way, but by no more than their type may round"
+        : facts->no_gradients
+            ? "the gradients were not seen, and the changes of most weights are lost in rounding"
+            : NULL;
+    if (why)
+        sc_find(out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, NULL, 1, SC_PHASE_UPDATE, "%s", why)->next =
+            SC_USE_AN_OPTIMIZER;
+    else
+        SC_NOTE_THAT(out,
+                     "the changes of most weights are lost in rounding, so a fault in the update could hide");
+}
+
+static sc_outcome check_by_hand(const sc_facts *facts, sc_findings *out) {
+    if (facts->steered_alone)
+        sc_find(out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, NULL, 1, SC_PHASE_UPDATE,
+                "one run updates its weights by hand, and the other's optimizer was steered")
+            ->next =
+            "use a `torch.optim.Optimizer` in both, or `record` both without `--steer` and `compare` them";
+    if (!facts->at[1].changes) return SC_NOT_TESTED;
+    for (int step = 1; step <= facts->steps && facts->at[step].changes && !out->count; step++) {
+        const sc_change *changes = facts->at[step].changes;
+        int worst = 0;
+        for (int whole = 0; whole < facts->wholes; whole++)
+            if (changes[whole].state > changes[worst].state) worst = whole;
+        if (facts->wholes && changes[worst].state) report_change(facts, out, step, worst);
+    }
+    if (!out->count) check_sharpness(facts, out);
+    return sc_outcome_of(out);
+}
+
 sc_outcome sc_check_updates(const sc_facts *facts, sc_findings *out) {
+    if (facts->by_hand) return check_by_hand(facts, out);
     for (int step = 1; step <= facts->steps && facts->at[step].update.compared; step++) {
         if (facts->at[step].update.wrong) report(facts, out, step);
         if (facts->at[step].update.recorded) continue;

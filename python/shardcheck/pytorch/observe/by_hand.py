@@ -26,6 +26,7 @@ class HandUpdates(Component):
     def forget(self) -> None:
         self._kept: dict[Parameter, tuple[Tensor, Tensor]] = {}  # each gradient, and a copy of its values
         self._final = False
+        self._before: dict[Parameter, tuple[Any, ...]] = {}  # the weights' fingerprints after the last backward
 
     @guarded
     def keep_gradients(self, final: bool) -> None:
@@ -37,15 +38,16 @@ class HandUpdates(Component):
             gradient = parameter.part.tensor.grad
             if gradient is not None and has_values(gradient) and (not final or bool(local(gradient).any())):
                 self._kept[parameter] = gradient, placements.summand(gradient)[0].clone()
-                if not final:
-                    parameter.fingerprint = fingerprint(parameter.values)
+        if not final:  # `autograd.grad` leaves no gradient behind, so any trainable weight may then be next
+            trainable = (p for p in self.structure.parameters if p.part.tensor.requires_grad and p.readable)
+            self._before = {parameter: fingerprint(parameter.values) for parameter in self._kept or trainable}
         self._final = final
 
     def updated(self) -> bool:
         """If the weights have changed since the last backward, record its gradients and return True."""
-        if self._kept and masters.optimizers():  # it was a warm-up, before the optimizer was made
+        if self._before and masters.optimizers():  # it was a warm-up, before the optimizer was made
             self.forget()
-        if all(fingerprint(parameter.values) == parameter.fingerprint for parameter in self._kept):
+        if all(not p.readable or fingerprint(p.values) == before for p, before in self._before.items()):
             return False
         self.record.note("the program updates its weights without a torch.optim optimizer, so it could not be steered")
         for parameter, (gradient, copy) in self._kept.items():
