@@ -20,10 +20,11 @@ static void report(sc_findings *out, const sc_doubt *doubt) {
 
 /* Nor was it steered, so it may have moved another way in each run. */
 static void report_unreadable(sc_findings *out, const char *name) {
-    const char *what = "this weight is trained, but its values or its gradient cannot be read";
-    sc_find(out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, sc_strdup(out->arena, name), 1, SC_PHASE_GRAD, "%s",
-            what)
-        ->next = "keep it in a plain tensor for the check";
+    sc_finding *finding =
+        sc_find(out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, sc_strdup(out->arena, name), 1, SC_PHASE_GRAD,
+                "this weight is trained, but its values or its gradient cannot be read");
+    finding->next = "keep it in a plain tensor for the check";
+    finding->of_state = true;
     add(out, sc_format(out->arena, "`%s` cannot be read, so it was not steered", name),
         (sc_scope){.first_step = 2});
 }

@@ -58,6 +58,7 @@ static void report(const sc_output *output, sc_findings *out) {
                                   : output->terms ? "each rank returns only a term of this output"
                                                   : "this output of the model differs");
     finding->scope.phases = SC_IN(INIT) | SC_IN(FORWARD);
+    finding->of_state = !wrong;
     finding->error = output->error;
     finding->limit = isnan(output->error) ? NAN : output->limit;
     if (!output->terms)

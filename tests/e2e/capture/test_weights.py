@@ -47,3 +47,4 @@ def test_a_wrong_complex_gradient_is_a_bug(bench, fault):
 def test_a_trained_weight_that_cannot_be_read_is_named(bench):
     verdict = bench.check(HIDDEN, HIDDEN, ranks=1)
     assert (verdict["verdict"], verdict["findings"][0]["tensor"]) == ("inconclusive", "2.gain")
+    assert verdict["coverage"]["uncompared"] == ["2.gain"]
