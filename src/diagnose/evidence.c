@@ -88,9 +88,11 @@ static void describe_rounding(sc_verdict *verdict, const sc_facts *facts) {
                         "%.1e relative in `%s`; rounding alone gives %.1e, and the limit is %.1e",
                         worst->error, worst->tensor, worst->noise, worst->limit);
     if (!facts->steps) return;
+    sc_table names = {0};
+    SC_EACH (const sc_reading, reading, &verdict->readings)
+        sc_table_add(facts->arena, &names, sc_hash_string(reading->tensor));
     sc_verdict_fact(verdict, "compared", "%zu %s%s over %d step%s, in %s, on %d rank%s against %d",
-                    verdict->readings.count / (size_t)(facts->compared_steps + (facts->blocks.step > 0)),
-                    facts->no_gradients ? "updates" : "gradients",
+                    names.count, facts->no_gradients ? "updates" : "gradients",
                     (facts->steered || facts->by_hand) && !facts->no_gradients && weights_moved(facts)
                         ? " and their updates"
                         : "",

@@ -104,7 +104,7 @@ sc_clipping sc_clipping_of(const sc_facts *facts, int step) {
     else if (at->factor < 1 && at->clip_acts &&
              counts_every_copy(facts, &l, clipping.threshold / scale, tolerance))
         clipping.pattern = SC_CLIPS_COUNTING_COPIES;
-    else if (isnan(ours->max_norm) && at->factor > 1 &&
+    else if (isnan(ours->max_norm) && at->clip_acts && at->factor > 1 &&
              near(sqrt(l.clipped2), sqrt(l.unclipped2), UNCLIPPED_NORM))
         clipping.pattern = SC_CLIPS_NOT_AT_ALL;
     else if ((isnan(ours->max_norm) || isnan(theirs->max_norm)) &&

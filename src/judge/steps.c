@@ -65,15 +65,20 @@ static bool clips_alone(const sc_facts *facts, int step) {
 
 bool sc_factor_is_off(const sc_facts *facts, int step) {
     const sc_step_facts *at = &facts->at[step];
-    return !clips_alone(facts, step) && !(fabs(at->factor - 1) <= at->factor_limit) &&
-           !(fabs(at->factor / at->batch.stale_count - 1) <= at->factor_limit);
+    double stale = at->batch.stale_count;
+    /* A clip takes away all of a stale count's factor if it acts in both runs, and some if it acts in one. */
+    bool may_clip = at->clip_acts || sc_trace_step(facts->test, 0, step)->loss_factor == 1,
+         partly_clipped = may_clip && at->factor > fmin(stale, 1) && at->factor < fmax(stale, 1);
+    return !clips_alone(facts, step) && !partly_clipped && !(fabs(at->factor - 1) <= at->factor_limit) &&
+           !(fabs(at->factor / stale - 1) <= at->factor_limit);
 }
 
 /* Rounding that one token makes much of scales the gradients below it, and through a clip's norm all others.
  * So does a fault within those gradients' limits, and only a wider type can tell the two apart. */
 static bool factor_may_be_noise(const sc_facts *facts, const sc_step_facts *at) {
     double noise = 0;
-    bool one_lacks_it = false;
+    /* The step before may have shown that of the same factor. */
+    bool one_lacks_it = at[-1].unsure_factor && fabs(at->factor - at[-1].factor) <= at->factor_limit;
     for (const sc_gradient *g = at->gradients; g < at->gradients + facts->wholes; g++) {
         noise = hypot(noise, g->noise);
         if (!g->testable || sc_has_few_values(g->diff.count)) continue;

@@ -18,6 +18,23 @@ static int rank_repeating_another(const sc_facts *facts, const sc_step_batch *ba
     return -1;
 }
 
+static int64_t rows_in(const sc_slot *slot) {
+    int64_t rows = 0;
+    SC_EACH (const sc_entry *const, entry, &slot->entries)
+        rows += (*entry)->tensor.shape.axes == 2 ? (*entry)->tensor.shape.size[0] : 0;
+    return rows;
+}
+
+/* Where each batch is padded to its longest row, the tokens' count says nothing of the batch's size. */
+static bool only_padding_may_differ(const sc_facts *facts, const sc_slot *ref, const sc_slot *test) {
+    bool varies = false;
+    for (int step = 1; step <= facts->steps; step++) {
+        const sc_slot *other = facts->at[step].batch.input;
+        varies |= other && rows_in(other) == rows_in(ref) && other->items.count != ref->items.count;
+    }
+    return varies && ref->integer && rows_in(ref) && rows_in(ref) == rows_in(test);
+}
+
 static void report_other_data(const sc_facts *facts, sc_findings *out, int step) {
     const sc_step_batch *batch = &facts->at[step].batch;
     const sc_slot *ref = batch->input, *test = batch->test_input;
@@ -35,7 +52,7 @@ static void report_other_data(const sc_facts *facts, sc_findings *out, int step)
     /* Unless the same argument is plainly different, the test may only be passing its data in another form.
      */
     sc_effect effect = test->key == ref->key && ours == theirs ? SC_JOBS_DIFFER : SC_JOBS_MAY_DIFFER;
-    if (ours == theirs) {
+    if (ours == theirs || only_padding_may_differ(facts, ref, test)) {
         sc_find(out, effect, SC_KIND_DATA_ORDER, "input", step, SC_PHASE_INPUT,
                 "the runs read different samples");
         return;

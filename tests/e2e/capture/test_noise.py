@@ -67,5 +67,26 @@ NESTED = {"arguments": "pair", "inputs": "pair[0]", "labels": "pair[1]", "given"
 @pytest.mark.parametrize(("factor", "answer"), [(1, "rounding"), (2, "bug")])
 def test_batches_are_pinned_across_widths_and_names(bench, width, form, factor, answer):
     ref, test = PADDED.format(width=width, factor=1, **PLAIN), PADDED.format(width=width, factor=factor, **form)
-    behind = bench.check(ref, test)["after_alignment"]
+    verdict = bench.check(ref, test)
+    assert verdict["findings"][-1]["kind"] == "data_order"
+    behind = verdict["after_alignment"]
     assert behind["verdict"] == answer, behind["summary"]
+
+
+COUNTED_FIRST = """
+model = network()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+for x, y in batches():
+    x, y = (x + {shift}) % 33, y.masked_fill(y < {masked}, -100)
+    count = (y >= 0).sum()
+    (F.cross_entropy(model(x).flatten(0, 1), y.flatten(), reduction="sum") / count).backward()
+    print(nn.utils.clip_grad_norm_(model.parameters(), 0.7))
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_count_from_before_the_pinning_may_keep_the_clip_idle_in_one_run(bench):
+    ref, test = COUNTED_FIRST.format(shift=0, masked=16), COUNTED_FIRST.format(shift=1, masked=1)
+    verdict = bench.check(ref, test, ranks=1)
+    assert (verdict["verdict"], verdict["after_alignment"]["verdict"]) == ("setup", "rounding"), verdict["summary"]
