@@ -49,6 +49,12 @@ sparse_values = Tensor._values
 STRIDED_SHARD = "_StridedShard"  # the name of a placement's class
 
 
+def real_type(dtype: torch.dtype) -> torch.dtype:
+    """PyTorch 2.2's own `to_real` drops a reference to its result, and so ends in a crash."""
+    real = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
+    return real.get(dtype, dtype)
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import patches
+from .. import compat, patches
 from ..model.structure import Parameter
 from ..patches import Function, argument, with_argument
 from ..tensors import local
@@ -29,7 +29,7 @@ def _norms(gradients: dict[Parameter, Tensor], sketched: bool, loss_factor: floa
     """Only a clip that acts is judged by them, so at other steps a sketched run does not wait for its device."""
     alike: dict[tuple[torch.device, torch.dtype], list[Parameter]] = defaultdict(list)
     for key, gradient in gradients.items():
-        alike[gradient.device, gradient.dtype.to_real()].append(key)
+        alike[gradient.device, compat.real_type(gradient.dtype)].append(key)
     found: dict[Parameter, Tensor] = {}
     for (device, dtype), keys in alike.items():
         wide = torch.promote_types(dtype, torch.float32 if sketched or device.type == "mps" else torch.float64)

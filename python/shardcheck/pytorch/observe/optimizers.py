@@ -98,7 +98,7 @@ class Updates(Component):
         self.structure.report_unreadable(group["params"])
         for tensor in group["params"]:
             runs, gradient = self.masters.runs(tensor), tensor.grad
-            by_type.setdefault(tensor.dtype.to_real(), []).extend(run.parameter.id for run in runs)
+            by_type.setdefault(compat.real_type(tensor.dtype), []).extend(run.parameter.id for run in runs)
             for parameter in (run.parameter for run in runs if run.parameter in self.masters.free):
                 if gradient is not None and parameter not in self.progress.accumulation.norms:
                     self.record.doubt("untraced_tensor", [parameter.id])
