@@ -68,8 +68,8 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .focus = plan.focus,
                      .focus_step = plan.focus_step};
     SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
-    for (bool open_ended = !*suffix && plan.steps == SC_DEFAULT_STEPS;
-         open_ended && lengthen(launcher, trace, &plan);)
+    bool open_ended = !*suffix && plan.steps == SC_DEFAULT_STEPS;
+    while (open_ended && lengthen(launcher, trace, &plan))
         SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
     if (trace->steps > 0 && trace->steps < plan.steps) {
         sc_emitf(&launcher->progress,

@@ -68,11 +68,11 @@ static sc_signature loss_signature(const sc_origin *o) {
 
 /* Uneven weights on the tokens are a small fault beside a wrong divisor, so that one is named first. */
 static bool name_large_factor(const sc_origin *o, sc_findings *out) {
+    if (!o->weighted_by_batch) return false;
     sc_diff all = {0};
     for (int whole = 0; whole < o->facts->wholes; whole++) sc_diff_add(&all, &o->at->gradients[whole].diff);
     double factor = sc_diff_scale(&all), cosine = factor * sqrt(all.ref2 / sc_diff_test2(&all));
-    if (!o->weighted_by_batch || !(cosine > SAME_DIRECTION && fmax(factor, 1 / factor) >= SC_COUNT_FACTOR))
-        return false;
+    if (!(cosine > SAME_DIRECTION && fmax(factor, 1 / factor) >= SC_COUNT_FACTOR)) return false;
     bool undivided =
         factor > 1 && sc_micro_batches(o->facts->test, o->step) > sc_micro_batches(o->facts->ref, o->step);
     sc_finding *finding =

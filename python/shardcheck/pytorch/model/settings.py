@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from .. import compat
 from ..tensors import has_values, local, sample
+from .summaries import PRIME, scattered_weights
 
 # Real numbers in torch.nn's own classes, which people also write as integers.
 REAL_NUMBERS = re.compile(r"p|eps|momentum|negative_slope|alpha|beta|threshold|(min|max)_val|dropout|lambd|max_norm")
@@ -23,7 +24,6 @@ CHOICES = re.compile(
 NAMED_BITS = re.compile(r"([1-8])bit|fp(8)", re.IGNORECASE)
 STATISTICS = re.compile(r"running_|num_batches_tracked")  # buffers that training does not read
 PATTERN_SUMS, PATTERN_VALUES = 8, 1 << 20
-_MULTIPLIER, _PRIME = 40503, 65521
 
 
 def _is_choice(name: str, value: Any) -> bool:
@@ -51,11 +51,10 @@ def of_module(module: nn.Module) -> dict[str, Any]:
 def _of_buffer(key: str, buffer: Tensor) -> dict[str, Any]:
     """Sums with scattered weights, which change with the values' signs and order. Integers must agree exactly."""
     values = sample(buffer, PATTERN_VALUES).cpu()
-    places = torch.arange(1, len(values) + 1, device="cpu")
-    weights = places * places * _MULTIPLIER % _PRIME * 2 - _PRIME
+    weights = scattered_weights(len(values))
     if not buffer.is_floating_point():
         return {key: str(int((values.long() * weights).sum()))}
-    terms = values.double().nan_to_num(0, 0, 0) * weights / _PRIME
+    terms = values.double().nan_to_num(0, 0, 0) * weights / PRIME
     pattern = [float(terms[first::PATTERN_SUMS].sum()) for first in range(PATTERN_SUMS)]
     return {key: float(buffer.cpu().double().nan_to_num(0, 0, 0).abs().sum()), f"{key} pattern": pattern}
 

@@ -12,7 +12,7 @@ from ..tensors import has_values, is_distributed, local
 PERIOD = 1 << 16  # of the pattern's weights
 ROWS_AT_ONCE = {"cpu": 2, "cuda": 128}  # of a period each: a CPU works within its cache, and a GPU in few launches
 LARGEST = 1e30  # a mask holds infinity or its type's limit, which would drown all other values
-_MULTIPLIER, _PRIME = 40503, 65521
+_MULTIPLIER, PRIME = 40503, 65521
 
 
 class UnreadableError(Exception):
@@ -44,10 +44,15 @@ def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
         raise UnreadableError(f"a `{type(tensor).__name__}` does not show its values")
 
 
+def scattered_weights(count: int) -> Tensor:
+    """Fixed integers between -PRIME and PRIME, so that a sum with them changes with the values' order."""
+    places = torch.arange(1, count + 1, device="cpu")
+    return places * places * _MULTIPLIER % PRIME * 2 - PRIME
+
+
 @functools.cache
 def _weights() -> Tensor:
-    places = torch.arange(1, PERIOD + 1, device="cpu")
-    return (places * places * _MULTIPLIER % _PRIME * 2 - _PRIME).double() / _PRIME
+    return scattered_weights(PERIOD).double() / PRIME
 
 
 def _sums(values: Tensor, tame: bool) -> Tensor:

@@ -19,6 +19,7 @@ class _Call:
     received: Tensor
     output: Tensor
     gradient_square: float | None = None
+    input_sum: float | None = None
     backwards: int = 0
 
 
@@ -48,6 +49,7 @@ class HandOvers(Component):
     @guarded
     def _forward(self, call: _Call, gradient: Tensor | None) -> None:
         call.backwards += 1
+        call.input_sum = float(call.received.float().sum()) if has_values(call.received) else None
         # The squares of a gradient that arrives in parts do not add up to its own.
         values = _values(gradient, call.output) if call.backwards == 1 else None
         call.gradient_square = None if values is None else _square(values)
@@ -60,6 +62,5 @@ class HandOvers(Component):
         self._report(call, "backward", None if values is None else _square(values))
 
     def _report(self, call: _Call, phase: str, square: float | None) -> None:
-        input_sum = float(call.received.float().sum()) if has_values(call.received) else None
-        sums = {"square": square, "gradient_square": call.gradient_square, "input_sum": input_sum}
+        sums = {"square": square, "gradient_square": call.gradient_square, "input_sum": call.input_sum}
         self.record.event("hand_over", {"module": call.module, "phase": phase} | sums)
