@@ -41,7 +41,7 @@ def _mark_first_step() -> None:
     def on_step(*_: object) -> None:
         nonlocal stepped
         if not stepped:
-            signs.leave("began")
+            signs.begin()
         stepped = True
 
     register_optimizer_step_pre_hook(on_step)

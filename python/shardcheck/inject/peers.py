@@ -19,7 +19,7 @@ _all_closed = False
 
 def claim(rank: int) -> None:
     """Tell the launcher that a record opens, and a `record` process that this rank is one that it answers for."""
-    signs.leave("began")
+    signs.begin()
     if os.path.exists(signs.path("peers")):
         signs.leave(f"rank{rank}")
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 
 PLAN = os.environ.get("SHARDCHECK_PLAN", "")
 
@@ -15,6 +16,19 @@ def leave(name: str, text: str = "") -> None:
     """The first process to leave a sign sets its text and time."""
     with contextlib.suppress(OSError), open(path(name), "x", encoding="utf-8", errors="replace") as sign:
         sign.write(text)
+
+
+def begin() -> None:
+    """This sign's time parts the files written before training from those after, and file times move in ticks."""
+    if os.path.exists(path("began")):
+        return
+    probe = path(f"tick-{os.getpid()}")
+    with contextlib.suppress(OSError), open(probe, "wb"):
+        written, deadline = os.stat(probe).st_ctime_ns, time.monotonic() + 2
+        while os.stat(probe).st_ctime_ns == written and time.monotonic() < deadline:
+            time.sleep(0.001)
+            os.utime(probe)
+    leave("began")
 
 
 def add(name: str, line: str) -> None:

@@ -89,6 +89,17 @@ def test_a_test_finds_the_references_starting_weights_but_not_its_checkpoints(ti
     assert os.listdir() == ["out"]
 
 
+def test_a_file_written_just_before_training_is_older_than_its_start(tmp_path, monkeypatch):
+    from shardcheck.inject import signs
+
+    for i in range(20):
+        (folder := tmp_path / str(i)).mkdir()
+        monkeypatch.setattr(signs, "PLAN", str(folder / "plan.json"))
+        (folder / "start.pt").write_text("weights")
+        signs.begin()
+        assert (folder / "start.pt").stat().st_ctime_ns < (folder / "began").stat().st_ctime_ns
+
+
 def test_a_rendezvous_file_serves_every_launch(tmp_path, tiny):
     meet = f"store = dist.FileStore('{tmp_path}/meet', 2); store.add('n', 1); "
     meet += "dist.barrier(); assert store.add('n', 0) == 2"
