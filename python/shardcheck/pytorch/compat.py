@@ -46,6 +46,8 @@ shard_of = attrgetter("_local_tensor")  # of a DTensor, without the step in the 
 base_of = attrgetter("_base")  # of a view
 writes_to = attrgetter("_version")  # a count of those in place
 sparse_values = Tensor._values
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # by `vmap`, `grad` or their kin
+without_subclass_code = torch._C.DisableTorchFunctionSubclass  # a context; results in it are plain tensors
 STRIDED_SHARD = "_StridedShard"  # the name of a placement's class
 
 
@@ -61,6 +63,11 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def bytes_held(tensor: Tensor) -> int:
+    """Autograd stands in for a gradient of zeros with a tensor that has no memory."""
+    return 0 if tensor._is_zerotensor() else tensor.untyped_storage().nbytes()
 
 
 def cuda_stream(device: int) -> int:
@@ -215,6 +222,8 @@ def keep_scriptable(wrapper: Function, original: Function) -> None:
 
 
 # Ranks.
+
+PENDING_WORK = getattr(dist, "Work", None)
 
 
 def count_collectives() -> int:

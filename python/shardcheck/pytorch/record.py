@@ -39,6 +39,8 @@ class Host:
     """A tensor's local values, contiguous and in main memory, as an `sc_tensor *`. Copied only if need be."""
 
     def __init__(self, tensor: Tensor, private: bool = False) -> None:
+        if not has_values(tensor):  # reading freed memory would end the process
+            raise ValueError("a tensor has no values to read")
         values = local(tensor)
         dtype = values.dtype
         if dtype not in CODES:

@@ -1,6 +1,8 @@
 """Reads any kind of tensor without disturbing the program."""
 
+import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -14,7 +16,14 @@ SAMPLE_SIZE = 128
 SUMMED_AT_ONCE = 1 << 23
 MAX_NESTING = 3
 MAX_ITEMS = 64
+LARGEST_MADE_DENSE = 1 << 24  # values: a graph's adjacency matrix would fill the memory
 PLAIN = (Tensor, torch.nn.Parameter)
+# Types that only hold bits, which no operation converts.
+PACKED = frozenset(
+    value
+    for name, value in vars(torch).items()
+    if type(value) is torch.dtype and re.fullmatch(r"bits.*|float4.*|u?int[1-7]|qu?int.*", name)
+)
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -27,30 +36,61 @@ def local(tensor: Tensor) -> Tensor:
     A complex value is a pair of reals, on one more axis.
     """
     values = _stored(tensor)
-    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    if values.is_complex():
+        return torch.view_as_real(values.resolve_conj().resolve_neg())
+    return values.resolve_neg() if values.is_neg() else values
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _content(wrapper: Any) -> Tensor | None:
+    """The tensor in which a wrapper keeps this rank's values as they are, if it does."""
+    if compat.is_dtensor(wrapper):
+        return compat.shard_of(wrapper)  # type: ignore[no-any-return]
+    if type(wrapper).__name__ == "AsyncCollectiveTensor":
+        return compat.awaited(wrapper)  # type: ignore[no-any-return]
+    held = [getattr(wrapper, name) for name in getattr(wrapper, "__tensor_flatten__", lambda: [()])()[0]]
+    if hasattr(wrapper, "fsdp_pre_all_gather"):  # it is cast only while it is gathered, and keeps a scale for that
+        held = held[:1]
+    return held[0] if len(held) == 1 and (held[0].shape, held[0].dtype) == (wrapper.shape, wrapper.dtype) else None
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    while _is_wrapper(tensor) and (content := _content(tensor)) is not None:
+        tensor = content
+    return tensor
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    if type(tensor) in PLAIN and not tensor.is_sparse:
-        return tensor.data
-    if is_distributed(tensor):
-        tensor = compat.shard_of(tensor)
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor = compat.awaited(tensor)
-    if tensor.is_sparse:
-        return tensor.detach().to_dense()
-    return tensor.data
+    if type(tensor) in PLAIN:
+        return tensor.detach().to_dense() if tensor.is_sparse else tensor.data
+    with compat.without_subclass_code():
+        tensor = _unwrapped(tensor)
+        return tensor.detach().to_dense() if tensor.is_sparse else tensor.data
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False for meta, fake, lazy, nested and quantised tensors, and for those whose memory was freed."""
-    plain = type(tensor) in PLAIN and not tensor.is_sparse
-    if (not plain and torch.nn.parameter.is_lazy(tensor)) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+    """False for meta, fake, lazy, nested, transformed and quantised tensors, and for those whose memory was freed."""
+    if type(tensor) in PLAIN:
+        return _is_in_memory(tensor)
+    with compat.without_subclass_code():
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
+            return False
+        content = _unwrapped(tensor)
+        return not _is_wrapper(content) and _is_in_memory(content)
+
+
+def _is_in_memory(tensor: Tensor) -> bool:
+    if tensor.is_meta or tensor.is_nested or tensor.dtype in PACKED or compat.is_transformed(tensor):
         return False
-    values = tensor if plain else _stored(tensor)
-    if type(values).__torch_dispatch__ is not Tensor.__torch_dispatch__ or values.layout != torch.strided:
-        return False
-    return values.numel() == 0 or values.untyped_storage().nbytes() > 0
+    if tensor.layout != torch.strided:  # an embedding's gradient has dense rows, and is no larger than its weight
+        return tensor.is_sparse and (tensor.dense_dim() > 0 or tensor.numel() <= LARGEST_MADE_DENSE)
+    reach = tensor.numel()
+    if reach and not tensor.is_contiguous():
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return not reach or (tensor.storage_offset() + reach) * tensor.element_size() <= compat.bytes_held(tensor)
 
 
 def is_continuous(tensor: Tensor) -> bool:
@@ -62,42 +102,41 @@ def memory_of(tensor: Tensor) -> int:
     return compat.storage_id(_stored(tensor))
 
 
+def _items(value: Any, most: float) -> list[tuple[Any, Any]]:
+    """Of a sequence, mapping or dataclass. These may run the program's own code, whose errors are not ours to raise."""
+    kind = type(value)
+    with contextlib.suppress(Exception):
+        if issubclass(kind, (tuple, list)) and len(value) <= most:
+            # A tensor that comes with the handle of a collective is still being written.
+            return [] if any(type(item) is compat.PENDING_WORK for item in value) else list(enumerate(value))
+        if issubclass(kind, Mapping) and len(value) <= most:
+            return list(value.items())
+        if dataclasses.is_dataclass(kind):
+            return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return []
+
+
 def walk(value: Any, path: str = "", depth: int = MAX_NESTING) -> Iterator[tuple[str, Tensor]]:
     """The tensors in `value`, through tuples, lists, mappings and dataclasses, each with its dotted path."""
-    if isinstance(value, Tensor):
+    if issubclass(type(value), Tensor):  # `isinstance` would ask a proxy, whose object may be gone
         yield path, value
-        return
-    if depth == 0:
-        return
-    items: Any
-    if isinstance(value, (tuple, list)) and len(value) <= MAX_ITEMS:
-        items = enumerate(value)
-    elif isinstance(value, Mapping) and len(value) <= MAX_ITEMS:
-        items = value.items()
-    elif dataclasses.is_dataclass(type(value)):
-        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    else:
-        return
-    for key, item in items:
-        yield from walk(item, f"{path}.{key}" if path else str(key), depth - 1)
+    elif depth and value is not None:
+        for key, item in _items(value, MAX_ITEMS):
+            yield from walk(item, f"{path}.{key}" if path else str(key), depth - 1)
 
 
 def returned(value: Any, path: str = "", depth: int = 2 * MAX_NESTING) -> Iterator[tuple[str, Tensor]]:
     """As `walk`, but through sequences of any length, and objects too. A cache only holds what later calls read."""
-    if isinstance(value, Tensor):
+    kind = type(value)
+    if issubclass(kind, Tensor):
         yield path, value
         return
-    items: Any = ()
-    if isinstance(value, tuple) and (names := getattr(value, "__match_args__", None)):  # a named tuple
+    items: Any = _items(value, float("inf"))
+    if issubclass(kind, tuple) and (names := getattr(value, "__match_args__", None)):  # a named tuple
         items = zip(names, value, strict=False)
-    elif isinstance(value, (tuple, list)):
-        items = enumerate(value)
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif dataclasses.is_dataclass(type(value)):
-        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    elif not (callable(value) or isinstance(value, ModuleType) or "Cache" in type(value).__name__):
-        items = list(getattr(value, "__dict__", {}).items())
+    elif not (items or callable(value) or issubclass(kind, ModuleType) or "Cache" in kind.__name__):
+        with contextlib.suppress(TypeError, ReferenceError):
+            items = list(vars(value).items())
     for key, item in items if depth else ():
         yield from returned(item, f"{path}.{key}" if path else str(key), depth - 1)
 
@@ -126,24 +165,38 @@ def same(a: Tensor | None, b: Tensor | None) -> bool:
 
 def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     """Changes when the values do, however they were written. `_version` misses writes through `.data`."""
-    values = local(tensor).reshape(-1)
+    if not has_values(tensor):
+        return ()
+    values = local(tensor).reshape(-1).contiguous()
     if values.numel() == 0:
         return (values.dtype,)
-    bits = values.contiguous().view(torch.int16 if values.element_size() > 1 else torch.int8)
+    # One value counts as contiguous with any stride.
+    bits = values.as_strided(values.shape, (1,)).view(torch.int16 if values.element_size() > 1 else torch.int8)
     total = sum(chunk.sum() for chunk in bits.split(SUMMED_AT_ONCE))  # a sum widens all its input first
     return values.dtype, len(values), int(total), sample(bits).tolist()
 
 
+def _may_overlap(tensor: Tensor) -> bool:
+    """Whether some elements may share their memory, as those of an expanded tensor or of sliding windows do."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Change a tensor's values behind autograd's back."""
-    with torch.inference_mode(tensor.is_inference()):
-        target = local(tensor)
-        if values.is_complex():
-            values = local(values)
-        if tensor.is_conj():  # `target` is a copy
-            torch.view_as_real(_stored(tensor).conj()).copy_(values.view(target.shape))[..., 1].neg_()
-        elif 0 in target.stride() and target.numel() > 1:  # an expanded tensor has no room for them
-            fitted = values.to(target).view(target.shape)
-            tensor.data = torch.view_as_complex(fitted) if tensor.is_complex() else fitted
-        elif not (target.is_contiguous() and target.data_ptr() == values.data_ptr()):  # else they are there already
-            target.copy_(values.view(target.shape))
+    """Change a tensor's local values behind autograd's back. `values` are as many, in any shape."""
+    if not has_values(tensor):
+        return
+    with compat.without_subclass_code():
+        holder, values = _unwrapped(tensor), local(values)
+        with torch.inference_mode(holder.is_inference()):
+            target = _stored(holder)
+            if target.is_complex():
+                values = torch.complex(*values.to(compat.real_type(target.dtype)).reshape(-1, 2).unbind(1))
+            if not target.is_contiguous() and _may_overlap(target):
+                holder.data = values.to(target, copy=True).reshape(target.shape)
+            elif not (target.is_contiguous() and target.data_ptr() == values.data_ptr()):  # else they are there already
+                target.copy_(values.reshape(target.shape))

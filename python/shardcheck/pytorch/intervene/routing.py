@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import patches
 from ..observe.context import Call, Context, Frame, Intervention, guarded, stack
 from ..patches import Function, argument
-from ..tensors import local
+from ..tensors import has_values, local
 
 MAX_EXPERTS = 512
 FEATURES = 16  # enough of a token's activation to find it again in another layout
@@ -64,14 +64,14 @@ class Routing(Intervention):
     @guarded
     def _route(self, frame: Frame, name: str, scores: Tensor, own: Tensor) -> Tensor | None:
         call = frame.call
-        if call is None or not _picks_expert(frame, name, scores):
+        if call is None or not has_values(scores) or not _picks_expert(frame, name, scores):
             return None
         routes = self._routes.setdefault(call, [])
         if frame.again:
             index = self._repeated[frame] = self._repeated.get(frame, -1) + 1
             return routes[index] if index < len(routes) else None
         rows = local(scores).reshape(-1, scores.shape[-1])
-        inputs = (local(x) for x in (frame.child_input, frame.input) if x is not None and x.dim())
+        inputs = (local(x) for x in (frame.child_input, frame.input) if x is not None and x.dim() and has_values(x))
         features = next((x for x in inputs if x.numel() == len(rows) * x.shape[-1]), rows)
         features = features.reshape(len(rows), -1)[:, :FEATURES]
         fields = {"pass": call.owner.id, "module": call.node.id}

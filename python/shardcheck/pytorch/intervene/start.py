@@ -29,7 +29,7 @@ class StartingWeights(Intervention):
 
     def start(self, parameters: list[Parameter]) -> None:
         self.record.call("place")
-        for parameter in parameters:
+        for parameter in (parameter for parameter in parameters if parameter.readable):
             values = parameter.values
             if values.is_floating_point() and self.record.start(parameter.id, 0, values):
                 parameter.stirred, parameter.stirred_at = True, compat.next_sequence_number()

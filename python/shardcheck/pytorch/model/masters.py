@@ -52,6 +52,8 @@ class Run:
 
     def agrees(self, values: Tensor) -> bool:
         """Whether the parameter holds these values of the optimizer's tensor, rounded to its type."""
+        if not (self.parameter.readable and has_values(values)):
+            return False
         own = self.parameter.values.reshape(-1)[self.first : self.first + self.count]
         return same(own, self.of(values).to(own.dtype))
 

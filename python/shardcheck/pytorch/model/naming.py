@@ -1,6 +1,10 @@
 """Finds the model that a module belongs to, and names its parts."""
 
+import contextlib
 import gc
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
 
 from torch import nn
 
@@ -53,3 +57,10 @@ def live_models() -> list[list[nn.Module]]:
 
 def top_of(module: nn.Module, models: list[list[nn.Module]]) -> nn.Module:
     return next((model[0] for model in models if any(part is module for part in model)), module)
+
+
+def enclosed(function: FunctionType) -> Iterator[Any]:
+    """The values of the variables that a function shares with those around it."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it has none yet
+            yield cell.cell_contents

@@ -5,8 +5,8 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Iterator
+from collections import UserDict, deque
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -56,6 +56,11 @@ def _user_frames() -> Iterator[FrameType]:
         if not path.startswith(LIBRARIES) and "-packages" + os.sep not in path:
             yield frame
         frame = frame.f_back
+
+
+def _may_load(value: Any) -> bool:
+    """A mapping that is no dictionary, such as NumPy's archive, may read a whole data set when asked for its items."""
+    return issubclass(type(value), Mapping) and not issubclass(type(value), (dict, UserDict))
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
@@ -151,7 +156,7 @@ class Batches(Component):
         found: dict[str, Tensor] = {}
         for frame, _ in zip(_user_frames(), range(MAX_FRAMES), strict=False):
             for name, value in list(frame.f_locals.items()):
-                for path, tensor in () if name.startswith("_") else walk(value, name, depth=1):
+                for path, tensor in () if name.startswith("_") or _may_load(value) else walk(value, name, depth=1):
                     if len(found) == MAX_LOCALS or f"local:{path}" in found or not self.is_data(tensor, trusted=True):
                         continue
                     fits = tensor.dim() and len(local(tensor)) == rows and tensor.numel() <= MAX_LOCAL_ELEMENTS

@@ -32,8 +32,7 @@ def _models(thing: Any, depth: int = MAX_DEPTH) -> Iterator[nn.Module]:
         for name in thing.__func__.__code__.co_names:
             yield from _models(getattr(thing.__self__, "__dict__", {}).get(name), 0)
     elif inspect.isfunction(thing):
-        variables = inspect.getclosurevars(thing)
-        for item in (*variables.nonlocals.values(), *variables.globals.values()):
+        for item in (*naming.enclosed(thing), *map(thing.__globals__.get, thing.__code__.co_names)):
             yield from _models(item, depth - 1)
 
 

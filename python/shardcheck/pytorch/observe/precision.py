@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..adapters.base import Adapter
+from ..model import naming
 from ..model.structure import Node
 
 FINE_TO_COARSE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -92,7 +93,7 @@ def _decorated_types(forward: Any) -> Iterator[torch.dtype]:
     """Accelerate replaces a model's `forward` with one under autocast, which compiled code would hide."""
     while forward is not None:
         if inspect.isfunction(forward):
-            for value in inspect.getclosurevars(forward).nonlocals.values():
+            for value in naming.enclosed(forward):
                 if compat.is_enabled_autocast(value):
                     yield value.fast_dtype
         forward = getattr(forward, "__wrapped__", None)

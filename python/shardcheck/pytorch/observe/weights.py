@@ -23,7 +23,7 @@ class Weights(Component):
             parameters += self.masters.adopt()
         if first_step:
             for parameter in parameters:
-                if fingerprint(parameter.values) != parameter.fingerprint:
+                if parameter.readable and fingerprint(parameter.values) != parameter.fingerprint:
                     self.structure.write(parameter)
         if starts and (waiting := _mark_started(parameters)):
             for intervention in self.interventions:
@@ -73,7 +73,8 @@ class Weights(Component):
         return [parameter for parameter in self.structure.parameters if parameter.started]
 
     def _check_lasted(self, parameter: Parameter) -> None:
-        now = fingerprint(parameter.values)
+        if not (now := fingerprint(parameter.values)):  # its memory is freed between uses
+            return
         if parameter.stirred and now != parameter.fingerprint:
             self.record.doubt("start_overwritten", [parameter.id], stir=not self.record.plan.pins)
         parameter.fingerprint = now
