@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 HARNESS = Path(__file__).resolve().parent
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def torchrun(processes):
@@ -19,15 +20,15 @@ def torchrun(processes):
 
 
 @contextlib.contextmanager
-def fork_server(*preloads):
-    """Start a fork server, and give its launcher. `preloads` are scripts that it runs first."""
+def fork_server(*preloads, variables=None):
+    """Start a fork server, and give its launcher. `preloads` are scripts that it runs first, with `variables` set."""
     with tempfile.TemporaryDirectory() as folder:
         socket = os.path.join(folder, "socket")
         with subprocess.Popen(
             [sys.executable, HARNESS / "server.py", socket, *preloads],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | ONE_THREAD | (variables or {}),
         ) as server:
             if server.stdout.readline() != b"ready\n":
                 raise RuntimeError("the fork server did not start; its error is above")

@@ -1,0 +1,25 @@
+"""One Mixtral job in two releases of transformers: the first on the path, or with --last the last one.
+Release 5 keeps all experts in two fused tensors where release 4 has a module for each, and draws other weights."""
+
+import os
+import sys
+
+if "--last" in sys.argv:
+    holders = [p for p in sys.path if os.path.isdir(os.path.join(p, "transformers"))]
+    sys.path = [p for p in sys.path if p not in holders[:-1]]
+
+import torch
+import transformers
+from common import BATCH, DECODER, causal_batch, flags, sentences
+
+args = flags(last=False, dense=False)
+print("transformers", transformers.__version__)
+config = (
+    transformers.LlamaConfig(**DECODER) if args.dense else transformers.MixtralConfig(**DECODER, num_local_experts=4)
+)
+model = transformers.AutoModelForCausalLM.from_config(config).train()
+optimizer, rows = torch.optim.AdamW(model.parameters(), 1e-3), sentences()
+for step in range(6):
+    model(**causal_batch(rows[step * BATCH : (step + 1) * BATCH])).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
