@@ -1,6 +1,6 @@
-/* Writes the traces of a simulated job, for bench/many_ranks.py: many_ranks FOLDER [REFERENCE REPLICAS]
+/* Writes the traces of a simulated job, for bench/many_ranks.py: many_ranks FOLDER LAYERS ROWS [REFERENCE REPLICAS [FAULTY_RANK]]
  *
- * The model has the 80 layers and 720 weights of a 70B Llama, only narrower: a sketch's size does not depend
+ * With 80 layers the model has the 720 weights of a 70B Llama, only narrower: a sketch's size does not depend
  * on its tensor's. The test is 8 tensor-parallel ranks by 8 stages by REPLICAS. Both go through the real
  * recorder. */
 #include <stdio.h>
@@ -10,16 +10,7 @@
 #include "record/recorder.h"
 #include "trace/plan.h"
 
-enum {
-    LAYERS = 80,
-    WIDTH = 256,
-    SHARDS = 8,
-    STAGES = 8,
-    STEPS = 3,
-    ROWS = 16,
-    LENGTH = 32,
-    READINGS = 2 * STEPS + 1
-};
+enum { WIDTH = 256, SHARDS = 8, STAGES = 8, STEPS = 3, LENGTH = 32, READINGS = 2 * STEPS + 1 };
 
 static const struct {
     const char *name;
@@ -31,7 +22,7 @@ enum { EACH_LAYER = SC_COUNT(weights) };
 typedef struct {
     sc_arena arena;
     const char *plan;
-    int shards, stages, replicas, shard, stage, count;
+    int shards, stages, replicas, shard, stage, count, rows, faulty_rank;
     sc_tensor
         *readings; /* of each weight: its value before each step and after the last, then its gradients */
     sc_recorder *recorder;
@@ -46,6 +37,10 @@ static void must(sc_status status) {
 }
 
 static int whole_of(const job *j, int id) { return j->stage * j->count + id; }
+
+static int rank_of(const job *j, int replica) {
+    return (j->stage * j->replicas + replica) * j->shards + j->shard;
+}
 
 static const char *name_of(job *j, int id) {
     return sc_format(&j->arena, "layers.%d.%s", whole_of(j, id) / EACH_LAYER, weights[id % EACH_LAYER].name);
@@ -75,7 +70,7 @@ static void record_parameters(job *j, const char *phase, int reading) {
 }
 
 static void record_step(job *j, int step, int replica) {
-    int64_t rows = ROWS / j->replicas, tokens[ROWS * LENGTH];
+    int64_t rows = j->rows / j->replicas, *tokens = SC_NEW(&j->arena, int64_t, rows * LENGTH);
     float outputs[WIDTH], loss = 1;
     for (int i = 0; i < rows * LENGTH; i++)
         tokens[i] = (int64_t)(sc_hash_pair(step, replica * rows * LENGTH + i) % 1000);
@@ -97,7 +92,7 @@ static void record_step(job *j, int step, int replica) {
     }
     if (j->stage == j->stages - 1)
         must(sc_recorder_tensor(j->recorder, "{'phase': 'loss'}", &(sc_tensor){&loss, SC_F32, {0}}, &error));
-    record_parameters(j, "grad", STEPS + 1 + step);
+    record_parameters(j, "grad", rank_of(j, replica) == j->faulty_rank ? 0 : STEPS + 1 + step);
     const char *ids = "0";
     for (int id = 1; id < j->count; id++) ids = FIELDS("%s, %d", ids, id);
     must(sc_recorder_event(j->recorder,
@@ -109,7 +104,7 @@ static void record_step(job *j, int step, int replica) {
 }
 
 static void record_rank(job *j, int replica) {
-    int rank = (j->stage * j->replicas + replica) * j->shards + j->shard;
+    int rank = rank_of(j, replica);
     must(sc_recorder_open(j->plan, rank, j->shards * j->stages * j->replicas, &j->recorder, &error));
     must(sc_recorder_event(
         j->recorder, "{'event': 'module', 'id': 0, 'name': '', 'class': 'Model', 'parent': -1}", &error));
@@ -130,19 +125,21 @@ static void record_rank(job *j, int replica) {
     sc_recorder_free(j->recorder);
 }
 
+static int number(const char *word) { return word ? (int)strtol(word, NULL, 10) : -1; }
+
 static sc_status record_all(void *context, sc_error *err) {
     char **words = context;
-    bool test = words[2] != NULL;
+    bool test = words[4] != NULL;
     sc_arena arena = {0};
     const char *plan = sc_format(&arena, "%s.json", words[1]);
     SC_TRY(sc_plan_write(
         &arena, plan,
-        &(sc_plan){words[1], "simulated", STEPS, .steer = true, .reference = words[2], .trace = "sketch"},
+        &(sc_plan){words[1], "simulated", STEPS, .steer = true, .reference = words[4], .trace = "sketch"},
         err));
     for (int part = 0; part < (test ? SHARDS * STAGES : 1); part++) {
-        job j = {.plan = plan, 1, 1, 1, part % SHARDS, part / SHARDS};
-        if (test) j.shards = SHARDS, j.stages = STAGES, j.replicas = (int)strtol(words[3], NULL, 10);
-        j.count = LAYERS / j.stages * EACH_LAYER;
+        job j = {.plan = plan, 1, 1, 1, part % SHARDS, part / SHARDS, .rows = number(words[3]), test ? number(words[6]) : -1};
+        if (test) j.shards = SHARDS, j.stages = STAGES, j.replicas = number(words[5]);
+        j.count = number(words[2]) / j.stages * EACH_LAYER;
         j.readings = SC_NEW(&j.arena, sc_tensor, j.count * READINGS);
         for (int i = 0; i < j.count * READINGS; i++)
             j.readings[i] = reading_of(&j, i / READINGS, i % READINGS);
@@ -154,8 +151,8 @@ static sc_status record_all(void *context, sc_error *err) {
 }
 
 int main(int count, char **words) {
-    if (count != 2 && count != 4) {
-        fputs("usage: many_ranks FOLDER [REFERENCE REPLICAS]\n", stderr);
+    if (count != 4 && count != 6 && count != 7) {
+        fputs("usage: many_ranks FOLDER LAYERS ROWS [REFERENCE REPLICAS [FAULTY_RANK]]\n", stderr);
         return 2;
     }
     must(sc_guard(record_all, (void *)words, &error));

@@ -6,6 +6,7 @@
 #include <string.h>
 
 enum { BLOCK_BYTES = 64 << 10, WIDE_ALIGNMENT = 64 };
+enum { LARGE_ITEM = 64 }; /* bytes: most lists of these, such as a piece's blocks, hold one */
 
 struct sc_arena_block {
     struct sc_arena_block *previous;
@@ -114,7 +115,7 @@ char *sc_format(sc_arena *arena, const char *format, ...) {
 
 void *sc_vec_room(sc_arena *arena, void *items, size_t count, size_t *capacity, size_t size) {
     if (items && count < *capacity) return items;
-    *capacity = count ? 2 * count : 4;
+    *capacity = count ? 2 * count : size >= LARGE_ITEM ? 1 : 4;
     void *grown = sc_alloc(arena, *capacity, size);
     if (items) memcpy(grown, items, count * size);
     return grown;

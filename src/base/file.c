@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,8 +54,17 @@ bool sc_same_file(const char *a, const char *b) {
            first.st_ino == second.st_ino;
 }
 
+static atomic_long mappings;
+
+long sc_mappings_left(void) {
+    enum { OF_LINUX = 65530, FOR_OTHER_USES = 8192 };
+    const char *chosen = getenv("SHARDCHECK_MAX_FILES");
+    return (chosen ? strtol(chosen, NULL, 10) : OF_LINUX - FOR_OTHER_USES) - mappings;
+}
+
 static void unmap(void *context) {
     const sc_bytes *mapping = context;
+    mappings--;
     munmap((void *)mapping->data, mapping->size);
 }
 
@@ -75,6 +85,7 @@ sc_status sc_file_map(sc_arena *arena, const char *path, sc_bytes *out, sc_error
     sc_status status = map_open_file(file, path, mapping, err);
     close(file);
     SC_TRY(status);
+    mappings += mapping->size > 0;
     if (mapping->size) sc_arena_defer(arena, unmap, mapping);
     *out = *mapping;
     return SC_OK;
@@ -86,6 +97,7 @@ void *sc_zeros(sc_arena *arena, size_t bytes) {
     *zeros = (sc_bytes){mmap(NULL, bytes + 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), bytes + 1};
     if (zeros->data == MAP_FAILED)
         return sc_alloc(arena, SIZE_MAX, 2); /* which reports that memory ran out */
+    mappings++;
     sc_arena_defer(arena, unmap, zeros);
     return (void *)zeros->data;
 }

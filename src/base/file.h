@@ -21,6 +21,8 @@ bool sc_same_file(const char *a, const char *b);
 
 /* Maps a regular file, read-only, until the arena is freed. */
 sc_status sc_file_map(sc_arena *arena, const char *path, sc_bytes *out, sc_error *err);
+/* How many more files this process can safely keep mapped. SHARDCHECK_MAX_FILES replaces the limit. */
+long sc_mappings_left(void);
 /* Read-only zeros that take no memory. */
 void *sc_zeros(sc_arena *arena, size_t bytes);
 /* Lets the system take back the pages of part of a mapped file. They stay readable. */

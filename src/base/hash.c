@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { LANES = 8 };
+enum { LANES = 8, AHEAD = 2048 }; /* bytes: the processor's own prefetching stops at each page's end */
 
 static inline void absorb(uint64_t lanes[LANES], const unsigned char *block) {
 #pragma GCC unroll 8
@@ -20,7 +20,10 @@ uint64_t sc_hash_bytes(const void *data, size_t size) {
     uint64_t lanes[LANES] = {1, 2, 3, 4, 5, 6, 7, 8};
     unsigned char tail[sizeof lanes] = {0};
     size_t at = 0;
-    for (; at + sizeof lanes <= size; at += sizeof lanes) absorb(lanes, bytes + at);
+    for (; at + sizeof lanes <= size; at += sizeof lanes) {
+        if (at + AHEAD < size) __builtin_prefetch(bytes + at + AHEAD);
+        absorb(lanes, bytes + at);
+    }
     if (at < size) memcpy(tail, bytes + at, size - at);
     absorb(lanes, tail);
     uint64_t hash = size;

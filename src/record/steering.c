@@ -37,7 +37,7 @@ static sc_status place(void *context, sc_error *err) {
         if (!sc_index_resolve(&parameter->start, &files))
             return sc_fail(err, SC_ERR_IO, NULL, "the record of `%s` is gone", parameter->name);
     SC_TRY(sc_sketching_choose(recorder, err));
-    sc_record_blank(&recorder->scratch, &recorder->record);
+    sc_record_blank(&recorder->scratch, &recorder->record, &(sc_bytes){0});
     SC_EACH (sc_parameter, parameter, &recorder->record.parameters) {
         const char *held = recorder->parameters.items[parameter->id].held.data;
         if (held) parameter->start.tensor.data = (void *)held;

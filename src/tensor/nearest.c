@@ -4,7 +4,7 @@
 
 #include "base/hash.h"
 
-enum { LEAF_POINTS = 8 };
+enum { LEAF_POINTS = 8, AHEAD = 32 };
 
 struct sc_kd_tree {
     sc_arena *arena;
@@ -47,6 +47,7 @@ static void split(sc_kd_tree *tree) {
         fmaxf((a->at[axis] + b->at[axis]) / 2, nextafterf(fminf(a->at[axis], b->at[axis]), INFINITY));
     for (size_t i = 0; i < count; i++) {
         const sc_point *point = points[i];
+        if (i + AHEAD < count) __builtin_prefetch(&points[i + AHEAD]->at[axis]);
         points[i] = points[below];
         points[below] = point;
         below += point->at[axis] < border;

@@ -209,6 +209,10 @@ static const char *on_placed(const reader *r) {
     parameter->stirred = flag(r, "stirred");
     parameter->key = sc_index_hash(field(r, "key"));
     parameter->sketched = flag(r, "sketched");
+    if (field(r, "map") && !parameter->map.count) {
+        parameter->map.capacity = field(r, "map")->count;
+        parameter->map.items = SC_NEW(r->arena, int64_t, parameter->map.capacity);
+    }
     SC_JSON_EACH (number, field(r, "map")) SC_PUSH(r->arena, &parameter->map, sc_json_integer(number, -1));
     return field(r, "file") ? on_start(r) : NULL; /* format 1 has no `start` event */
 }
@@ -224,7 +228,8 @@ static const char *on_module(const reader *r) {
     sc_record *record = r->record;
     int id = id_below(field(r, "id"), record->modules.count + 1);
     if (id < 0) return "module ids must count up from 0";
-    if ((size_t)id == record->modules.count) SC_PUSH(r->arena, &record->modules, (sc_module){id});
+    if ((size_t)id == record->modules.count) 
+        SC_PUSH(record->growing ? record->growing : r->arena, &record->modules, (sc_module){id});
     sc_module *module = &record->modules.items[id];
     module->parent = id_below(field(r, "parent"), (size_t)id);
     module->name = text(r, "name");

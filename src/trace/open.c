@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "base/threads.h"
 #include "trace/index.h"
+#include "trace/pool.h"
 #include "trace/sketches.h"
 
 typedef struct {
@@ -11,6 +12,8 @@ typedef struct {
     sc_arena rank_scratch, line_scratch;
     sc_trace *trace;
     sc_record *record;
+    sc_pool *pool; /* or NULL */
+    sc_bytes *zeros;
     long line;
     uint64_t hash;
 
@@ -70,7 +73,7 @@ static sc_status map_step_file(opener *o, const sc_json *promise, sc_error *err)
     if (!sc_path_exists(path))
         return sc_fail(err, SC_ERR_FORMAT, &place, "this file of the trace is missing");
     sc_bytes file;
-    SC_TRY(sc_file_map(o->arena, path, &file, err));
+    SC_TRY(sc_file_map(o->pool ? &o->rank_scratch : o->arena, path, &file, err));
     uint64_t header = 0;
     int64_t promised = sc_json_integer(sc_json_get(promise, "bytes"), -1);
     if ((int64_t)file.size != promised || file.size < sizeof header)
@@ -81,7 +84,7 @@ static sc_status map_step_file(opener *o, const sc_json *promise, sc_error *err)
     if (header > file.size - sizeof header ||
         sc_hash_bytes(file.data + sizeof header, header) != sc_index_hash(sc_json_get(promise, "header")))
         return sc_fail(err, SC_ERR_FORMAT, &place, "the file's header is corrupt");
-    sc_file_release(file.data, file.size);
+    if (!o->pool) sc_file_release(file.data, file.size);
     SC_PUSH(o->arena, &o->record->files,
             (sc_bytes){file.data + sizeof header + header, file.size - sizeof header - header});
     o->trace->bytes += file.size;
@@ -105,6 +108,8 @@ static void mark_rehearsals(sc_arena *scratch, sc_record *record) {
 static void keep_lists(sc_arena *arena, sc_record *record) {
     record->parameters.items = SC_COPY(arena, record->parameters.items, record->parameters.count);
     record->parameters.capacity = record->parameters.count;
+    record->modules.items = SC_COPY(arena, record->modules.items, record->modules.count);
+    record->modules.capacity = record->modules.count;
     SC_EACH (sc_step, step, &record->steps) {
         step->entries.items = SC_COPY(arena, step->entries.items, step->entries.count);
         step->entries.capacity = step->entries.count;
@@ -136,7 +141,7 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
     }
     o->trace->steps = SC_MIN(o->trace->steps, (int)steps);
     keep_lists(o->arena, record);
-    sc_record_blank(o->arena, record);
+    sc_record_blank(o->arena, record, o->zeros);
     mark_rehearsals(&o->rank_scratch, record);
     o->closed = true;
     return inside ? SC_OK : damaged(o, "a tensor lies outside its file", err);
@@ -202,11 +207,12 @@ static sc_status read_record(opener *o, sc_error *err) {
         "the record of rank %d is cut: it does not end with its closing mark", record->rank);
 }
 
-static sc_status open_rank(sc_arena *arena, sc_trace *trace, sc_record *record, sc_error *err) {
-    opener o = {.arena = arena, .trace = trace, .record = record};
-    record->growing = &o.rank_scratch;
+static sc_status open_rank(opener o, sc_error *err) {
+    o.record->growing = &o.rank_scratch;
     sc_status status = read_record(&o, err);
-    record->growing = NULL;
+    if (status == SC_OK && o.pool) status = sc_record_verify(o.trace, o.record, err);
+    if (status == SC_OK && o.pool) status = sc_pool_take(o.pool, o.record, err);
+    o.record->growing = NULL;
     sc_arena_free(&o.line_scratch);
     sc_arena_free(&o.rank_scratch);
     return status;
@@ -216,6 +222,7 @@ static sc_status open_rank(sc_arena *arena, sc_trace *trace, sc_record *record, 
 typedef struct {
     sc_arena arena;
     sc_trace trace;
+    sc_pool *pool;
     sc_status status;
     sc_error error;
 } share;
@@ -229,9 +236,10 @@ static sc_status open_share(void *context, size_t index, sc_error *err) {
     (void)err;
     share *s = (share *)context + index;
     int first = 1 + (int)index * RANKS_IN_A_SHARE, end = SC_MIN(first + RANKS_IN_A_SHARE, s->trace.world);
+    sc_bytes zeros = {0};
     for (int rank = first; rank < end && s->status == SC_OK; rank++) {
         s->trace.ranks[rank].rank = rank;
-        s->status = open_rank(&s->arena, &s->trace, &s->trace.ranks[rank], &s->error);
+        s->status = open_rank((opener){&s->arena, .trace = &s->trace, &s->trace.ranks[rank], s->pool, &zeros}, &s->error);
     }
     return SC_OK;
 }
@@ -257,7 +265,12 @@ static void merge_share(sc_arena *arena, sc_trace *trace, const sc_trace *part) 
 static sc_status open_other_ranks(sc_arena *arena, sc_trace *trace, sc_error *err) {
     size_t count = (size_t)(trace->world - 1 + RANKS_IN_A_SHARE - 1) / RANKS_IN_A_SHARE;
     share *shares = SC_NEW(arena, share, count);
+    sc_pool *pool = NULL;
+    /* Half are left for the traces that it will be compared with. */
+    if (count && (long)trace->ranks[0].files.count * trace->world > sc_mappings_left() / 2)
+        SC_TRY(sc_pool_open(arena, &pool, err));
     for (share *s = shares; s < shares + count; s++) {
+        s->pool = pool;
         s->trace = (sc_trace){trace->folder, trace->run, .world = trace->world, .steps = INT_MAX,
                               .ranks = trace->ranks};
         sc_arena_defer(arena, free_share, s);
@@ -278,7 +291,7 @@ sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_
     sc_trace *trace = *out = SC_NEW(arena, sc_trace, 1);
     *trace = (sc_trace){.folder = sc_strdup(arena, folder), .framework = "", .device = "", .steps = INT_MAX};
     sc_record first = {0};
-    SC_TRY(open_rank(arena, trace, &first, err));
+    SC_TRY(open_rank((opener){arena, .trace = trace, &first, .zeros = &(sc_bytes){0}}, err));
     trace->ranks = SC_NEW(arena, sc_record, trace->world);
     trace->ranks[0] = first;
     SC_TRY(open_other_ranks(arena, trace, err));

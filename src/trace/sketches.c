@@ -53,11 +53,10 @@ static void blank(sc_arena *arena, sc_entry *entry, sc_bytes *zeros) {
     entry->tensor.data = (void *)zeros->data;
 }
 
-void sc_record_blank(sc_arena *arena, sc_record *record) {
-    sc_bytes zeros = {0};
-    SC_EACH (sc_parameter, parameter, &record->parameters) blank(arena, &parameter->start, &zeros);
+void sc_record_blank(sc_arena *arena, sc_record *record, sc_bytes *zeros) {
+    SC_EACH (sc_parameter, parameter, &record->parameters) blank(arena, &parameter->start, zeros);
     SC_EACH (sc_step, step, &record->steps)
-        SC_EACH (sc_entry, entry, &step->entries) blank(arena, entry, &zeros);
+        SC_EACH (sc_entry, entry, &step->entries) blank(arena, entry, zeros);
 }
 
 double sc_trace_full_bytes(const sc_trace *trace) {

@@ -19,8 +19,8 @@ void sc_sketch_add_stored(sc_sketch *sum, const sc_entry *entry, int row, double
 sc_tensor sc_entry_stored(const sc_entry *entry);
 /* Reads the keys `sketch_of` and `absent`. Returns what is wrong with them, or NULL. */
 const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line);
-/* Points the entries whose values were not kept at zeros. */
-void sc_record_blank(sc_arena *arena, sc_record *record);
+/* Points the entries whose values were not kept at `zeros`, which it maps or enlarges as needed. */
+void sc_record_blank(sc_arena *arena, sc_record *record, sc_bytes *zeros);
 
 /* About how large a full trace of the same run would be. */
 double sc_trace_full_bytes(const sc_trace *trace);

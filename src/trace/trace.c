@@ -104,9 +104,9 @@ static sc_status verify_entry(void *context, size_t index, sc_error *err) {
                       (long long)entry->offset);
 }
 
-static sc_status verify_rank(void *context, size_t rank, sc_error *err) {
-    verification v = {.trace = context};
-    const sc_record *record = &v.trace->ranks[rank];
+sc_status sc_record_verify(const sc_trace *trace, const sc_record *record, sc_error *err) {
+    if (!record->files.count) return SC_OK; /* it was verified on its way into a pool */
+    verification v = {.trace = trace};
     SC_EACH (const sc_parameter, parameter, &record->parameters)
         queue_entry(&v,
                     parameter->outline && parameter->start.absent ? parameter->outline : &parameter->start);
@@ -114,7 +114,13 @@ static sc_status verify_rank(void *context, size_t rank, sc_error *err) {
         SC_EACH (const sc_entry, entry, &step->entries) queue_entry(&v, entry);
     sc_status status = sc_parallel_for(v.entries.count, 0, verify_entry, &v, err);
     sc_arena_free(&v.arena);
-    sc_record_release(record);
+    return status;
+}
+
+static sc_status verify_rank(void *context, size_t rank, sc_error *err) {
+    const sc_trace *trace = context;
+    sc_status status = sc_record_verify(trace, &trace->ranks[rank], err);
+    sc_record_release(&trace->ranks[rank]);
     return status;
 }
 

@@ -165,6 +165,7 @@ typedef struct {
 sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err);
 /* Reads every tensor, and checks it against its hash. */
 sc_status sc_trace_verify(const sc_trace *trace, sc_error *err);
+sc_status sc_record_verify(const sc_trace *trace, const sc_record *record, sc_error *err);
 /* Gives back the pages that reading a rank's tensors has mapped. They can be read again. */
 void sc_record_release(const sc_record *record);
 

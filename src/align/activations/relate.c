@@ -10,6 +10,7 @@ typedef struct {
     const sc_site *site;
     sc_rows ref;
     double tolerance;
+    sc_row_index *index; /* of `ref` */
 } attempt;
 
 double sc_activation_scale(const sc_trace *trace, const sc_entry *entry) {
@@ -126,6 +127,27 @@ static const int64_t *in_order(sc_arena *arena, int64_t count) {
     return map;
 }
 
+typedef struct {
+    const int64_t *row_map;
+    bool settled;
+} outcome;
+
+/* One module's output is the next one's input, so the same search comes up again. `content` is the hash of
+ * the test's rows, or 0 if they have none. */
+static const int64_t *search(const attempt *a, const sc_rows *rows, uint64_t content, const sc_map *columns) {
+    const double terms[] = {a->tolerance, a->site->backward, (double)a->ref.width, (double)rows->width};
+    uint64_t key = sc_hash_pair(sc_hash_bytes(terms, sizeof terms), content);
+    SC_EACH (const sc_entry *const, entry, &a->site->ref) key = sc_hash_pair(key, (*entry)->hash);
+    SC_EACH (const sc_block, b, columns)
+        key = sc_hash_pair(key, sc_hash_bytes((int64_t[]){b->first, b->at, b->columns}, sizeof(int64_t[3])));
+    sc_relater *relater = a->relater;
+    outcome *known = SC_TABLE_ITEM(relater->arena, &relater->searches, key, outcome);
+    if (!known->settled)
+        *known = (outcome){
+            sc_rows_match(relater->arena, a->index, rows, columns, a->tolerance, a->site->backward), content};
+    return known->row_map;
+}
+
 static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, const sc_tensor *values) {
     sc_relater *relater = a->relater;
     sc_overlay best = {
@@ -145,8 +167,7 @@ static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, con
             keep_better(a, &best, columns, in_order(relater->arena, best.rows.count));
     for (size_t i = 0; i < SC_MIN(candidates.count, (size_t)2 * SC_REMEMBERED_MAPS) && !best.right; i++)
         keep_better(a, &best, &candidates.items[i],
-                    sc_rows_match(relater->arena, &a->ref, &best.rows, &candidates.items[i], a->tolerance,
-                                  a->site->backward));
+                    search(a, &best.rows, values == &entry->tensor ? entry->hash : 0, &candidates.items[i]));
     bool in_place = best.right && best.row_map[best.rows.count / 2] == best.rows.count / 2 &&
                     best.row_map[SC_MIN(1, best.rows.count - 1)] <= 1;
     best.reordered =
@@ -183,7 +204,7 @@ static bool is_only_offset(const attempt *a, const sc_overlay *o) {
 static int64_t covered_values(sc_arena *scratch, const sc_rows *ref, const int64_t *covered) {
     int64_t total = 0;
     for (int64_t row = 0; row < ref->count; row++) total += SC_MIN(covered[row], ref->width);
-    if (total == ref->count * ref->width) return total;
+    if (!total || total == ref->count * ref->width) return total;
     sc_table by_values = {0};
     int64_t **most = SC_NEW(scratch, int64_t *, ref->count);
     for (int64_t row = 0; row < ref->count; row++) {
@@ -203,10 +224,10 @@ static void summarise(const attempt *a, sc_relation *relation) {
     sc_table seen = {0};
     double low = INFINITY, high = 0;
     bool right = true, whole_rows = true, related = true;
+    SC_EACH (const sc_overlay, o, &relation->overlays) right &= o->right;
     sc_diff pooled = {0};
     relation->error = 0;
     SC_EACH (const sc_overlay, o, &relation->overlays) {
-        right &= o->right;
         related &= o->columns.count > 0 || o->rows.width == a->ref.width;
         relation->error = fmax(relation->error, o->error);
         relation->reordered |= o->reordered;
@@ -214,7 +235,7 @@ static void summarise(const attempt *a, sc_relation *relation) {
         sc_diff_add(&pooled, &o->diff);
         low = o->diff.ref2 > 0 ? fmin(low, o->factor) : low;
         high = o->diff.ref2 > 0 ? fmax(high, o->factor) : high;
-        for (int64_t row = 0; o->row_map && row < o->rows.count; row++) {
+        for (int64_t row = 0; right && o->row_map && row < o->rows.count; row++) {
             uint64_t region = sc_hash_pair((uint64_t)o->row_map[row], sc_map_region(&o->columns, 0));
             if (sc_table_add(scratch, &seen, region))
                 covered[o->row_map[row]] += sc_map_count(&o->columns, 0);
@@ -228,10 +249,21 @@ static void summarise(const attempt *a, sc_relation *relation) {
     if (right) relation->type = whole_rows ? SC_COPIES : SC_SLICES;
 }
 
-static bool same_work(const attempt *a, const sc_counterpart *c, size_t i, size_t j) {
-    const sc_entry *x = c->entries.items[i], *y = c->entries.items[j];
-    return c->turns.items[i] == c->turns.items[j] && sc_shape_equal(&x->tensor.shape, &y->tensor.shape) &&
-           a->relater->data_keys[x->rank] == a->relater->data_keys[y->rank];
+/* For each entry, the next with its turn, shape and batch; or their count. */
+static const size_t *next_with_same_work(const attempt *a, const sc_counterpart *c) {
+    SC_SCRATCH(scratch);
+    size_t *next = SC_NEW(a->relater->scratch, size_t, c->entries.count);
+    sc_table latest = {0};
+    for (size_t i = c->entries.count; i-- > 0;) {
+        const sc_entry *entry = c->entries.items[i];
+        const sc_shape *shape = &entry->tensor.shape;
+        uint64_t work = sc_hash_pair(sc_hash_bytes(shape->size, (size_t)shape->axes * sizeof *shape->size),
+                                     sc_hash_pair((uint64_t)c->turns.items[i], a->relater->data_keys[entry->rank]));
+        size_t *later = SC_TABLE_ITEM(scratch, &latest, work, size_t);
+        next[i] = *later ? *later : c->entries.count;
+        *later = i;
+    }
+    return next;
 }
 
 static sc_tensor sum_of(sc_arena *arena, const sc_entries *terms) {
@@ -246,12 +278,12 @@ static sc_tensor sum_of(sc_arena *arena, const sc_entries *terms) {
 static size_t relate_sums(const attempt *a, const sc_counterpart *c, size_t most, sc_relation *relation) {
     sc_arena *arena = a->relater->arena;
     bool *taken = SC_NEW(arena, bool, c->entries.count);
+    const size_t *next = next_with_same_work(a, c);
     size_t largest = 0;
     *relation = (sc_relation){.ref = a->ref, .summed = true};
     for (size_t i = 0; i < c->entries.count; i++) {
         sc_entries terms = {0};
-        for (size_t j = i; j < c->entries.count && terms.count < most && (j > i || !taken[i]); j++) {
-            if (taken[j] || !same_work(a, c, i, j)) continue;
+        for (size_t j = i; j < c->entries.count && terms.count < most && !taken[j]; j = next[j]) {
             taken[j] = true;
             SC_PUSH(arena, &terms, c->entries.items[j]);
             relation->copies_disagree |= c->entries.items[j]->hash != c->entries.items[i]->hash;
@@ -297,6 +329,8 @@ sc_relation sc_relate(sc_relater *relater, const sc_site *site, double tolerance
                  sc_rows_of(relater->scratch, tensors, site->ref.count,
                             sc_activation_scale(relater->reference->layout.trace, site->ref.items[0])),
                  tolerance};
+    SC_SCRATCH(searches);
+    a.index = &(sc_row_index){&a.ref, searches};
     sc_relation best = {.ref = a.ref, .error = INFINITY, .factor = 1};
     SC_EACH (const sc_counterpart, counterpart, &site->test) {
         sc_relation relation = relate_counterpart(&a, counterpart);

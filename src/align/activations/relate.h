@@ -26,7 +26,7 @@ typedef struct {
     SC_VEC(sc_overlay) overlays; /* the sums, if they come nearer than the tensors themselves */
     bool summed, offset;         /* offset: the sums are right but for one vector added to every row */
     bool copies_disagree, reordered;
-    double error, factor, factor_spread, coverage;
+    double error, factor, factor_spread, coverage; /* the last is 0 unless it is right */
 } sc_relation;
 
 typedef struct {
@@ -36,7 +36,7 @@ typedef struct {
     const sc_layout *test;
     int step;
     const uint64_t *data_keys; /* equal for ranks that got the same batch */
-    sc_table row_maps, column_maps;
+    sc_table row_maps, column_maps, searches;
 } sc_relater;
 
 /* `tolerance` is the relative error up to which a tensor is right. */

@@ -7,19 +7,20 @@ static bool is_root_output(const sc_record *record, const sc_entry *entry) {
            entry->module == record->passes.items[entry->pass].root;
 }
 
-static void add(sc_arena *arena, sc_returns *all, const sc_returned *kind, const sc_entry *entry) {
+static void add(sc_arena *arena, sc_returns *all, sc_table *holders, const sc_returned *kind,
+                const sc_entry *entry) {
     sc_returned *known = (sc_returned *)sc_same_slot(all, kind);
     if (!known) {
         SC_PUSH(arena, all, *kind);
         known = &all->items[all->count - 1];
     }
-    SC_EACH (const sc_entry *const, earlier, &known->entries)
-        if ((*earlier)->rank != entry->rank && (*earlier)->hash == entry->hash) return;
-    SC_PUSH(arena, &known->entries, entry);
+    if (!sc_is_ranks_copy(arena, holders, (uint64_t)(known - all->items), entry))
+        SC_PUSH(arena, &known->entries, entry);
 }
 
 sc_returns sc_returns_of(sc_arena *arena, const sc_layout *layout) {
     sc_returns all = {0};
+    sc_table holders = {0};
     uint64_t last = 0;
     for (int rank = 0; rank < layout->trace->world; rank++) {
         const sc_record *record = &layout->trace->ranks[rank];
@@ -35,7 +36,7 @@ sc_returns sc_returns_of(sc_arena *arena, const sc_layout *layout) {
             const sc_identity *model = &identities[entry->module];
             if (!model->keys.count) continue;
             last = model->keys.items[0];
-            add(arena, &all, &(sc_returned){last, lone ? "" : entry->slot, model->whole}, entry);
+            add(arena, &all, &holders, &(sc_returned){last, lone ? "" : entry->slot, model->whole}, entry);
         }
     }
     SC_EACH (sc_returned, returned, &all) returned->last = returned->model == last;

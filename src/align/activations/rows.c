@@ -41,30 +41,47 @@ typedef struct {
     int64_t count;
 } column_list;
 
-/* Scaled to length 1; all zero for a row that is zero or not finite. */
-static sc_point *points_of(sc_arena *arena, const sc_rows *rows, const column_list *columns) {
-    sc_point *points = SC_NEW(arena, sc_point, rows->count);
-    for (int64_t row = 0; row < rows->count; row++) {
-        double values[SC_POINT_VALUES] = {0}, size = 0;
-        for (int64_t j = 0; j < columns->count; j++)
-            values[j % SC_POINT_VALUES] += sc_row_value(rows, row, columns->at[j]);
-        for (int j = 0; j < SC_POINT_VALUES; j++) size += values[j] * values[j];
-        double scale =
-            columns->count > 2 ? 1 / sqrt(size) : 1; /* one or two values have no direction to speak of */
-        for (int j = 0; j < SC_POINT_VALUES && size > 0 && isfinite(size); j++)
-            points[row].at[j] = (float)(values[j] * scale);
+/* Scaled to length 1; left zero for a row that is zero or not finite. */
+static void make_point(const sc_rows *rows, int64_t row, const column_list *columns, sc_point *point) {
+    double values[SC_POINT_VALUES], size = 0;
+    int used = (int)SC_MIN(columns->count, SC_POINT_VALUES);
+    for (int j = 0; j < used; j++) {
+        double sum = 0;
+        for (int64_t k = j; k < columns->count; k += SC_POINT_VALUES)
+            sum += sc_row_value(rows, row, columns->at[k]);
+        values[j] = sum;
+        size += sum * sum;
     }
-    return points;
+    if (!(size > 0) || !isfinite(size)) return;
+    double scale = used > 2 ? 1 / sqrt(size) : 1; /* one or two values have no direction to speak of */
+    for (int j = 0; j < used; j++) point->at[j] = (float)(values[j] * scale);
 }
 
 static bool is_blank(const sc_point *point) { return sc_distance2(point, &(sc_point){0}, 0) == 0; }
 
 typedef struct {
-    const sc_point *ref, *test;
+    sc_point *points;
+    sc_kd_tree *tree;
+} ref_points;
+
+/* Every rank and micro-batch looks in the same rows, so these are made once. */
+static const ref_points *points_of(sc_row_index *index, const column_list *columns) {
+    uint64_t key = sc_hash_bytes(columns->at, (size_t)columns->count * sizeof *columns->at);
+    ref_points *known = SC_TABLE_ITEM(index->arena, &index->by_columns, key, ref_points);
+    if (known->tree) return known;
+    known->points = SC_NEW(index->arena, sc_point, index->rows->count);
+    for (int64_t row = 0; row < index->rows->count; row++)
+        make_point(index->rows, row, columns, &known->points[row]);
+    known->tree = sc_kd_tree_of(index->arena, known->points, index->rows->count);
+    return known;
+}
+
+typedef struct {
+    const sc_point *ref;
+    sc_kd_tree *tree; /* of `ref` */
+    sc_point *test;
     int64_t ref_count, budget;
     float near2;
-    sc_arena *scratch;
-    sc_kd_tree *tree; /* of `ref`, once it is needed */
 } matching;
 
 /* The expected row wins unless another is clearly nearer: equal tokens give equal rows. */
@@ -80,7 +97,6 @@ static int64_t find_row(matching *m, int64_t row, int64_t expected) {
     if (m->budget < m->ref_count || best == 0 || (found >= 0 && m->budget < SC_ROW_SEARCH_BUDGET / 2))
         return found;
     m->budget -= m->ref_count;
-    if (!m->tree) m->tree = sc_kd_tree_of(m->scratch, m->ref, m->ref_count);
     sc_nearest nearest = {.distance2 = best};
     sc_kd_tree_search(m->tree, own, &nearest);
     return nearest.point ? nearest.point - m->ref : found;
@@ -135,7 +151,7 @@ static void pair_blanks(const matching *m, int64_t *map, int64_t count) {
         if (is_blank(m->test + row) && !is_blank(m->ref + map[row])) map[row] = blank;
 }
 
-const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows *test, const sc_map *columns,
+const int64_t *sc_rows_match(sc_arena *arena, sc_row_index *ref, const sc_rows *test, const sc_map *columns,
                              double tolerance, bool sparse) {
     SC_SCRATCH(scratch);
     int64_t mapped = sc_map_count(columns, 0), skipped = 0,
@@ -150,23 +166,22 @@ const int64_t *sc_rows_match(sc_arena *arena, const sc_rows *ref, const sc_rows 
         }
         skipped += block->columns;
     }
-    matching m = {points_of(scratch, ref, &theirs),
-                  points_of(scratch, test, &ours),
-                  ref->count,
-                  SC_ROW_SEARCH_BUDGET,
-                  (float)pow(fmin(fmax(SC_ROW_REACH * tolerance, SC_LEAST_ROW_REACH), SC_MOST_ROW_REACH), 2),
-                  scratch};
-    int64_t *map = SC_NEW(arena, int64_t, test->count), found = 0, missed = 0, last = -1;
+    const ref_points *known = points_of(ref, &theirs);
+    double reach = fmin(fmax(SC_ROW_REACH * tolerance, SC_LEAST_ROW_REACH), SC_MOST_ROW_REACH);
+    matching m = {known->points,    known->tree,          SC_NEW(scratch, sc_point, test->count),
+                  ref->rows->count, SC_ROW_SEARCH_BUDGET, (float)(reach * reach)};
+    int64_t *map = SC_NEW(scratch, int64_t, test->count), found = 0, missed = 0, last = -1;
     for (int64_t row = 0; row < test->count && missed <= 2 * found + SC_MISSED_ROWS; row++) {
+        make_point(test, row, &ours, m.test + row);
         map[row] = find_row(&m, row, last + 1);
         last = map[row] >= 0 ? map[row] : last + 1;
         found += map[row] >= 0;
         missed += map[row] < 0 && !is_blank(m.test + row);
     }
-    int64_t step = usual_step(map, test->count);
     if (!found || found < missed) return NULL;
+    int64_t step = usual_step(map, test->count);
     join_runs(&m, map, test->count, step);
-    fill_gaps(map, test->count, ref->count, step);
+    fill_gaps(map, test->count, m.ref_count, step);
     pair_blanks(&m, map, test->count);
-    return map;
+    return SC_COPY(arena, map, (size_t)test->count);
 }

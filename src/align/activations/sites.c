@@ -194,29 +194,34 @@ static uint64_t site_key(const mention *m) {
     return key_of(first, m->position, (uint64_t)m->identity->depth);
 }
 
+bool sc_is_ranks_copy(sc_arena *arena, sc_table *holders, uint64_t place, const sc_entry *entry) {
+    uint64_t key = sc_hash_pair(place, entry->hash);
+    const sc_entry *first = sc_table_get(holders, key);
+    if (!first) sc_table_put(arena, holders, key, (void *)entry);
+    return first && first->rank != entry->rank;
+}
+
 static sc_table entries_by_site(sc_arena *arena, const mentions *all) {
-    sc_table table = {0};
+    sc_table table = {0}, holders = {0};
     SC_EACH (const mention, m, all) {
         sc_entries *list = SC_TABLE_ITEM(arena, &table, site_key(m), sc_entries);
-        bool copy = false;
-        SC_EACH (const sc_entry *const, earlier, list)
-            copy |= (*earlier)->rank != m->entry->rank && (*earlier)->hash == m->entry->hash;
-        if (!copy) SC_PUSH(arena, list, m->entry);
+        if (!sc_is_ranks_copy(arena, &holders, site_key(m), m->entry)) SC_PUSH(arena, list, m->entry);
     }
     return table;
 }
 
 static void link_enclosing(sc_sites *sites) {
-    for (size_t i = 0; i < sites->count && !sites->items[i].backward; i++) {
+    SC_SCRATCH(scratch);
+    sc_table next_output = {0}; /* by module */
+    for (size_t i = sites->count; i-- > 0;) {
         sc_site *site = &sites->items[i];
-        for (int up = site->module->parent; up >= 0 && site->enclosing < 0;
-             up = site->record->modules.items[up].parent)
-            for (size_t j = i + 1; j < sites->count && site->enclosing < 0; j++) {
-                const sc_site *later = &sites->items[j];
-                if (later->output && !later->backward && later->module == &site->record->modules.items[up] &&
-                    later->test.count)
-                    site->enclosing = (int)j;
-            }
+        if (site->backward) continue;
+        const sc_module *modules = site->record->modules.items;
+        for (int up = site->module->parent; up >= 0 && site->enclosing < 0; up = modules[up].parent) {
+            const sc_site *later = sc_table_get(&next_output, (uintptr_t)&modules[up]);
+            if (later) site->enclosing = (int)(later - sites->items);
+        }
+        if (site->output && site->test.count) sc_table_put(scratch, &next_output, (uintptr_t)site->module, site);
     }
 }
 

@@ -39,5 +39,7 @@ typedef struct {
     int last_inside; /* a container's last whole, or -1 */
 } sc_identity;
 sc_identity *sc_identities(sc_arena *arena, const sc_layout *layout, int rank);
+/* Whether another rank was the first to have this entry's values at `place`. `holders` remembers. */
+bool sc_is_ranks_copy(sc_arena *arena, sc_table *holders, uint64_t place, const sc_entry *entry);
 
 #endif

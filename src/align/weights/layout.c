@@ -43,7 +43,7 @@ static void order_by_calls(sc_arena *arena, const sc_trace *trace, const sc_reco
 }
 
 sc_pieces sc_pieces_of(sc_arena *arena, const sc_trace *trace, const sc_record *record) {
-    sc_pieces pieces = {0};
+    sc_pieces pieces = {SC_NEW(arena, sc_piece *, record->parameters.count), 0, record->parameters.count};
     SC_EACH (const sc_parameter, parameter, &record->parameters) {
         sc_piece *piece = SC_NEW(arena, sc_piece, 1);
         const sc_tensor *start = &parameter->start.tensor;
