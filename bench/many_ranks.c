@@ -1,4 +1,5 @@
-/* Writes the traces of a simulated job, for bench/many_ranks.py: many_ranks FOLDER LAYERS ROWS [REFERENCE REPLICAS [FAULTY_RANK]]
+/* Writes the traces of a simulated job, for bench/many_ranks.py: many_ranks FOLDER LAYERS ROWS [REFERENCE
+ * REPLICAS [FAULTY_RANK]]
  *
  * With 80 layers the model has the 720 weights of a 70B Llama, only narrower: a sketch's size does not depend
  * on its tensor's. The test is 8 tensor-parallel ranks by 8 stages by REPLICAS. Both go through the real
@@ -70,7 +71,7 @@ static void record_parameters(job *j, const char *phase, int reading) {
 }
 
 static void record_step(job *j, int step, int replica) {
-    int64_t rows = j->rows / j->replicas, *tokens = SC_NEW(&j->arena, int64_t, rows * LENGTH);
+    int64_t rows = j->rows / j->replicas, *tokens = SC_NEW(&j->arena, int64_t, rows *LENGTH);
     float outputs[WIDTH], loss = 1;
     for (int i = 0; i < rows * LENGTH; i++)
         tokens[i] = (int64_t)(sc_hash_pair(step, replica * rows * LENGTH + i) % 1000);
@@ -137,7 +138,14 @@ static sc_status record_all(void *context, sc_error *err) {
         &(sc_plan){words[1], "simulated", STEPS, .steer = true, .reference = words[4], .trace = "sketch"},
         err));
     for (int part = 0; part < (test ? SHARDS * STAGES : 1); part++) {
-        job j = {.plan = plan, 1, 1, 1, part % SHARDS, part / SHARDS, .rows = number(words[3]), test ? number(words[6]) : -1};
+        job j = {.plan = plan,
+                 1,
+                 1,
+                 1,
+                 part % SHARDS,
+                 part / SHARDS,
+                 .rows = number(words[3]),
+                 test ? number(words[6]) : -1};
         if (test) j.shards = SHARDS, j.stages = STAGES, j.replicas = number(words[5]);
         j.count = number(words[2]) / j.stages * EACH_LAYER;
         j.readings = SC_NEW(&j.arena, sc_tensor, j.count * READINGS);

@@ -1,6 +1,8 @@
 /* The public calls that run or compare two jobs. */
 #include "check/check.h"
 
+#include "base/progress.h"
+
 typedef struct {
     sc_arena arena;
     const char *ref, *test;
@@ -25,7 +27,9 @@ static sc_status serve(sc_status (*work)(void *, sc_error *), request *self, sc_
     sc_error ignored;
     if (!self->ref || !self->test || !out)
         return sc_fail(err, SC_ERR_USAGE, NULL, "the reference, the test and the result must not be NULL");
+    sc_progress_to(self->options.progress);
     sc_status status = sc_guard(work, self, err ? err : &ignored);
+    sc_progress_to((sc_sink){0});
     sc_arena_free(&self->arena);
     if (status != SC_OK) sc_verdict_free(self->verdict);
     *out = status == SC_OK ? self->verdict : NULL;

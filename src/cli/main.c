@@ -1,6 +1,7 @@
 #include <signal.h>
 #include <stdio.h>
 
+#include "base/progress.h"
 #include "cli/cli.h"
 
 enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
@@ -85,6 +86,7 @@ static sc_status dispatch(void *context, sc_error *err) {
     SC_TRY(sc_parse_flags(command, words, call, err));
     SC_TRY(sc_cli_check_file(call, call->html_file, err));
     SC_TRY(sc_cli_check_file(call, call->junit_file, err));
+    sc_progress_to(call->progress);
     return command->run(call, err);
 }
 

@@ -1,6 +1,7 @@
 #include "judge/activations.h"
 
 #include "align/weights/sketch.h"
+#include "base/progress.h"
 
 bool sc_site_is_sketched(const sc_site *site) {
     bool sketched = site->ref.items[0]->absent;
@@ -60,6 +61,7 @@ sc_activations *sc_compare_activations(const sc_facts *facts, int step) {
     for (size_t i = 0; i < all->sites.count; i++) {
         const sc_site *site = &all->sites.items[i];
         if (sc_site_is_sketched(site) || !site->test.count) continue;
+        sc_progress("comparing activations", i, all->sites.count);
         sc_activation own = limit_of(facts, step, site);
         if (!(own.limit < 1) || !(own.size > 0)) continue;
         sc_relation r = sc_relate(&all->relater, site, own.limit);

@@ -1,5 +1,6 @@
 /* Measures each whole weight's gradient: its noise from the twins, and its error in the test. */
 #include "align/weights/place.h"
+#include "base/progress.h"
 #include "base/threads.h"
 #include "judge/gather.h"
 #include "judge/parts.h"
@@ -24,6 +25,7 @@ static sc_status measure_whole(void *context, size_t index, sc_error *err) {
     (void)err;
     const measuring *m = context;
     if (m->facts->no_gradients) return SC_OK;
+    sc_progress("comparing a step's gradients", index, (size_t)m->facts->wholes);
     const sc_whole *whole = sc_whole_at(m->facts, (int)index);
     sc_arena scratch = {0};
     sc_parts parts = sc_whole_parts(&scratch, m->layout, whole->index, SC_AT_GRAD, m->step);

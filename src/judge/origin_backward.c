@@ -4,17 +4,16 @@
 
 static const double LEAST_FACTOR = 1e-3; /* a smaller one is the rounding of a token count */
 
-/* Where a whole's gradient is complete in the order of backward, as a site; -1 if none was recorded. */
-static int gradient_site(const sc_origin *o, int whole) {
-    int found = -1;
-    for (size_t i = 0; i < o->sites.count; i++) {
-        const sc_site *site = &o->sites.items[i];
-        SC_EACH (const int, id, &site->module->parameters) {
-            const sc_map *map = &o->facts->reference->layout.ranks[site->record->rank].items[*id]->map;
-            if (site->backward && !sc_site_is_sketched(site) && site->output == (site->whole >= 0) &&
-                sc_map_count(map, whole))
-                found = (int)i;
-        }
+/* For each whole, the site at which backward completes its gradient; -1 if none was recorded. */
+static const int *gradient_sites(const sc_origin *o) {
+    int *found = SC_NEW(o->facts->arena, int, o->facts->wholes);
+    for (int whole = 0; whole < o->facts->wholes; whole++) found[whole] = -1;
+    SC_EACH (const sc_site, site, &o->sites) {
+        if (!site->backward || sc_site_is_sketched(site) || site->output != (site->whole >= 0)) continue;
+        const sc_pieces *pieces = &o->facts->reference->layout.ranks[site->record->rank];
+        SC_EACH (const int, id, &site->module->parameters)
+            SC_EACH (const sc_block, block, &pieces->items[*id]->map)
+                if (block->rows && block->columns) found[block->whole] = (int)(site - o->sites.items);
     }
     return found;
 }
@@ -22,11 +21,12 @@ static int gradient_site(const sc_origin *o, int whole) {
 /* The one that backward reaches first. A tied weight is complete only at its last use. */
 int sc_first_wrong_gradient(const sc_origin *o) {
     int first = -1, worst = sc_is_bypassed(o) ? sc_worst_in_blocks(o->facts) : -1;
+    const int *sites = gradient_sites(o);
     size_t earliest = 0;
     for (int whole = o->facts->wholes; whole-- > 0;) {
         if (!sc_whole_at(o->facts, whole)->used || !sc_gradient_is_wrong(o->facts, o->step, whole)) continue;
         if (worst >= 0 && o->facts->blocks.of[whole].first != o->facts->blocks.of[worst].first) continue;
-        size_t site = (size_t)gradient_site(o, whole);
+        size_t site = (size_t)sites[whole];
         if (first >= 0 && site >= earliest) continue;
         first = whole;
         earliest = site;
@@ -74,7 +74,7 @@ static int spoiled_input_gradient(sc_origin *o, int output) {
 }
 
 int sc_first_wrong_backward(sc_origin *o) {
-    int first = (int)sc_first_backward_site(o), end = gradient_site(o, o->whole);
+    int first = (int)sc_first_backward_site(o), end = gradient_sites(o)[o->whole];
     while (end >= first && o->seen[end].type == SC_UNRELATED) end--;
     if (end < first) return -1;
     o->base_factor = o->seen[first].type > SC_WRONG ? o->seen[first].factor : 1;

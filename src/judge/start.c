@@ -1,6 +1,7 @@
 /* How the runs start, and for how many steps steering keeps them in lock step. */
 #include "align/weights/sketch.h"
 #include "align/weights/steer.h"
+#include "base/progress.h"
 #include "judge/gather.h"
 #include "judge/parts.h"
 #include "judge/updates.h"
@@ -89,6 +90,7 @@ void sc_gather_start(sc_facts *facts) {
     facts->lock_steps = facts->steered ? facts->steps + 1 : 1;
     facts->copy_steps = facts->steps + 1;
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
+        sc_progress("comparing starting weights", (size_t)whole->index, (size_t)facts->wholes);
         sc_start *start = &facts->starts[whole->index];
         *start = whole->used ? start_of(facts, whole) : (sc_start){.sketches_fit = true};
         total += whole->used ? (double)sc_whole_count(whole) : 0;

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/progress.h"
 #include "base/threads.h"
 #include "launch/job.h"
 #include "launch/outcome.h"
@@ -209,6 +210,7 @@ sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
     if (job->plan.scratch) sc_file_guard_collect(&launcher->guard, &job->guarded);
     if (!job->plan.stop) sc_job_take_last_start(launcher, job);
     sc_job_clean_up(launcher, job);
+    sc_progress_begin(); /* of reading what it recorded */
     if (ending == SC_ENDED) job->own_exit = own_exit_of(launcher, &process);
     return sc_job_outcome(launcher, job, &process, ending, err);
 }

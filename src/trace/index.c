@@ -228,7 +228,7 @@ static const char *on_module(const reader *r) {
     sc_record *record = r->record;
     int id = id_below(field(r, "id"), record->modules.count + 1);
     if (id < 0) return "module ids must count up from 0";
-    if ((size_t)id == record->modules.count) 
+    if ((size_t)id == record->modules.count)
         SC_PUSH(record->growing ? record->growing : r->arena, &record->modules, (sc_module){id});
     sc_module *module = &record->modules.items[id];
     module->parent = id_below(field(r, "parent"), (size_t)id);

@@ -2,6 +2,7 @@
 #include <limits.h>
 
 #include "base/hash.h"
+#include "base/progress.h"
 #include "base/threads.h"
 #include "trace/index.h"
 #include "trace/pool.h"
@@ -237,9 +238,11 @@ static sc_status open_share(void *context, size_t index, sc_error *err) {
     share *s = (share *)context + index;
     int first = 1 + (int)index * RANKS_IN_A_SHARE, end = SC_MIN(first + RANKS_IN_A_SHARE, s->trace.world);
     sc_bytes zeros = {0};
+    sc_progress("reading ranks", (size_t)first, (size_t)s->trace.world);
     for (int rank = first; rank < end && s->status == SC_OK; rank++) {
         s->trace.ranks[rank].rank = rank;
-        s->status = open_rank((opener){&s->arena, .trace = &s->trace, &s->trace.ranks[rank], s->pool, &zeros}, &s->error);
+        s->status = open_rank((opener){&s->arena, .trace = &s->trace, &s->trace.ranks[rank], s->pool, &zeros},
+                              &s->error);
     }
     return SC_OK;
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/hash.h"
+#include "base/progress.h"
 #include "base/threads.h"
 #include "trace/sketches.h"
 
@@ -96,6 +97,7 @@ static sc_status verify_entry(void *context, size_t index, sc_error *err) {
     const verification *v = context;
     const sc_entry *entry = v->entries.items[index];
     sc_tensor stored = sc_entry_stored(entry);
+    if (v->trace->world == 1) sc_progress("verifying tensors", index, v->entries.count);
     if (sc_trace_hash(&stored, sc_tensor_bytes(&stored) >= WORTH_RELEASING) == entry->hash) return SC_OK;
     SC_SCRATCH(scratch);
     const char *path = sc_trace_step_path(scratch, v->trace->folder, entry->rank, (int)entry->file);
@@ -119,6 +121,7 @@ sc_status sc_record_verify(const sc_trace *trace, const sc_record *record, sc_er
 
 static sc_status verify_rank(void *context, size_t rank, sc_error *err) {
     const sc_trace *trace = context;
+    sc_progress("verifying ranks", rank, (size_t)trace->world);
     sc_status status = sc_record_verify(trace, &trace->ranks[rank], err);
     sc_record_release(&trace->ranks[rank]);
     return status;

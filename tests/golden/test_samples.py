@@ -27,6 +27,7 @@ def traces(tmp_path_factory):
 def test_the_report_is_the_stored_one(name, traces, monkeypatch):
     assert list(differences(EXPECTED[name], judge(SHARDCHECK, traces / name), OTHER_ORDER_OF_SUMS)) == []
     monkeypatch.setenv("SHARDCHECK_SIMD", "scalar")
+    monkeypatch.setenv("SHARDCHECK_MAX_FILES", "0")  # as if there were too many ranks to map their files
     assert list(differences(EXPECTED[name], judge(SHARDCHECK, traces / name), OTHER_ORDER_OF_SUMS)) == []
 
 

@@ -257,8 +257,9 @@ static const size_t *next_with_same_work(const attempt *a, const sc_counterpart 
     for (size_t i = c->entries.count; i-- > 0;) {
         const sc_entry *entry = c->entries.items[i];
         const sc_shape *shape = &entry->tensor.shape;
-        uint64_t work = sc_hash_pair(sc_hash_bytes(shape->size, (size_t)shape->axes * sizeof *shape->size),
-                                     sc_hash_pair((uint64_t)c->turns.items[i], a->relater->data_keys[entry->rank]));
+        uint64_t work =
+            sc_hash_pair(sc_hash_bytes(shape->size, (size_t)shape->axes * sizeof *shape->size),
+                         sc_hash_pair((uint64_t)c->turns.items[i], a->relater->data_keys[entry->rank]));
         size_t *later = SC_TABLE_ITEM(scratch, &latest, work, size_t);
         next[i] = *later ? *later : c->entries.count;
         *later = i;
@@ -330,7 +331,8 @@ sc_relation sc_relate(sc_relater *relater, const sc_site *site, double tolerance
                             sc_activation_scale(relater->reference->layout.trace, site->ref.items[0])),
                  tolerance};
     SC_SCRATCH(searches);
-    a.index = &(sc_row_index){&a.ref, searches};
+    sc_row_index index = {&a.ref, searches};
+    a.index = &index;
     sc_relation best = {.ref = a.ref, .error = INFINITY, .factor = 1};
     SC_EACH (const sc_counterpart, counterpart, &site->test) {
         sc_relation relation = relate_counterpart(&a, counterpart);

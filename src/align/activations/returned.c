@@ -14,7 +14,7 @@ static void add(sc_arena *arena, sc_returns *all, sc_table *holders, const sc_re
         SC_PUSH(arena, all, *kind);
         known = &all->items[all->count - 1];
     }
-    if (!sc_is_ranks_copy(arena, holders, (uint64_t)(known - all->items), entry))
+    if (!sc_is_ranks_copy(arena, holders, sc_hash_pair(kind->model, sc_hash_string(kind->slot)), entry))
         SC_PUSH(arena, &known->entries, entry);
 }
 

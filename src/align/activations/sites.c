@@ -221,7 +221,8 @@ static void link_enclosing(sc_sites *sites) {
             const sc_site *later = sc_table_get(&next_output, (uintptr_t)&modules[up]);
             if (later) site->enclosing = (int)(later - sites->items);
         }
-        if (site->output && site->test.count) sc_table_put(scratch, &next_output, (uintptr_t)site->module, site);
+        if (site->output && site->test.count)
+            sc_table_put(scratch, &next_output, (uintptr_t)site->module, site);
     }
 }
 

@@ -4,6 +4,7 @@
 #include "align/weights/align.h"
 #include "align/weights/place.h"
 #include "align/weights/sketch.h"
+#include "base/progress.h"
 
 typedef struct {
     sc_arena *arena;
@@ -156,6 +157,7 @@ sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trac
     sc_layout layout = sc_layout_new(arena, test);
     sc_placer placer = sc_placer_new(arena, reference);
     for (int rank = 0; rank < test->world; rank++) {
+        sc_progress("aligning ranks", (size_t)rank, (size_t)test->world);
         SC_EACH (sc_piece *, piece, &layout.ranks[rank]) sc_place_as_recorded(arena, reference, *piece);
         sc_place_rank(&placer, &layout.ranks[rank]);
         refine_rank((choice){.arena = arena, .reference = reference, .layout = &layout}, &layout.ranks[rank]);

@@ -177,7 +177,8 @@ TEST(placing_by_gradient) {
 static const int64_t *match(sc_tensor ref, sc_tensor test, double tolerance) {
     sc_rows theirs = sc_rows_of(arena, &ref, 1, 1), ours = sc_rows_of(arena, &test, 1, 1);
     sc_block all = sc_block_run(0, 0, 0, ours.width);
-    return sc_rows_match(arena, &(sc_row_index){&theirs, arena}, &ours, &(sc_map){&all, 1, 1}, tolerance, false);
+    return sc_rows_match(arena, &(sc_row_index){&theirs, arena}, &ours, &(sc_map){&all, 1, 1}, tolerance,
+                         false);
 }
 
 static bool row_found(double tolerance, double angle) {
