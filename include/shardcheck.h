@@ -87,11 +87,12 @@ typedef struct sc_check_options {
     size_t allow_write_count;
     bool no_guard; /* let them change any file, upload, and report to trackers */
     bool in_fp32;  /* lift both programs' 16-bit and fp8 arithmetic at once */
+    int64_t seams; /* how often the test stops and resumes; -1 goes by its command */
 } sc_check_options;
 /* clang-format off */
 #define SC_CHECK_DEFAULTS \
     {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL, NULL, 0, 0, \
-     false, NULL, 0, false, false}
+     false, NULL, 0, false, false, -1}
 /* clang-format on */
 
 /* Runs two shell commands for a few steps, and judges them. `ref` may also be the folder of a stored

@@ -71,6 +71,7 @@ class CheckOptions(ctypes.Structure):
         ("allow_write_count", c_size_t),
         ("no_guard", c_bool),
         ("in_fp32", c_bool),
+        ("seams", c_int64),
     )
 
 

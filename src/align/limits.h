@@ -9,6 +9,7 @@
 #define SC_SEED_SIGNS 64             /* the same, where the reference kept only signs */
 #define SC_LONG_LINE 256             /* a shorter one may be fused from narrow parts, so its seed has half the signs */
 #define SC_CAST_SLACK 1.01           /* times the roundoff: a value may have been cast twice */
+#define SC_SEAM_SLACK 8              /* the same, between weights that two layouts have updated for a few steps */
 #define SC_CAST_FLOOR 0x1p-24        /* the spacing of fp16 near zero */
 #define SC_SAMPLED_ROWS 8            /* that set a block's width: one row can run on by chance, several do not */
 #define SC_MOST_CANDIDATES 64        /* blocks grown from one seed; more means repeated values, and any will do */

@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "check/check.h"
+#include "check/seams.h"
 #include "judge/bare.h"
 #include "trace/window.h"
 
@@ -64,6 +65,7 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .host_seeded = plan.host_seeded,
                      .no_bypass = plan.no_bypass,
                      .in_fp32 = plan.in_fp32,
+                     .resumes = plan.resumes,
                      .trace = plan.trace,
                      .focus = plan.focus,
                      .focus_step = plan.focus_step};
@@ -129,7 +131,7 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
                           .across_precisions =
                               baseline->across_precisions || (baseline->trace->in_fp32 && test->in_fp32),
                           .wanted_resolution = baseline->wanted_resolution};
-    SC_TRY(sc_judge_traces(&runs, out, follow_up, err));
+    SC_TRY(sc_judge_segments(&runs, out, follow_up, err));
     if (test->replayed)
         sc_verdict_note(
             *out, "%.0f choices of experts were near ties and followed the reference, so they test nothing",

@@ -2,6 +2,7 @@
 
 #include "align/weights/sketch.h"
 #include "check/rounds.h"
+#include "check/seams.h"
 
 enum { MOST_TWINS = 16 };
 
@@ -12,6 +13,8 @@ typedef struct {
     sc_baseline stored_lifted; /* where the folder of a stored reference has it in fp32 too */
     sc_error lift_failure;     /* of the reference, under `--in-fp32` */
     sc_table rerecorded;       /* baselines by their suffix: one serves all tests that ask for it */
+    sc_seams *seams;           /* by test */
+    size_t current;            /* the test whose rounds are running */
 } experiment;
 
 sc_status sc_check_steps(int64_t steps, sc_error *err) {
@@ -75,7 +78,28 @@ static sc_status load(sc_arena *arena, const char *folder, const char *suffix, c
     return SC_OK;
 }
 
-static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_error *err) {
+/* The steps must reach past every test's last seam, and the reference keep its weights there. */
+static sc_status plan_for_seams(experiment *self, const char *ref, const sc_strings *tests, sc_plan *plan,
+                                sc_error *err) {
+    sc_arena *arena = self->launcher.arena;
+    const sc_trace *stored = self->baseline.trace;
+    self->seams = SC_NEW(arena, sc_seams, tests->count);
+    for (size_t i = 0; i < tests->count; i++) {
+        sc_seams *seams = &self->seams[i];
+        *seams = sc_seams_expected(arena, stored ? "" : ref, tests->items[i], self->options->seams);
+        if (!seams->count) continue;
+        SC_TRY(sc_seams_scout(&self->launcher, tests->count > 1 ? sc_format(arena, "test%zu", i + 1) : "test",
+                              tests->items[i], stored ? stored->lead_in + 1 : plan->from_step, plan->steps,
+                              seams, err));
+        seams->awaited |= stored && seams->steps > stored->steps;
+        plan->steps = SC_MAX(plan->steps, seams->steps);
+        plan->resumes |= seams->count > 0;
+    }
+    if (plan->resumes && sc_equal(plan->trace, "auto")) plan->trace = "full";
+    return SC_OK;
+}
+
+static sc_status prepare(experiment *self, const char *ref, const sc_strings *tests, sc_error *err) {
     const sc_check_options *options = self->options;
     sc_launcher *launcher = &self->launcher;
     sc_arena *arena = launcher->arena;
@@ -94,15 +118,16 @@ static sc_status prepare(experiment *self, const char *ref, size_t tests, sc_err
     SC_TRY(sc_workspace_open(arena, options->output, false, &launcher->workspace, err));
     SC_TRY(sc_workspace_clear(launcher->workspace, &kept, err));
     SC_TRY(sc_runtime_install(launcher->workspace, &launcher->runtime, err));
-    announce(self, tests);
+    announce(self, tests->count);
     const char *no_bypass = self->baseline.plan.no_bypass = options->no_bypass ? SC_NO_BYPASS_GIVEN : NULL;
-    if (self->baseline.trace) return SC_OK;
     sc_plan plan = {.steps = options->steps,
                     .in_fp32 = options->in_fp32,
                     .from_step = options->from_step,
                     .stir = options->thorough,
                     .no_bypass = no_bypass,
                     .trace = options->trace ? options->trace : "auto"};
+    SC_TRY(plan_for_seams(self, ref, tests, &plan, err));
+    if (self->baseline.trace) return SC_OK;
     sc_status status = sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
     if (status != SC_ERR_COMMAND || !plan.in_fp32) return status;
     self->lift_failure = *err;
@@ -167,6 +192,9 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
     launcher->planned += launches && (request->twin || request->why || request->purpose != SC_ROUND_FIRST);
     if (request->why) sc_emitf(&launcher->progress, "%s\n", request->why);
     if (request->ref_suffix) SC_TRY(record_again(self, request, &round->baseline, err));
+    const sc_seams *seams = &self->seams[self->current];
+    round->baseline.plan.resumes = seams->awaited;
+    round->baseline.plan.seams = seams->last < round->baseline.plan.steps ? seams->count : 0;
     if (launches) SC_TRY(launch_test(launcher, command, round, &launched, err));
     round->test = request->test ? request->test : launched;
     round->free_bytes = sc_free_bytes(launcher->workspace->folder);
@@ -198,9 +226,10 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
             .interrupt = options->interrupt,
             .guard = {options->no_guard, {(const char **)options->allow_write, options->allow_write_count}},
             .timeout = options->timeout}};
-    SC_TRY(prepare(&self, ref, tests->count, err));
+    SC_TRY(prepare(&self, ref, tests, err));
     for (size_t i = 0; i < tests->count; i++) {
         bool only = tests->count == 1;
+        self.current = i;
         sc_rounds rounds = {arena,
                             tests->items[i],
                             options->pin,

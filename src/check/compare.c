@@ -82,6 +82,10 @@ static sc_status compare(void *context, sc_error *err) {
                                                         sc_first_random_pass(facts.test, NULL) || host_draws),
             .host_seeded = host_draws,
             .norms_frozen = !facts.test->norms_frozen && sc_batch_norms_see_other_rows(&facts)};
+    self->follow_up.agreed = facts.compared_steps && !facts.parted && facts.same_start &&
+                             !facts.steering_failed && decision.answer != SC_BUG &&
+                             decision.answer != SC_SETUP;
+    if (facts.test->seam.next && self->follow_up.agreed) self->follow_up.seam_drift = sc_seam_drift(&facts);
     if (facts.origin) diagnose(self, &facts);
     if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
     sc_summarise(verdict, &facts);

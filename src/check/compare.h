@@ -23,6 +23,9 @@ typedef struct {
     /* With sketches: what to record in full, as in sc_plan. The verdict owns the texts; NULL if nothing. */
     const char *ref_focus, *test_focus;
     int focus_step;
+    /* For the test's next segment: */
+    bool agreed; /* the runs are still in lock step */
+    double seam_drift;
 } sc_follow_up;
 
 sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err);

@@ -7,6 +7,7 @@
 
 #include "base/threads.h"
 #include "check/check.h"
+#include "check/seams.h"
 #include "launch/outcome.h"
 
 enum { ID_BYTES = 1024, AWAIT_FOLDER_SECONDS = 120 };
@@ -89,6 +90,7 @@ static sc_status follow_reference(sc_arena *arena, sc_plan *plan, sc_error *err)
                       .host_seeded = trace->host_seeded,
                       .in_fp32 = trace->in_fp32,
                       .twin = plan->twin,
+                      .seams = plan->seams,
                       .no_bypass = plan->no_bypass,
                       .reference = sc_path_absolute(arena, trace->folder)};
     return SC_OK;
@@ -123,7 +125,10 @@ static sc_status publish(const sc_workspace *workspace, const char *signs, sc_er
         const char *claim = sc_format(arena, "%s/rank%d", signs, sc_rank_of_file(*name));
         const char *from = sc_path_join(arena, workspace->incoming, *name);
         char link[1];
-        if ((has_claims && !sc_path_exists(claim)) || readlink(from, link, sizeof link) > 0) continue;
+        /* A later segment's folder goes as one. */
+        if ((has_claims && !sc_path_exists(claim) && !sc_is_folder(from)) ||
+            readlink(from, link, sizeof link) > 0)
+            continue;
         if (rename(from, sc_path_join(arena, workspace->folder, *name)) != 0)
             return sc_fail_errno(err, "move the trace", from);
         /* Other writers' ranks still look there for the closing mark. */
@@ -147,6 +152,17 @@ static sc_status run_steered(sc_launcher *launcher, sc_job *job, sc_error *err) 
     return status == SC_OK ? published : status;
 }
 
+static void plan_for_seams(sc_arena *arena, sc_job *job) {
+    sc_plan *plan = &job->plan;
+    sc_text command = {.arena = arena};
+    SC_EACH (const char *, word, &job->words) sc_text_printf(&command, "%s ", *word);
+    bool is_test = plan->reference && !plan->twin;
+    plan->resumes =
+        plan->seams > 0 || (is_test && sc_seams_expected(arena, "", command.data, SC_GUESS_SEAMS).awaited);
+    if (!is_test || plan->seams < 0) plan->seams = 0;
+    if (plan->resumes && sc_equal(plan->trace, "auto")) plan->trace = "full";
+}
+
 sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_recorded *out, sc_error *err) {
     sc_launcher launcher = {.arena = arena,
                             .progress = recording->progress,
@@ -167,6 +183,7 @@ sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_re
         SC_TRY(follow_reference(arena, &job.plan, err));
         SC_PUSH(arena, &kept, job.plan.reference);
     }
+    plan_for_seams(arena, &job);
     SC_TRY(sc_workspace_open(arena, recording->output, true, &launcher.workspace, err));
     SC_TRY(join_launch(launcher.workspace, &kept, &job.plan.run, err));
     SC_TRY(sc_runtime_install(launcher.workspace, &launcher.runtime, err));

@@ -26,6 +26,8 @@ static const sc_flag flags[] = {
      "optimizer steps to compare (default 3)"},
     {"--from-step", "N", SC_FLAG_INTEGER, offsetof(options, check.from_step),
      "the first of them; until then the weights are held still (default 1)"},
+    {"--seams", "N", SC_FLAG_INTEGER, offsetof(options, check.seams),
+     "how often the test stops and resumes (default: as its command suggests)"},
     {"-o", "DIR", SC_FLAG_STRING, offsetof(options, check.output),
      "where traces and output go (default shardcheck-out)"},
     {"--timeout", "SECONDS", SC_FLAG_NUMBER, offsetof(options, check.timeout),

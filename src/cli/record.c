@@ -16,6 +16,8 @@ static const sc_flag flags[] = {
      "optimizer steps to record (default 3; with --ref, as many as it has)"},
     {"--from-step", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.from_step),
      "the first of them (default 1; with --ref, the same as it)"},
+    {"--seams", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.seams),
+     "with --steer: how often the test stops and resumes; give it to the reference too"},
     {"--watch-replicas", "N", SC_FLAG_INTEGER, offsetof(options, recording.plan.watch_replicas),
      "only hash the weights, every Nth step, and report copies that differ"},
     {"--steer", NULL, SC_FLAG_SWITCH, offsetof(options, recording.plan.steer),

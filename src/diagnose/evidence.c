@@ -96,7 +96,8 @@ static void describe_rounding(sc_verdict *verdict, const sc_facts *facts) {
                     (facts->steered || facts->by_hand) && !facts->no_gradients && weights_moved(facts)
                         ? " and their updates"
                         : "",
-                    facts->compared_steps, facts->compared_steps > 1 ? "s" : "",
+                    facts->ref->seam.after + facts->compared_steps,
+                    facts->ref->seam.after + facts->compared_steps > 1 ? "s" : "",
                     sc_arithmetic_label(facts->arena, facts->coarsest), facts->test->world,
                     facts->test->world > 1 ? "s" : "", facts->ref->world);
     if (facts->steered && !weights_moved(facts))
@@ -136,8 +137,9 @@ void sc_describe_evidence(sc_verdict *verdict, const sc_facts *facts) {
         sc_verdict_fact(verdict, "blocks",
                         "each of %d ran alone in one more step, which leaves less noise; %d differed",
                         facts->blocks.count, sc_wrong_blocks(facts));
-    if (facts->ref->lead_in)
-        sc_verdict_note(
-            verdict, "nothing before step %lld was compared%s", (long long)facts->ref->lead_in + 1,
-            facts->ref->steer ? "; until then the weights were held at their starting values" : "");
+    if (facts->ref->lead_in > facts->ref->seam.after)
+        sc_verdict_note(verdict, "nothing before step %lld was compared%s",
+                        (long long)facts->ref->lead_in - facts->ref->seam.after + 1,
+                        facts->ref->steer ? "; until then the weights were held at their starting values"
+                                          : "");
 }

@@ -22,6 +22,7 @@ typedef struct {
     const sc_trace *unpinned;
     double wanted_resolution; /* the widest limit that the user accepts, or 0 */
     bool across_precisions;   /* take another precision as given, and ask whether it explains the gap */
+    double seam_drift;        /* for a later segment: see sc_seam_drift() */
 } sc_runs;
 
 /* How the test starts one whole weight of the reference. */
@@ -108,6 +109,7 @@ typedef struct sc_facts {
 
     sc_start *starts; /* by whole */
     bool same_start;
+    double seam_drift;     /* the error that weights may start with, after a seam */
     double coverage;       /* the share of the reference's elements that the test holds */
     bool steering_failed;  /* the test could not tell where some weight lies while it ran */
     const char *misplaced; /* the first such weight, if that is known */

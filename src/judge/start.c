@@ -28,6 +28,7 @@ static sc_start start_of(const sc_facts *facts, const sc_whole *whole) {
     sc_parts parts = sc_start_parts(scratch, &facts->layout, whole->index);
     sc_start start = {.covered = sc_parts_cover(scratch, &parts, whole, NULL)};
     start.error = sc_start_error(scratch, facts->reference, &facts->layout, whole, &parts);
+    if (start.error <= facts->seam_drift) start.error = 0;
     start.sketches_fit = !facts->sketched || sketches_fit(scratch, facts, whole);
     return start;
 }
@@ -65,7 +66,8 @@ static void compare_stirred(sc_arena *scratch, sc_facts *facts, const sc_whole *
         !sc_whole_values(scratch, facts->reference, whole->index, SC_AT_WEIGHT, 1, &ref))
         return;
     sc_diff diff = sc_parts_measure(&parts, whole->index, &ref, 1);
-    if (sc_diff_error(&diff) > sc_cast_error(parts.items[0].values.tensor.dtype, ref.tensor.dtype))
+    if (sc_diff_error(&diff) >
+        fmax(sc_cast_error(parts.items[0].values.tensor.dtype, ref.tensor.dtype), facts->seam_drift))
         steering_failed(facts, whole->name, 0);
 }
 

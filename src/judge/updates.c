@@ -33,7 +33,7 @@ static double limit_of(const sc_facts *facts, const sc_whole *whole, const sc_up
     sc_dtype type = sc_coarser(update->parts.items[0].values.tensor.dtype, whole->start.tensor.dtype);
     sc_update_evidence seen = {.weights = sc_type_precision(type),
                                .arithmetic = facts->arithmetic,
-                               .steps = step,
+                               .steps = facts->ref->seam.after + step,
                                .size = sqrt(update->diff.ref2),
                                .update = update->size,
                                .values = update->diff.count,
@@ -93,4 +93,19 @@ void sc_gather_update(sc_facts *facts, int step) {
     }
     if (total.ref2 > 0)
         facts->at[step + 1].weight_noise = sqrt(total.diff2 / total.ref2) / facts->arithmetic->roundoff;
+}
+
+double sc_seam_drift(const sc_facts *facts) {
+    int last = SC_MIN(facts->test->seam.next->seam.after - facts->test->seam.after, facts->steps);
+    double drift = facts->seam_drift;
+    SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
+        SC_SCRATCH(scratch);
+        sc_update update = {0};
+        /* The last weights are missing where a forward would have gathered them. */
+        for (int step = last; step >= 1 && whole->used && !update.parts.count; step--)
+            update = sc_compare_update(scratch, facts, whole, step);
+        if (update.diff.ref2 > 0) drift = fmax(drift, 2 * sqrt(update.diff.diff2 / update.diff.ref2));
+    }
+    /* An optimizer may turn its weights into others for saving, and back. */
+    return fmax(drift, 2 * sc_dtypes[SC_F32].roundoff);
 }

@@ -16,5 +16,8 @@ double sc_update_size(sc_arena *scratch, const sc_facts *facts, const sc_whole *
 sc_parts sc_live_weights(sc_arena *scratch, const sc_facts *facts, int whole, int step);
 /* Whether some of a rank's part is the same after this step as before it. */
 bool sc_kept_old_values(sc_arena *scratch, const sc_facts *facts, int whole, int step, int rank);
+/* Of a segment that another follows: the relative error that a weight may have when that one starts, from how
+ * far rounding had moved the runs apart by then. */
+double sc_seam_drift(const sc_facts *facts);
 
 #endif

@@ -60,7 +60,8 @@ static sc_status look(void *context, sc_error *err) {
     (void)err;
     watcher *self = context;
     const sc_job *job = self->job;
-    if (job->plan.stop && isinf(self->closed_at) && all_steps_closed(&self->arena, &job->plan))
+    if (job->plan.stop && !job->plan.seams && isinf(self->closed_at) &&
+        all_steps_closed(&self->arena, &job->plan))
         self->closed_at = self->elapsed;
     (void)folder_bytes(&self->arena, job->signs); /* listing makes NFS forget that a sign was missing */
     self->stray_looks = sc_job_has_stray(&self->arena, job, self->process) ? self->stray_looks + 1 : 0;

@@ -116,6 +116,11 @@ static sc_status remove_trace(sc_arena *arena, const char *folder, sc_error *err
         const char *path = sc_path_join(arena, folder, *name);
         if (sc_rank_of_file(*name) >= 0 && unlink(path) != 0 && errno != ENOENT)
             return sc_fail_errno(err, "remove the old trace", path);
+        if (!sc_equal(after_number(*name, "resume"), "") ||
+            !sc_path_exists(sc_path_join(arena, path, "rank0.jsonl")))
+            continue;
+        SC_TRY(remove_trace(arena, path, err));
+        rmdir(path);
     }
     return SC_OK;
 }

@@ -34,6 +34,9 @@ static sc_status open_sources(sc_recorder *recorder, sc_error *err) {
         return sc_fail_at(err, SC_ERR_USAGE, plan->reference, "record the reference with `--steer` too",
                           "the reference was only watched");
     plan->stir = recorder->reference->stir;
+    if (plan->resumed_after)
+        SC_TRY(sc_reference_after(arena, recorder->reference, (int)plan->resumed_after, &recorder->reference,
+                                  err));
     if (plan->twin && !plan->of_test) return SC_OK;
     const sc_reference *reference = sc_reference_build(arena, recorder->reference);
     recorder->placer = sc_placer_new(arena, reference);
@@ -56,6 +59,7 @@ static sc_status open_record(void *context, sc_error *err) {
     sc_json_put_bool(line, "steer", plan->steer);
     sc_json_put_bool(line, "stir", plan->steer && plan->stir);
     sc_json_put_integer(line, "twin", plan->twin);
+    if (plan->resumed_after) sc_json_put_integer(line, "resumed_after", plan->resumed_after);
     if (plan->in_fp32) sc_json_put_bool(line, "in_fp32", true);
     if (plan->of_test) sc_json_put_bool(line, "of_test", true);
     sc_json_put_bool(line, "pinned", plan->pins != NULL);

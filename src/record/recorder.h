@@ -93,6 +93,8 @@ SC_API bool sc_recorder_bypasses(const sc_recorder *recorder, int module);
 SC_API int64_t sc_recorder_batch_width(const sc_recorder *recorder);
 /* False against a reference of format 1 or 2, which scaled a loss that runs backward in parts otherwise. */
 SC_API bool sc_recorder_follows_parts(const sc_recorder *recorder);
+/* Whether the program may resume in a further segment: see trace/segments.h. */
+SC_API bool sc_recorder_joins(const sc_recorder *recorder);
 /* The plan's steps; one more once they are over, if the bypassed step follows. */
 SC_API int sc_recorder_last_step(const sc_recorder *recorder);
 

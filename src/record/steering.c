@@ -106,8 +106,8 @@ static sc_status stand_in(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     const sc_steered_parameter *steered = NULL;
     SC_TRY(sc_recorder_steered(call, &steered, err));
-    if (call->recorder->plan.steer)
-        sc_stand_in(&steered->steering, sc_writer_step(call->recorder->writer), call->first, call->values);
+    int step = (int)call->recorder->plan.resumed_after + sc_writer_step(call->recorder->writer);
+    if (call->recorder->plan.steer) sc_stand_in(&steered->steering, step, call->first, call->values);
     return SC_OK;
 }
 
@@ -116,6 +116,11 @@ sc_status sc_recorder_stand_in(sc_recorder *recorder, int parameter, int64_t fir
     return sc_recorder_run(
         stand_in, &(sc_recorder_call){recorder, .values = gradient, .parameter = parameter, .first = first},
         err);
+}
+
+bool sc_recorder_joins(const sc_recorder *recorder) {
+    return recorder->reference ? recorder->treatments && sc_can_be_resumed(recorder->reference)
+                               : recorder->plan.seams > 0;
 }
 
 bool sc_recorder_follows_parts(const sc_recorder *recorder) {

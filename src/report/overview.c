@@ -5,9 +5,13 @@
 enum { MOST_RANKS = 8 };
 
 const char *sc_trace_extent(sc_arena *arena, const sc_trace *trace) {
-    return sc_format(arena, "%d rank%s, %d step%s, %s", trace->world, trace->world == 1 ? "" : "s",
-                     trace->steps, trace->steps == 1 ? "" : "s",
-                     sc_format_bytes(arena, (double)trace->bytes));
+    sc_text text = {.arena = arena};
+    for (const sc_trace *part = trace; part; part = part->seam.next) {
+        if (part != trace) sc_text_printf(&text, "resumed after step %lld: ", (long long)part->lead_in);
+        sc_text_printf(&text, "%d rank%s, %d step%s, ", part->world, part->world == 1 ? "" : "s", part->steps,
+                       part->steps == 1 ? "" : "s");
+    }
+    return sc_format(arena, "%s%s", text.data, sc_format_bytes(arena, (double)trace->bytes));
 }
 
 static const char *entry_name(const sc_record *record, const sc_entry *entry) {

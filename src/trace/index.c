@@ -16,6 +16,7 @@ typedef struct {
     const sc_json *line;
     sc_step *step;
     int step_number;
+    bool skipped; /* the line is from before the steps that are read */
 } reader;
 
 static const sc_json *field(const reader *r, const char *key) {
@@ -284,7 +285,7 @@ static const char *on_pass(const reader *r) {
     sc_pass pass = {.id = id_below(field(r, "pass"), record->passes.count + 1),
                     .step = r->step_number,
                     .root = -1,
-                    .training = flag(r, "training"),
+                    .training = flag(r, "training") && !r->skipped,
                     .compiled = flag(r, "compiled")};
     if (pass.id < 0) return "pass ids must count up from 0";
     if (!sc_arithmetic_read(r->line, &pass.arithmetic)) return "unknown `compute` type";
@@ -378,6 +379,16 @@ static const char *on_ledger(const reader *r) {
 
 static const char *on_state(const reader *r) { return sc_ledger_add(r->arena, &r->record->ledger, r->line); }
 
+static const char *on_carried(const reader *r) {
+    SC_PUSH(r->arena, &r->step->carried, sc_carried_of(r->arena, r->line));
+    return NULL;
+}
+
+static const char *on_awaits_seam(const reader *r) {
+    r->trace->seam.awaited = true;
+    return NULL;
+}
+
 static const char *on_program(const reader *r) {
     r->trace->framework = text(r, "framework");
     if (field(r, "version"))
@@ -423,6 +434,8 @@ static const struct {
               {"clip", on_clip},
               {"step", on_step},
               {"program", on_program},
+              {"carried", on_carried},
+              {"awaits_seam", on_awaits_seam},
               {"ledger", on_ledger},
               {"state", on_state},
               {"note", on_note},
@@ -451,10 +464,13 @@ const char *sc_index_apply(sc_arena *arena, sc_trace *trace, sc_record *record, 
     reader r = {.arena = arena, .trace = trace, .record = record, .line = line};
     r.step_number = id_below(field(&r, "step"), SC_MAX_STEPS + 2);
     if (r.step_number < 1) return "`step` is missing, or past the limit of 1,000";
+    r.skipped = r.step_number <= trace->seam.skipped;
+    r.step_number = SC_MAX(r.step_number - trace->seam.skipped, 1);
     while (record->steps.count < (size_t)r.step_number)
         SC_PUSH(arena, &record->steps, (sc_step){.loss_factor = 1, .max_norm = NAN});
     r.step = &record->steps.items[r.step_number - 1];
     const char *event = sc_json_string(field(&r, "event"), "");
+    if (r.skipped && !sc_event_lasts(event)) return NULL;
     for (size_t i = 0; i < SC_COUNT(events); i++)
         if (sc_equal(events[i].event, event)) return events[i].apply(&r);
     return NULL;

@@ -63,6 +63,7 @@ static sc_status read_opening(opener *o, const sc_json *line, sc_error *err) {
     trace->dropout_off = sc_json_true(sc_json_get(line, "dropout_off"));
     trace->in_fp32 = sc_json_true(sc_json_get(line, "in_fp32"));
     trace->of_test = sc_json_true(sc_json_get(line, "of_test"));
+    trace->seam.after = (int)SC_MIN(sc_json_integer(sc_json_get(line, "resumed_after"), 0), SC_MAX_STEPS);
     trace->twin = sc_json_integer(sc_json_get(line, "twin"), 0);
     return SC_OK;
 }
@@ -121,7 +122,7 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
     sc_record *record = o->record;
     if (sc_index_hash(sc_json_get(line, "hash")) != o->hash)
         return damaged(o, "the index is corrupt: its lines do not match their hash", err);
-    int64_t steps = sc_json_integer(sc_json_get(line, "steps"), -1);
+    int64_t steps = sc_json_integer(sc_json_get(line, "steps"), -1) - o->trace->seam.skipped;
     if (steps + 1 != (int64_t)record->steps.count ||
         !sc_equal(sc_json_string(sc_json_get(line, "run"), NULL), o->trace->run) ||
         sc_json_integer(sc_json_get(line, "world"), 0) != o->trace->world)
@@ -274,8 +275,9 @@ static sc_status open_other_ranks(sc_arena *arena, sc_trace *trace, sc_error *er
         SC_TRY(sc_pool_open(arena, &pool, err));
     for (share *s = shares; s < shares + count; s++) {
         s->pool = pool;
-        s->trace = (sc_trace){trace->folder, trace->run, .world = trace->world, .steps = INT_MAX,
-                              .ranks = trace->ranks};
+        s->trace =
+            (sc_trace){trace->folder,         trace->run,         .world = trace->world, .steps = INT_MAX,
+                       .ranks = trace->ranks, .seam = trace->seam};
         sc_arena_defer(arena, free_share, s);
     }
     SC_TRY(sc_parallel_for(count, 0, open_share, shares, err));
@@ -288,11 +290,18 @@ static sc_status open_other_ranks(sc_arena *arena, sc_trace *trace, sc_error *er
 }
 
 sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err) {
+    SC_TRY(sc_trace_open_from(arena, folder, 0, out, err));
+    return sc_open_segments(arena, *out, err);
+}
+
+sc_status sc_trace_open_from(sc_arena *arena, const char *folder, int skipped, sc_trace **out,
+                             sc_error *err) {
     if (!sc_is_folder(folder))
         return sc_fail_at(err, SC_ERR_IO, folder, "name a folder that `shardcheck record` made",
                           "there is no such folder");
     sc_trace *trace = *out = SC_NEW(arena, sc_trace, 1);
     *trace = (sc_trace){.folder = sc_strdup(arena, folder), .framework = "", .device = "", .steps = INT_MAX};
+    trace->seam.skipped = skipped;
     sc_record first = {0};
     SC_TRY(open_rank((opener){arena, .trace = trace, &first, .zeros = &(sc_bytes){0}}, err));
     trace->ranks = SC_NEW(arena, sc_record, trace->world);

@@ -20,7 +20,8 @@ static const struct {
               FIELD(trace, TEXT),           FIELD(focus, TEXT),
               FIELD(focus_step, COUNT),     FIELD(no_bypass, TEXT),
               FIELD(in_fp32, SWITCH),       FIELD(norms_frozen, SWITCH),
-              FIELD(host_seeded, SWITCH)};
+              FIELD(resumes, SWITCH),       FIELD(seams, COUNT),
+              FIELD(resumed_after, COUNT),  FIELD(host_seeded, SWITCH)};
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err) {
     sc_bytes file;

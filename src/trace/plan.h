@@ -32,6 +32,9 @@ typedef struct {
     const char *trace;      /* for a reference: as `--trace`; NULL is "full". Others follow it. */
     const char *focus;      /* with sketches: the modules whose weights are kept in full, a line each */
     int64_t focus_step;     /* and the step at which their activations are */
+    bool resumes;           /* the test is expected to stop and resume: see segments.h */
+    int64_t seams;          /* so often it is let go on to do that */
+    int64_t resumed_after;  /* in the plan that a later segment makes for itself: the steps before it */
 } sc_plan;
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err);

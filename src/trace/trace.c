@@ -128,6 +128,7 @@ static sc_status verify_rank(void *context, size_t rank, sc_error *err) {
 }
 
 sc_status sc_trace_verify(const sc_trace *trace, sc_error *err) {
+    if (trace->seam.next) SC_TRY(sc_trace_verify(trace->seam.next, err));
     /* The cores share out the ranks if there are plenty, and else each rank's tensors. */
     if (trace->world >= 4 * sc_core_count())
         return sc_parallel_for((size_t)trace->world, 0, verify_rank, (void *)trace, err);

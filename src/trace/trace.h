@@ -6,6 +6,7 @@
 #include "tensor/tensor.h"
 #include "trace/arithmetic.h"
 #include "trace/doubts.h"
+#include "trace/segments.h"
 #include "trace/state.h"
 
 enum { SC_TRACE_FORMAT = 3, SC_FORMAT_WITH_BYPASS = 3 };
@@ -117,6 +118,7 @@ typedef struct {
     double loss_factor, max_norm; /* max_norm is NaN where no known clip ran */
     double max_value;             /* of a known clip by value, or 0 */
     int overflows;
+    SC_VEC(sc_carried) carried;
 } sc_step;
 
 typedef struct {
@@ -133,7 +135,7 @@ typedef struct {
     sc_ledger ledger;
 } sc_record;
 
-typedef struct {
+typedef struct sc_trace {
     const char *folder, *run, *framework, *device;
     int world;
     int steps; /* ordinary optimizer steps that every rank finished; 0 for a program that only infers */
@@ -153,6 +155,7 @@ typedef struct {
     uint64_t against;   /* the reference that a test's sketches are keyed to, or 0 */
     uint64_t bytes;
     sc_record *ranks;
+    sc_seam seam;
     double replayed;     /* top-k choices that were replaced with the reference's, over all ranks */
     bool random_forward; /* some random numbers were drawn before a forward ended */
     sc_strings notes;
@@ -163,6 +166,8 @@ typedef struct {
 
 /* Reads the indexes and maps the tensors. Fails, with the remedy, unless every rank's record is whole. */
 sc_status sc_trace_open(sc_arena *arena, const char *folder, sc_trace **out, sc_error *err);
+/* The same for one segment, without its first `skipped` steps. */
+sc_status sc_trace_open_from(sc_arena *arena, const char *folder, int skipped, sc_trace **out, sc_error *err);
 /* Reads every tensor, and checks it against its hash. */
 sc_status sc_trace_verify(const sc_trace *trace, sc_error *err);
 sc_status sc_record_verify(const sc_trace *trace, const sc_record *record, sc_error *err);

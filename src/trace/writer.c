@@ -87,10 +87,10 @@ sc_status sc_writer_open(sc_arena *arena, const char *folder, int rank, sc_write
     sc_arena_defer(arena, close_files, writer);
     writer->index.file = open(writer->index.path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (writer->index.file < 0 && errno == EEXIST)
-        return sc_fail_at(
-            err, SC_ERR_USAGE, writer->index.path,
-            "let the command start one training job, and give each of its processes its own rank",
-            "a second process is recording as rank %d", rank);
+        return sc_fail_at(err, SC_ERR_USAGE, writer->index.path,
+                          "give each process of a job its own rank; only a test may run several jobs, each "
+                          "of which must exit by itself",
+                          "a second process is recording as rank %d", rank);
     if (writer->index.file < 0) return sc_fail_errno(err, "create the file", writer->index.path);
     return start_file(writer, err);
 }

@@ -7,6 +7,9 @@ SC_KIND(UNEXPLAINED, "unexplained",
 SC_KIND(ZERO_GRADIENT, "zero_gradient",
         "check with more `--steps`, or with starting weights, data and a precision that give gradients")
 SC_KIND(WIDE_LIMITS, "wide_limits", "check, or record all runs, with `--in-fp32`")
+SC_KIND(SEAM_NOT_COMPARED, "seam_not_compared",
+        "let it save within 30 steps, or give `--from-step` the step before it saves; the reference must "
+        "train straight on, in a full trace. `--seams 0` says that it never resumes")
 
 /* Bugs */
 SC_KIND(REPLICA_INIT_DIFFERS, "replica_init_differs",
@@ -76,6 +79,22 @@ SC_KIND(OVERFLOW_SKIP_NOT_SHARED, "overflow_skip_not_shared",
         "share the overflow flag, so that all ranks skip a step together")
 SC_KIND(OPTIMIZER_SEES_SHARD, "optimizer_sees_shard",
         "give the optimizer's rule the whole matrix, or reduce its statistics over the shards")
+
+/* Bugs in resuming */
+SC_KIND(RESUME_WEIGHTS, "resume_weights",
+        "save this weight after the step's update, in its own type, and load it with `strict=True`")
+SC_KIND(RESUME_MASTER_WEIGHTS, "resume_master_weights", "save and load the fp32 master copies too")
+SC_KIND(RESUME_OPTIMIZER_STATE, "resume_optimizer_state",
+        "save and load the optimizer's whole `state_dict`, on every rank and in its own type")
+SC_KIND(RESUME_SCHEDULE, "resume_schedule",
+        "save the scheduler's `state_dict` after its step, and load it with the optimizer's")
+SC_KIND(RESUME_LOSS_SCALE, "resume_loss_scale", "save and load the loss scaler's `state_dict`")
+SC_KIND(RESUME_BUFFERS, "resume_buffers", "save and load this state too")
+SC_KIND(RESUME_RANDOM_STATE, "resume_random_state",
+        "save each rank's generators, and restore them last: after any skipping of batches, and before the "
+        "next is fetched")
+SC_KIND(RESUME_BATCH, "resume_batch",
+        "save the epoch, the sampler's order and the place in it, and go on from there")
 
 /* Set-up differences */
 SC_KIND(

@@ -14,6 +14,7 @@ from .samples import REPORTS, SAMPLES, judge, unpack
 EXPECTED = json.loads(REPORTS.read_text())
 OTHER_ORDER_OF_SUMS = 1e-4  # relative; each CPU's kernels add up an error in their own order
 NOT_FROM_TRACES = {"logged_value_differs", "too_little_compared", "value_missing"}
+TESTED_APART = ("resume_", "seam_", "tensor_")  # in tests/e2e/seams and tests/e2e/checkpoints
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +43,7 @@ def test_every_answer_and_kind_has_a_sample():
     kinds = set(re.findall(r'"([a-z0-9_]+)",\s*"', table))
     shown = {finding["kind"] for report in EXPECTED.values() for finding in report["findings"]}
     assert "unexplained" in kinds
-    assert kinds - shown - NOT_FROM_TRACES == set()
+    assert {kind for kind in kinds - shown - NOT_FROM_TRACES if not kind.startswith(TESTED_APART)} == set()
     assert {report["verdict"] for report in EXPECTED.values()} == {"rounding", "setup", "bug", "inconclusive"}
 
 

@@ -9,7 +9,7 @@ import os
 from torch import Tensor
 
 from ..inject import imports, peers
-from ..recorder import exits, shield
+from ..recorder import exits, segments, shield
 from ..recorder.plan import Plan
 from . import adapters, patches
 from .intervene import bypass, lead_in, lift, loss_factor, noise, padding, pins, routing, stand_ins, start, twin
@@ -20,6 +20,7 @@ from .observe.backward import Backwards
 from .observe.batches import Batches
 from .observe.by_hand import HandUpdates
 from .observe.calls import Calls
+from .observe.carried import Carried
 from .observe.compiled import CompiledPasses
 from .observe.context import Context
 from .observe.gradients import Gradients
@@ -36,7 +37,7 @@ _calls: Calls | None = None
 def install() -> None:
     """Start watching. With no plan in the environment it does nothing."""
     if _calls is None and (path := os.environ.get("SHARDCHECK_PLAN")):
-        plan = Plan.read(path)
+        plan = segments.for_new_process(Plan.read(path))
         if plan.in_fp32:
             lift.begin()
             imports.after_import("torch.distributed.fsdp", lambda _: patches.apply())  # before any policy is made
@@ -72,6 +73,7 @@ def _build(plan: Plan) -> None:
     if plan.steer:
         interventions += [start.StartingWeights(context), loss_factor.LossFactor(context)]
         interventions += [stand_ins.StandIns(context), routing.Routing(context), bypass.Bypass(context)]
+        interventions += [carried := Carried(context, steps.seams, gradients)]
     if plan.in_fp32:
         interventions += [lift.Lift(context, passes)]
     if plan.pins:
@@ -85,7 +87,8 @@ def _build(plan: Plan) -> None:
         structure.on_first_use.append(noise.freeze_batch_norm)
 
     def when_opened() -> None:
-        peers.claim(record.rank)
+        if not plan.segment:
+            peers.claim(record.rank)
         structure.adapters.extend(adapters.detect())
         for intervention in interventions:
             intervention.opened()
@@ -93,5 +96,10 @@ def _build(plan: Plan) -> None:
         exits.watch(record, finish=functools.partial(steps.finish, at_exit=True), start_again=lambda: _build(plan))
         patches.apply()
 
+    def go_on() -> None:
+        carried.retire()
+        _build(segments.next_of(plan))
+
     steps.when_opened = when_opened
+    steps.seams.finish, steps.seams.go_on = functools.partial(steps.finish, at_exit=True), go_on
     patches.apply()

@@ -35,6 +35,11 @@ def own_buffers(module: nn.Module) -> Any:
     return vars(module).get("_buffers", {})
 
 
+def scaler_count(scaler: Any) -> int:
+    """A GradScaler's steps since its scale last changed."""
+    return int(scaler.state_dict().get("_growth_tracker", 0))
+
+
 def unsaved_buffers(module: nn.Module) -> Any:
     return vars(module).get("_non_persistent_buffers_set", ())
 

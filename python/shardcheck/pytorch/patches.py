@@ -60,6 +60,8 @@ PATCHES = (
     Patch("clip", f"{_FSDP}.FullyShardedDataParallel", "clip_grad_norm_", "the same", HIDDEN, after=_FSDP),
     Patch("clip_values", _CLIPS, "clip_grad_value_", "the bound is a setting", HIDDEN),
     Patch("new_optimizer", "torch.optim.Optimizer", compat.OPTIMIZER_SET_UP, "it leads to each optimizer", TRACED),
+    Patch("new_group", "torch.optim.Optimizer", "add_param_group", "a program may build its model again", TRACED),
+    Patch("new_schedule", "torch.optim.lr_scheduler.LRScheduler", "__init__", "a resumed run must restore it", TRACED),
     Patch("step", "", "step", "gradients are recorded and replaced here", HIDDEN),
     Patch("dropout", _F, f"{_DROPOUTS} {_ATTENTIONS}", "they draw random numbers", named=True),
     Patch("dropout", "torch", "dropout dropout_ native_dropout", "the same", named=True),

@@ -36,6 +36,7 @@ RECORDER: Signatures = {
     "bypasses": (c_bool, c_int),
     "batch_width": (c_int64,),
     "follows_parts": (c_bool,),
+    "joins": (c_bool,),
     "last_step": (c_int,),
     "keeps_start": (c_bool, c_int),
     "loss_factor": (c_double, c_int, c_bool),

@@ -84,12 +84,14 @@ def _end(failure: str | None) -> None:
     _exiting = True
     over = _over
     if _record is not None and _record.is_open:
-        if failure:
+        if failure and not (_record.plan.seams and (_record.stepped or _record.step > 1)):  # a crash may be staged
             _record.fail(Error(f"the program {failure}", "fix the program, and record it again"))
             return
         _finish()
         # A script may run a model that it does not train, and then the real job, so only a training ends it.
         over = _record if _record.plan.stop and _record.step > 1 else None
+        if _record.joins and (_record.plan.seams or _record.step <= _record.plan.steps):
+            return  # the command's next process may resume
     # A failure waits too: ranks that have stopped break the collectives of those that have not noticed yet.
     if over is not None and _wait(over, PATIENCE_SECONDS):
         stopping.stop()
@@ -98,7 +100,7 @@ def _end(failure: str | None) -> None:
 def _record_over(record: Record) -> None:
     """This rank must keep running until all are done: in a pipeline, the others need its next forward."""
     global _over
-    if not record.plan.stop or _exiting:
+    if not record.plan.stop or _exiting or (record.plan.seams and record.plan.is_test and record.closing):
         return
     _over = record
     if record.world == 1:

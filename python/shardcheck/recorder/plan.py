@@ -20,6 +20,15 @@ class Plan:
     norms_frozen: bool = False
     host_seeded: bool = False
     in_fp32: bool = False
+    reference: str | None = None
+    of_test: bool = False
+    resumes: bool = False
+    seams: int = 0
+    segment: int = 0  # which no file holds: see segments.py
+
+    @property
+    def is_test(self) -> bool:
+        return self.reference is not None and (not self.twin or self.of_test)
 
     @classmethod
     def read(cls, path: str) -> "Plan":

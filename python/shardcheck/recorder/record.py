@@ -35,6 +35,7 @@ class Record:
         self.plan, self.rank, self.world = plan, 0, 1
         self.is_open = False
         self.is_over = False  # this process will record nothing more
+        self.joins = False  # the program may resume, in a further segment
         self.when_over: Callable[[], None] = lambda: None
         self.step, self._last_step = 1, plan.steps
         self.stepped = False  # an optimizer has run, so the next pass or backward ends the step
@@ -44,7 +45,7 @@ class Record:
     def open(self, rank: int, world: int) -> None:
         self.rank, self.world = rank, world
         self.call = Handle("sc_recorder", RECORDER, self.plan, rank, world).call
-        self.is_open = True
+        self.is_open, self.joins, self._last_step = True, self.call("joins"), self.plan.steps
 
     @property
     def closing(self) -> bool:

@@ -22,12 +22,15 @@ static const uint8_t *own_signs(search *s) {
     return s->signs;
 }
 
-static bool same_value(const sc_tensor *a, int64_t i, const sc_tensor *b, int64_t j) {
+static bool same_value(const search *s, int64_t i, const sc_tensor *b, int64_t j) {
+    const sc_tensor *a = s->values;
+    bool trained = s->placer->reference->layout.trace->seam.after;
     if (j < 0 || j >= sc_tensor_count(b)) return false;
     double x = sc_tensor_at(a, i), y = sc_tensor_at(b, j);
-    if (a->dtype == b->dtype) return x == y;
-    return fabs(x - y) <=
-           SC_CAST_SLACK * sc_dtypes[sc_coarser(a->dtype, b->dtype)].roundoff * fabs(y) + SC_CAST_FLOOR;
+    if (a->dtype == b->dtype && !trained) return x == y;
+    return fabs(x - y) <= (trained ? SC_SEAM_SLACK : SC_CAST_SLACK) *
+                                  sc_dtypes[sc_coarser(a->dtype, b->dtype)].roundoff * fabs(y) +
+                              SC_CAST_FLOOR;
 }
 
 /* How far row `row` of the block matches, up to `most` values. */
@@ -37,8 +40,7 @@ static int64_t run_length(search *s, const sc_block *block, int64_t row, int64_t
     const sc_tensor *whole = &s->placer->reference->wholes.items[block->whole].start.tensor;
     int64_t first = block->first + row * block->row_stride, at = block->at + row * block->at_row_stride,
             length = 0;
-    while (length < most &&
-           same_value(s->values, first + length, whole, at + length * block->at_column_stride))
+    while (length < most && same_value(s, first + length, whole, at + length * block->at_column_stride))
         length++;
     return length;
 }
@@ -189,7 +191,7 @@ static bool find_block(search *s) {
 static bool seed_is_blank(const search *s) {
     int64_t first = s->row * s->columns + s->column, length = SC_MIN(s->columns - s->column, SC_SEED_VALUES);
     for (int64_t i = 1; i < length; i++)
-        if (!same_value(s->values, first, s->values, first + i)) return false;
+        if (!same_value(s, first, s->values, first + i)) return false;
     return length > 1;
 }
 

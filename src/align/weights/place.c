@@ -36,11 +36,12 @@ sc_map sc_map_shard(sc_arena *arena, const sc_whole *whole, const sc_shape *part
                         size);
 }
 
-static bool has_values(const sc_whole *whole, const sc_piece *piece, sc_block *block) {
+static bool has_values(const sc_whole *whole, const sc_piece *piece, sc_block *block, bool trained) {
     sc_values own = sc_entry_values(&piece->parameter->start);
     sc_diff diff = sc_map_measure(&(sc_map){block, 1, 1}, block->whole, &whole->start, &own);
-    return !diff.non_finite_mismatch &&
-           sqrt(diff.diff2) <= sc_cast_error(whole->start.tensor.dtype, own.tensor.dtype) * sqrt(diff.ref2);
+    double allowed = fmax(sc_cast_error(whole->start.tensor.dtype, own.tensor.dtype),
+                          trained ? SC_SEAM_SLACK * sc_dtypes[own.tensor.dtype].roundoff : 0);
+    return !diff.non_finite_mismatch && sqrt(diff.diff2) <= allowed * sqrt(diff.ref2);
 }
 
 bool sc_map_fits(const sc_reference *reference, const sc_piece *piece, const sc_map *map) {
@@ -48,7 +49,9 @@ bool sc_map_fits(const sc_reference *reference, const sc_piece *piece, const sc_
     const uint8_t *signs = NULL;
     SC_EACH (sc_block, block, map) {
         const sc_whole *whole = &reference->wholes.items[block->whole];
-        if (whole->outlined ? piece->constant : !has_values(whole, piece, block)) return false;
+        if (whole->outlined ? piece->constant
+                            : !has_values(whole, piece, block, reference->layout.trace->seam.after))
+            return false;
         if (whole->outlined && !signs) signs = sc_signs_of(scratch, sc_piece_start(piece));
         for (int64_t row = 0; whole->outlined && row < block->rows; row++)
             if (sc_sign_run(reference, signs, block, row, block->columns) != block->columns) return false;

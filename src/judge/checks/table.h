@@ -3,6 +3,7 @@
 
 /* Are the runs the same job, and soundly set up? */
 SC_CHECK(capture, SC_ALWAYS)
+SC_CHECK(seam, SC_ALWAYS)
 SC_CHECK(start, SC_ALWAYS)
 SC_CHECK(precision, SC_ALWAYS)
 SC_CHECK(module_settings, SC_ALWAYS)

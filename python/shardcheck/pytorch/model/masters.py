@@ -1,6 +1,7 @@
 """Maps the tensors that optimizers update to the model's parameters: themselves, master copies or flat shards."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,10 @@ _tracked: list[weakref.ref[Optimizer]] = []
 def track(optimizer: Optimizer) -> None:
     if not any(reference() is optimizer for reference in _tracked):
         _tracked.append(weakref.ref(optimizer))
+
+
+def forget(chosen: Callable[[Optimizer], bool]) -> None:
+    _tracked[:] = [reference for reference in _tracked if (found := reference()) is not None and not chosen(found)]
 
 
 def is_wrapper(optimizer: Optimizer) -> bool:

@@ -17,12 +17,17 @@ from .context import Accumulation, Component, Context, guarded
 
 IDLE = 0.5  # a loss factor up to this keeps the clip idle
 
-_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+_scalers: list[weakref.ref[Any]] = []
 
 
 def _new_scaler(original: Function, scaler: Any, *args: Any, **kwargs: Any) -> None:
     original(scaler, *args, **kwargs)
-    _scalers.add(scaler)
+    _scalers.append(weakref.ref(scaler))
+
+
+def scalers() -> list[Any]:
+    """Those that are switched on, the newest first."""
+    return [scaler for reference in reversed(_scalers) if (scaler := reference()) is not None and scaler.is_enabled()]
 
 
 def _norms(gradients: dict[Parameter, Tensor], sketched: bool, loss_factor: float) -> dict[Parameter, Tensor]:
@@ -55,7 +60,7 @@ class Gradients(Component):
         for adapter in self.adapters:
             if (scale := adapter.loss_scale()) is not None:
                 return scale
-        return next((float(scaler.get_scale()) for scaler in _scalers if scaler.is_enabled()), None)
+        return next((float(scaler.get_scale()) for scaler in scalers()), None)
 
     def after_backward(self) -> None:
         held = ((parameter, self.structure.gradient(parameter)) for parameter in self.structure.parameters)

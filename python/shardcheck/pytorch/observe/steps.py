@@ -12,6 +12,7 @@ from .by_hand import HandUpdates
 from .context import Accumulation, Component, Context, Update, guarded
 from .ledger import Ledger
 from .replicas import ReplicaWatch
+from .seams import Seams
 from .weights import Weights
 
 
@@ -19,7 +20,7 @@ class Steps(Component):
     def __init__(self, context: Context, weights: Weights, by_hand: HandUpdates) -> None:
         super().__init__(context)
         self.weights, self.by_hand = weights, by_hand
-        self.ledger = Ledger(context)
+        self.ledger, self.seams = Ledger(context), Seams(context)
         self._watch = ReplicaWatch(self.record.plan) if self.record.plan.watch_replicas else None
         self.skipping = self._watch is not None or self.record.plan.from_step > 1
         self.skipped = 0  # how many such steps have begun
@@ -56,8 +57,9 @@ class Steps(Component):
         """Only a pass opens the record: launchers and data workers import PyTorch too, but run no model."""
         if not self.record.is_open and not self.record.is_over and not self.skips_pass():
             try:
-                self.record.open(*rank_and_world())
-                self.when_opened()
+                if self.seams.ready():
+                    self.record.open(*rank_and_world())
+                    self.when_opened()
             except Exception as error:
                 self.record.fail(error)
         return self.record.is_open
@@ -81,6 +83,7 @@ class Steps(Component):
         elif self.record.step > 1:
             self.weights.read(self.structure.parameters)
         self._report_optimizers()
+        self.seams.mark()
         self.ledger.write(self.record.step - 1)
         self.record.close()
 
