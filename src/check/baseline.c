@@ -60,6 +60,7 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .steer = true,
                      .stir = plan.stir,
                      .pins = plan.pins,
+                     .replay_draws = plan.replay_draws,
                      .dropout_off = plan.dropout_off,
                      .norms_frozen = plan.norms_frozen,
                      .host_seeded = plan.host_seeded,

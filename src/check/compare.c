@@ -67,7 +67,10 @@ static sc_status compare(void *context, sc_error *err) {
     verdict->ref = sc_strdup(&verdict->arena, facts.ref->folder);
     verdict->test = sc_strdup(&verdict->arena, facts.test->folder);
     sc_decision decision = sc_verdict_decide(verdict, sc_run_checks(&facts, verdict));
-    bool host_draws = sc_other_host_draws(&facts);
+    const sc_loss_gap *last = &facts.at[facts.compared_steps].loss;
+    bool host_draws = sc_other_host_draws(&facts), noise = host_draws ||
+                                                           sc_first_random_pass(facts.ref, NULL) ||
+                                                           sc_first_random_pass(facts.test, NULL);
     if (facts.steps || !facts.ref->lead_in)
         self->follow_up = (sc_follow_up){
             .pinned = decision.wants_pinning,
@@ -78,8 +81,10 @@ static sc_status compare(void *context, sc_error *err) {
             /* Also in fp32, whose products may be coarser than they say. */
             .too_wide = only_too_wide(verdict) && facts.coarsest.type != SC_F64,
             .unseeded = facts.twins.count && !facts.has_twin,
-            .dropout_off = !facts.test->dropout_off && (sc_first_random_pass(facts.ref, NULL) ||
-                                                        sc_first_random_pass(facts.test, NULL) || host_draws),
+            .same_loss = last->known && !last->wrong && !facts.arithmetic->narrow,
+            .noise = noise,
+            .replayable = facts.draws.replayable && !host_draws,
+            .sampled = facts.draws.other_sample && facts.draws.same_prompts,
             .host_seeded = host_draws,
             .norms_frozen = !facts.test->norms_frozen && sc_batch_norms_see_other_rows(&facts)};
     self->follow_up.agreed = facts.compared_steps && !facts.parted && facts.same_start &&

@@ -12,9 +12,12 @@ typedef struct {
     bool test_twin;       /* the difference is small enough to be the noise of the test's own kernels */
     bool other_precision; /* which the pinned rerun must take as given */
     bool too_wide;        /* the runs agree, but within limits that a wider type would tighten */
-    bool dropout_off;     /* for that rerun: random numbers were drawn */
+    bool noise;           /* for that rerun: random numbers were drawn */
+    bool replayable;      /* and the test can be given all of the reference's */
+    bool sampled;         /* the batches are samples for the same prompts, and would follow the draws */
     bool norms_frozen;    /* and batch norms see other rows */
     bool host_seeded;     /* and some of those numbers came from NumPy or Python */
+    bool same_loss;       /* where the runs part, and in a type so wide that any other count would show */
     bool same_masks;      /* sketches show no sign of other random masks: a closer look can rule them out */
     bool unseeded;        /* and the reference does not repeat itself */
     /* Where the reference kept only outlines of its starting weights: */

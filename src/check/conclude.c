@@ -28,7 +28,7 @@ static bool came_nearer(const sc_verdict *rerun, const sc_verdict *other) {
 
 static void rank_layout(sc_results *r, const sc_round *round) {
     const sc_verdict *worse = round->verdict;
-    if (!r->first_pinned) {
+    if (!r->first_pinned || round->request.replaces_replay) {
         r->first_pinned = r->best_pinned = round;
         return;
     }
@@ -62,16 +62,18 @@ sc_results sc_results_of(const sc_rounds *rounds) {
     if (!r.first_pinned || !r.unpinned->verdict) return r;
     if (!isfinite(first_gap(r.unpinned->verdict) + first_gap(r.best_pinned->verdict))) return r;
     const sc_pinning *pins = &r.first_pinned->request.pins;
+    const sc_plan *plan = &r.first_pinned->request.baseline.plan;
     r.causes = (pins->pinned & ~(pins->loss_settings ? 0U : SC_PIN_SETTINGS)) |
                (pins->source_padding ? SC_PIN_PADDING : 0) |
-               (r.unpinned->asks.dropout_off || r.unpinned->asks.norms_frozen ? SC_PIN_DROPOUT : 0);
+               (plan->replay_draws || plan->norms_frozen ? SC_PIN_DROPOUT : 0);
     return r;
 }
 
 /* The rounds of the shares are the last ones, in the order of their causes. */
 static void share_out(const sc_rounds *rounds, const sc_results *r, sc_verdict *rerun) {
     const char *const causes[] = {"init_by_layout", "data_order", "hidden_default", "vocab_padding",
-                                  r->unpinned->asks.dropout_off ? "dropout_streams" : "global_batch"};
+                                  r->first_pinned->request.baseline.plan.replay_draws ? "dropout_streams"
+                                                                                      : "global_batch"};
     const sc_curve_point *before = r->unpinned->verdict->curve.items;
     const sc_round *end = rounds->items + rounds->count, *share = end;
     while (share[-1].request.purpose == SC_ROUND_SHARE) share--;
@@ -121,10 +123,13 @@ static bool rests_on_counts(const sc_finding *cause) {
 }
 
 /* Why pinning itself could be behind a rerun's answer, or NULL. */
-static const char *doubt_about(const sc_verdict *rerun, const sc_pinning *pins, double runner_up) {
+static const char *doubt_about(const sc_results *r) {
+    const sc_verdict *rerun = r->best_pinned->verdict;
+    const sc_pinning *pins = &r->first_pinned->request.pins;
     if (rerun->answer != SC_BUG) return rerun->answer == SC_SETUP ? "a difference could not be pinned" : NULL;
     const sc_finding *cause = rerun->findings.items;
-    bool stands_out = cause->error < SC_RIGHT_LAYOUT_ERROR && runner_up > SC_RIGHT_LAYOUT_LEAD * cause->error;
+    bool stands_out =
+        cause->error < SC_RIGHT_LAYOUT_ERROR && r->runner_up > SC_RIGHT_LAYOUT_LEAD * cause->error;
     if (sc_layout_may_be_wrong(rerun) &&
         (pins->ambiguous & SC_AMBIGUOUS_ORDER || (pins->ambiguous && !stands_out)))
         return "the layout of the pinned weights had to be guessed, and may be wrong";
@@ -133,7 +138,7 @@ static const char *doubt_about(const sc_verdict *rerun, const sc_pinning *pins, 
         return "the inputs were pinned, but no labels were seen to pin with them";
     if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < SC_FACTOR_ERROR)
         return "the test's larger batch explains this if the loss is a sum over the batch";
-    if (pins->pinned & SC_PIN_BATCHES && rests_on_counts(cause))
+    if (pins->pinned & SC_PIN_BATCHES && !r->best_pinned->asks.same_loss && rests_on_counts(cause))
         return "the program may have derived a count or a mask from its batch before that was pinned";
     return NULL;
 }
@@ -155,12 +160,15 @@ static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
                                          "sampling of the batches", "the test's own settings",
                                          "the padded logits", "dropout and its seeds"};
     const sc_pinning *pins = &r->first_pinned->request.pins;
-    unsigned off = pins->pinned | (r->unpinned->asks.dropout_off ? SC_PIN_DROPOUT : 0);
+    const sc_plan *plan = &r->first_pinned->request.baseline.plan;
+    unsigned off = pins->pinned | (plan->dropout_off ? SC_PIN_DROPOUT : 0);
     for (size_t bit = 0; bit < SC_COUNT(by_bit); bit++)
         if (off >> bit & 1) SC_PUSH(&rerun->arena, &rerun->switched_off, by_bit[bit]);
+    if (plan->replay_draws && !plan->dropout_off)
+        SC_PUSH(&rerun->arena, &rerun->switched_off, "the test's own random draws");
     if (r->unpinned->asks.norms_frozen)
         SC_PUSH(&rerun->arena, &rerun->switched_off, "the batch norms' own statistics");
-    const char *doubt = doubt_about(rerun, pins, r->runner_up);
+    const char *doubt = doubt_about(r);
     if (doubt) {
         add_doubt(rerun, sc_format(&rerun->arena, "%s: %s", doubt, rerun->findings.items[0].what),
                   REMOVE_THE_DIFFERENCE);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "align/activations/batch.h"
 #include "align/weights/align.h"
 #include "align/weights/sketch.h"
 #include "judge/parts.h"
@@ -148,12 +149,24 @@ static bool starts_elsewhere(const pinner *p) {
     return false;
 }
 
+/* Numbers the ranks' batches, given the ranks in order. */
+static int64_t data_rank(sc_arena *arena, const sc_batch *batch, sc_table *earlier, int rank) {
+    uint64_t key = 1;
+    SC_EACH (const sc_slot, slot, batch)
+        if (!slot->local) key = sc_hash_pair(key, slot->rank_hashes[rank]);
+    int64_t *number = SC_TABLE_ITEM(arena, earlier, key, int64_t);
+    if (!*number) *number = (int64_t)earlier->count;
+    return *number - 1;
+}
+
 static sc_pinning write_pins(pinner *p) {
     const sc_trace *source = p->source->layout.trace, *target = p->target->trace;
     bool weights = p->wanted & SC_PIN_WEIGHTS && !source->outlined && (p->test || starts_elsewhere(p));
     const sc_batch_pins *batches =
         p->wanted & SC_PIN_BATCHES ? sc_batch_pins_new(p->arena, source, target, p->test) : NULL;
     sc_module_differences differences = {0};
+    sc_batch first_batch = sc_batch_of(p->arena, target, 1, false);
+    sc_table earlier = {0};
     p->result.pinned = weights ? SC_PIN_WEIGHTS : 0;
     sc_json_open(&p->out, NULL, '{');
     sc_json_put_string(&p->out, "source", sc_path_absolute(p->arena, source->folder));
@@ -166,6 +179,7 @@ static sc_pinning write_pins(pinner *p) {
         sc_json_open(&p->out, NULL, '{');
         put_parameters(p, rank, weights);
         put_modules(p, rank, &differences);
+        sc_json_put_integer(&p->out, "data_rank", data_rank(p->arena, &first_batch, &earlier, rank));
         if (batches) sc_batch_pins_put(batches, rank, &p->out, &p->result);
         sc_json_close(&p->out, '}');
     }

@@ -110,21 +110,67 @@ sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const 
     return pins;
 }
 
-/* The rows that come before a rank's: those of the ranks with other data that precede its first equal. */
-static int64_t rows_before(const sc_slot *slot, int rank) {
+/* How many of a slot's tensors go into each backward. */
+static int64_t per_backward(const sc_trace *trace, const sc_slot *slot) {
+    const sc_entry *first = slot->entries.items[0];
+    int64_t tensors = 0, losses = 0;
+    SC_EACH (const sc_entry *const, entry, &slot->entries) tensors += (*entry)->rank == first->rank;
+    SC_EACH (const sc_entry, entry, &sc_trace_step(trace, first->rank, first->step)->entries)
+        losses += entry->moment == SC_AT_LOSS && sc_entry_counts(trace, entry, false);
+    SC_EACH (const sc_entry *const, entry, &slot->entries)
+        if (!rows_of(*entry)) return 1;
+    return losses && tensors % losses == 0 ? tensors / losses : 1;
+}
+
+/* Labels for each row or each token of a pass, and no chunk of them. */
+static bool label_a_whole_pass(const sc_batch *batch, const sc_slot *labels) {
+    int64_t count = rows_of(labels->entries.items[0]);
+    SC_EACH (const sc_slot, slot, batch) {
+        const sc_entry *input = slot->entries.items[0];
+        if (slot->moment != SC_AT_INPUT || slot->local) continue;
+        return count == rows_of(input) ||
+               (slot->integer && count >= sc_tensor_count(&input->tensor) - rows_of(input));
+    }
+    return false;
+}
+
+/* A micro-batch may fill a slot several times, with two views or the labels of two losses. Each of these
+ * lanes is dealt by itself. */
+static int64_t lanes_of(const sc_batch_pins *pins, const step_batches *step, const sc_slot *slot) {
+    const sc_slot *source = source_of(pins, step, slot);
+    int64_t lanes = per_backward(pins->target, slot);
+    if (!source || lanes == 1 || lanes != per_backward(pins->source, source)) return 1;
+    if (slot->moment == SC_AT_LABEL) return label_a_whole_pass(&step->target, slot) ? lanes : 1;
+    SC_EACH (const sc_slot, labels, &step->target)
+        if (labels->moment == SC_AT_LABEL && source_of(pins, step, labels) &&
+            lanes_of(pins, step, labels) == 1)
+            return 1;
+    return lanes;
+}
+
+/* One lane's tensors in a slot: every `lanes`-th, from `first`. */
+typedef struct {
+    const sc_slot *slot;
+    size_t first, lanes;
+} lane;
+
+/* The rows that come before a rank's tensor, the `turn`-th in its slot: those of the ranks with other data
+ * that precede its first equal, and its own. */
+static int64_t rows_before(lane own, int rank, size_t turn) {
+    const sc_entries *entries = &own.slot->entries;
     int64_t rows = 0;
-    SC_EACH (const sc_entry *const, entry, &slot->entries) {
-        if (slot->rank_hashes[(*entry)->rank] == slot->rank_hashes[rank]) break;
-        rows += rows_of(*entry);
+    for (size_t i = 0; i < entries->count; i++) {
+        if (own.slot->rank_hashes[entries->items[i]->rank] == own.slot->rank_hashes[rank] && !turn--) break;
+        if (i % own.lanes == own.first) rows += rows_of(entries->items[i]);
     }
     return rows;
 }
 
-static void put_rows(const sc_batch_pins *pins, const sc_slot *source, int64_t first, int64_t count,
-                     sc_text *out) {
+static void put_rows(const sc_batch_pins *pins, lane source, int64_t first, int64_t count, sc_text *out) {
+    const sc_entries *entries = &source.slot->entries;
     sc_json_open(out, "rows", '[');
-    for (size_t i = 0; count > 0; i = (i + 1) % source->entries.count) {
-        const sc_entry *entry = source->entries.items[i];
+    for (size_t i = source.first; count > 0; i = (i + source.lanes) % entries->count) {
+        const sc_entry *entry = entries->items[i];
         int64_t taken = SC_MIN(rows_of(entry) - first, count);
         if (taken > 0) {
             sc_json_open(out, NULL, '[');
@@ -140,7 +186,7 @@ static void put_rows(const sc_batch_pins *pins, const sc_slot *source, int64_t f
 
 static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out, sc_pinning *result) {
     const step_batches *batches = &pins->by_step[step - 1];
-    int64_t *dealt = SC_NEW(out->arena, int64_t, batches->target.count);
+    size_t *turns = SC_NEW(out->arena, size_t, batches->target.count);
     int number = -1, slots = 0;
     bool labels = false, inputs = false;
     SC_EACH (const sc_entry, entry, &sc_trace_step(pins->target, rank, step)->entries) {
@@ -150,17 +196,18 @@ static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out
             sc_batch_slot(&batches->target, &(sc_slot){.key = sc_slot_key(pins->target, entry, false)});
         const sc_slot *source =
             slot && sc_entry_counts(pins->target, entry, false) ? source_of(pins, batches, slot) : NULL;
-        if (!source || !rows_of(entry)) continue;
-        int64_t *own = &dealt[slot - batches->target.items];
+        if (!source) continue;
+        size_t turn = turns[slot - batches->target.items]++, lanes = (size_t)lanes_of(pins, batches, slot);
+        if (!rows_of(entry)) continue;
         sc_json_open(out, NULL, '{');
         sc_json_put_integer(out, "step", step);
         sc_json_put_integer(out, "number", number);
         if (pads_by_batch(pins, slot)) sc_json_put_bool(out, "any_width", true);
-        put_rows(pins, source, rows_before(slot, rank) + *own, rows_of(entry), out);
+        put_rows(pins, (lane){source, turn % lanes, lanes},
+                 rows_before((lane){slot, turn % lanes, lanes}, rank, turn), rows_of(entry), out);
         sc_json_close(out, '}');
         if (!slot->local) result->repeats = SC_MAX(result->repeats, total_rows(slot) / total_rows(source));
-        slots += *own == 0;
-        *own += rows_of(entry);
+        slots += turn == 0;
         labels |= entry->moment == SC_AT_LABEL;
         inputs |= entry->moment == SC_AT_INPUT;
     }

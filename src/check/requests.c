@@ -94,14 +94,14 @@ static sc_request pinned(const history *h, sc_purpose purpose, const char *suffi
     return request;
 }
 
-static bool ask_pinned(const history *h, sc_request *out) {
-    const sc_follow_up *asks = &h->unpinned->asks;
-    if (!h->rounds->may_pin || !asks->pinned || asks->other_start || h->results.came_and_went) return false;
-    *out = pinned(h, SC_ROUND_PINNED, "-pinned", SC_PIN_ALL, 0);
+static bool pin_all(const history *h, const sc_follow_up *asks, const char *suffix, sc_request *out) {
+    *out = pinned(h, SC_ROUND_PINNED, suffix, SC_PIN_ALL & ~(asks->sampled ? SC_PIN_BATCHES : 0U), 0);
+    out->trusts_replay = asks->sampled || (asks->noise && asks->replayable);
+    out->baseline.plan.replay_draws = asks->sampled || asks->noise;
     if (out->pins.pinned & SC_PIN_BATCHES) out->baseline.unpinned = h->unpinned->test;
     out->baseline.across_precisions = asks->other_precision;
     if (!sc_pins_need_the_reference(asks, &out->pins)) {
-        if (out->pins.pinned) return true;
+        if (out->pins.pinned || out->trusts_replay) return true;
         /* The same traces are judged again. */
         out->test = h->unpinned->test;
         out->name = h->unpinned->request.name;
@@ -113,13 +113,29 @@ static bool ask_pinned(const history *h, sc_request *out) {
     /* Without dropout, a generator that also draws the data would draw other data. */
     sc_pinning own = sc_pin_reference(h->arena, out->baseline.trace, h->unpinned->test,
                                       asks->unseeded || out->baseline.unpinned);
-    out->ref_suffix = sc_format(h->arena, "-for-%s", h->unpinned->request.name);
+    out->ref_suffix =
+        sc_format(h->arena, "-for-%s", h->results.first_pinned ? out->name : h->unpinned->request.name);
     out->ref_pins = own.pinned ? own.text : NULL;
-    out->baseline.plan.dropout_off = asks->dropout_off;
+    out->baseline.plan.dropout_off = asks->noise && !asks->replayable;
     out->baseline.plan.norms_frozen = asks->norms_frozen;
     out->baseline.plan.host_seeded = asks->host_seeded;
     out->pins.labels_unseen |= own.labels_unseen;
     return out->baseline.command;
+}
+
+static bool ask_pinned(const history *h, sc_request *out) {
+    const sc_follow_up *asks = &h->unpinned->asks;
+    return h->rounds->may_pin && asks->pinned && !asks->other_start && !h->results.came_and_went &&
+           pin_all(h, asks, "-pinned", out);
+}
+
+static bool ask_without_replay(const history *h, sc_request *out) {
+    sc_follow_up asks = h->unpinned->asks;
+    asks.replayable = asks.sampled = false;
+    if (!h->last->request.trusts_replay || !h->last->asks.pinned || !pin_all(h, &asks, "-quiet", out))
+        return false;
+    out->why = "the random draws could not all be replayed: again, with the noise switched off";
+    return out->replaces_replay = true;
 }
 
 static bool ask_other_layout(const history *h, sc_request *out) {
@@ -128,7 +144,10 @@ static bool ask_other_layout(const history *h, sc_request *out) {
         !sc_layout_may_be_wrong(h->results.best_pinned->verdict))
         return false;
     for (unsigned fusions = h->last->request.fusions + 1; fusions < SC_FUSION_CHOICES; fusions++) {
-        *out = pinned(h, SC_ROUND_PINNED, sc_format(h->arena, "-pinned%u", fusions), SC_PIN_ALL, fusions);
+        *out = pinned(h, SC_ROUND_PINNED, sc_format(h->arena, "-pinned%u", fusions),
+                      SC_PIN_ALL &
+                          ~(h->unpinned->asks.sampled && first->request.trusts_replay ? SC_PIN_BATCHES : 0U),
+                      fusions);
         out->baseline = first->baseline;
         bool tried = false;
         SC_EACH (const sc_round, round, h->rounds)
@@ -173,10 +192,15 @@ sc_request sc_next_request(const sc_rounds *rounds) {
     static const struct {
         bool (*ask)(const history *h, sc_request *out);
         sc_purpose latest; /* the last kind of round that it may follow */
-    } reruns[] = {{ask_twin, SC_ROUND_PINNED},          {ask_weights, SC_ROUND_FIRST},
-                  {ask_with_weights, SC_ROUND_WEIGHTS}, {ask_unstirred, SC_ROUND_WITH_WEIGHTS},
-                  {ask_closer, SC_ROUND_UNSTIRRED},     {ask_pinned, SC_ROUND_CLOSER},
-                  {ask_other_layout, SC_ROUND_PINNED},  {ask_share, SC_ROUND_SHARE}};
+    } reruns[] = {{ask_twin, SC_ROUND_PINNED},
+                  {ask_weights, SC_ROUND_FIRST},
+                  {ask_with_weights, SC_ROUND_WEIGHTS},
+                  {ask_unstirred, SC_ROUND_WITH_WEIGHTS},
+                  {ask_closer, SC_ROUND_UNSTIRRED},
+                  {ask_pinned, SC_ROUND_CLOSER},
+                  {ask_without_replay, SC_ROUND_PINNED},
+                  {ask_other_layout, SC_ROUND_PINNED},
+                  {ask_share, SC_ROUND_SHARE}};
     if (!rounds->count) return rounds->first;
     sc_results results = sc_results_of(rounds);
     const history h = {rounds->arena, rounds, &rounds->items[rounds->count - 1], results.unpinned, results};

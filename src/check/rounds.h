@@ -30,6 +30,8 @@ typedef struct {
     const char *focus;       /* the test's, if not the plan's */
     sc_pinning pins;
     unsigned fusions;
+    bool trusts_replay;   /* if that leaves a difference, there is a surer way to pin it */
+    bool replaces_replay; /* this is that way */
 } sc_request;
 
 typedef struct {
@@ -81,7 +83,7 @@ sc_request sc_request_in_other_type(const sc_rounds *rounds);
 /* Whether a pinned rerun's bug may only be that its weights were pinned in the wrong layout. */
 bool sc_layout_may_be_wrong(const sc_verdict *rerun);
 static inline bool sc_pins_need_the_reference(const sc_follow_up *asks, const sc_pinning *pins) {
-    return asks->dropout_off || asks->norms_frozen || asks->unseeded || pins->source_padding;
+    return (asks->noise && !asks->replayable) || asks->norms_frozen || asks->unseeded || pins->source_padding;
 }
 /* Takes the verdicts that count out of their rounds, and makes them one. */
 sc_verdict *sc_conclude(sc_rounds *rounds);

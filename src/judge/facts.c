@@ -115,6 +115,7 @@ sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts,
     gather_optimizer(facts, test);
     sc_gather_start(facts);
     sc_gather_batches(facts);
+    facts->draws = sc_compare_draws(ref, test, SC_MIN(facts->steps, facts->same_batch_steps));
     if (!ref->steps && !test->steps) gather_inference(facts);
     if (!facts->steps) return SC_OK;
     int by_hand = updates_by_hand(facts, ref) + updates_by_hand(facts, test);

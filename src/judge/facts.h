@@ -6,6 +6,7 @@
 
 #include "align/activations/batch.h"
 #include "align/weights/blocks.h"
+#include "align/weights/draws.h"
 #include "judge/limits.h"
 #include "judge/loss.h"
 #include "judge/settings.h"
@@ -106,6 +107,8 @@ typedef struct sc_facts {
     double twin_scale;      /* how many times coarser the test's is than the reference's, or 1 */
     double wanted_resolution;
     sc_module_differences module_differences;
+
+    sc_draws_match draws;
 
     sc_start *starts; /* by whole */
     bool same_start;

@@ -202,6 +202,7 @@ static sc_status write_step(void *context, sc_error *err) {
     SC_TRY(sc_plan_bypassed_step(recorder, err));
     recorder->loss_factor = 1;
     recorder->batches = 0;
+    recorder->draws = NULL;
     return sc_writer_next_step(recorder->writer, err);
 }
 

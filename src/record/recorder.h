@@ -59,6 +59,10 @@ SC_API sc_status sc_recorder_batch(sc_recorder *recorder, const char *fields, sc
 SC_API sc_status sc_recorder_route(sc_recorder *recorder, const char *fields, const sc_tensor *scores,
                                    const sc_tensor *features, sc_tensor *choices, sc_dtype compute,
                                    bool *changed, sc_error *err);
+/* Records random values, which a pinned rerun first replaces with the reference's. `samples` are int64 keys
+ * of the batch's rows: of shape (N) if the values have a row for each, else (1,N). */
+SC_API sc_status sc_recorder_draw(sc_recorder *recorder, const char *fields, const sc_tensor *samples,
+                                  sc_tensor *values, bool *changed, sc_error *err);
 /* A pinned rerun's values for a `module`'s settings, a `parameter`'s optimizer settings at this step, the
  * `clip` (id 0), or a parameter's `padding` ({"axis": 0, "masked": [[first, count], ...]}: logits to set to
  * -inf), as JSON. NULL where nothing is pinned. The text lasts until the recorder is freed. */

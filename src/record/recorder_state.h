@@ -2,6 +2,7 @@
 #ifndef SC_RECORD_RECORDER_STATE_H
 #define SC_RECORD_RECORDER_STATE_H
 
+#include "align/weights/draws.h"
 #include "align/weights/pins.h"
 #include "align/weights/place.h"
 #include "align/weights/steer.h"
@@ -32,6 +33,7 @@ struct sc_recorder {
     const sc_treatment *treatments;
     sc_pins *pins;
     sc_routes routes;
+    sc_draws *draws; /* the reference's, of this step, once they are needed */
     double loss_factor;
     int batches; /* in this step */
     uint64_t nudges;

@@ -200,6 +200,30 @@ sc_status sc_recorder_route(sc_recorder *recorder, const char *fields, const sc_
         err);
 }
 
+static sc_status draw(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
+    const sc_trace *reference = recorder->reference;
+    sc_json *fields = NULL;
+    SC_TRY(sc_json_parse(&recorder->scratch, call->text, strlen(call->text), &fields, NULL, err));
+    /* Rounding can tip a sampler's choice, and a twin with other samples would measure nothing. */
+    bool follows = recorder->plan.replay_draws || (recorder->plan.twin && !sc_json_get(fields, "pass"));
+    if (follows && reference && reference->steps) {
+        if (!recorder->draws)
+            recorder->draws = sc_draws_of(&recorder->arena, reference, sc_writer_step(recorder->writer));
+        const sc_draw own = {sc_json_string(sc_json_get(fields, "slot"), ""), call->tensor, call->values};
+        call->changed = sc_draws_replay(recorder->draws, &own, sc_pins_data_rank(recorder->pins));
+    }
+    SC_TRY(sc_recorder_write(recorder, call->text, "in", call->tensor, err));
+    return sc_recorder_write(recorder, call->text, "out", call->values, err);
+}
+
+sc_status sc_recorder_draw(sc_recorder *recorder, const char *fields, const sc_tensor *samples,
+                           sc_tensor *values, bool *changed, sc_error *err) {
+    return sc_recorder_run_changing(draw, &(sc_recorder_call){recorder, fields, samples, .values = values},
+                                    changed, err);
+}
+
 static sc_status write_settings(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     sc_recorder *recorder = call->recorder;

@@ -5,9 +5,9 @@
 
 #include "trace/sketches.h"
 
-const char *const sc_moment_names[SC_AT_COUNT] = {"start",     "weight",   "input", "label", "forward",
-                                                  "recompute", "backward", "loss",  "grad",  "route",
-                                                  "bands",     "head",     "output"};
+const char *const sc_moment_names[SC_AT_COUNT] = {"start",     "weight",   "input",  "label", "forward",
+                                                  "recompute", "backward", "loss",   "grad",  "route",
+                                                  "bands",     "head",     "output", "draw"};
 
 typedef struct {
     sc_arena *arena;
@@ -301,6 +301,7 @@ static const char *on_random(const reader *r) {
     if (pass < 0 || module < 0) return "unknown `module` or `pass`";
     SC_PUSH(r->arena, &r->record->passes.items[pass].random_modules, module);
     r->trace->random_forward |= !flag(r, "in_loss");
+    r->trace->unseen_draws |= r->record->passes.items[pass].training && !flag(r, "recorded");
     return NULL;
 }
 

@@ -260,6 +260,7 @@ static void merge_share(sc_arena *arena, sc_trace *trace, const sc_trace *part) 
     trace->sketched |= part->sketched;
     trace->outlined |= part->outlined;
     trace->random_forward |= part->random_forward;
+    trace->unseen_draws |= part->unseen_draws;
     trace->replayed += part->replayed;
     SC_EACH (const char *, text, &part->notes) sc_index_remember(arena, &trace->notes, *text);
     SC_EACH (const sc_doubt, doubt, &part->doubts) sc_doubts_add(arena, &trace->doubts, *doubt);

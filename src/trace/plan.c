@@ -21,7 +21,8 @@ static const struct {
               FIELD(focus_step, COUNT),     FIELD(no_bypass, TEXT),
               FIELD(in_fp32, SWITCH),       FIELD(norms_frozen, SWITCH),
               FIELD(resumes, SWITCH),       FIELD(seams, COUNT),
-              FIELD(resumed_after, COUNT),  FIELD(host_seeded, SWITCH)};
+              FIELD(resumed_after, COUNT),  FIELD(host_seeded, SWITCH),
+              FIELD(replay_draws, SWITCH)};
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err) {
     sc_bytes file;

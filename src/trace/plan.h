@@ -23,6 +23,7 @@ typedef struct {
     bool of_test;           /* the twin is the test's, not the reference's */
     const char *reference;  /* the reference's trace, for a test or a twin */
     const char *pins;       /* a file of pins, for a pinned rerun */
+    bool replay_draws;      /* random draws follow the reference's */
     bool dropout_off;       /* and other noise is made constant */
     bool norms_frozen;      /* batch norms use their running statistics */
     bool host_seeded;       /* every pass of a step starts NumPy's and Python's generators alike */

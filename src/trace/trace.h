@@ -28,6 +28,7 @@ typedef enum {
     SC_AT_BANDS,
     SC_AT_HEAD,
     SC_AT_OUTPUT,
+    SC_AT_DRAW,
     SC_AT_COUNT
 } sc_moment;
 extern const char *const sc_moment_names[SC_AT_COUNT];
@@ -158,6 +159,7 @@ typedef struct sc_trace {
     sc_seam seam;
     double replayed;     /* top-k choices that were replaced with the reference's, over all ranks */
     bool random_forward; /* some random numbers were drawn before a forward ended */
+    bool unseen_draws;   /* in training, whose values the trace lacks */
     sc_strings notes;
     sc_strings unreadable;    /* trained weights whose values or gradients the capture could not read */
     sc_strings stayed_narrow; /* kernels that `in_fp32` could not lift */

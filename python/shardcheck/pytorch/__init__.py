@@ -12,7 +12,7 @@ from ..inject import imports, peers
 from ..recorder import exits, segments, shield
 from ..recorder.plan import Plan
 from . import adapters, patches
-from .intervene import bypass, lead_in, lift, loss_factor, noise, padding, pins, routing, stand_ins, start, twin
+from .intervene import bypass, draws, lead_in, lift, loss_factor, noise, padding, pins, routing, stand_ins, start, twin
 from .model.masters import Masters
 from .model.structure import Structure
 from .observe.activations import Activations
@@ -42,6 +42,7 @@ def install() -> None:
             lift.begin()
             imports.after_import("torch.distributed.fsdp", lambda _: patches.apply())  # before any policy is made
         _build(plan)
+        imports.after_import("numpy.random", lambda _: patches.apply())
 
 
 def tap(name: str, tensor: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ def _build(plan: Plan) -> None:
     activations, randomness = Activations(context), Randomness(context)
     weights, by_hand = Weights(context), HandUpdates(context)
     gradients, steps = Gradients(context, by_hand), Steps(context, weights, by_hand)
-    passes = Passes(context, steps, weights, gradients, Batches(context))
+    passes = Passes(context, steps, weights, gradients, Batches(context), randomness.host)
     _calls = Calls(context, steps, weights, passes, activations, randomness)
     CompiledPasses(context, steps, passes, randomness)
     Backwards(context, steps, weights, gradients, activations, randomness)
@@ -74,6 +75,7 @@ def _build(plan: Plan) -> None:
         interventions += [start.StartingWeights(context), loss_factor.LossFactor(context)]
         interventions += [stand_ins.StandIns(context), routing.Routing(context), bypass.Bypass(context)]
         interventions += [carried := Carried(context, steps.seams, gradients)]
+        interventions += [draws.Draws(context, randomness)]
     if plan.in_fp32:
         interventions += [lift.Lift(context, passes)]
     if plan.pins:
@@ -82,7 +84,6 @@ def _build(plan: Plan) -> None:
         interventions += [twin.Twin(context)]
     if plan.dropout_off:
         pins.switch_dropout_off(structure)
-        interventions += [noise.ConstantNoise(context, randomness)]
     if plan.norms_frozen:
         structure.on_first_use.append(noise.freeze_batch_norm)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, overrides
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = Callable[..., Any]
@@ -178,6 +179,11 @@ def push_lowest_function_mode(lowest: overrides.TorchFunctionMode) -> None:
     others = [overrides._pop_mode() for _ in function_modes()]
     for mode in (lowest, *reversed(others)):
         overrides._push_mode(mode)
+
+
+def list_device_constructors() -> None:
+    """`with torch.device(...)` lists the functions that it acts on at its first use, and must not find our wrappers."""
+    _device_constructors()
 
 
 def tensors_are_fake() -> bool:

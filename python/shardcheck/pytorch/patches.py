@@ -37,6 +37,7 @@ _CLIPS, _FSDP = "torch.nn.utils torch.nn.utils.clip_grad", "torch.distributed.fs
 _POLICIES = f"{_FSDP}.MixedPrecision {_FSDP}.MixedPrecisionPolicy"
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+_DRAWS = "rand rand_like randn randn_like normal bernoulli randint randint_like randperm multinomial"
 _ATTENTIONS = "scaled_dot_product_attention multi_head_attention_forward"
 _LOSSES = """cross_entropy nll_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits mse_loss l1_loss
     smooth_l1_loss huber_loss poisson_nll_loss soft_margin_loss multilabel_soft_margin_loss multi_margin_loss"""
@@ -67,10 +68,13 @@ PATCHES = (
     Patch("dropout", "torch", "dropout dropout_ native_dropout", "the same", named=True),
     Patch("no_dropout", _F, f"{_DROPOUTS} {_ATTENTIONS}", "a rerun switches them off", TRACED, named=True),
     Patch("no_dropout", "torch", "dropout dropout_ native_dropout", "the same", TRACED, named=True),
+    Patch("draw", "torch", _DRAWS, "a rerun replays them, or makes them constant", named=True),
     Patch(
-        "draw", "torch", "rand rand_like randn randn_like normal bernoulli", "a rerun makes them constant", named=True
+        "draw", "torch.Tensor", "normal_ uniform_ exponential_ bernoulli bernoulli_ multinomial", "the same", named=True
     ),
-    Patch("draw", "torch.Tensor", "normal_ uniform_ exponential_ bernoulli bernoulli_", "the same", named=True),
+    Patch("convert", "torch", "from_numpy tensor as_tensor", "NumPy's and Python's draws are replayed here"),
+    Patch("share", "numpy.random", "beta", "mixup weighs its loss by this", after="numpy.random"),
+    Patch("share", "torch.distributions.Beta", "sample", "the same"),
     Patch("set_generator", "torch torch.cuda", "set_rng_state manual_seed", "moving a generator is no draw"),
     Patch("randint", "torch", "randint", "drawing a seed or the next batch is no noise", TRACED),
     Patch("choice", _OPERATORS, "topk max argmax", "a router's near ties follow the reference", named=True),
@@ -108,6 +112,7 @@ def connect(**handlers: Function) -> None:
 
 def apply() -> None:
     """Wrap the targets of all rows that are connected, and no longer wait for an import."""
+    compat.list_device_constructors()
     for patch in PATCHES:
         if patch.hook in _handlers and patch.after in sys.modules and patch not in _applied:
             _applied.add(patch)

@@ -111,6 +111,12 @@ class TensorRecord(Record):
         self.call("route", encode(fields), *rows, host, CODES[compute], changed)
         return host.values.to(choices.device) if changed else None
 
+    def draw(self, fields: Fields, samples: Tensor, drawn: Tensor) -> Tensor | None:
+        """Record random values. Returns those to use instead, if any."""
+        host, changed = Host(drawn, private=True), ctypes.c_bool()
+        self.call("draw", encode({"phase": "draw", **fields}), Host(samples), host, changed)
+        return host.values.to(drawn.device) if changed else None
+
     def start(self, parameter: int, first: int, values: Tensor) -> bool:
         """Pin and stir `values` in place; True if they changed."""
         return not self.call("keeps_start", parameter) and self._update(values, Host(values), "start", parameter, first)

@@ -19,6 +19,7 @@ class Plan:
     dropout_off: bool = False
     norms_frozen: bool = False
     host_seeded: bool = False
+    replay_draws: bool = False
     in_fp32: bool = False
     reference: str | None = None
     of_test: bool = False

@@ -112,6 +112,10 @@ bool sc_pins_batch(const sc_pins *pins, int step, int number, sc_tensor *batch) 
     return rows && copy_rows(pins, rows, step, batch, false) && copy_rows(pins, rows, step, batch, true);
 }
 
+int64_t sc_pins_data_rank(const sc_pins *pins) {
+    return pins ? sc_json_integer(sc_json_get(pins->own, "data_rank"), 0) : 0;
+}
+
 const sc_json *sc_pins_settings(const sc_pins *pins, const char *what, int id, int step) {
     if (!pins) return NULL;
     const sc_json *value = sc_json_get(pins->all, what);

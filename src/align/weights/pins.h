@@ -3,7 +3,7 @@
  *   {"source": TRACE, "label": SETTINGS, "clip": {"max_norm": X}, "ranks": [{
  *       "parameters": [{"id", "name", "map": [[the eight numbers of an sc_block], ...], "padding",
  * "settings": [by step]}], "modules": [{"id", "settings"}], "batches": [{"step", "number", "rows": [[source
- * rank, entry, first row, count], ...]}]}]}
+ * rank, entry, first row, count], ...]}], "data_rank": N}]}
  *
  * `number` counts the rank's inputs and labels in that step, and `entry` the source's tensors in it. A batch
  * with `any_width` takes that of its source. */
@@ -22,6 +22,8 @@ bool sc_pins_weights(const sc_pins *pins, const sc_map *map, int64_t first, sc_t
 /* The width that a batch must get before it is pinned; 0 leaves it its own. */
 int64_t sc_pins_width(const sc_pins *pins, int step, int number);
 bool sc_pins_batch(const sc_pins *pins, int step, int number, sc_tensor *batch);
+/* How many ranks with other batches come before this one. */
+int64_t sc_pins_data_rank(const sc_pins *pins);
 /* See sc_recorder_pinned(). */
 const sc_json *sc_pins_settings(const sc_pins *pins, const char *what, int id, int step);
 

@@ -84,7 +84,8 @@ static const outcome rounding = {SC_ROUNDING}, bug = {SC_BUG, .phase = SC_PHASE_
                      setup = {SC_SETUP, {.pinned = true}}, broken = {.status = SC_ERR_COMMAND},
                      vague = {SC_BUG, {.test_twin = true}}, stirred = {SC_INCONCLUSIVE, {.unstirred = true}},
                      outlined = {SC_INCONCLUSIVE, {.start_values = true}},
-                     dropout = {SC_SETUP, {.pinned = true, .dropout_off = true}},
+                     dropout = {SC_SETUP, {.pinned = true, .noise = true}},
+                     masks = {SC_SETUP, {.pinned = true, .noise = true, .replayable = true}},
                      disk_full = {.status = SC_ERR_IO}, wide = {SC_INCONCLUSIVE, {.too_wide = true}},
                      small = {SC_BUG, .phase = SC_PHASE_FORWARD, .error = 2e-3};
 
@@ -111,6 +112,12 @@ static const struct {
     {{&setup, &setup}, "test test-pinned ", SC_SETUP, SC_INCONCLUSIVE},
     {{&setup, &vague, &rounding}, "test test-pinned test-pinned-twin ", SC_SETUP, SC_ROUNDING},
     {{&dropout, &rounding}, "test ref-for-test test-pinned ", SC_SETUP, SC_ROUNDING},
+    {{&masks, &bug}, "test test-pinned ", SC_BUG, SC_BUG, .stored = true},
+    {{&masks, &dropout, &rounding}, "test test-pinned ref-for-test-quiet test-quiet ", SC_SETUP, SC_ROUNDING},
+    {{&masks, &dropout, &dropout},
+     "test test-pinned ref-for-test-quiet test-quiet ",
+     SC_SETUP,
+     SC_INCONCLUSIVE},
     {{&dropout}, "test ", SC_SETUP, SC_INCONCLUSIVE, .stored = true},
     {{&stirred, &setup, &setup, &bug},
      "test ref-unstirred test-unstirred ref-for-test-unstirred-closer test-unstirred-closer "

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import compat, patches
-from ..observe.context import Context, Intervention, stack
-from ..observe.randomness import Randomness
-from ..patches import Function, argument
+from .. import compat
+from ..patches import argument
 
 DRAW = 0.5  # of a uniform or a standard normal. Not 0, which would give a noise's scale no gradient
 
 
-def _constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _constant(name: str, drawn: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = functools.partial(argument, args, kwargs)
     if name == "normal":
         return given(0, "mean", 0) + DRAW * given(1, "std", 1)
@@ -26,24 +24,21 @@ def _constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return DRAW / given(1, "lambd", 1)
     if name.startswith("bernoulli"):
         return given(1, "p", 0.5 if name.endswith("_") else given(0, "input")) >= DRAW
-    return DRAW
+    if name == "randperm":
+        return torch.arange(len(drawn))
+    if name.startswith("randint"):
+        bounds = [bound for bound in (*args, kwargs.get("low"), kwargs.get("high")) if type(bound) is int]
+        return sum(bounds) // 2 if bounds else None
+    return None if name == "multinomial" else DRAW
 
 
-class ConstantNoise(Intervention):
-    """One value for every draw inside a model is the same under any layout."""
-
-    def __init__(self, context: Context, randomness: Randomness) -> None:
-        super().__init__(context)
-        self.randomness = randomness
-        patches.connect(draw=self._draw)
-
-    def _draw(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
-        if not stack.frames or not self.record.is_open:
-            return original(*args, **kwargs)
-        drawn: Tensor = self.randomness.unnoticed(original, *args, **kwargs)
-        with torch.no_grad():
-            value = _constant(name, args, kwargs)
-            return drawn.copy_(value) if isinstance(value, Tensor) else drawn.fill_(value)
+def make_constant(name: str, drawn: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """False for a draw that no constant can stand for."""
+    with torch.no_grad():
+        value = _constant(name, drawn, args, kwargs)
+        if value is not None:
+            drawn.copy_(value) if isinstance(value, Tensor) else drawn.fill_(value)
+    return value is not None
 
 
 def _use_running_statistics(module: nn.Module, _: Any) -> None:

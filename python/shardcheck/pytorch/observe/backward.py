@@ -136,8 +136,7 @@ class Backwards(Component):
             for index, (root, seed) in enumerate(given)
             if _is_loss(root, seed) and not (root.numel() == 1 and _hands_on_a_total(root, chunks))
         ]
-        if backward.losses:
-            self.randomness.poll_outside_modules(in_loss=True)
+        self.randomness.poll_outside_modules(bool(backward.losses), in_loss=True)
         self.gradients.check_cleared()
         self.weights.before_backward()
         progress.loss_scale = self.gradients.loss_scale()

@@ -103,8 +103,7 @@ class Calls(Component):
                 self.weights.before_pass(node, outer.owner.training)
         frame = Frame(node, outer.owner if outer else None, again=again, sequence=compat.next_sequence_number())
         if outer is None and not again and node is not None:
-            if any(tensor.grad_fn is not None for _, tensor in walk((args, kwargs))):
-                self.randomness.poll_outside_modules()
+            self.randomness.poll_outside_modules(any(t.grad_fn is not None for _, t in walk((args, kwargs))))
             frame.owner, frame.begins_pass = self.passes.begin(module, node, args, kwargs), True
         self.randomness.poll_at_call(outer, inner=outer is not None)
         self.progress.routine.recomputes |= again

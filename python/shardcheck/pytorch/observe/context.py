@@ -196,6 +196,9 @@ class Intervention(Component):
     def before_pass(self) -> None:
         """Before its precision is read."""
 
+    def batch(self, current: Pass, data: list[tuple[str, Tensor]], at_entry: bool) -> None:
+        """The pass's arguments that no module computed, once they are pinned."""
+
     def start(self, parameters: list[Parameter]) -> None:
         """These are about to be trained for the first time."""
 

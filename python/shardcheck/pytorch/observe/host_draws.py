@@ -9,7 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .. import patches
+from ..patches import Function
 from .context import Component, Context, Pass
+
+MIXED_SHARE = 0.7  # not a half, which would treat both samples alike
 
 
 class _Generator(NamedTuple):
@@ -48,23 +52,57 @@ class HostDraws(Component):
         self._generators: list[_Generator] = []
         self._own: list[Any] = []  # the states that the program had, where a rerun has seeded them
         self._before: list[bytes] = []
+        self._pass: Pass | None = None  # a training pass stays open until its result is used
+        self._share = b""  # the latest, until a pass has used it
+        if self.record.plan.steer:
+            patches.connect(share=self._draw_share)
+
+    def _draw_share(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Mixup draws one number for the batch, and keeps it for the loss. No pinned tensor holds it."""
+        share = original(*args, **kwargs)
+        if getattr(share, "shape", ()) != ():
+            return share
+        share = share * 0 + MIXED_SHARE if self.record.plan.host_seeded else share
+        self._share = repr(float(share)).encode()
+        return share
 
     def before_pass(self, current: Pass) -> None:
+        self.close(counts=False)
         self._generators = self._generators or _find(current.root)
-        if self.record.plan.host_seeded:  # every rank and micro-batch then draws what the reference does
+        if self.record.plan.host_seeded:
             self._own = [generator.get() for generator in self._generators]
-            for generator in self._generators:
-                generator.put(generator.seeded(self.record.step))
-        self._before = self._states()
+            self.seed()
+        self._pass, self._before = current, self._states()
+
+    def seed(self) -> None:
+        """Every rank and micro-batch then draws what the reference does."""
+        for generator in self._generators:
+            generator.put(generator.seeded(self.record.step))
+
+    def has_moved(self) -> bool:
+        return self._pass is not None and self._states() != self._before
 
     def after_pass(self, current: Pass) -> None:
-        moved = [now for now, before in zip(self._states(), self._before, strict=False) if now != before]
-        if moved and current.id >= 0:
-            state = hashlib.sha256(b"".join(sorted(moved))).hexdigest()[:16]
-            self.record.event("host_random", {"pass": current.id, "state": state})
+        self._report()
+        if not current.training:
+            self.close(counts=False)
+
+    def close(self, counts: bool) -> None:
+        """`counts`: what was drawn since the pass returned went into its result, and was not the next batch."""
+        if counts:
+            self._report()
         for generator, state in zip(self._generators, self._own, strict=False):
             generator.put(state)
-        self._own, self._before = [], []
+        self._share = self._share if self._pass is None else b""
+        self._pass, self._own = None, []
+
+    def _report(self) -> None:
+        if self._pass is None or self._pass.id < 0:
+            return
+        moved = [now for now, before in zip(self._states(), self._before, strict=True) if now != before]
+        if moved or self._share:
+            state = hashlib.sha256(b"".join([self._share, *sorted(moved)])).hexdigest()[:16]
+            self.record.event("host_random", {"pass": self._pass.id, "state": state})
 
     def _states(self) -> list[bytes]:
         return [pickle.dumps(generator.get()) for generator in self._generators]

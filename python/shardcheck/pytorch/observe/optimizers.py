@@ -43,7 +43,7 @@ class Updates(Component):
         # Of the running update, if it is recorded: its groups with their events, and the state before it.
         self._groups: list[tuple[dict[str, Any], Fields]] = []
         self._collectives = 0
-        self._generators: list[Any] = []
+        self._generators: tuple[Any, ...] = ()
         patches.connect(new_optimizer=_new_optimizer, step=self._step)
 
     def _step(self, kind: type, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -33,11 +33,11 @@ def _is_training(inputs: list[Tensor]) -> bool:
 
 class Passes(Component):
     def __init__(
-        self, context: Context, steps: Steps, weights: Weights, gradients: Gradients, batches: Batches
+        self, context: Context, steps: Steps, weights: Weights, gradients: Gradients, batches: Batches, host: HostDraws
     ) -> None:
         super().__init__(context)
         self.steps, self.weights, self.gradients, self.batches = steps, weights, gradients, batches
-        self.host_draws = HostDraws(context)
+        self.host_draws = host
         if not self.record.plan.in_fp32:
             patches.connect(fp8_product=self._fp8_product)
 
@@ -74,6 +74,10 @@ class Passes(Component):
             self.batches.record_inputs(current, arguments, at_entry)
         elif training:
             self.record.note(f"only the first {RECORDED_ROUNDS} forward passes of a step were recorded")
+        if self.interventions:
+            data = [(slot, t) for slot, t in arguments if t.dim() and self.batches.is_data(t, at_entry)]
+            for intervention in self.interventions:
+                intervention.batch(current, data, at_entry)
         self.host_draws.before_pass(current)
         return current
 

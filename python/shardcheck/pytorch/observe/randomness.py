@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from .. import compat, patches
 from ..patches import Function, argument
 from .context import Component, Context, Frame, Pass, guarded, stack
+from .host_draws import HostDraws
 
 Argument = tuple[int, str, Any]  # its position, name and default
 STOCHASTIC = re.compile(r"stochastic.?(round|fp)", re.IGNORECASE)
@@ -41,11 +42,27 @@ def _device_generators() -> list[torch.Generator]:
     return [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
 
 
-def mark(optimizer: Optimizer) -> list[Any]:
-    """A value that changes with any draw from the optimizer's own generators or from a default one."""
+def positions(others: list[torch.Generator]) -> tuple[Any, ...]:
+    """A value that changes with any draw from these generators or from a default one."""
+    found = ((one.initial_seed(), _position(one)) for one in (torch.default_generator, *_device_generators(), *others))
+    return tuple((seed, at if isinstance(at, int) else bytes(at.tolist())) for seed, at in found)
+
+
+def mark(optimizer: Optimizer) -> tuple[Any, ...]:
     held = [value for value in vars(optimizer).values() if isinstance(value, torch.Generator)]
-    positions = [_position(generator) for generator in (torch.default_generator, *_device_generators(), *held)]
-    return [_own_stream_draws, *(at if isinstance(at, int) else bytes(at.tolist()) for at in positions)]
+    return _own_stream_draws, positions(held)
+
+
+def is_seed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """For `randint`: one large integer is a seed for a stream of its own, and only what that stream draws counts."""
+    size = kwargs.get("size", args[-1] if args else None)
+    return size in ((), (1,), [], [1]) and any(isinstance(bound, int) and bound >= SEED_RANGE for bound in args)
+
+
+def dropout_rate(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    rate, switch = DROPOUTS[name]
+    # `torch.dropout` calls its switch `train`, and `F.dropout` calls it `training`.
+    return argument(args, kwargs, *rate) if kwargs.get("train", argument(args, kwargs, *switch)) else 0
 
 
 def rounds_stochastically(optimizer: Optimizer) -> bool:
@@ -59,30 +76,32 @@ class Randomness(Component):
         super().__init__(context)
         self._generators = [torch.default_generator]
         self._positions: dict[tuple[int, int], Any] = {}  # by generator and seed, as trackers swap streams in
-        self._blamed: set[tuple[int, int]] = set()
+        self._blamed: set[tuple[int, int, bool]] = set()
+        self._drew_outside = False
+        self.missed_some = False  # so the draws cannot all be replayed
+        self.host = HostDraws(context)
         self.structure.on_first_use.append(self._watch)
         patches.connect(set_generator=self.unnoticed, randint=self._draw_integers)
         if not self.record.plan.dropout_off:
-            patches.connect(dropout=self._dropout)
+            patches.connect(dropout=self.dropout)
 
     def _watch(self, module: nn.Module, _: int) -> None:
         self._generators += [value for value in vars(module).values() if isinstance(value, torch.Generator)]
 
-    def _dropout(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
-        rate, switch = DROPOUTS[name]
-        # `torch.dropout` calls its switch `train`, and `F.dropout` calls it `training`.
-        if (
-            self.record.is_open
-            and argument(args, kwargs, *rate)
-            and kwargs.get("train", argument(args, kwargs, *switch))
-        ):
-            self._drew()  # which generator it uses does not matter here
+    def dropout(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
+        if self.record.is_open and dropout_rate(name, args, kwargs):
+            self.drew(recorded=False)  # which generator it uses does not matter here
         return original(*args, **kwargs)
 
     @guarded
-    def _drew(self) -> None:
-        if self.progress.latest is not None and not compat.in_backward() and not self.record.stepped:
-            self._blame(stack.innermost() or _around(self.progress.latest))
+    def drew(self, recorded: bool) -> None:
+        """`recorded`: the trace holds the values, so they can be compared and replayed."""
+        if self.progress.latest is None or compat.in_backward() or self.record.stepped:
+            return
+        if recorded and not stack.frames:
+            self._drew_outside = True  # what comes next tells whether that was for the loss
+        else:
+            self._blame(stack.innermost() or _around(self.progress.latest), recorded=recorded)
 
     def unnoticed(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Call a function that moves a generator, and is no noise."""
@@ -91,15 +110,18 @@ class Randomness(Component):
         self.poll(None)
         return result
 
+    def apart(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """The same, for noise that its caller accounts for."""
+        if not stack.frames and not compat.in_backward():
+            self.poll(self._between_modules())
+        return self.unnoticed(original, *args, **kwargs)
+
     def _draw_integers(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        """One large integer is a seed for a stream of its own, and only what that stream draws counts."""
         global _own_stream_draws
         _own_stream_draws += kwargs.get("generator") is not None
         if patches.in_compiled_code():
             return original(*args, **kwargs)
-        size = kwargs.get("size", args[-1] if args else None)
-        is_seed = size in ((), (1,), [], [1]) and any(isinstance(bound, int) and bound >= SEED_RANGE for bound in args)
-        if is_seed or not stack.frames:  # the latter picks samples, as in fetching the next batch early
+        if is_seed(args, kwargs) or not stack.frames:  # the latter picks samples, as in fetching the next batch early
             return self.unnoticed(original, *args, **kwargs)
         return original(*args, **kwargs)
 
@@ -122,17 +144,28 @@ class Randomness(Component):
         if not inner or not routine.begun or routine.draws:
             self.poll(running)
 
-    def poll_outside_modules(self, in_loss: bool = False) -> None:
-        """Before a result is used further: the program's own code may have added noise to it."""
+    def _between_modules(self) -> Frame | None:
         latest = self.progress.latest
-        if latest and latest.training and self.progress.pass_count > self.progress.passes_before_backward:
-            self.poll(_around(latest), in_loss)
+        awaits_backward = self.progress.pass_count > self.progress.passes_before_backward
+        return _around(latest) if latest and latest.training and awaits_backward else None
 
-    def _blame(self, frame: Frame, in_loss: bool = False) -> None:
+    def poll_outside_modules(self, goes_on: bool, in_loss: bool = False) -> None:
+        """Before a pass or a backward. If a result `goes_on`, the program's own code may have added noise to it."""
+        frame = self._between_modules()
+        if frame and self._drew_outside:
+            self._blame(frame, in_loss, recorded=True)
+        if frame and goes_on:
+            self.poll(frame, in_loss)
+        self._drew_outside = False
+        self.host.close(counts=goes_on)
+
+    def _blame(self, frame: Frame, in_loss: bool = False, recorded: bool = False) -> None:
         if frame.again or frame.owner is None or frame.owner.id < 0:
             return
-        key = frame.owner.id, self.structure.identify(frame.node or frame.owner.root)
+        self.missed_some |= frame.owner.training and not recorded
+        key = frame.owner.id, self.structure.identify(frame.node or frame.owner.root), recorded
         if key not in self._blamed:
             self._blamed.add(key)
             self.progress.routine.draws = True
-            self.record.event("random", {"pass": key[0], "module": key[1], "in_loss": in_loss or None})
+            flags = {"in_loss": in_loss or None, "recorded": recorded or None}
+            self.record.event("random", {"pass": key[0], "module": key[1], **flags})
