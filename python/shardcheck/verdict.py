@@ -28,6 +28,8 @@ class Finding:
     limit: float | None
     factor: float | None
     next: str
+    source: str | None = None  # "file.py:123", in the test's code
+    collectives: str | None = None  # those that ran there, where one may be missing or extra
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class Verdict:
 def _finding(item: dict[str, Any]) -> Finding:
     error, limit, factor = (None if item[key] is None else float(item[key]) for key in ("error", "limit", "factor"))
     place = (item["tensor"], item["step"], item["phase"], tuple(item["ranks"]))
-    return Finding(item["class"], item["kind"], item["what"], *place, error, limit, factor, item["next"])
+    code = (item["source"], item.get("collectives"))
+    return Finding(item["class"], item["kind"], item["what"], *place, error, limit, factor, item["next"], *code)
 
 
 def _verdict(document: dict[str, Any], reports: dict[Format, str]) -> Verdict:

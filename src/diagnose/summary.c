@@ -86,6 +86,7 @@ void sc_summarise(sc_verdict *verdict, const sc_facts *facts) {
         return;
     }
     advise(&verdict->findings, facts);
+    sc_find_sources(&verdict->findings, facts);
     SC_EACH (sc_finding, finding, &verdict->findings) finding->step += facts->ref->lead_in;
     const sc_finding *first = verdict->findings.items;
     bool alone = first->answer == SC_BUG && facts->blocks.step &&

@@ -113,7 +113,11 @@ static sc_status write_event(void *context, sc_error *err) {
     SC_TRY(parse_fields(call->recorder, call->text, &fields, err));
     const char *event = sc_json_string(sc_json_get(fields, "event"), "");
     if (sc_equal(event, "cleared")) SC_TRY(sc_sketcher_flush(&call->recorder->sketcher, err));
-    const sc_text *line = sc_writer_begin(call->recorder->writer, event, fields);
+    sc_text *line = sc_writer_begin(call->recorder->writer, event, fields);
+    if (sc_equal(event, "line"))
+        sc_json_put_hash(
+            line, "hash",
+            sc_source_hash(call->recorder->plan.folder, sc_json_string(sc_json_get(fields, "path"), "")));
     sc_arithmetic pass;
     if (sc_arithmetic_read(fields, &pass))
         call->recorder->narrow |= pass.fp8 || sc_coarser(pass.type, SC_F32) != SC_F32;

@@ -3,7 +3,7 @@
 #include "report/markup.h"
 #include "report/report.h"
 
-enum { MOST_ITEMS = 100 };
+enum { MOST_ITEMS = 100, MOST_CODE_LINES = 17, LINES_AROUND = 2 };
 
 static void add_term(sc_text *out, const char *term, const char *html) {
     if (*html) sc_text_printf(out, "<dt>%s</dt><dd>%s</dd>\n", sc_markup(out->arena, term), html);
@@ -13,6 +13,16 @@ static const char *code(sc_arena *arena, const char *text) {
     return text ? sc_format(arena, "<code>%s</code>", sc_markup(arena, text)) : "";
 }
 
+static const char *listing(sc_arena *arena, const sc_code *shown) {
+    sc_text out = {.arena = arena};
+    sc_code_lines lines = sc_lines_of_code(arena, shown, MOST_CODE_LINES, LINES_AROUND);
+    SC_EACH (const sc_code_line, line, &lines)
+        sc_text_printf(&out, "<%s><i>%4d %s</i> %s</%s>", line->suspect ? "mark" : "span", line->number,
+                       line->suspect ? "&gt;" : "|", sc_markup(arena, line->text),
+                       line->suspect ? "mark" : "span");
+    return lines.count ? sc_format(arena, "<pre class=\"code\">%s</pre>", out.data) : "";
+}
+
 static void add_header(sc_text *out, const sc_verdict *verdict, const char *context) {
     sc_arena *arena = out->arena;
     sc_text_printf(out,
@@ -20,7 +30,10 @@ static void add_header(sc_text *out, const sc_verdict *verdict, const char *cont
                    sc_answer_name(verdict->answer), sc_html_badge(arena, verdict->answer), context,
                    sc_html_prose(arena, verdict->summary));
     sc_report_rows rows = sc_evidence_rows(arena, verdict);
-    SC_EACH (const sc_fact, row, &rows) add_term(out, row->label, sc_html_prose(arena, row->text));
+    SC_EACH (const sc_report_row, row, &rows)
+        add_term(out, row->label,
+                 sc_format(arena, "%s%s", sc_html_prose(arena, row->text),
+                           row->code ? listing(arena, row->code) : ""));
     if (sc_next_step(verdict))
         add_term(out, "next", sc_format(arena, "<b>%s</b>", sc_html_prose(arena, sc_next_step(verdict))));
     add_term(out, "reference", code(arena, verdict->ref));
@@ -36,10 +49,11 @@ static void add_findings(sc_text *out, const sc_verdict *verdict, bool set_up, c
         if ((finding->answer == SC_SETUP) != set_up || in_header || count++ >= MOST_ITEMS) continue;
         if (count == 1)
             sc_text_printf(out, "<h2>%s</h2>\n<table><tr><th>Class<th>What was seen<th>Next</tr>\n", heading);
-        sc_text_printf(out, "<tr><td>%s<td>%s<div class=\"soft\">%s; %s. %s</div><td>%s</tr>\n",
+        sc_text_printf(out, "<tr><td>%s<td>%s<div class=\"soft\">%s; %s%s. %s</div><td>%s</tr>\n",
                        sc_html_badge(arena, finding->answer), sc_html_prose(arena, finding->what),
                        code(arena, sc_kind_name(finding->kind)),
                        sc_html_prose(arena, sc_finding_place(arena, finding)),
+                       sc_html_prose(arena, sc_finding_source(arena, finding)),
                        sc_finding_numbers(arena, finding), sc_html_prose(arena, finding->next));
     }
     if (count) sc_text_add(out, "</table>\n");

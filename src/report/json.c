@@ -8,6 +8,18 @@ static void put_measure(sc_text *out, const char *key, double value) {
     sc_json_put_or_null(out, key, !isnan(value), value);
 }
 
+static void put_code(sc_text *out, const sc_finding *finding) {
+    sc_json_open(out, "code", '[');
+    SC_EACH (const sc_code, code, &finding->code) {
+        sc_json_open(out, NULL, '{');
+        sc_json_put_string(out, "source", code->source);
+        sc_json_put_string(out, "role", code->role);
+        sc_json_put_integer(out, "from", code->from);
+        sc_json_close(out, '}');
+    }
+    sc_json_close(out, ']');
+}
+
 static void put_finding(sc_text *out, const sc_finding *finding) {
     sc_json_open(out, NULL, '{');
     sc_json_put_string(out, "class", sc_answer_name(finding->answer));
@@ -24,6 +36,9 @@ static void put_finding(sc_text *out, const sc_finding *finding) {
     sc_json_put_string(out, "next", finding->next);
     sc_json_put_string(out, "what", finding->what);
     sc_json_put_integer(out, "consequences", finding->consequences);
+    sc_json_put_string(out, "source", finding->code.count ? finding->code.items[0].source : NULL);
+    if (finding->collectives) sc_json_put_string(out, "collectives", finding->collectives);
+    if (finding->code.count) put_code(out, finding);
     sc_json_close(out, '}');
 }
 

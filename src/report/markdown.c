@@ -3,7 +3,7 @@
 
 #include "report/report.h"
 
-enum { MOST_ITEMS = 20 };
+enum { MOST_ITEMS = 20, MOST_CODE_LINES = 12 };
 static const char WORD_JOINER[] = "&#8288;"; /* invisible, and no mention or link spans it */
 
 static void add_code(sc_text *out, const char *text, size_t size) {
@@ -56,6 +56,13 @@ static void add_command(sc_text *out, const char *label, const char *command) {
     sc_text_add(out, "\n");
 }
 
+/* Indented, so that no text can end the block. */
+static void add_lines(sc_text *out, const sc_code *code) {
+    sc_code_lines lines = sc_lines_of_code(out->arena, code, MOST_CODE_LINES, 0);
+    SC_EACH (const sc_code_line, line, &lines)
+        sc_text_printf(out, "%s      %4d | %s\n", line == lines.items ? "\n" : "", line->number, line->text);
+}
+
 static void add_verdict(sc_text *out, const sc_verdict *verdict, bool aligned) {
     sc_arena *arena = out->arena;
     sc_text_printf(out, "%s%s: ", aligned ? "#### After alignment, " : "### ",
@@ -65,13 +72,16 @@ static void add_verdict(sc_text *out, const sc_verdict *verdict, bool aligned) {
     if (!aligned) add_command(out, "reference", verdict->ref);
     if (!aligned) add_command(out, "test", verdict->test);
     sc_report_rows rows = sc_evidence_rows(arena, verdict);
-    SC_EACH (const sc_fact, row, &rows) add_item(out, row->label, row->text);
+    SC_EACH (const sc_report_row, row, &rows) {
+        add_item(out, row->label, row->text);
+        if (row->code) add_lines(out, row->code);
+    }
     add_item(out, "next", sc_next_step(verdict));
     for (size_t i = 1; i < SC_MIN(verdict->findings.count, MOST_ITEMS); i++) {
         const sc_finding *finding = &verdict->findings.items[i];
         add_item(out, sc_format(arena, "also %s", sc_answer_name(finding->answer)),
-                 sc_format(arena, "%s (%s); next: %s", finding->what, sc_finding_place(arena, finding),
-                           finding->next ? finding->next : "-"));
+                 sc_format(arena, "%s (%s%s); next: %s", finding->what, sc_finding_place(arena, finding),
+                           sc_finding_source(arena, finding), finding->next ? finding->next : "-"));
     }
     for (size_t i = 0; i < SC_MIN(verdict->notes.count, MOST_ITEMS); i++)
         add_item(out, "note", verdict->notes.items[i]);

@@ -34,11 +34,26 @@ const sc_verdict *sc_gravest(sc_verdicts verdicts);
 const char *sc_answer_label(sc_answer answer); /* "BUG" */
 /* "`layers.1.up`, step 1, backward, ranks 0-3" */
 const char *sc_finding_place(sc_arena *arena, const sc_finding *finding);
+/* "; `file.py:123`", or "". */
+const char *sc_finding_source(sc_arena *arena, const sc_finding *finding);
 /* "error 7.1e-01, limit 2.0e-02, factor 2", or "" where no number applies. */
 const char *sc_finding_numbers(sc_arena *arena, const sc_finding *finding);
 /* The first `most` names and a count of the rest. */
 const char *sc_name_list(sc_arena *arena, const sc_strings *names, size_t most);
-typedef SC_VEC(sc_fact) sc_report_rows;
+/* The suspect lines, at most the last `most`, with `around` others on each side and no common indent. */
+typedef struct {
+    int number;
+    bool suspect;
+    const char *text;
+} sc_code_line;
+typedef SC_VEC(sc_code_line) sc_code_lines;
+sc_code_lines sc_lines_of_code(sc_arena *arena, const sc_code *code, int most, int around);
+
+typedef struct {
+    const char *label, *text;
+    const sc_code *code; /* lines that belong under it, or NULL */
+} sc_report_row;
+typedef SC_VEC(sc_report_row) sc_report_rows;
 /* What stands between the summary and the next step. An empty label continues the row above. */
 sc_report_rows sc_evidence_rows(sc_arena *arena, const sc_verdict *verdict);
 const char *sc_next_step(const sc_verdict *verdict); /* NULL if there is none */

@@ -2,7 +2,7 @@
 
 #include "report/report.h"
 
-enum { WIDTH = 110, LABEL_WIDTH = 12, MOST_FINDINGS = 5, MOST_NOTES = 6 };
+enum { WIDTH = 110, LABEL_WIDTH = 12, MOST_FINDINGS = 5, MOST_NOTES = 6, MOST_CODE_LINES = 12 };
 
 static const char *const RED = "1;31", *const BLUE = "1;34", *const DIM = "2";
 
@@ -47,6 +47,15 @@ static void row(const screen *to, const char *label, const char *text) {
     wrap(to, strlen(padded), text);
 }
 
+static void show_code(const screen *to, const sc_code *code) {
+    sc_arena *arena = to->out->arena;
+    sc_code_lines lines = sc_lines_of_code(arena, code, MOST_CODE_LINES, 0);
+    SC_EACH (const sc_code_line, line, &lines) {
+        paint(to, BLUE, sc_format(arena, "%*d |", LABEL_WIDTH + 6, line->number));
+        sc_text_printf(to->out, " %s\n", line->text);
+    }
+}
+
 static void headline(const screen *to, const sc_verdict *verdict) {
     static const char *const styles[] = {
         [SC_ROUNDING] = "1;32", [SC_BUG] = "1;31", [SC_SETUP] = "1;33", [SC_INCONCLUSIVE] = "1;36"};
@@ -62,8 +71,8 @@ static void other_findings(const screen *to, const sc_verdict *verdict) {
         row(to,
             sc_format(arena, "also %s",
                       finding->answer == SC_INCONCLUSIVE ? "" : sc_answer_name(finding->answer)),
-            sc_format(arena, "%s (%s; %s)", finding->what, sc_kind_name(finding->kind),
-                      sc_finding_place(arena, finding)));
+            sc_format(arena, "%s (%s; %s%s)", finding->what, sc_kind_name(finding->kind),
+                      sc_finding_place(arena, finding), sc_finding_source(arena, finding)));
         if (finding->next && !sc_equal(finding->next, finding[-1].next))
             row(to, "", sc_format(arena, "next: %s", finding->next));
     }
@@ -83,7 +92,10 @@ static void notes(const screen *to, const sc_verdict *verdict, const sc_verdict 
 static void body(const screen *to, const sc_verdict *verdict, const sc_verdict *outer) {
     headline(to, verdict);
     sc_report_rows rows = sc_evidence_rows(to->out->arena, verdict);
-    SC_EACH (const sc_fact, fact, &rows) row(to, fact->label, fact->text);
+    SC_EACH (const sc_report_row, each, &rows) {
+        row(to, each->label, each->text);
+        if (each->code) show_code(to, each->code);
+    }
     const char *next = sc_next_step(verdict);
     if (next && !(outer && sc_equal(next, sc_next_step(outer)))) row(to, "next", next);
     other_findings(to, verdict);

@@ -48,6 +48,10 @@ const char *sc_finding_place(sc_arena *arena, const sc_finding *finding) {
     return sc_text_string(&out);
 }
 
+const char *sc_finding_source(sc_arena *arena, const sc_finding *finding) {
+    return finding->code.count ? sc_format(arena, "; `%s`", finding->code.items[0].source) : "";
+}
+
 const char *sc_finding_numbers(sc_arena *arena, const sc_finding *finding) {
     sc_text out = {.arena = arena};
     if (!isnan(finding->error)) sc_text_printf(&out, "error %.1e", finding->error);
@@ -72,13 +76,28 @@ const char *sc_name_list(sc_arena *arena, const sc_strings *names, size_t most) 
     return sc_text_string(&out);
 }
 
+sc_code_lines sc_lines_of_code(sc_arena *arena, const sc_code *code, int most, int around) {
+    sc_code_lines lines = {0};
+    int number = code->first, from = SC_MAX(code->from, code->line - most + 1);
+    size_t indent = SIZE_MAX;
+    for (char *rest = sc_printable(arena, code->text, true); rest && *code->text; number++) {
+        const char *text = strsep(&rest, "\n");
+        bool suspect = number >= code->from && number <= code->line;
+        if (number < from - around || number > code->line + around || !*text) continue;
+        indent = SC_MIN(indent, strspn(text, " "));
+        SC_PUSH(arena, &lines, (sc_code_line){number, suspect, text});
+    }
+    SC_EACH (sc_code_line, line, &lines) line->text += indent;
+    return lines;
+}
+
 const char *sc_next_step(const sc_verdict *verdict) {
     if (verdict->findings.count && verdict->findings.items[0].next) return verdict->findings.items[0].next;
     return verdict->next;
 }
 
 static void add_row(sc_arena *arena, sc_report_rows *rows, const char *label, const char *text) {
-    SC_PUSH(arena, rows, (sc_fact){label, text});
+    SC_PUSH(arena, rows, (sc_report_row){label, text});
 }
 
 sc_report_rows sc_evidence_rows(sc_arena *arena, const sc_verdict *verdict) {
@@ -88,6 +107,15 @@ sc_report_rows sc_evidence_rows(sc_arena *arena, const sc_verdict *verdict) {
         const char *numbers = sc_finding_numbers(arena, first);
         if (!strstr(verdict->summary, first->what)) add_row(arena, &rows, "seen", first->what);
         add_row(arena, &rows, "where", sc_finding_place(arena, first));
+        SC_EACH (const sc_code, code, &first->code)
+            SC_PUSH(arena, &rows,
+                    (sc_report_row){code == first->code.items ? "source" : "inside",
+                                    sc_format(arena, "`%s`, %s%s", code->source, code->role,
+                                              code->from < code->line
+                                                  ? sc_format(arena, " (from line %d on)", code->from)
+                                                  : ""),
+                                    code});
+        if (first->collectives) add_row(arena, &rows, "collectives", first->collectives);
         add_row(arena, &rows, "kind",
                 *numbers ? sc_format(arena, "%s (%s)", sc_kind_name(first->kind), numbers)
                          : sc_kind_name(first->kind));

@@ -390,6 +390,15 @@ static const char *on_awaits_seam(const reader *r) {
     return NULL;
 }
 
+static const char *on_line(const reader *r) {
+    return sc_calls_add_line(r->arena, &r->record->code, r->line, r->trace->folder);
+}
+
+static const char *on_call(const reader *r) {
+    sc_record *record = r->record;
+    return sc_calls_add(r->arena, &record->code, r->line, record->modules.count, record->passes.count);
+}
+
 static const char *on_program(const reader *r) {
     r->trace->framework = text(r, "framework");
     if (field(r, "version"))
@@ -437,6 +446,8 @@ static const struct {
               {"program", on_program},
               {"carried", on_carried},
               {"awaits_seam", on_awaits_seam},
+              {"line", on_line},
+              {"call", on_call},
               {"ledger", on_ledger},
               {"state", on_state},
               {"note", on_note},

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "tensor/tensor.h"
 #include "trace/arithmetic.h"
+#include "trace/calls.h"
 #include "trace/doubts.h"
 #include "trace/segments.h"
 #include "trace/state.h"
@@ -134,6 +135,7 @@ typedef struct {
     SC_VEC(sc_optimizer_group) optimizers; /* all that exist at the end, with their trainable parameters */
     SC_VEC(sc_step) steps; /* items[s - 1] is step s; one more than were taken, for the last weights */
     sc_ledger ledger;
+    sc_calls code;
 } sc_record;
 
 typedef struct sc_trace {

@@ -43,6 +43,15 @@ typedef struct {
 
 typedef SC_VEC(int) sc_ranks;
 
+/* Some lines of the test's code. */
+typedef struct {
+    const char *source; /* "file.py:123" */
+    const char *role;   /* what happens there, such as "the clip" */
+    const char *text;   /* from line `first` on; empty if the file has changed or is not here */
+    int first;
+    int from, line; /* the suspect ones; `source` names the last */
+} sc_code;
+
 typedef struct {
     sc_effect effect;
     sc_scope scope;
@@ -57,6 +66,8 @@ typedef struct {
     const char *next;            /* what to do about it */
     bool of_state;               /* it is about the ledger, and `coverage.uncompared` lists its tensor */
     int consequences;            /* later failures that follow from it */
+    SC_VEC(sc_code) code;        /* first the line that the user can act on */
+    const char *collectives;     /* those that ran at its place, or NULL */
 } sc_finding;
 
 typedef struct {

@@ -70,7 +70,7 @@ def main():
     flags.add_argument("--shardcheck", type=Path, default=SHARDCHECK, help="the executable; default: this tree's")
     args = flags.parse_args()
     shardcheck = args.shardcheck.resolve()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=SHARDCHECK.parent) as scratch:  # so paths to the programs name no machine
         folder = Path(scratch)
         if TRACES.exists():
             unpack(folder)

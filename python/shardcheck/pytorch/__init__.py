@@ -14,6 +14,7 @@ from ..recorder.plan import Plan
 from . import adapters, patches
 from .intervene import bypass, draws, lead_in, lift, loss_factor, noise, padding, pins, routing, stand_ins, start, twin
 from .model.masters import Masters
+from .model.sources import Sources
 from .model.structure import Structure
 from .observe.activations import Activations
 from .observe.backward import Backwards
@@ -57,7 +58,7 @@ def _build(plan: Plan) -> None:
     record = TensorRecord(plan)
     shield.on_fault = None if plan.stop or plan.steer else record.fail
     structure = Structure(record)
-    context = Context(record, structure, Masters(record, structure))
+    context = Context(record, structure, Masters(record, structure), Sources(record))
 
     activations, randomness = Activations(context), Randomness(context)
     weights, by_hand = Weights(context), HandUpdates(context)

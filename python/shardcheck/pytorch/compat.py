@@ -235,6 +235,16 @@ def keep_scriptable(wrapper: Function, original: Function) -> None:
 # Ranks.
 
 PENDING_WORK = getattr(dist, "Work", None)
+FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
+
+
+def process_group(group: Any) -> Any:
+    """From what a collective takes for one: nothing, a group or its name, a mesh, or a mesh and an axis."""
+    if isinstance(group, str):
+        return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    if isinstance(group, tuple):
+        return group[0].get_group(group[1])
+    return dist.group.WORLD if group is None else group.get_group() if hasattr(group, "get_group") else group
 
 
 def count_collectives() -> int:

@@ -41,6 +41,10 @@ _DRAWS = "rand rand_like randn randn_like normal bernoulli randint randint_like 
 _ATTENTIONS = "scaled_dot_product_attention multi_head_attention_forward"
 _LOSSES = """cross_entropy nll_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits mse_loss l1_loss
     smooth_l1_loss huber_loss poisson_nll_loss soft_margin_loss multilabel_soft_margin_loss multi_margin_loss"""
+_FUNCTIONAL = compat.FUNCTIONAL_COLLECTIVES
+_COLLECTIVES = """all_reduce all_reduce_coalesced all_gather all_gather_single all_gather_tensor all_gather_into_tensor
+    reduce_scatter reduce_scatter_single reduce_scatter_tensor all_to_all all_to_all_single broadcast reduce gather
+    scatter"""
 
 PATCHES = (
     Patch("call", "torch.nn.Module", "__call__", "what a caller gives and gets, after all hooks"),
@@ -48,6 +52,12 @@ PATCHES = (
     Patch("script", compat.SCRIPT_COMPILER, "try_compile_fn", "it must not see a wrapper", TRACED, required=False),
     Patch("loss", _F, _LOSSES, "targets are batch data", named=True),
     Patch("receive", f"{_C10D} torch.distributed", "recv irecv", "what a stage sends is no batch", TRACED, after=_C10D),
+    Patch(
+        "collective", f"{_C10D} torch.distributed", _COLLECTIVES, "its line", required=False, named=True, after=_C10D
+    ),
+    Patch("collective", _FUNCTIONAL, _COLLECTIVES, "DTensor's", required=False, named=True, after=_FUNCTIONAL),
+    Patch("clear", "torch.nn.Module torch.optim.Optimizer", "zero_grad", "a finding may name its line"),
+    Patch("register_parameter", "torch.nn.Module", "register_parameter", "the same"),
     Patch("backward", "torch.autograd", "backward", "the loss is recorded and scaled", HIDDEN),
     Patch("grad", "torch.autograd", "grad", "a program may train with it", HIDDEN),
     Patch("run_backward", "", "run_backward", "schedules call autograd's engine directly", HIDDEN),

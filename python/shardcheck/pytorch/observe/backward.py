@@ -137,6 +137,7 @@ class Backwards(Component):
             if _is_loss(root, seed) and not (root.numel() == 1 and _hands_on_a_total(root, chunks))
         ]
         self.randomness.poll_outside_modules(bool(backward.losses), in_loss=True)
+        self.sources.call("backward")
         self.gradients.check_cleared()
         self.weights.before_backward()
         progress.loss_scale = self.gradients.loss_scale()

@@ -113,6 +113,7 @@ class Batches(Component):
         current, scores, target = self.progress.latest, arguments["input"], arguments["target"]
         if current is None or current.id < 0 or self.record.stepped or compat.in_backward():
             return
+        self.sources.call("loss")
         if isinstance(target, Tensor) and self.is_data(target, trusted=self._roots == 1):
             classes = scores.shape[min(1, scores.dim() - 1)] if name in ("cross_entropy", "nll_loss") else None
             settings = {key: arguments[key] for key in names}

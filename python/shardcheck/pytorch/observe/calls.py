@@ -13,6 +13,7 @@ from ..model import naming
 from ..model.structure import Node
 from ..tensors import first_floating, has_values, overwrite, same, sample, walk
 from .activations import Activations
+from .call_sites import CallSites
 from .context import Call, Component, Context, Frame, Pass, Rewiring, guarded, stack
 from .passes import Passes
 from .randomness import Randomness
@@ -50,6 +51,7 @@ class Calls(Component):
         self.steps, self.weights, self.passes = steps, weights, passes
         self.activations, self.randomness = activations, randomness
         self._count = 0
+        self.sites = CallSites(context, self._call.__code__)
         patches.connect(call=self._call)
 
     def _is_model(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
@@ -118,6 +120,7 @@ class Calls(Component):
             frame.call = self._first_call(node, frame.input)
         elif frame.owner and frame.owner.id >= 0 and (frame.owner.detailed or node is frame.owner.root):
             frame.call = self._new_call(node, frame.owner)
+            self.sites.enter(frame, frame.call, node.module or module, args, kwargs)
         if frame.call and frame.input is not None:
             self.activations.input(frame, frame.call, frame.input)
         return frame
@@ -143,6 +146,8 @@ class Calls(Component):
         """Returns the result that the caller gets."""
         self.randomness.poll_at_call(frame, inner=len(stack.frames) > 1)
         node, owner, call = frame.node, frame.owner, frame.call
+        if call and not frame.again:
+            self.sites.leave()
         wanted = call or (node and owner and any(one.wants_outputs(owner) for one in self.interventions))
         if wanted and (output := first_floating(result)) is not None:
             if owner and not frame.again:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ...recorder.record import Fields
 from .. import compat
 from ..model.masters import Masters, Run
+from ..model.sources import Sources
 from ..model.structure import Node, Parameter, Structure
 from ..record import TensorRecord
 
@@ -160,6 +161,7 @@ class Context:
     record: TensorRecord
     structure: Structure
     masters: Masters
+    sources: Sources
     progress: Progress = field(default_factory=Progress)
     interventions: list["Intervention"] = field(default_factory=list)
 
@@ -168,6 +170,7 @@ class Component:
     def __init__(self, context: Context) -> None:
         self.record, self.progress, self.interventions = context.record, context.progress, context.interventions
         self.structure, self.masters, self.adapters = context.structure, context.masters, context.structure.adapters
+        self.sources = context.sources
 
 
 def guarded(method: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P], R | None]:

@@ -95,9 +95,15 @@ class Gradients(Component):
 
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         given = argument(args, kwargs, 1, "max_norm")
+        self._note_clip(given)
         if given is not None and (max_norm := self._threshold(float(given))) is not None and max_norm != given:
             args, kwargs = with_argument(args, kwargs, 1, "max_norm", max_norm)
         return original(*args, **kwargs)
+
+    @guarded
+    def _note_clip(self, bound: Any) -> None:
+        if bound is not None and float(bound) != math.inf:
+            self.sources.call("clip")
 
     def _read_adapters_clip(self) -> None:
         for owner, name in (setting for adapter in self.adapters for setting in adapter.clip_settings()):
@@ -115,6 +121,7 @@ class Gradients(Component):
 
     def _clip_values(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         given = argument(args, kwargs, 1, "clip_value")
+        self._note_clip(given)
         if given is not None and (bound := self._bound(float(given))) is not None:
             args, kwargs = with_argument(args, kwargs, 1, "clip_value", bound)
         return original(*args, **kwargs)

@@ -83,6 +83,7 @@ class Updates(Component):
         if self.record.closing:
             self.steps.finish()
         elif self.progress.trained and not update.overflowed():
+            self.sources.call("step")
             self.weights.before_update()
             self.steps.ledger.before_update()
             grad_scale = getattr(update.optimizer, "grad_scale", None)  # which a fused step removes by itself
