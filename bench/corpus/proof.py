@@ -17,7 +17,7 @@ from .case import HERE, command
 # The largest relative gap of a healthy pair. `fp64` lifts the program, though libraries keep some sums in fp32;
 # `fp32` and `bf16` are for programs that cannot be lifted; `printed` compares the last line of output.
 LIMITS = {"fp64": 1e-6, "fp32": 1e-5, "bf16": 1e-2, "printed": 1e-4}
-LEFT_OUT = ("--bf16", "--autocast", "--dropout")
+LEFT_OUT = ("--bf16", "--autocast", "--dropout", "--precision=bf16")
 
 
 def without_copies(ranks):

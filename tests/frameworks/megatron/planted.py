@@ -114,6 +114,13 @@ def label_smoothing():
     tensor_parallel.vocab_parallel_cross_entropy = functools.partial(loss, label_smoothing=0.1)
 
 
+def gathered_logits():
+    """No fault of ours: the model gathers its logits, and still takes them for one rank's share in the loss."""
+    from megatron.core.models.gpt import GPTModel
+
+    GPTModel.__init__ = functools.partialmethod(GPTModel.__init__, parallel_output=False)
+
+
 def sequence_parallel_norm():
     """No fault: PyTorch's norm, marked as Apex's is, for Megatron refuses sequence parallelism with its own wrapper."""
     from megatron.core.transformer.torch_norm import WrappedTorchNorm

@@ -5,9 +5,10 @@ import os
 import deepspeed
 import torch.distributed as dist
 
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo alone, so that nothing is compiled
+
 
 def start_ranks():
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo alone, so that nothing is compiled
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     os.environ.setdefault("LOCAL_RANK", "0")
     dist.init_process_group("gloo", **alone)

@@ -13,6 +13,8 @@ p.add_argument("--accum", type=int, default=1)
 p.add_argument("--bf16", action="store_true")
 p.add_argument("--fp32-accum", action="store_true")
 p.add_argument("--by-hand", action="store_true", help="accumulate without telling DeepSpeed")
+p.add_argument("--muon", action="store_true")
+p.add_argument("--all-reduce", action="store_true", help="in place of a reduce-scatter")
 a = p.parse_args()
 
 world, rank = start_ranks()
@@ -22,13 +24,17 @@ xs, ys = torch.randn(5, 16, 16), torch.randint(8, (5, 16))
 config = {
     "train_micro_batch_size_per_gpu": 16 // world // a.accum,
     "gradient_accumulation_steps": 1 if a.by_hand else a.accum,
-    "zero_optimization": {"stage": a.stage},
+    "zero_optimization": {"stage": a.stage, "reduce_scatter": not a.all_reduce},
     "bf16": {"enabled": a.bf16},
     "gradient_clipping": 1.0,
 }
 if a.fp32_accum:
     config["data_types"] = {"grad_accum_dtype": "fp32"}
-engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), lr=1e-2), config=config)
+if a.muon:
+    torch.compiler.set_stance("force_eager")
+    config |= {"optimizer": {"type": "Muon", "params": {"lr": 1e-2, "torch_adam": True}}, "gradient_clipping": 0.0}
+opt = None if a.muon else torch.optim.AdamW(model.parameters(), lr=1e-2)
+engine, *_ = deepspeed.initialize(model=model, optimizer=opt, model_parameters=model.parameters(), config=config)
 start = model[0].weight.detach().float().clone()
 for x, y in zip(xs.bfloat16() if a.bf16 else xs, ys, strict=False):
     for xi, yi in zip(x.chunk(world)[rank].chunk(a.accum), y.chunk(world)[rank].chunk(a.accum), strict=False):

@@ -1,4 +1,4 @@
-"""A regression model under the Trainer. An epoch has 20 rows, so its third step is half full."""
+"""A regression model under the Trainer. With 20 rows, the third step of an epoch is half full."""
 
 import argparse
 
@@ -8,6 +8,7 @@ from transformers import Trainer, TrainingArguments
 
 p = argparse.ArgumentParser()
 p.add_argument("--accum", type=int, default=1)
+p.add_argument("--rows", type=int, default=20)
 a = p.parse_args()
 
 
@@ -22,7 +23,7 @@ class Net(nn.Module):
 
 torch.manual_seed(0)
 model = Net()
-rows = [{"x": torch.randn(12), "labels": 3 * torch.randn(4)} for _ in range(20)]
+rows = [{"x": torch.randn(12), "labels": 3 * torch.randn(4)} for _ in range(a.rows)]
 args = TrainingArguments(
     "out",
     per_device_train_batch_size=8 // a.accum,

@@ -49,6 +49,9 @@ def build(args):
     timm.layers.set_fused_attn(not args.eager)
     create = functools.partial(timm.create_model, name) if name.islower() else getattr(timm.models, name)
     model = create(num_classes=CLASSES, **sizes, **({"drop_path_rate": 0.3} if args.dropout else {}))
+    for name, value in args.set.items():
+        for block in model.blocks:
+            setattr(block.attn, name, value)
     if args.recompute:
         model.set_grad_checkpointing()
     return model, draw, lambda model, rows: F.cross_entropy(model(rows["images"]), rows["labels"], label_smoothing=0.1)

@@ -40,6 +40,13 @@ OWN_SIZES = {
     "swinv2": {"depths": [2, 1], "num_heads": [2, 4], "embed_dim": 16, "patch_size": 4, "window_size": 4},
     "t5": {"decoder_start_token_id": 0},
     "wav2vec2": WAVES,
+    "zamba2": {
+        "layers_block_type": ["mamba", "hybrid"],
+        "n_mamba_heads": 4,
+        "mamba_d_state": 8,
+        "hybrid_layer_ids": [1],
+        "attention_hidden_size": 64,
+    },
     "whisper": {"num_mel_bins": 8, "max_source_positions": 12, "max_target_positions": 16},
 }
 
@@ -55,7 +62,8 @@ def next_words(rows):
 
 def padded_words(rows):
     mask = torch.arange(LENGTH) < torch.randint(LENGTH // 2, LENGTH + 1, (rows, 1))
-    return {"input_ids": words(rows) * mask, "attention_mask": mask.long(), "labels": words(rows)}
+    labels = words(rows).masked_fill(torch.arange(LENGTH) >= LENGTH // 2, -100)  # as many in each row, and no padding
+    return {"input_ids": words(rows) * mask, "attention_mask": mask.long(), "labels": labels}
 
 
 def labelled(key, *shape):
@@ -69,7 +77,7 @@ TASKS = [
         next_words,
         "bloom codegen cohere deepseek_v3 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo gpt_neox "
         "gpt_oss gptj granite granitemoe lfm2 llama mamba mamba2 mistral mixtral mpt nemotron olmo2 olmoe opt phi "
-        "phi3 qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next stablelm starcoder2 xglm",
+        "phi3 qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next stablelm starcoder2 xglm zamba2",
     ),
     (
         "AutoModelForMaskedLM",
@@ -106,7 +114,7 @@ def tiny_config(architecture, dropout=False, **more):
 def build(args):
     head, draw, _ = next(task for task in TASKS if args.architecture in task[2].split())
     kernel = {"attn_implementation": "eager"} if args.eager else {}
-    model = getattr(transformers, head).from_config(tiny_config(args.architecture, args.dropout), **kernel)
+    model = getattr(transformers, head).from_config(tiny_config(args.architecture, args.dropout, **args.set), **kernel)
     if args.recompute:
         model.gradient_checkpointing_enable()
     return model, draw, lambda model, rows: model(**rows).loss

@@ -4,9 +4,11 @@ The global batch is always 8 rows. On several ranks the model is under DDP, or F
 """
 
 import argparse
+import ast
 import contextlib
 import importlib
 import os
+import re
 
 import faults
 import torch
@@ -30,19 +32,20 @@ def parse():
     flags.add_argument("--dropout", action="store_true", help="keep the architecture's own dropout")
     flags.add_argument("--bf16", action="store_true", help="weights in bf16")
     flags.add_argument("--autocast", action="store_true", help="weights in fp32, products in bf16")
+    flags.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a setting of the model")
     flags.add_argument("--fault", default="", help="KIND or KIND@NAME, from faults.py")
-    return flags.parse_args()
+    args = flags.parse_args()
+    args.set = {name: ast.literal_eval(value) for name, value in (word.split("=") for word in args.set)}
+    return args
 
 
 def spread(model, args):
     dist.init_process_group("gloo")
     if not args.fsdp:
         return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-    for name in ("layers", "layer", "h", "block", "blocks", "transformer_blocks"):
-        for stack in [getattr(module, name, None) for module in model.modules()][::-1]:
-            for block in stack if isinstance(stack, nn.ModuleList | nn.Sequential) else ():
-                if not isinstance(block, nn.ModuleList) and any(True for _ in block.parameters()):
-                    fully_shard(block)
+    for name, module in reversed(list(model.named_modules())):
+        if re.search(r"(layers?|\bh|blocks?)\.\d+$", name) and not isinstance(module, nn.ModuleList):
+            fully_shard(module)
     return fully_shard(model)
 
 
