@@ -133,6 +133,26 @@ static bool name_weight_layout(const sc_origin *o, sc_findings *out, size_t site
     return true;
 }
 
+/* Of the reference's first tensor, in the test's. */
+static double share_held(const sc_site *site) {
+    return (double)sc_tensor_count(&site->test.items[0].entries.items[0]->tensor) /
+           (double)sc_tensor_count(&site->ref.items[0]->tensor);
+}
+
+/* A layer with weights that returns the rows which it got in another order, or -1. No layout does that. */
+static int shuffling_layer(const sc_origin *o, size_t site) {
+    const sc_site *wrong = &o->sites.items[site];
+    if (site > 0 && wrong->output && wrong[-1].module == wrong->module) wrong--; /* it may have got them so */
+    for (size_t i = 1; i < site; i++) {
+        const sc_site *in = &o->sites.items[i - 1], *out = in + 1;
+        if (o->seen[i].reordered && out->whole >= 0 && in->module == out->module && !in->output &&
+            o->seen[i - 1].type > SC_WRONG && !o->seen[i - 1].reordered &&
+            share_held(in) == share_held(out) && sc_lies_in_maker(out, wrong))
+            return (int)i;
+    }
+    return -1;
+}
+
 static bool name_reordering(const sc_origin *o, sc_findings *out, size_t site, const pattern *p) {
     int first = -1;
     for (size_t i = site, clean = 0; i-- > 0 && clean < 2;) {
@@ -140,7 +160,8 @@ static bool name_reordering(const sc_origin *o, sc_findings *out, size_t site, c
         clean += o->seen[i].type > SC_WRONG && !o->seen[i].reordered && first >= 0;
         if (first < 0 && site - i > REORDERED_SITES) break;
     }
-    if (first < 0 || !p->far_off) return false;
+    if (first < 0 || !p->far_off) first = shuffling_layer(o, site);
+    if (first < 0) return false;
     sc_name_site(o, out, sc_module_name(o->sites.items[first].module), SC_KIND_EXCHANGE_WRONG_AXIS,
                  "its rows have the right values in the wrong order");
     return true;

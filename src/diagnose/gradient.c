@@ -88,18 +88,22 @@ static bool clipped_while_scaled(const sc_origin *o) {
 void sc_name_factor(const sc_origin *o, sc_findings *out) {
     double factor = o->at->factor, ratio = o->at->loss.test.mean / o->at->loss.ref.mean;
     int micro_batches = sc_micro_batches(o->facts->test, o->step), largest = 0;
-    bool undivided = micro_batches > 1 && fabs(factor / micro_batches - 1) < SAME_COUNT &&
-                     fabs(ratio / factor - 1) < SAME_AS_LOSS;
+    /* Ranks may rightly hold shares of the loss, so a smaller one is at fault only by a count of
+     * micro-batches. */
+    bool from_loss = fabs(ratio / factor - 1) < fmin(SAME_AS_LOSS, fabs(factor - 1) / 2) &&
+                     (factor > 1 || (micro_batches > 1 && fabs(factor * micro_batches - 1) < SAME_COUNT));
+    bool undivided = from_loss && micro_batches > 1 && fabs(factor / micro_batches - 1) < SAME_COUNT;
     for (int whole = 0; whole < o->facts->wholes; whole++)
         if (o->at->gradients[whole].size > o->at->gradients[largest].size) largest = whole;
-    sc_add_factor(o->facts, out,
-                  sc_name(o, out, sc_whole_at(o->facts, largest)->name,
-                          undivided ? SC_KIND_LOSS_NOT_DIVIDED : SC_KIND_GRAD_WRONG_DIVISOR,
-                          sc_format(o->facts->arena,
-                                    "this gradient and all others are %.5g times the reference's", factor)));
+    sc_finding *finding =
+        sc_name(o, out, from_loss ? "loss" : sc_whole_at(o->facts, largest)->name,
+                undivided ? SC_KIND_LOSS_NOT_DIVIDED : SC_KIND_GRAD_WRONG_DIVISOR,
+                sc_format(o->facts->arena, "%s are %.5g times the reference's",
+                          from_loss ? "the loss and all gradients" : "this gradient and all others", factor));
+    if (from_loss) finding->phase = SC_PHASE_LOSS;
+    sc_add_factor(o->facts, out, finding);
     if (clipped_while_scaled(o))
-        out->items[out->count - 1].next =
-            "unscale the gradients before they are clipped (`scaler.unscale_(optimizer)`)";
+        finding->next = "unscale the gradients before they are clipped (`scaler.unscale_(optimizer)`)";
 }
 
 static sc_signature of_clipping(const sc_origin *o) {

@@ -9,12 +9,29 @@ static bool was_called(const sc_record *record, int module) {
     return false;
 }
 
-const char *sc_site_maker(const sc_site *site) {
+static const sc_module *maker_of(const sc_site *site) {
     int up = site->output == site->backward ? site->module->parent : -1;
     while (up >= 0 && !was_called(site->record, up))
-        up = site->record->modules.items[up].parent;                      /* a list of layers */
-    bool is_root = up >= 0 && site->record->modules.items[up].parent < 0; /* which would say nothing */
-    return sc_module_name(up >= 0 && !is_root ? &site->record->modules.items[up] : site->module);
+        up = site->record->modules.items[up].parent; /* a list of layers */
+    return up >= 0 ? &site->record->modules.items[up] : site->module;
+}
+
+const char *sc_site_maker(const sc_site *site) {
+    const sc_module *maker = maker_of(site);
+    return sc_module_name(maker->parent < 0 ? site->module : maker); /* a root would say nothing */
+}
+
+bool sc_lies_in_maker(const sc_site *other, const sc_site *site) {
+    int maker = maker_of(site)->id, up = other->record == site->record ? other->module->id : -1;
+    while (up >= 0 && up != maker) up = site->record->modules.items[up].parent;
+    return up >= 0;
+}
+
+const sc_site *sc_gradient_given_to(const sc_sites *sites, const sc_site *passed_on) {
+    if (!passed_on->backward || passed_on->output || passed_on->whole < 0) return NULL;
+    for (const sc_site *site = passed_on; site > sites->items && site[-1].backward; site--)
+        if (site[-1].module == passed_on->module) return site[-1].output ? site - 1 : NULL;
+    return NULL;
 }
 
 bool sc_vocabulary_is_split(const sc_origin *o) {

@@ -77,6 +77,10 @@ static inline bool sc_is_forward(const sc_origin *origin, size_t site) {
 }
 /* The module whose own code made a site's tensor. */
 const char *sc_site_maker(const sc_site *site);
+/* Whether the module of another site is that one, or lies inside it. */
+bool sc_lies_in_maker(const sc_site *other, const sc_site *site);
+/* For the gradient that a layer with weights passes on, the one that it got; else NULL. */
+const sc_site *sc_gradient_given_to(const sc_sites *sites, const sc_site *passed_on);
 bool sc_is_scaled(const sc_origin *origin, size_t site); /* right, but for a factor of its own */
 bool sc_vocabulary_is_split(const sc_origin *origin);
 /* Whether the copies of a whole's gradient add up to a multiple of the reference's; that multiple, or 0. */

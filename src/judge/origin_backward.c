@@ -18,6 +18,13 @@ static const int *gradient_sites(const sc_origin *o) {
     return found;
 }
 
+/* Tied lookups of an encoder and a decoder share a site, which stands where backward meets the first. */
+static bool has_several_modules(const sc_site *site) {
+    SC_EACH (const sc_entry *const, entry, &site->ref)
+        if ((*entry)->rank == site->record->rank && (*entry)->module != site->module->id) return true;
+    return false;
+}
+
 /* The one that backward reaches first. A tied weight is complete only at its last use. */
 int sc_first_wrong_gradient(const sc_origin *o) {
     int first = -1, worst = sc_is_bypassed(o) ? sc_worst_in_blocks(o->facts) : -1;
@@ -27,6 +34,7 @@ int sc_first_wrong_gradient(const sc_origin *o) {
         if (!sc_whole_at(o->facts, whole)->used || !sc_gradient_is_wrong(o->facts, o->step, whole)) continue;
         if (worst >= 0 && o->facts->blocks.of[whole].first != o->facts->blocks.of[worst].first) continue;
         size_t site = (size_t)sites[whole];
+        if (site < o->sites.count && has_several_modules(&o->sites.items[site])) site = o->sites.count;
         if (first >= 0 && site >= earliest) continue;
         first = whole;
         earliest = site;
@@ -73,6 +81,19 @@ static int spoiled_input_gradient(sc_origin *o, int output) {
     return output;
 }
 
+/* Branches, such as queries, keys and values, add up their gradients. The right ones lie between a wrong one
+ * and that sum, so the search back from the sum stops short of it. */
+static int spoiled_branch(const sc_origin *o, int sum) {
+    for (int i = 0; i < sum; i++) {
+        const sc_site *given = sc_gradient_given_to(&o->sites, &o->sites.items[i]);
+        if (!given || !is_off(o, i) || o->seen[i].type == SC_TERMS) continue;
+        int at = (int)(given - o->sites.items);
+        if (o->seen[at].type > SC_WRONG && !is_off(o, at) && sc_lies_in_maker(given, &o->sites.items[sum]))
+            return i;
+    }
+    return sum;
+}
+
 int sc_first_wrong_backward(sc_origin *o) {
     int first = (int)sc_first_backward_site(o), end = gradient_sites(o)[o->whole];
     while (end >= first && o->seen[end].type == SC_UNRELATED) end--;
@@ -95,5 +116,5 @@ int sc_first_wrong_backward(sc_origin *o) {
         terms >= 0 && scaled < 0 &&
         (wrong < 0 || (wrong > terms && (o->seen[wrong].copies_disagree || o->seen[end].type == SC_TERMS)));
     if (never_summed) return terms;
-    return scaled >= 0 && (wrong < 0 || scaled < wrong) ? scaled : wrong;
+    return spoiled_branch(o, scaled >= 0 && (wrong < 0 || scaled < wrong) ? scaled : wrong);
 }

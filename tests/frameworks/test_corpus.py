@@ -1,6 +1,7 @@
 """A few rows of bench/corpus, its tables' form, and its grading. `python -m bench.corpus` runs every row."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,12 @@ from bench.corpus.case import PROGRAMS, Case, all_cases
 from tests.support.harness.run import SHARDCHECK
 
 CASES = {case.id: case for case in all_cases()}
-QUICK = ("sweep/mixtral-accum", "sweep/bert-bias_twice")
+QUICK = (
+    "sweep/mixtral-accum",
+    "sweep/bart-input_detached",  # one branch of three, behind a tied table that two lookups share
+    "sweep/codegen-off_by_one-autocast",  # right rows in a wrong order, which move what follows only a little
+    "sweep/deberta_v2-input_grad_doubled-bf16",  # too faint for any weight's limit in bf16
+)
 
 
 @pytest.fixture(scope="module")
@@ -18,9 +24,13 @@ def entry():
         yield entered
 
 
+@pytest.mark.parametrize(("accept", "outcome"), [("rounding", "proved"), ("bug", "WRONG LABEL")])
+def test_plain_runs_tell_a_wrong_label(entry, accept, outcome):
+    assert proof.prove(replace(CASES[QUICK[0]], accept=accept), *entry)["outcome"] == outcome
+
+
 @pytest.mark.parametrize("name", QUICK)
-def test_the_label_holds_and_the_answer_is_right(entry, name):
-    assert proof.prove(CASES[name], *entry)["outcome"] == "proved"
+def test_the_answer_is_right(entry, name):
     result = score.check(CASES[name], *entry, SHARDCHECK)
     assert result["outcome"] == "right", result
 

@@ -159,12 +159,17 @@ static void number_turns(sc_arena *arena, sc_counterpart *counterpart) {
     }
 }
 
-/* A pipeline stage's part of a container begins as the whole one does, but ends elsewhere. */
-static bool any_ends_alike(const mention *own, const mentions *list) {
+static uint64_t depth_bit(const mention *m) { return (uint64_t)1 << m->identity->depth % 64; }
+
+/* A pipeline stage's part of a container begins as the whole one does, but ends elsewhere. So does a list of
+ * stages that begins with this stage. */
+static uint64_t depths_that_end_alike(const mention *own, const mentions *list) {
+    uint64_t depths = 0;
     SC_EACH (const mention, m, list)
-        if (m->identity->last_inside < 0 || m->identity->last_inside == own->identity->last_inside)
-            return true;
-    return own->identity->last_inside < 0;
+        if (own->identity->last_inside < 0 || m->identity->last_inside < 0 ||
+            m->identity->last_inside == own->identity->last_inside)
+            depths |= depth_bit(m);
+    return depths;
 }
 
 static void find_counterparts(sc_arena *arena, sc_site *site, const mention *own, const sc_table *test) {
@@ -172,8 +177,10 @@ static void find_counterparts(sc_arena *arena, sc_site *site, const mention *own
     sc_ids depths = {0};
     SC_EACH (const uint64_t, key, &own->identity->keys) {
         const mentions *list = sc_table_get(test, sc_hash_pair(*key, own->position));
-        if (!list || (site->output && !any_ends_alike(own, list))) continue;
+        if (!list) continue;
+        uint64_t fitting = site->output ? depths_that_end_alike(own, list) : UINT64_MAX;
         SC_EACH (const mention, m, list) {
+            if (!(fitting & depth_bit(m))) continue;
             /* One input gradient of a fused layer is the sum of several of the reference's. */
             if (site->backward && !site->output && m->identity->fused) continue;
             if (!sc_table_add(arena, &seen, (uintptr_t)m->entry)) continue;
