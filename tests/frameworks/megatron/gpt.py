@@ -25,9 +25,6 @@ NUMBERS = {
     "tensor-model-parallel-size": 1,
     "pipeline-model-parallel-size": 1,
     "num-virtual-stages-per-pipeline-rank": 0,
-    "expert-model-parallel-size": 1,
-    "expert-tensor-parallel-size": 1,
-    "num-experts": 0,
     "num-layers": 2,
     "micro-batch-size": 2,
     "global-batch-size": 4,
@@ -53,8 +50,6 @@ def configure(flags):
     return TransformerConfig(
         **{name: value for name, value in vars(flags).items() if name in TransformerConfig.__dataclass_fields__},
         virtual_pipeline_model_parallel_size=flags.num_virtual_stages_per_pipeline_rank or None,
-        num_moe_experts=flags.num_experts or None,
-        add_bias_linear=not flags.num_experts,
         hidden_size=32,
         num_attention_heads=4,
         attention_dropout=flags.hidden_dropout,
@@ -72,7 +67,7 @@ def build_chunk(flags, config, stage):
     multiple = flags.make_vocab_size_divisible_by * flags.tensor_model_parallel_size
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(config.num_moe_experts),
+        get_gpt_layer_local_spec(),
         vocab_size=-(-TOKENS // multiple) * multiple,
         max_sequence_length=LENGTH,
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
@@ -115,11 +110,7 @@ def main():
     config = configure(flags)
     stages = config.virtual_pipeline_model_parallel_size
     parallel_state.initialize_model_parallel(
-        flags.tensor_model_parallel_size,
-        flags.pipeline_model_parallel_size,
-        stages,
-        expert_model_parallel_size=flags.expert_model_parallel_size,
-        expert_tensor_parallel_size=flags.expert_tensor_parallel_size,
+        flags.tensor_model_parallel_size, flags.pipeline_model_parallel_size, stages
     )
     model_parallel_cuda_manual_seed(1234 + 100 * parallel_state.get_pipeline_model_parallel_rank())
     chunks = [build_chunk(flags, config, stage) for stage in (range(stages) if stages else [None])]

@@ -121,6 +121,16 @@ def gathered_logits():
     GPTModel.__init__ = functools.partialmethod(GPTModel.__init__, parallel_output=False)
 
 
+def whole_experts():
+    """No fault of ours: tensor parallelism leaves the experts unsplit."""
+    from megatron.core import parallel_state
+    from megatron.core.transformer import TransformerConfig
+
+    whole = {"expert_tensor_parallel_size": 1}
+    parallel_state.initialize_model_parallel = functools.partial(parallel_state.initialize_model_parallel, **whole)
+    TransformerConfig.__init__ = functools.partialmethod(TransformerConfig.__init__, **whole)
+
+
 def sequence_parallel_norm():
     """No fault: PyTorch's norm, marked as Apex's is, for Megatron refuses sequence parallelism with its own wrapper."""
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
