@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/statvfs.h>
 #include <time.h>
@@ -40,6 +42,23 @@ double sc_free_bytes(const char *folder) {
     struct statvfs disk;
     return statvfs(folder, &disk) == 0 && disk.f_blocks ? (double)disk.f_bavail * (double)disk.f_frsize
                                                         : INFINITY;
+}
+
+/* The number after `label` at the start of a line of a kernel's file. */
+static double number_in(const char *path, const char *label, double fallback) {
+    FILE *file = fopen(path, "re");
+    char line[256], *end = NULL;
+    bool found = false;
+    while (file && !found && fgets(line, sizeof line, file)) found = !strncmp(line, label, strlen(label));
+    if (file) (void)fclose(file);
+    double number = found ? strtod(line + strlen(label), &end) : 0;
+    return found && end > line + strlen(label) ? number : fallback;
+}
+
+double sc_free_memory(void) {
+    double in_container = number_in("/sys/fs/cgroup/memory.max", "", INFINITY) -
+                          number_in("/sys/fs/cgroup/memory.stat", "anon ", 0);
+    return fmin(1024 * number_in("/proc/meminfo", "MemAvailable:", 0), in_container);
 }
 
 const char *sc_unique_id(sc_arena *arena) {

@@ -4,6 +4,7 @@
 #include "check/check.h"
 #include "check/seams.h"
 #include "judge/bare.h"
+#include "launch/ahead.h"
 #include "trace/window.h"
 
 enum { LONGEST_WINDOW = 24 }; /* steps: enough for one optimizer to wait for ten of another, twice */
@@ -50,8 +51,24 @@ static bool lengthen(sc_launcher *launcher, const sc_trace *trace, sc_plan *plan
     return true;
 }
 
+static const char *twin_name(sc_arena *arena, int64_t number, const char *suffix) {
+    return sc_format(arena, "twin%" PRId64 "%s", number, suffix);
+}
+
+/* With the plans that they will have if the reference goes as planned. */
+static void start_followers(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
+                            int twins, sc_next_test next) {
+    plan.reference = sc_format(launcher->arena, "%s/ref%s", launcher->workspace->folder, suffix);
+    for (plan.twin = 1; plan.twin <= twins; plan.twin++)
+        sc_launch_ahead(launcher, twin_name(launcher->arena, plan.twin, suffix), command, plan);
+    plan.twin = 0;
+    plan.pins = next.pins;
+    if (next.focus) plan.focus = next.focus;
+    if (next.name) sc_launch_ahead(launcher, next.name, next.command, plan);
+}
+
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
-                             int twins, sc_baseline *out, sc_error *err) {
+                             int twins, sc_next_test next, sc_baseline *out, sc_error *err) {
     sc_arena *arena = launcher->arena;
     const char *name = sc_format(arena, "ref%s", suffix);
     sc_trace *trace = NULL;
@@ -70,7 +87,16 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .trace = plan.trace,
                      .focus = plan.focus,
                      .focus_step = plan.focus_step};
+    start_followers(launcher, suffix, command, plan, twins, next);
     SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
+    if (trace->sketched && sc_equal(plan.trace, "auto")) {
+        plan.trace = trace->steps ? "sketch" : "full";
+        if (!trace->steps) {
+            sc_emit(&launcher->progress, "the reference takes no step: again, with whole tensors\n");
+            launcher->planned++;
+            SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
+        }
+    }
     bool open_ended = !*suffix && plan.steps == SC_DEFAULT_STEPS;
     while (open_ended && lengthen(launcher, trace, &plan))
         SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
@@ -83,11 +109,12 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
         launcher->planned++;
         SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
     }
+    start_followers(launcher, suffix, command, plan, twins, next); /* again, if the plan has changed */
     plan.reference = trace->folder;
     *out = (sc_baseline){.command = command, .plan = plan, .trace = trace};
     for (plan.twin = 1; plan.twin <= twins; plan.twin++) {
         const char *role = twins == 1 ? "the twin" : sc_format(arena, "twin %" PRId64, plan.twin);
-        SC_TRY(sc_launch_steps(launcher, sc_format(arena, "twin%" PRId64 "%s", plan.twin, suffix), role,
+        SC_TRY(sc_launch_steps(launcher, twin_name(arena, plan.twin, suffix), role,
                                command, plan, &trace, err));
         SC_PUSH(arena, &out->twins, trace);
     }

@@ -3,6 +3,8 @@
 #include "align/weights/sketch.h"
 #include "check/rounds.h"
 #include "check/seams.h"
+#include "launch/ahead.h"
+#include "report/report.h"
 
 enum { MOST_TWINS = 16 };
 
@@ -15,6 +17,9 @@ typedef struct {
     sc_table rerecorded;       /* baselines by their suffix: one serves all tests that ask for it */
     sc_seams *seams;           /* by test */
     size_t current;            /* the test whose rounds are running */
+    sc_listener listener;
+    sc_next_test first_test;
+    sc_verdict **verdicts;
 } experiment;
 
 sc_status sc_check_steps(int64_t steps, sc_error *err) {
@@ -128,13 +133,13 @@ static sc_status prepare(experiment *self, const char *ref, const sc_strings *te
                     .trace = options->trace ? options->trace : "auto"};
     SC_TRY(plan_for_seams(self, ref, tests, &plan, err));
     if (self->baseline.trace) return SC_OK;
-    sc_status status = sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
+    sc_status status = sc_baseline_record(launcher, "", ref, plan, (int)options->twins, self->first_test, &self->baseline, err);
     if (status != SC_ERR_COMMAND || !plan.in_fp32) return status;
     self->lift_failure = *err;
     plan.in_fp32 = false;
     launcher->planned += launcher->launched;
     sc_emit(&launcher->progress, "the reference breaks in fp32: again, in its own types\n");
-    return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, &self->baseline, err);
+    return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, self->first_test, &self->baseline, err);
 }
 
 static sc_status save_pins(sc_launcher *launcher, const char *name, const char *pins, sc_plan *plan,
@@ -143,7 +148,7 @@ static sc_status save_pins(sc_launcher *launcher, const char *name, const char *
     return pins ? sc_file_write(plan->pins, pins, strlen(pins), 0666, err) : SC_OK;
 }
 
-static sc_status record_again(experiment *self, const sc_request *request, sc_baseline *out, sc_error *err) {
+static sc_status record_again(experiment *self, const char *command, const sc_request *request, sc_baseline *out, sc_error *err) {
     sc_launcher *launcher = &self->launcher;
     sc_baseline *known =
         SC_TABLE_ITEM(launcher->arena, &self->rerecorded, sc_hash_string(request->ref_suffix), sc_baseline);
@@ -153,7 +158,10 @@ static sc_status record_again(experiment *self, const sc_request *request, sc_ba
         int twins = request->test ? 0 : (int)out->twins.count;
         launcher->planned += 1 + twins;
         SC_TRY(save_pins(launcher, request->ref_suffix + 1, request->ref_pins, &out->plan, err));
-        SC_TRY(sc_baseline_record(launcher, request->ref_suffix, out->command, out->plan, twins, out, err));
+        sc_plan of_test = {0};
+        SC_TRY(save_pins(launcher, request->name, request->pins.text, &of_test, err));
+        sc_next_test next = {request->test ? NULL : request->name, command, request->focus, of_test.pins};
+        SC_TRY(sc_baseline_record(launcher, request->ref_suffix, out->command, out->plan, twins, next, out, err));
         if (!twins) out->twins = request->baseline.twins;
         out->unpinned = request->baseline.unpinned;
         *known = *out;
@@ -191,7 +199,7 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
     round->baseline = request->baseline;
     launcher->planned += launches && (request->twin || request->why || request->purpose != SC_ROUND_FIRST);
     if (request->why) sc_emitf(&launcher->progress, "%s\n", request->why);
-    if (request->ref_suffix) SC_TRY(record_again(self, request, &round->baseline, err));
+    if (request->ref_suffix) SC_TRY(record_again(self, command, request, &round->baseline, err));
     const sc_seams *seams = &self->seams[self->current];
     round->baseline.plan.resumes = seams->awaited;
     round->baseline.plan.seams = seams->last < round->baseline.plan.steps ? seams->count : 0;
@@ -210,16 +218,46 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
     return SC_OK;
 }
 
+/* A failure to save loses nothing yet, since the caller gets the verdicts too. */
+static void save(const experiment *self, size_t count) {
+    sc_text json = {.arena = self->launcher.arena};
+    sc_report_json(&json, (sc_verdicts){(const sc_verdict *const *)self->verdicts, count});
+    (void)sc_file_write(sc_path_join(json.arena, self->launcher.workspace->folder, SC_VERDICT_FILE), json.data,
+                        json.size, 0666, NULL);
+}
+
+static void tell(const experiment *self, size_t count, bool final) {
+    save(self, count);
+    if (self->listener.hear)
+        self->listener.hear(self->listener.context, (const sc_verdict *const *)self->verdicts, count, final);
+}
+
+static void tell_so_far(void *context, sc_verdict *verdict) {
+    experiment *self = context;
+    self->verdicts[self->current] = verdict;
+    tell(self, self->current + 1, false);
+    self->verdicts[self->current] = NULL;
+}
+
+static const char *test_name(sc_arena *arena, const sc_strings *tests, size_t index) {
+    return tests->count == 1 ? "test" : sc_format(arena, "test%zu", index + 1);
+}
+
+static void drop_waiting(experiment *self) { sc_ahead_drop(&self->launcher); }
+
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
-                       const sc_check_options *options, sc_verdict **verdicts, sc_error *err) {
+                       const sc_check_options *options, sc_listener listener, sc_verdict **verdicts, sc_error *err) {
     SC_TRY(sc_check_steps(options->steps, err));
     SC_TRY(sc_check_first_step(options->from_step, NULL, err));
     SC_TRY(sc_check_trace_kind(options->trace, err));
     SC_TRY(sc_check_wanted_resolution(options->resolution, err));
     if (options->twins < 0 || options->twins > MOST_TWINS)
         return sc_refuse(err, "1 twin is usually enough", "`--twins` must be from 0 to %d", MOST_TWINS);
-    experiment self = {
+    experiment self __attribute__((cleanup(drop_waiting))) = {
         .options = options,
+        .listener = listener,
+        .first_test = {test_name(arena, tests, 0), tests->items[0]},
+        .verdicts = verdicts,
         .launcher = {
             .arena = arena,
             .progress = options->progress,
@@ -234,13 +272,18 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
                             tests->items[i],
                             options->pin,
                             {SC_ROUND_FIRST, .baseline = self.baseline,
-                             .name = only ? "test" : sc_format(arena, "test%zu", i + 1),
+                             .name = test_name(arena, tests, i),
                              .role = only ? "the test" : sc_format(arena, "test %zu", i + 1)}};
         rounds.stored_lifted = self.stored_lifted.trace ? &self.stored_lifted : NULL;
         rounds.cannot_lift = self.lift_failure.status;
+        rounds.tell = listener.hear ? tell_so_far : NULL;
+        if (i + 1 < tests->count)
+            sc_launch_ahead(&self.launcher, test_name(arena, tests, i + 1), tests->items[i + 1], self.baseline.plan);
         SC_TRY(sc_run_rounds(&rounds, run_round, &self, &verdicts[i], err));
         sc_launcher_report(&self.launcher, verdicts[i]);
         if (rounds.cannot_lift) sc_note_failed_lift(verdicts[i], &self.lift_failure);
+        if (i + 1 < tests->count) tell(&self, i + 1, true);
     }
+    save(&self, tests->count);
     return SC_OK;
 }

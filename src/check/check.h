@@ -24,10 +24,16 @@ typedef struct {
 sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *role, const char *command,
                           sc_plan plan, sc_trace **out, sc_error *err);
 
+/* The test that will be launched after a reference and its twins, and so may start beside them. */
+typedef struct {
+    const char *name, *command; /* NULL if there is none */
+    const char *focus, *pins;   /* for its plan */
+} sc_next_test;
+
 /* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins,
  * what is switched off, in_fp32, trace and the focus count. */
 sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
-                             int twins, sc_baseline *out, sc_error *err);
+                             int twins, sc_next_test next, sc_baseline *out, sc_error *err);
 /* Reads a trace, or the reference and twins with this suffix in an earlier `check`'s folder, and the twins in
  * `more_twins`. */
 sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suffix,
@@ -35,9 +41,16 @@ sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suff
 sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out,
                             sc_follow_up *follow_up, sc_error *err);
 
+/* Hears an answer while launches are still to come, after the verdicts of earlier tests. With such a
+ * listener, interrupting the last test's launches ends the check with that answer. `{0}` is none. */
+typedef struct {
+    void (*hear)(void *context, const sc_verdict *const *verdicts, size_t count, bool final);
+    void *context;
+} sc_listener;
+
 /* `ref` is a command, or a folder for sc_baseline_load(). `verdicts` has room for one for each test. */
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
-                       const sc_check_options *options, sc_verdict **verdicts, sc_error *err);
+                       const sc_check_options *options, sc_listener listener, sc_verdict **verdicts, sc_error *err);
 /* Two traces, or two safetensors files. */
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
                            double wanted_resolution, sc_verdict **out, sc_error *err);

@@ -145,6 +145,11 @@ static sc_status run_steered(sc_launcher *launcher, sc_job *job, sc_error *err) 
     job->plan.folder = workspace->incoming;
     SC_TRY(sc_folder_make(workspace->incoming, err));
     sc_status status = sc_job_run(launcher, job, err);
+    if (status != SC_OK && status != SC_ERR_INTERRUPTED && sc_job_turns_to_sketches(launcher, job)) {
+        sc_tree_remove(workspace->incoming);
+        sc_file_guard_discard(&launcher->guard, job->scratch);
+        return run_steered(launcher, job, err);
+    }
     job->plan.folder = workspace->folder;
     sc_status published = job->signs ? publish(workspace, job->signs, status == SC_OK ? err : NULL) : SC_OK;
     const char *summary = sc_file_guard_summary(&launcher->guard);

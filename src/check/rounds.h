@@ -56,6 +56,10 @@ typedef struct {
     bool cannot_lift;    /* the reference is known to break in fp32 */
     bool too_wide; /* once concluded: only the limits kept the last verdict that counts from `rounding` */
     const sc_baseline *stored_lifted; /* a stored reference's counterpart in fp32, or NULL */
+    /* NULL, or gets the runner's context and the answer so far, before launches that only refine it. An
+     * interruption then ends the rounds with that answer. */
+    void (*tell)(void *context, sc_verdict *so_far);
+    bool told;
 } sc_rounds;
 
 /* Carries out a round's request, and fills in the rest. */

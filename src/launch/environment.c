@@ -38,7 +38,7 @@ static const char *preloads(const sc_launcher *launcher, const sc_job *job) {
     sc_arena *arena = launcher->arena;
     const char *folder = launcher->runtime.python_path;
     if (strchr(folder, ' ') && job->plan.scratch) {
-        const char *link = sc_path_join(arena, launcher->guard.temporary, "shardcheck");
+        const char *link = sc_path_join(arena, job->guarded.temporary, "shardcheck");
         if (symlink(folder, link) == 0) folder = link;
     }
     const char *python_path = sc_path_join(arena, folder, "python_path.so");

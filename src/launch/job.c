@@ -8,6 +8,7 @@
 
 #include "base/progress.h"
 #include "base/threads.h"
+#include "launch/ahead.h"
 #include "launch/job.h"
 #include "launch/outcome.h"
 
@@ -65,6 +66,7 @@ static sc_status look(void *context, sc_error *err) {
         self->closed_at = self->elapsed;
     (void)folder_bytes(&self->arena, job->signs); /* listing makes NFS forget that a sign was missing */
     self->stray_looks = sc_job_has_stray(&self->arena, job, self->process) ? self->stray_looks + 1 : 0;
+    sc_ahead_mind_memory(self->launcher);
     bool due = self->elapsed - self->reported_at >= REPORT_EVERY;
     if (job->has_peers && !due) return SC_OK; /* a thousand writers must not list one folder every second */
     double bytes = folder_bytes(&self->arena, job->plan.folder);
@@ -109,12 +111,14 @@ static sc_ending watch(sc_launcher *launcher, const sc_job *job, sc_process *pro
     }
 }
 
+static bool is_attached(const sc_job *job) { return !job->log && (!job->plan.stop || isatty(STDIN_FILENO)); }
+
 static sc_status start(const sc_job *job, sc_process_spec *spec, sc_process *process, sc_error *err) {
     if (!job->log) {
         spec->input = STDIN_FILENO;
         spec->output = job->keep_stdout ? STDERR_FILENO : STDOUT_FILENO;
         spec->errors = STDERR_FILENO;
-        spec->attached = spec->watched || isatty(STDIN_FILENO);
+        spec->attached = is_attached(job);
         return sc_process_start(spec, process, err);
     }
     spec->output = spec->errors = open(job->log, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666);
@@ -144,7 +148,7 @@ static sc_status prepare_guard(sc_launcher *launcher, sc_job *job, sc_process_sp
     sc_strings ours = {0};
     SC_PUSH(arena, &ours, job->plan.folder);
     SC_PUSH(arena, &ours, launcher->runtime.python_path); /* Python keeps its compiled code there */
-    SC_TRY(sc_file_guard_prepare(guard, sc_file_guard_scratch(guard, job->scratch), job->signs, &ours,
+    SC_TRY(sc_file_guard_prepare(guard, sc_file_guard_scratch(guard, job->scratch), job->signs, &ours, job->ahead,
                                  &job->guarded, err));
     job->plan.scratch = job->guarded.scratch.shared;
     spec->prepare = sc_file_guard_enter;
@@ -152,12 +156,12 @@ static sc_status prepare_guard(sc_launcher *launcher, sc_job *job, sc_process_sp
     SC_PUSH(arena, &spec->litter, launcher->workspace->scratch);
     SC_PUSH(arena, &spec->litter, guard->local);
     SC_PUSH(arena, &spec->litter, guard->temporary);
+    SC_PUSH(arena, &spec->litter, job->guarded.temporary);
     return SC_OK;
 }
 
-static void end(sc_launcher *launcher, const sc_job *job, sc_process *process, sc_ending ending,
-                bool attached) {
-    bool ctrl_c = attached && ending == SC_INTERRUPTED && *launcher->interrupt == SIGINT;
+static void end(sc_launcher *launcher, const sc_job *job, sc_process *process, sc_ending ending) {
+    bool ctrl_c = is_attached(job) && ending == SC_INTERRUPTED && *launcher->interrupt == SIGINT;
     if (ending == SC_STOPPED || ending == SC_STRAYED)
         sc_process_cut(process);
     else
@@ -173,8 +177,7 @@ static sc_own_exit own_exit_of(const sc_launcher *launcher, const sc_process *pr
     return own;
 }
 
-static sc_status run_once(sc_launcher *launcher, sc_job *job, sc_process *process, sc_ending *ending,
-                          sc_error *err) {
+static sc_status start_under_guard(sc_launcher *launcher, sc_job *job, sc_error *err) {
     sc_arena *arena = launcher->arena;
     const char *plan_path = sc_path_join(arena, job->signs, "plan.json");
     sc_strings words = {0};
@@ -182,36 +185,45 @@ static sc_status run_once(sc_launcher *launcher, sc_job *job, sc_process *proces
     SC_PUSH(arena, &words, NULL);
     sc_process_spec spec = {.words = (char *const *)words.items, .watched = !job->plan.stop};
     if (job->scratch && !launcher->guard.off) SC_TRY(prepare_guard(launcher, job, &spec, err));
+    job->plan.has_peers = job->has_peers;
     SC_TRY(sc_plan_write(arena, plan_path, &job->plan, err));
     spec.environment = sc_job_environment(launcher, job, plan_path);
-    SC_TRY(start(job, &spec, process, err));
-    *ending = watch(launcher, job, process);
-    if (process->start_error != SC_NOT_PREPARED) end(launcher, job, process, *ending, spec.attached);
+    SC_TRY(start(job, &spec, &job->process, err));
+    job->started = true;
     return SC_OK;
 }
 
-sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
+sc_status sc_job_start(sc_launcher *launcher, sc_job *job, sc_error *err) {
     sc_arena *arena = launcher->arena;
     if (launcher->interrupt && *launcher->interrupt)
         return sc_fail(err, SC_ERR_INTERRUPTED, NULL, "interrupted");
     if (job->scratch && !launcher->guard.home.arena) SC_TRY(open_guard(launcher, err));
-    job->signs = sc_format(arena, "%s/launch%d", launcher->workspace->own, ++launcher->launched);
-    launcher->planned = SC_MAX(launcher->planned, launcher->launched);
+    job->signs = sc_format(arena, "%s/launch-%s", launcher->workspace->own, sc_unique_id(arena));
     SC_TRY(sc_folder_make(job->signs, err));
     SC_TRY(leave_sign(arena, job, "launched", err));
     if (job->has_peers) SC_TRY(leave_sign(arena, job, "peers", err));
+    if (job->ahead) SC_TRY(leave_sign(arena, job, SC_SIGN_WAIT, err));
     SC_TRY(sc_job_make_site(launcher, job, err));
-    sc_process process;
-    sc_ending ending = SC_ENDED;
-    SC_TRY(run_once(launcher, job, &process, &ending, err));
-    while (process.start_error == SC_NOT_PREPARED) { /* trying is the only sure test of a level */
+    return start_under_guard(launcher, job, err);
+}
+
+sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
+    if (!job->started) SC_TRY(sc_job_start(launcher, job, err));
+    launcher->launched++;
+    launcher->planned = SC_MAX(launcher->planned, launcher->launched);
+    sc_ending ending = watch(launcher, job, &job->process);
+    while (job->process.start_error == SC_NOT_PREPARED) { /* trying is the only sure test of a level */
         sc_file_guard_weaken(&launcher->guard);
-        SC_TRY(run_once(launcher, job, &process, &ending, err));
+        SC_TRY(start_under_guard(launcher, job, err));
+        ending = watch(launcher, job, &job->process);
     }
+    end(launcher, job, &job->process, ending);
+    job->started = false;
+    job->ended_by_itself = ending == SC_ENDED;
     if (job->plan.scratch) sc_file_guard_collect(&launcher->guard, &job->guarded);
     if (!job->plan.stop) sc_job_take_last_start(launcher, job);
     sc_job_clean_up(launcher, job);
     sc_progress_begin(); /* of reading what it recorded */
-    if (ending == SC_ENDED) job->own_exit = own_exit_of(launcher, &process);
-    return sc_job_outcome(launcher, job, &process, ending, err);
+    if (ending == SC_ENDED) job->own_exit = own_exit_of(launcher, &job->process);
+    return sc_job_outcome(launcher, job, &job->process, ending, err);
 }

@@ -5,6 +5,12 @@
 #include "launch/launch.h"
 #include "launch/process.h"
 
+#define SC_SIGN_WAIT "wait" /* there until a job that was started ahead has its turn */
+
+sc_job sc_job_for(const sc_launcher *launcher, const char *name, const char *command, sc_plan plan);
+/* sc_job_run() does this itself, unless it has been done. */
+sc_status sc_job_start(sc_launcher *launcher, sc_job *job, sc_error *err);
+
 /* Makes the job's entry in PYTHONPATH. It says where the plan is, since some launchers pass on nothing else.
  */
 sc_status sc_job_make_site(const sc_launcher *launcher, sc_job *job, sc_error *err);

@@ -6,6 +6,9 @@
 
 #include "base/threads.h"
 #include "launch/guard/landlock.h"
+#include "launch/ahead.h"
+#include "launch/job.h"
+#include "trace/sketches.h"
 #include "launch/outcome.h"
 #include "report/overview.h"
 
@@ -17,6 +20,25 @@ sc_strings sc_shell_words(sc_arena *arena, const char *command) {
     SC_PUSH(arena, &words, "-c");
     SC_PUSH(arena, &words, command);
     return words;
+}
+
+sc_job sc_job_for(const sc_launcher *launcher, const char *name, const char *command, sc_plan plan) {
+    sc_arena *arena = launcher->arena;
+    plan.run = sc_unique_id(arena);
+    plan.stop = true;
+    return (sc_job){.name = name,
+                    .words = sc_shell_words(arena, command),
+                    .plan = plan,
+                    .log = sc_format(arena, "%s.log", sc_path_join(arena, launcher->workspace->shown, name))};
+}
+
+bool sc_job_turns_to_sketches(sc_launcher *launcher, sc_job *job) {
+    if (!sc_equal(job->plan.trace, "auto") || !sc_trace_went_over_budget(launcher->arena, job->plan.folder))
+        return false;
+    sc_emitf(&launcher->progress, "      whole tensors would take over %.0f MiB: again, with sketches\n",
+             sc_full_trace_limit() / 0x1p20);
+    job->plan.trace = "sketch";
+    return true;
 }
 
 static const char *output_of(sc_arena *arena, const sc_job *job) {
@@ -42,6 +64,11 @@ static bool misses_start(sc_launcher *launcher, const char *output) {
 static bool can_retry(sc_launcher *launcher, const sc_job *job, bool is_test) {
     if (!job->plan.scratch) return false;
     const char *output = output_of(launcher->arena, job);
+    if (sc_ahead_was_in_the_way(launcher, job, output)) {
+        sc_emit(&launcher->progress, "      it may have lacked a port or memory: again, with no other launch starting\n");
+        sc_ahead_drop(launcher);
+        return launcher->one_at_a_time = true;
+    }
     if (is_test && !launcher->shares_start && misses_start(launcher, output)) {
         sc_emit(&launcher->progress,
                 "      again, with the files that the reference wrote before it trained\n");
@@ -58,8 +85,8 @@ static bool can_retry(sc_launcher *launcher, const sc_job *job, bool is_test) {
  * test that fails without it; a checkpoint to resume from never is. */
 static sc_status run_in_scratch(sc_launcher *launcher, sc_job *job, bool is_test, sc_error *err) {
     bool is_reference = !job->plan.reference, inherits = is_test && launcher->shares_start;
-    job->scratch = is_reference || inherits ? "start" : "run";
-    if (!inherits) sc_file_guard_discard(&launcher->guard, job->scratch);
+    if (!job->ahead) job->scratch = is_reference || inherits ? "start" : "run";
+    if (!inherits && !job->ahead) sc_file_guard_discard(&launcher->guard, job->scratch);
     SC_TRY(sc_job_run(launcher, job, err));
     if (job->plan.scratch && (is_reference || inherits))
         sc_scratch_roll_back(launcher->arena, &job->guarded.scratch,
@@ -72,8 +99,10 @@ static sc_status run_in_scratch(sc_launcher *launcher, sc_job *job, bool is_test
 static sc_status run_until_settled(sc_launcher *launcher, const char *name, sc_job *job, sc_error *err) {
     bool is_test = job->plan.reference && (!job->plan.twin || job->plan.of_test);
     for (;; launcher->planned++) {
-        SC_TRY(sc_workspace_add_launch(launcher->workspace, name, &job->plan.folder, err));
+        job->ahead = sc_ahead_take(launcher, name, job);
+        if (!job->ahead) SC_TRY(sc_workspace_add_launch(launcher->workspace, name, &job->plan.folder, err));
         sc_status status = run_in_scratch(launcher, job, is_test, err);
+        if (status == SC_ERR_COMMAND && sc_job_turns_to_sketches(launcher, job)) continue;
         if ((status != SC_ERR_COMMAND && status != SC_ERR_IO) || !can_retry(launcher, job, is_test))
             return status;
     }
@@ -82,10 +111,8 @@ static sc_status run_until_settled(sc_launcher *launcher, const char *name, sc_j
 sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, const char *command,
                     sc_plan plan, sc_trace **out, sc_error *err) {
     sc_arena *arena = launcher->arena;
-    sc_job job = {.role = role, .words = sc_shell_words(arena, command), .plan = plan};
-    job.log = sc_format(arena, "%s.log", sc_path_join(arena, launcher->workspace->shown, name));
-    job.plan.run = sc_unique_id(arena);
-    job.plan.stop = true;
+    sc_job job = sc_job_for(launcher, name, command, plan);
+    job.role = role;
     int number = launcher->launched + 1;
     sc_emitf(&launcher->progress, "[%d/%d] %s: %s\n", number, SC_MAX(launcher->planned, number), role,
              sc_printable(arena, command, false));

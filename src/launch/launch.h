@@ -3,6 +3,7 @@
 #define SC_LAUNCH_LAUNCH_H
 
 #include "launch/guard/guard.h"
+#include "launch/process.h"
 #include "launch/runtime.h"
 #include "trace/plan.h"
 #include "trace/trace.h"
@@ -21,6 +22,8 @@ typedef struct {
     double timeout;                /* seconds for each launch; 0 for no limit */
     int launched, planned;         /* add to `planned` before launches that were not announced */
     bool warned_of_disk;
+    SC_VEC(struct sc_job *) waiting; /* see ahead.h */
+    bool one_at_a_time;              /* starting ahead has got in the way */
     bool shares_start; /* the tests need what the reference wrote before it trained */
 } sc_launcher;
 
@@ -37,7 +40,8 @@ typedef struct {
 } sc_own_exit;
 
 /* The parts of sc_launch() that `record` shares. */
-typedef struct {
+typedef struct sc_job {
+    const char *name; /* of its folder, for `check` */
     const char *role;
     sc_strings words;
     sc_plan plan;
@@ -50,11 +54,17 @@ typedef struct {
     const char *site;  /* filled in: its entry in PYTHONPATH */
     sc_own_exit own_exit;      /* filled in */
     sc_guarded_launch guarded; /* filled in if the plan has a scratch folder */
+    bool ahead;                /* it is to wait for its turn */
+    bool started;              /* and not yet ended */
+    bool ended_by_itself;
+    sc_process process;
 } sc_job;
 
 sc_strings sc_shell_words(sc_arena *arena, const char *command);
 /* Fails unless the command succeeded and recorded something. */
 sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err);
+/* After a failure: whether that was a reference past the budget of `--trace auto`, whose plan is now changed. */
+bool sc_job_turns_to_sketches(sc_launcher *launcher, sc_job *job);
 void sc_warn_of_disk(sc_launcher *launcher, sc_arena *arena, double trace_bytes, bool running);
 
 /* Adds what the launches tried to write to a verdict's facts. `verdict` may be NULL. */

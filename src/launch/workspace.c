@@ -125,6 +125,19 @@ static sc_status remove_trace(sc_arena *arena, const char *folder, sc_error *err
     return SC_OK;
 }
 
+static sc_status remove_launch(const sc_workspace *workspace, const char *name, sc_error *err) {
+    sc_arena *arena = workspace->arena;
+    const char *folder = sc_path_join(arena, workspace->folder, name);
+    SC_TRY(remove_trace(arena, folder, err));
+    unlink(sc_format(arena, "%s.log", folder));
+    if (rmdir(folder) == 0 || errno == ENOENT) unlink(sc_format(arena, "%s/launches/%s", workspace->hidden, name));
+    return SC_OK;
+}
+
+void sc_workspace_remove_launch(const sc_workspace *workspace, const char *name) {
+    (void)remove_launch(workspace, name, NULL);
+}
+
 static sc_status remove_launches(const sc_workspace *workspace, const sc_strings *kept, sc_error *err) {
     sc_arena *arena = workspace->arena;
     const char *list = sc_path_join(arena, workspace->hidden, "launches");
@@ -134,10 +147,7 @@ static sc_status remove_launches(const sc_workspace *workspace, const sc_strings
         const char *folder = sc_path_join(arena, workspace->folder, *name);
         bool keep = false;
         SC_EACH (const char *, trace, kept) keep |= sc_same_file(*trace, folder);
-        if (keep) continue;
-        SC_TRY(remove_trace(arena, folder, err));
-        unlink(sc_format(arena, "%s.log", folder));
-        if (rmdir(folder) == 0 || errno == ENOENT) unlink(sc_path_join(arena, list, *name));
+        if (!keep) SC_TRY(remove_launch(workspace, *name, err));
     }
     return SC_OK;
 }
@@ -156,6 +166,7 @@ sc_status sc_workspace_clear(const sc_workspace *workspace, const sc_strings *ke
     }
     SC_TRY(remove_launches(workspace, kept, err));
     sc_tree_remove(workspace->scratch);
+    unlink(sc_path_join(workspace->arena, workspace->folder, SC_VERDICT_FILE));
     sc_tree_remove(workspace->incoming);
     sc_tree_remove(workspace->sites);
     return SC_OK;

@@ -1,6 +1,7 @@
 /* The output folder. Only files that shardcheck made are ever removed from it.
  *
  *     NAME/, NAME.log           a launch of `check`; `record` puts its trace in the folder itself
+ *     shardcheck-verdict.json   its report, from the moment that the answer is known
  *     restartN/                 what a watched job recorded after torchrun restarted it
  *     .shardcheck/              marks the folder as ours
  *         launches/NAME         the launches that it holds
@@ -13,6 +14,8 @@
 #define SC_LAUNCH_WORKSPACE_H
 
 #include "base/system.h"
+
+#define SC_VERDICT_FILE "shardcheck-verdict.json"
 
 typedef struct {
     sc_arena *arena;
@@ -35,6 +38,7 @@ void sc_workspace_admit(const sc_workspace *workspace);
 /* Makes an empty folder for a launch's trace. */
 sc_status sc_workspace_add_launch(const sc_workspace *workspace, const char *name, const char **folder,
                                   sc_error *err);
+void sc_workspace_remove_launch(const sc_workspace *workspace, const char *name); /* one that was added */
 /* The rank whose record a file of this name belongs to, or -1 if it is none of ours. */
 int sc_rank_of_file(const char *name);
 

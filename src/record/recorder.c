@@ -149,7 +149,10 @@ sc_status sc_recorder_write(sc_recorder *recorder, const char *fields, const cha
     if (role) sc_json_put_string(line, "role", role);
     if (role && !sc_json_get(json, "phase")) sc_json_put_string(line, "phase", "route");
     SC_TRY(sc_writer_put_tensor(recorder->writer, sc_recorder_label(recorder, json), tensor, err));
-    return sc_writer_end(recorder->writer, err);
+    SC_TRY(sc_writer_end(recorder->writer, err));
+    const char *phase = sc_json_string(sc_json_get(json, "phase"), "");
+    recorder->trains |= sc_equal(phase, "loss") || sc_equal(phase, "backward") || sc_equal(phase, "grad");
+    return sc_keep_to_budget(recorder, err);
 }
 
 static sc_status write_tensor(void *context, sc_error *err) {

@@ -41,6 +41,7 @@ struct sc_recorder {
     bool takes_bypassed_step, *bypassed; /* by module, of those known when the blocks were chosen */
     size_t known_modules;
     bool sketching, chose_trace;
+    bool trains; /* a backward has begun */
     sc_sketcher sketcher;
     sc_table focus, heads;  /* by module name; the latter to whether its heads are still to be written */
     sc_table backward_seen; /* by pass */
@@ -79,6 +80,9 @@ sc_status sc_plan_bypassed_step(sc_recorder *recorder, sc_error *err);
 /* A test or a twin keeps sketches if its reference did. A reference chooses once its parameters are known. */
 sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err);
 sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err);
+bool sc_weights_exceed_budget(const sc_recorder *recorder);
+/* Fails with SC_OVER_BUDGET once the steps so far show that whole tensors would not fit. */
+sc_status sc_keep_to_budget(const sc_recorder *recorder, sc_error *err);
 bool sc_sketching_in_focus(const sc_recorder *recorder, int64_t module); /* of a closer look */
 bool sc_could_be_sketched(const sc_tensor *start, const sc_shape *whole);
 /* True if it keeps the starting values in memory for now, and has said so on the open `parameter` line. */

@@ -43,13 +43,8 @@ sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err) {
     const sc_plan *plan = &recorder->plan;
     if (recorder->sketching || recorder->reference || recorder->chose_trace) return SC_OK;
     recorder->chose_trace = true;
-    double bytes = 0;
-    SC_EACH (const sc_parameter, parameter, &recorder->record.parameters)
-        if (sc_could_be_sketched(&parameter->start.tensor, &parameter->whole))
-            bytes += (double)sc_tensor_bytes(&parameter->start.tensor);
-    bool large = bytes * recorder->world * (double)(2 * plan->steps + 1) > sc_full_trace_limit();
     return sc_starts_with(plan->trace ? plan->trace : "", "sketch") ||
-                   (large && sc_equal(plan->trace, "auto"))
+                   (sc_equal(plan->trace, "auto") && sc_weights_exceed_budget(recorder))
                ? begin(recorder, err)
                : SC_OK;
 }

@@ -11,7 +11,7 @@ static const struct {
     field_type type;
     size_t offset;
 } fields[] = {FIELD(folder, TEXT),          FIELD(run, TEXT),
-              FIELD(steps, COUNT),          FIELD(stop, SWITCH),
+              FIELD(steps, COUNT),          FIELD(stop, SWITCH), FIELD(has_peers, SWITCH),
               FIELD(steer, SWITCH),         FIELD(from_step, COUNT),
               FIELD(watch_replicas, COUNT), FIELD(stir, SWITCH),
               FIELD(twin, COUNT),           FIELD(of_test, SWITCH),
@@ -47,7 +47,7 @@ sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error
     return SC_OK;
 }
 
-sc_status sc_plan_write(sc_arena *arena, const char *path, const sc_plan *plan, sc_error *err) {
+const char *sc_plan_text(sc_arena *arena, const sc_plan *plan) {
     sc_text out = {.arena = arena};
     sc_json_open(&out, NULL, '{');
     sc_json_put_integer(&out, "version", SC_PLAN_VERSION);
@@ -60,5 +60,10 @@ sc_status sc_plan_write(sc_arena *arena, const char *path, const sc_plan *plan, 
         }
     }
     sc_text_add(&out, "}\n");
-    return sc_file_write(path, out.data, out.size, 0666, err);
+    return sc_text_string(&out);
+}
+
+sc_status sc_plan_write(sc_arena *arena, const char *path, const sc_plan *plan, sc_error *err) {
+    const char *text = sc_plan_text(arena, plan);
+    return sc_file_write(path, text, strlen(text), 0666, err);
 }

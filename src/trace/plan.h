@@ -17,6 +17,7 @@ typedef struct {
     int64_t from_step;      /* the first of them; 0 is 1 */
     int64_t watch_replicas; /* record nothing, but hash the weights every so many steps; or 0 */
     bool stop;              /* end the program once they are recorded */
+    bool has_peers;         /* other writers may record the rest of its ranks */
     bool steer;             /* lock step and an idle clip; else only watch */
     bool stir;              /* move constant parameters apart (`--thorough`) */
     int64_t twin;           /* 0, or which twin this is */
@@ -39,6 +40,7 @@ typedef struct {
 } sc_plan;
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err);
+const char *sc_plan_text(sc_arena *arena, const sc_plan *plan);
 sc_status sc_plan_write(sc_arena *arena, const char *path, const sc_plan *plan, sc_error *err);
 
 #endif

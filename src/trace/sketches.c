@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/system.h"
 #include "trace/index.h"
 
 void sc_sketch_store(const sc_sketch *sketch, int buckets, float *row) {
@@ -75,5 +76,15 @@ double sc_trace_full_bytes(const sc_trace *trace) {
 double sc_full_trace_limit(void) {
     const char *text = getenv("SHARDCHECK_FULL_MB");
     int64_t megabytes = 0;
-    return (text && sc_parse_integer(text, &megabytes) ? (double)megabytes : 4096) * 0x1p20;
+    return (text && sc_parse_integer(text, &megabytes) ? (double)megabytes : 1024) * 0x1p20;
+}
+
+bool sc_trace_went_over_budget(sc_arena *arena, const char *folder) {
+    sc_strings names = {0};
+    (void)sc_folder_list(arena, folder, &names, NULL);
+    SC_EACH (const char *, name, &names)
+        if (sc_ends_with(*name, ".failed") &&
+            strstr(sc_file_end(arena, sc_path_join(arena, folder, *name), 1024), SC_OVER_BUDGET))
+            return true;
+    return false;
 }

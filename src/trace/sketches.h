@@ -26,5 +26,8 @@ void sc_record_blank(sc_arena *arena, sc_record *record, sc_bytes *zeros);
 double sc_trace_full_bytes(const sc_trace *trace);
 /* The size up to which `--trace auto` keeps whole tensors. SHARDCHECK_FULL_MB overrides it. */
 double sc_full_trace_limit(void);
+/* How a reference's record fails where it would pass that size, and whether a rank in a folder has. */
+#define SC_OVER_BUDGET "whole tensors would pass the budget of `--trace auto`"
+bool sc_trace_went_over_budget(sc_arena *arena, const char *folder);
 
 #endif

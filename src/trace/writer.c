@@ -97,6 +97,12 @@ sc_status sc_writer_open(sc_arena *arena, const char *folder, int rank, sc_write
 
 int sc_writer_step(const sc_writer *writer) { return writer->step; }
 
+uint64_t sc_writer_bytes(const sc_writer *writer) {
+    uint64_t bytes = writer->index.size + data_bytes(writer);
+    SC_EACH (const finished_file, file, &writer->files) bytes += file->bytes;
+    return bytes;
+}
+
 sc_text *sc_writer_begin(sc_writer *writer, const char *event, const sc_json *fields) {
     sc_text *line = &writer->line;
     line->size = 0;

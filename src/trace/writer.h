@@ -9,6 +9,7 @@ typedef struct sc_writer sc_writer;
 /* Refuses to replace a record that is already there. The arena closes the files. */
 sc_status sc_writer_open(sc_arena *arena, const char *folder, int rank, sc_writer **out, sc_error *err);
 int sc_writer_step(const sc_writer *writer);
+uint64_t sc_writer_bytes(const sc_writer *writer); /* so far */
 
 /* An index line is begun, given its keys with sc_json_put_*(), and ended. `fields` may be NULL. */
 sc_text *sc_writer_begin(sc_writer *writer, const char *event, const sc_json *fields);

@@ -14,6 +14,18 @@ sc_verdict *sc_verdict_new(const char *evidence) {
     return verdict;
 }
 
+sc_verdict *sc_verdict_borrow(const sc_verdict *verdict) {
+    if (!verdict) return NULL;
+    sc_verdict *copy = sc_verdict_new(verdict->evidence);
+    sc_arena own = copy->arena;
+    *copy = *verdict;
+    copy->arena = own;
+    copy->findings = (sc_findings){&copy->arena};
+    SC_EACH (const sc_finding, finding, &verdict->findings) SC_PUSH(&copy->arena, &copy->findings, *finding);
+    copy->after_alignment = sc_verdict_borrow(verdict->after_alignment);
+    return copy;
+}
+
 void sc_verdict_free(sc_verdict *verdict) {
     if (!verdict) return;
     sc_verdict_free(verdict->after_alignment);

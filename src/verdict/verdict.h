@@ -75,6 +75,8 @@ struct sc_verdict {
 };
 
 sc_verdict *sc_verdict_new(const char *evidence); /* under sc_guard() */
+/* A copy that may be added to and decided again, and shares the rest with `verdict`. NULL stays NULL. */
+sc_verdict *sc_verdict_borrow(const sc_verdict *verdict);
 void sc_verdict_free_with(sc_arena *arena, sc_verdict *verdict);
 
 /* Replaces the verdict's findings with those that count, and sets its answer: see sc_decide(). */

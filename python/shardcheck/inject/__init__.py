@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import restarts, signs, stopping
+from . import restarts, signs, stopping, turn
 from .imports import after_import
 
 _started = False
@@ -83,6 +83,7 @@ def _start(steered: bool) -> None:
         _attempt("the capture code", lambda: _start_capture(plan), steered)
 
     after_import("torch", on_torch)
+    turn.install()
 
 
 def start(steered: bool) -> None:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Container
 from typing import Any
 
+from ..inject import turn
 from ..library import Error
 from .binding import RECORDER, Handle
 from .plan import Plan
@@ -43,6 +44,7 @@ class Record:
         self._sketched: dict[int, bool] = {}  # by module, for this step
 
     def open(self, rank: int, world: int) -> None:
+        turn.wait()
         self.rank, self.world = rank, world
         self.call = Handle("sc_recorder", RECORDER, self.plan, rank, world).call
         self.is_open, self.joins, self._last_step = True, self.call("joins"), self.plan.steps

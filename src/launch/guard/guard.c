@@ -136,15 +136,15 @@ static void add_all(sc_arena *arena, sc_strings *list, const sc_strings *more) {
 }
 
 /* Jobs stage their data in TMPDIR, and must still find it when that names the launch's own folder. */
-static sc_status renew_temporary(const sc_file_guard *guard, sc_error *err) {
+static sc_status renew_temporary(const sc_file_guard *guard, const char *folder, sc_error *err) {
     sc_arena *arena = guard->home.arena;
     const char *users = sc_temporary_folder(arena);
     sc_strings names = {0};
-    sc_tree_remove(guard->temporary);
-    if (mkdir(guard->temporary, S_IRWXU) != 0) return sc_fail_errno(err, "make the folder", guard->temporary);
+    sc_tree_remove(folder);
+    if (mkdir(folder, S_IRWXU) != 0) return sc_fail_errno(err, "make the folder", folder);
     if (getenv("TMPDIR")) (void)sc_folder_list(arena, users, &names, NULL);
     SC_EACH (const char *, name, &names)
-        if (symlink(sc_path_join(arena, users, *name), sc_path_join(arena, guard->temporary, *name)) != 0)
+        if (symlink(sc_path_join(arena, users, *name), sc_path_join(arena, folder, *name)) != 0)
             break;
     return SC_OK;
 }
@@ -162,22 +162,24 @@ static sc_status write_rules(const sc_file_guard *guard, const sc_guarded_launch
 }
 
 sc_status sc_file_guard_prepare(const sc_file_guard *guard, sc_scratch scratch, const char *signs,
-                                const sc_strings *ours, sc_guarded_launch *out, sc_error *err) {
+                                const sc_strings *ours, bool beside, sc_guarded_launch *out, sc_error *err) {
     static const char *const system[] = {"/dev", "/proc", "/sys"};
     sc_arena *arena = guard->home.arena;
-    sc_view view = {scratch.layers, sc_path_join(arena, guard->local, "work"),
+    sc_view view = {scratch.layers, sc_format(arena, "%s.work", scratch.layers),
                     sc_path_join(arena, signs, SC_SIGN_IN_VIEW)};
     sc_tree_remove(view.work);
     const char *needed[] = {scratch.shared, view.layers, view.work, sc_path_parent(arena, view.marker)};
     for (size_t i = 0; i < SC_COUNT(needed); i++) SC_TRY(sc_folder_make(needed[i], err));
-    SC_TRY(renew_temporary(guard, err));
-    SC_PUSH(arena, &view.real, guard->temporary);
+    const char *temporary = guard->temporary;
+    if (beside) SC_TRY(make_private_folder(arena, sc_path_parent(arena, temporary), &temporary, err));
+    SC_TRY(renew_temporary(guard, temporary, err));
+    SC_PUSH(arena, &view.real, temporary);
     SC_PUSH(arena, &view.real, scratch.shared);
     SC_PUSH(arena, &view.real, signs);
     add_all(arena, &view.real, ours);
     add_all(arena, &view.real, &guard->caches);
     add_all(arena, &view.real, &guard->allowed);
-    *out = (sc_guarded_launch){.level = guard->level, .scratch = scratch, .view = view, .signs = signs};
+    *out = (sc_guarded_launch){.level = guard->level, .scratch = scratch, .view = view, .signs = signs, temporary};
     add_all(arena, &out->writable, &view.real);
     for (size_t i = 0; i < SC_COUNT(system); i++) SC_PUSH(arena, &out->writable, system[i]);
     return write_rules(guard, out, err);

@@ -35,7 +35,7 @@ typedef struct {
     sc_scratch scratch;
     sc_view view;
     sc_strings writable; /* without a view */
-    const char *signs;
+    const char *signs, *temporary;
 } sc_guarded_launch;
 
 /* Chooses the level, and makes its folders. */
@@ -46,9 +46,9 @@ void sc_file_guard_weaken(sc_file_guard *guard);
 sc_scratch sc_file_guard_scratch(const sc_file_guard *guard, const char *name);
 void sc_file_guard_discard(const sc_file_guard *guard, const char *name);
 
-/* `ours` are the folders that the recording itself writes to. */
+/* `ours` are the folders that the recording itself writes to. A launch that runs `beside` another gets a TMPDIR of its own. */
 sc_status sc_file_guard_prepare(const sc_file_guard *guard, sc_scratch scratch, const char *signs,
-                                const sc_strings *ours, sc_guarded_launch *out, sc_error *err);
+                                const sc_strings *ours, bool beside, sc_guarded_launch *out, sc_error *err);
 /* Puts the calling process, which is about to become the command, under an sc_guarded_launch. */
 bool sc_file_guard_enter(const void *launch);
 /* After the launch: notes what it tried to write, and keeps its new caches. */
