@@ -4,6 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/file.h"
+#include "base/hash.h"
+#include "base/text.h"
+
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
 enum { RUN, ROWS, ANY, FILL, NUDGE, KERNEL_KINDS, TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
@@ -109,31 +113,53 @@ static sc_status leave(const sc_cuda *cuda, int result, sc_error *err) {
     return checked(cuda, result, err);
 }
 
-static sc_status compile(const sc_cuda *cuda, const char *preferred, char **code, sc_error *err) {
+static sc_status compile(const char *preferred, const char *const *options, int count, sc_text *code,
+                         sc_error *err) {
     const char *names[] = {preferred, "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2", "libnvrtc.so"};
     compiler nvrtc;
     SC_TRY(load(names, SC_COUNT(names), compiler_symbols, SC_COUNT(compiler_symbols), &nvrtc, err));
+    void *program = NULL;
+    if (nvrtc.create(&program, (const char *)sc_cuda_source, "sketch.cu", 0, NULL, NULL))
+        return sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not start");
+    bool failed = nvrtc.compile(program, count, options);
+    (failed ? nvrtc.log_size : nvrtc.code_size)(program, &code->size);
+    code->data = sc_alloc(code->arena, code->size + sizeof(uint64_t), 1);
+    (failed ? nvrtc.log : nvrtc.code)(program, code->data);
+    nvrtc.destroy(&program);
+    return failed ? sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not compile the kernels: %.400s", code->data) : SC_OK;
+}
+
+/* Compiling takes seconds, so the launches of one output folder share the result. It lies beside their copy of
+ * this library, whose folder's name changes with the source. The file ends with the hash of the code. */
+static sc_status find_code(sc_arena *arena, const sc_cuda *cuda, const char *nvrtc, const char **out,
+                           sc_error *err) {
     int major = 0, minor = 0;
     cuda->cu.attribute(&major, CAPABILITY_MAJOR, cuda->device);
     cuda->cu.attribute(&minor, CAPABILITY_MINOR, cuda->device);
-    char words[5][48];
-    snprintf(words[0], sizeof words[0], "--gpu-architecture=sm_%d%d", major, minor);
-    snprintf(words[1], sizeof words[1], "-DTHREADS=%d", cuda->tuning.threads);
-    snprintf(words[2], sizeof words[2], "-DBLOCKS=%d", cuda->tuning.blocks);
-    snprintf(words[3], sizeof words[3], "-DIN_FLIGHT=%d", cuda->tuning.in_flight);
-    snprintf(words[4], sizeof words[4], "-DSTAGES=%d", cuda->tuning.stages);
-    const char *options[] = {words[0], words[1], words[2], words[3], words[4]};
-    void *program = NULL;
-    size_t size = 0;
-    if (nvrtc.create(&program, (const char *)sc_cuda_source, "sketch.cu", 0, NULL, NULL))
-        return sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not start");
-    bool failed = nvrtc.compile(program, (int)SC_COUNT(options), options);
-    (failed ? nvrtc.log_size : nvrtc.code_size)(program, &size);
-    *code = calloc(size + 1, 1);
-    if (*code) (failed ? nvrtc.log : nvrtc.code)(program, *code);
-    nvrtc.destroy(&program);
-    if (*code && !failed) return SC_OK;
-    return sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not compile the kernels: %.400s", *code ? *code : "");
+    const char *options[] = {sc_format(arena, "--gpu-architecture=sm_%d%d", major, minor),
+                             sc_format(arena, "-DTHREADS=%d", cuda->tuning.threads),
+                             sc_format(arena, "-DBLOCKS=%d", cuda->tuning.blocks),
+                             sc_format(arena, "-DIN_FLIGHT=%d", cuda->tuning.in_flight),
+                             sc_format(arena, "-DSTAGES=%d", cuda->tuning.stages)};
+    uint64_t key = sc_hash_string(nvrtc), hash = 0;
+    for (size_t i = 0; i < SC_COUNT(options); i++) key = sc_hash_pair(key, sc_hash_string(options[i]));
+    const char *library = getenv("SHARDCHECK_LIBRARY"),
+               *path = library && strstr(library, "/.shardcheck/runtime-")
+                           ? sc_format(arena, "%s/%016llx.cubin", sc_path_parent(arena, library), (unsigned long long)key)
+                           : NULL;
+    sc_bytes kept = {0};
+    if (path && sc_file_map(arena, path, &kept, NULL) == SC_OK && kept.size > sizeof hash) {
+        *out = kept.data;
+        hash = sc_hash_bytes(kept.data, kept.size - sizeof hash);
+        if (!memcmp(&hash, kept.data + kept.size - sizeof hash, sizeof hash)) return SC_OK;
+    }
+    sc_text code = {.arena = arena};
+    SC_TRY(compile(nvrtc, options, (int)SC_COUNT(options), &code, err));
+    *out = code.data;
+    hash = sc_hash_bytes(code.data, code.size);
+    memcpy(code.data + code.size, &hash, sizeof hash);
+    if (path) (void)sc_file_write(path, code.data, code.size + sizeof hash, 0666, NULL);
+    return SC_OK;
 }
 
 static size_t shares_bytes(const sc_cuda *cuda) { return (size_t)cuda->shares * sizeof(sc_cuda_sketch); }
@@ -152,30 +178,40 @@ static int install(sc_cuda *cuda, const char *code) {
                   : cuda->cu.allocate(&cuda->results, SC_CUDA_RESULT_BYTES + BATCH * shares_bytes(cuda));
 }
 
-static sc_status start(sc_cuda *cuda, int ordinal, const char *nvrtc, char **code, sc_error *err) {
+typedef struct {
+    sc_arena arena;
+    sc_cuda *cuda;
+    int ordinal;
+    const char *nvrtc;
+} opening;
+
+static sc_status start(void *context, sc_error *err) {
+    opening *o = context;
+    sc_cuda *cuda = o->cuda;
+    const char *code = NULL;
     const driver *cu = &cuda->cu;
     int multiprocessors = 0;
     SC_TRY(
         load((const char *[]){"libcuda.so.1"}, 1, driver_symbols, SC_COUNT(driver_symbols), &cuda->cu, err));
     SC_TRY(checked(cuda, cu->init(0), err));
-    SC_TRY(checked(cuda, cu->device(&cuda->device, ordinal), err));
+    SC_TRY(checked(cuda, cu->device(&cuda->device, o->ordinal), err));
     SC_TRY(checked(cuda, cu->attribute(&multiprocessors, MULTIPROCESSOR_COUNT, cuda->device), err));
     cuda->shares = SC_MAX(multiprocessors * cuda->tuning.blocks / SLICES, 1);
-    SC_TRY(compile(cuda, nvrtc, code, err));
+    SC_TRY(find_code(&o->arena, cuda, o->nvrtc, &code, err));
     SC_TRY(checked(cuda, cu->retain(&cuda->context, cuda->device), err));
     SC_TRY(checked(cuda, cu->push(cuda->context), err));
-    return leave(cuda, install(cuda, *code), err);
+    return leave(cuda, install(cuda, code), err);
 }
 
 sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuning, sc_cuda **out,
                        sc_error *err) {
     sc_cuda *cuda = calloc(1, sizeof *cuda);
-    char *code = NULL;
     *out = NULL;
     if (!cuda) return sc_fail(err, SC_ERR_MEMORY, NULL, "out of memory");
     cuda->tuning = tuning ? *tuning : best_tuning;
-    sc_status status = start(cuda, device, nvrtc, &code, err);
-    free(code);
+    opening o = {.cuda = cuda, device, nvrtc};
+    sc_status status = sc_guard(start, &o, err);
+    sc_arena_free(&o.arena);
     if (status == SC_OK)
         *out = cuda;
     else

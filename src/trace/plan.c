@@ -1,5 +1,7 @@
 #include "trace/plan.h"
 
+#include <string.h>
+
 #include "base/file.h"
 #include "base/json.h"
 

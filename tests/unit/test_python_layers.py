@@ -29,7 +29,6 @@ LAYERS = (
 SIGNALS = {"inject.imports", "inject.peers", "inject.signs", "inject.stopping", "inject.turn"}
 # Private names that are not PyTorch's.
 OTHERS_PRIVATE = {
-    "inject.turn": {"_getframe"},
     "pytorch.adapters.megatron": {"_GLOBAL_ARGS", "_BaseDataParallel"},
     "pytorch.adapters.zero": {"_config", "_partition_all_parameters"},
     "pytorch.intervene.loss_factor": {"_like"},  # the end of `zeros_like` and its kin

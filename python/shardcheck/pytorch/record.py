@@ -45,7 +45,9 @@ class Host:
         dtype = values.dtype
         if dtype not in CODES:
             dtype = torch.float32 if values.is_floating_point() else torch.int64
-        self.values = values.to("cpu", dtype, copy=private, memory_format=torch.contiguous_format).contiguous()
+        if private or dtype != values.dtype or not (values.is_cpu and values.is_contiguous()):
+            values = values.to("cpu", dtype, copy=private, memory_format=torch.contiguous_format).contiguous()
+        self.values = values
         self._as_parameter_ = _describe(self.values)
 
 
@@ -146,7 +148,7 @@ class TensorRecord(Record):
 
     def _on_device(self, name: str, arguments: tuple[Any, ...], tensor: Tensor, may_copy: bool) -> bool:
         """Make a call that works on the tensor where it lies, if it can."""
-        if not self.sketches():
+        if (type(tensor) in PLAIN and not tensor.is_cuda) or not self.sketches():
             return False
         values, done = tensor if type(tensor) in PLAIN and not tensor.is_sparse else local(tensor), ctypes.c_bool()
         if values.dtype not in CODES or values.dim() > binding.MAX_AXES:

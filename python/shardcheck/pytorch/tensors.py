@@ -172,8 +172,9 @@ def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
         return (values.dtype,)
     # One value counts as contiguous with any stride.
     bits = values.as_strided(values.shape, (1,)).view(torch.int16 if values.element_size() > 1 else torch.int8)
-    total = sum(chunk.sum() for chunk in bits.split(SUMMED_AT_ONCE))  # a sum widens all its input first
-    return values.dtype, len(values), int(total), sample(bits).tolist()
+    chunks = bits.split(SUMMED_AT_ONCE) if len(bits) > SUMMED_AT_ONCE else (bits,)  # a sum widens all its input first
+    found = [bits[:: max(1, len(bits) // SAMPLE_SIZE) | 1].long(), *(chunk.sum(0, keepdim=True) for chunk in chunks)]
+    return values.dtype, len(values), torch.cat(found).tolist()  # one wait for a GPU
 
 
 def _may_overlap(tensor: Tensor) -> bool:

@@ -45,19 +45,6 @@ bool sc_stir(const sc_steering *steering, int64_t first, sc_tensor *values) {
     return changed;
 }
 
-static void fill_run(sc_tensor *gradient, int64_t index, const sc_fill *fill, int64_t at) {
-    int64_t count = fill->block.columns, stride = fill->block.at_column_stride;
-    if (gradient->dtype != SC_F32) {
-        for (int64_t i = 0; i < count; i++)
-            sc_store(gradient->data, gradient->dtype, index + i,
-                     fill->size * sc_stand_in_at(fill->seed, fill->corner, at + i * stride));
-        return;
-    }
-    float *out = (float *)gradient->data + index, size = fill->size;
-    for (int64_t i = 0; i < count; i++)
-        out[i] = size * sc_stand_in_at(fill->seed, fill->corner, at + i * stride);
-}
-
 sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int step, int64_t first,
                            int64_t count) {
     sc_map map = sc_map_clip(arena, &steering->map, first, count);
@@ -79,8 +66,7 @@ void sc_stand_in(const sc_steering *steering, int step, int64_t first, sc_tensor
     sc_fills fills = sc_stand_in_fills(scratch, steering, step, first, sc_tensor_count(gradient));
     SC_EACH (const sc_fill, fill, &fills)
         for (int64_t row = 0; row < fill->block.rows; row++)
-            fill_run(gradient, fill->block.first + row * fill->block.row_stride, fill,
-                     fill->block.at + row * fill->block.at_row_stride);
+            sc_stand_in_row(gradient, fill, row);
 }
 
 uint64_t sc_steering_key(const sc_steering *steering, int64_t count) {

@@ -38,5 +38,6 @@ sc_fills sc_stand_in_fills(sc_arena *arena, const sc_steering *steering, int ste
                            int64_t count);
 /* Equal for two steerings that give a piece of `count` elements the same values. */
 uint64_t sc_steering_key(const sc_steering *steering, int64_t count);
+void sc_stand_in_row(sc_tensor *gradient, const sc_fill *fill, int64_t row); /* of the fill's block */
 
 #endif

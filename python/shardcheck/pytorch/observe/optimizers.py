@@ -1,6 +1,7 @@
 """Records each gradient, and the optimizer's settings, at the innermost real optimizer step."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -121,7 +122,7 @@ class Updates(Component):
                 if (held := placements.ranges(gradient)) != placements.ranges(tensor):
                     fields["ranges"] = held
                 norm = self.progress.accumulation.norms.get(parameter)
-                if norm is not None and (norm.is_cpu or not self.record.sketches()) and bool(norm.isfinite()):
+                if norm is not None and (norm.is_cpu or not self.record.sketches()) and math.isfinite(norm):
                     fields["backward_norm"] = float(norm) / (self.progress.loss_scale or 1) * (scale or 1)
                 self.record.tensor("grad", fields, values)
             elif run.count == parameter.values.numel():

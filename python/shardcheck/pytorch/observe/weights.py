@@ -6,6 +6,8 @@ from ..model.structure import Node, Parameter
 from ..tensors import fingerprint
 from .context import Component
 
+_WEIGHT = b'{"phase":"weight","parameter":%d}'
+
 
 class Weights(Component):
     def before_pass(self, root: Node, training: bool) -> None:
@@ -37,7 +39,7 @@ class Weights(Component):
             if parameter in waiting or parameter.read_at == step or not parameter.readable:
                 continue
             parameter.read_at = step
-            self.record.tensor("weight", {"parameter": parameter.id}, parameter.values)
+            self.record.encoded_tensor(_WEIGHT % parameter.id, parameter.values)
             if step == 1:
                 self._check_lasted(parameter)
             elif step == 2:
