@@ -1,4 +1,5 @@
-/* The ends of other programs' output, the room on a disk and in memory, and names that no other process has. */
+/* The ends of other programs' output, the room on a disk and in memory, and names that no other process has.
+ */
 #ifndef SC_BASE_SYSTEM_H
 #define SC_BASE_SYSTEM_H
 

@@ -12,8 +12,8 @@ typedef struct {
 
 static sc_status check(void *context, sc_error *err) {
     request *self = context;
-    return sc_check_all(&self->arena, self->ref, &(sc_strings){&self->test, 1}, &self->options, (sc_listener){0},
-                        &self->verdict, err);
+    return sc_check_all(&self->arena, self->ref, &(sc_strings){&self->test, 1}, &self->options,
+                        (sc_listener){0}, &self->verdict, err);
 }
 
 static sc_status compare(void *context, sc_error *err) {

@@ -114,8 +114,8 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
     *out = (sc_baseline){.command = command, .plan = plan, .trace = trace};
     for (plan.twin = 1; plan.twin <= twins; plan.twin++) {
         const char *role = twins == 1 ? "the twin" : sc_format(arena, "twin %" PRId64, plan.twin);
-        SC_TRY(sc_launch_steps(launcher, twin_name(arena, plan.twin, suffix), role,
-                               command, plan, &trace, err));
+        SC_TRY(
+            sc_launch_steps(launcher, twin_name(arena, plan.twin, suffix), role, command, plan, &trace, err));
         SC_PUSH(arena, &out->twins, trace);
     }
     return SC_OK;

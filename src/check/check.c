@@ -133,13 +133,15 @@ static sc_status prepare(experiment *self, const char *ref, const sc_strings *te
                     .trace = options->trace ? options->trace : "auto"};
     SC_TRY(plan_for_seams(self, ref, tests, &plan, err));
     if (self->baseline.trace) return SC_OK;
-    sc_status status = sc_baseline_record(launcher, "", ref, plan, (int)options->twins, self->first_test, &self->baseline, err);
+    sc_status status = sc_baseline_record(launcher, "", ref, plan, (int)options->twins, self->first_test,
+                                          &self->baseline, err);
     if (status != SC_ERR_COMMAND || !plan.in_fp32) return status;
     self->lift_failure = *err;
     plan.in_fp32 = false;
     launcher->planned += launcher->launched;
     sc_emit(&launcher->progress, "the reference breaks in fp32: again, in its own types\n");
-    return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, self->first_test, &self->baseline, err);
+    return sc_baseline_record(launcher, "", ref, plan, (int)options->twins, self->first_test, &self->baseline,
+                              err);
 }
 
 static sc_status save_pins(sc_launcher *launcher, const char *name, const char *pins, sc_plan *plan,
@@ -148,7 +150,8 @@ static sc_status save_pins(sc_launcher *launcher, const char *name, const char *
     return pins ? sc_file_write(plan->pins, pins, strlen(pins), 0666, err) : SC_OK;
 }
 
-static sc_status record_again(experiment *self, const char *command, const sc_request *request, sc_baseline *out, sc_error *err) {
+static sc_status record_again(experiment *self, const char *command, const sc_request *request,
+                              sc_baseline *out, sc_error *err) {
     sc_launcher *launcher = &self->launcher;
     sc_baseline *known =
         SC_TABLE_ITEM(launcher->arena, &self->rerecorded, sc_hash_string(request->ref_suffix), sc_baseline);
@@ -161,7 +164,8 @@ static sc_status record_again(experiment *self, const char *command, const sc_re
         sc_plan of_test = {0};
         SC_TRY(save_pins(launcher, request->name, request->pins.text, &of_test, err));
         sc_next_test next = {request->test ? NULL : request->name, command, request->focus, of_test.pins};
-        SC_TRY(sc_baseline_record(launcher, request->ref_suffix, out->command, out->plan, twins, next, out, err));
+        SC_TRY(sc_baseline_record(launcher, request->ref_suffix, out->command, out->plan, twins, next, out,
+                                  err));
         if (!twins) out->twins = request->baseline.twins;
         out->unpinned = request->baseline.unpinned;
         *known = *out;
@@ -222,8 +226,8 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
 static void save(const experiment *self, size_t count) {
     sc_text json = {.arena = self->launcher.arena};
     sc_report_json(&json, (sc_verdicts){(const sc_verdict *const *)self->verdicts, count});
-    (void)sc_file_write(sc_path_join(json.arena, self->launcher.workspace->folder, SC_VERDICT_FILE), json.data,
-                        json.size, 0666, NULL);
+    (void)sc_file_write(sc_path_join(json.arena, self->launcher.workspace->folder, SC_VERDICT_FILE),
+                        json.data, json.size, 0666, NULL);
 }
 
 static void tell(const experiment *self, size_t count, bool final) {
@@ -246,7 +250,8 @@ static const char *test_name(sc_arena *arena, const sc_strings *tests, size_t in
 static void drop_waiting(experiment *self) { sc_ahead_drop(&self->launcher); }
 
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
-                       const sc_check_options *options, sc_listener listener, sc_verdict **verdicts, sc_error *err) {
+                       const sc_check_options *options, sc_listener listener, sc_verdict **verdicts,
+                       sc_error *err) {
     SC_TRY(sc_check_steps(options->steps, err));
     SC_TRY(sc_check_first_step(options->from_step, NULL, err));
     SC_TRY(sc_check_trace_kind(options->trace, err));
@@ -271,14 +276,14 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
         sc_rounds rounds = {arena,
                             tests->items[i],
                             options->pin,
-                            {SC_ROUND_FIRST, .baseline = self.baseline,
-                             .name = test_name(arena, tests, i),
+                            {SC_ROUND_FIRST, .baseline = self.baseline, .name = test_name(arena, tests, i),
                              .role = only ? "the test" : sc_format(arena, "test %zu", i + 1)}};
         rounds.stored_lifted = self.stored_lifted.trace ? &self.stored_lifted : NULL;
         rounds.cannot_lift = self.lift_failure.status;
         rounds.tell = listener.hear ? tell_so_far : NULL;
         if (i + 1 < tests->count)
-            sc_launch_ahead(&self.launcher, test_name(arena, tests, i + 1), tests->items[i + 1], self.baseline.plan);
+            sc_launch_ahead(&self.launcher, test_name(arena, tests, i + 1), tests->items[i + 1],
+                            self.baseline.plan);
         SC_TRY(sc_run_rounds(&rounds, run_round, &self, &verdicts[i], err));
         sc_launcher_report(&self.launcher, verdicts[i]);
         if (rounds.cannot_lift) sc_note_failed_lift(verdicts[i], &self.lift_failure);

@@ -50,7 +50,8 @@ typedef struct {
 
 /* `ref` is a command, or a folder for sc_baseline_load(). `verdicts` has room for one for each test. */
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
-                       const sc_check_options *options, sc_listener listener, sc_verdict **verdicts, sc_error *err);
+                       const sc_check_options *options, sc_listener listener, sc_verdict **verdicts,
+                       sc_error *err);
 /* Two traces, or two safetensors files. */
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
                            double wanted_resolution, sc_verdict **out, sc_error *err);

@@ -81,7 +81,8 @@ static void hear(void *context, const sc_verdict *const *verdicts, size_t count,
     (void)sc_cli_write_reports(call, (sc_verdicts){verdicts, count}, NULL);
     sc_emitf(&call->progress, "%s%s: %s\n", final ? "" : "so far, ", sc_answer_label(latest->answer),
              sc_printable(call->arena, latest->summary, false));
-    if (!final) sc_emit(&call->progress, "      that is saved, and Ctrl-C keeps it; further launches look closer\n");
+    if (!final)
+        sc_emit(&call->progress, "      that is saved, and Ctrl-C keeps it; further launches look closer\n");
 }
 
 static sc_status run(sc_call *call, sc_error *err) {
@@ -104,7 +105,8 @@ static sc_status run(sc_call *call, sc_error *err) {
     check.progress = call->progress;
     check.interrupt = sc_cli_catch_signals();
     sc_verdict **verdicts = SC_NEW(call->arena, sc_verdict *, given->tests.count);
-    sc_status status = sc_check_all(call->arena, given->ref, &given->tests, &check, (sc_listener){hear, call}, verdicts, err);
+    sc_status status = sc_check_all(call->arena, given->ref, &given->tests, &check, (sc_listener){hear, call},
+                                    verdicts, err);
     if (status == SC_OK) return sc_cli_report_all(call, verdicts, given->tests.count, err);
     for (size_t i = 0; i < given->tests.count; i++) sc_verdict_free(verdicts[i]);
     return is_megatron ? sc_megatron_explain(call->arena, err) : status;

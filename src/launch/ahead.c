@@ -20,7 +20,8 @@ static bool is_one_of(const char *word, const char *const *words, size_t count) 
 
 /* Only Python can be made to wait, so the command must be one Python program and nothing else. */
 static bool can_wait(sc_arena *arena, const char *command) {
-    static const char *const launchers[] = {"torchrun", "accelerate", "deepspeed"}, *const harmless[] = {"-u", "-m"};
+    static const char *const launchers[] = {"torchrun", "accelerate", "deepspeed"}, *const harmless[] = {
+                                                                                        "-u", "-m"};
     if (strpbrk(command, ";&|<>`(\n")) return false;
     char *rest = NULL;
     const char *word = strtok_r(sc_strdup(arena, command), " \t", &rest);
@@ -37,7 +38,8 @@ static bool can_wait(sc_arena *arena, const char *command) {
 /* A launch that may really write can prepare something for the next, which must not look too early. */
 static bool is_allowed(const sc_launcher *launcher) {
     const char *wish = getenv("SHARDCHECK_START_AHEAD");
-    if (launcher->one_at_a_time || launcher->shares_start || launcher->guard.off || launcher->guard.allowed.count)
+    if (launcher->one_at_a_time || launcher->shares_start || launcher->guard.off ||
+        launcher->guard.allowed.count)
         return false;
     return wish && *wish ? !sc_equal(wish, "0") : sc_core_count() > 1 && sc_free_memory() > ENOUGH_TO_START;
 }

@@ -148,8 +148,8 @@ static sc_status prepare_guard(sc_launcher *launcher, sc_job *job, sc_process_sp
     sc_strings ours = {0};
     SC_PUSH(arena, &ours, job->plan.folder);
     SC_PUSH(arena, &ours, launcher->runtime.python_path); /* Python keeps its compiled code there */
-    SC_TRY(sc_file_guard_prepare(guard, sc_file_guard_scratch(guard, job->scratch), job->signs, &ours, job->ahead,
-                                 &job->guarded, err));
+    SC_TRY(sc_file_guard_prepare(guard, sc_file_guard_scratch(guard, job->scratch), job->signs, &ours,
+                                 job->ahead, &job->guarded, err));
     job->plan.scratch = job->guarded.scratch.shared;
     spec->prepare = sc_file_guard_enter;
     spec->context = &job->guarded;

@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include "base/threads.h"
-#include "launch/guard/landlock.h"
 #include "launch/ahead.h"
+#include "launch/guard/landlock.h"
 #include "launch/job.h"
-#include "trace/sketches.h"
 #include "launch/outcome.h"
 #include "report/overview.h"
+#include "trace/sketches.h"
 
 enum { SEARCHED_BYTES = 256 << 10, AWAIT_END_SECONDS = 10 };
 
@@ -65,7 +65,8 @@ static bool can_retry(sc_launcher *launcher, const sc_job *job, bool is_test) {
     if (!job->plan.scratch) return false;
     const char *output = output_of(launcher->arena, job);
     if (sc_ahead_was_in_the_way(launcher, job, output)) {
-        sc_emit(&launcher->progress, "      it may have lacked a port or memory: again, with no other launch starting\n");
+        sc_emit(&launcher->progress,
+                "      it may have lacked a port or memory: again, with no other launch starting\n");
         sc_ahead_drop(launcher);
         return launcher->one_at_a_time = true;
     }

@@ -24,7 +24,7 @@ typedef struct {
     bool warned_of_disk;
     SC_VEC(struct sc_job *) waiting; /* see ahead.h */
     bool one_at_a_time;              /* starting ahead has got in the way */
-    bool shares_start; /* the tests need what the reference wrote before it trained */
+    bool shares_start;               /* the tests need what the reference wrote before it trained */
 } sc_launcher;
 
 /* Runs a shell command until the plan's steps are recorded, and gives its verified trace.
@@ -63,7 +63,8 @@ typedef struct sc_job {
 sc_strings sc_shell_words(sc_arena *arena, const char *command);
 /* Fails unless the command succeeded and recorded something. */
 sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err);
-/* After a failure: whether that was a reference past the budget of `--trace auto`, whose plan is now changed. */
+/* After a failure: whether that was a reference past the budget of `--trace auto`, whose plan is now changed.
+ */
 bool sc_job_turns_to_sketches(sc_launcher *launcher, sc_job *job);
 void sc_warn_of_disk(sc_launcher *launcher, sc_arena *arena, double trace_bytes, bool running);
 

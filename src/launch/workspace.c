@@ -130,7 +130,8 @@ static sc_status remove_launch(const sc_workspace *workspace, const char *name, 
     const char *folder = sc_path_join(arena, workspace->folder, name);
     SC_TRY(remove_trace(arena, folder, err));
     unlink(sc_format(arena, "%s.log", folder));
-    if (rmdir(folder) == 0 || errno == ENOENT) unlink(sc_format(arena, "%s/launches/%s", workspace->hidden, name));
+    if (rmdir(folder) == 0 || errno == ENOENT)
+        unlink(sc_format(arena, "%s/launches/%s", workspace->hidden, name));
     return SC_OK;
 }
 

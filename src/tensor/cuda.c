@@ -126,11 +126,12 @@ static sc_status compile(const char *preferred, const char *const *options, int 
     code->data = sc_alloc(code->arena, code->size + sizeof(uint64_t), 1);
     (failed ? nvrtc.log : nvrtc.code)(program, code->data);
     nvrtc.destroy(&program);
-    return failed ? sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not compile the kernels: %.400s", code->data) : SC_OK;
+    return failed ? sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not compile the kernels: %.400s", code->data)
+                  : SC_OK;
 }
 
-/* Compiling takes seconds, so the launches of one output folder share the result. It lies beside their copy of
- * this library, whose folder's name changes with the source. The file ends with the hash of the code. */
+/* Compiling takes seconds, so the launches of one output folder share the result. It lies beside their copy
+ * of this library, whose folder's name changes with the source. The file ends with the hash of the code. */
 static sc_status find_code(sc_arena *arena, const sc_cuda *cuda, const char *nvrtc, const char **out,
                            sc_error *err) {
     int major = 0, minor = 0;
@@ -145,7 +146,8 @@ static sc_status find_code(sc_arena *arena, const sc_cuda *cuda, const char *nvr
     for (size_t i = 0; i < SC_COUNT(options); i++) key = sc_hash_pair(key, sc_hash_string(options[i]));
     const char *library = getenv("SHARDCHECK_LIBRARY"),
                *path = library && strstr(library, "/.shardcheck/runtime-")
-                           ? sc_format(arena, "%s/%016llx.cubin", sc_path_parent(arena, library), (unsigned long long)key)
+                           ? sc_format(arena, "%s/%016llx.cubin", sc_path_parent(arena, library),
+                                       (unsigned long long)key)
                            : NULL;
     sc_bytes kept = {0};
     if (path && sc_file_map(arena, path, &kept, NULL) == SC_OK && kept.size > sizeof hash) {

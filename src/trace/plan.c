@@ -12,19 +12,19 @@ static const struct {
     const char *key;
     field_type type;
     size_t offset;
-} fields[] = {FIELD(folder, TEXT),          FIELD(run, TEXT),
-              FIELD(steps, COUNT),          FIELD(stop, SWITCH), FIELD(has_peers, SWITCH),
-              FIELD(steer, SWITCH),         FIELD(from_step, COUNT),
-              FIELD(watch_replicas, COUNT), FIELD(stir, SWITCH),
-              FIELD(twin, COUNT),           FIELD(of_test, SWITCH),
-              FIELD(reference, TEXT),       FIELD(pins, TEXT),
-              FIELD(dropout_off, SWITCH),   FIELD(scratch, TEXT),
-              FIELD(trace, TEXT),           FIELD(focus, TEXT),
-              FIELD(focus_step, COUNT),     FIELD(no_bypass, TEXT),
-              FIELD(in_fp32, SWITCH),       FIELD(norms_frozen, SWITCH),
-              FIELD(resumes, SWITCH),       FIELD(seams, COUNT),
-              FIELD(resumed_after, COUNT),  FIELD(host_seeded, SWITCH),
-              FIELD(replay_draws, SWITCH)};
+} fields[] = {FIELD(folder, TEXT),         FIELD(run, TEXT),
+              FIELD(steps, COUNT),         FIELD(stop, SWITCH),
+              FIELD(has_peers, SWITCH),    FIELD(steer, SWITCH),
+              FIELD(from_step, COUNT),     FIELD(watch_replicas, COUNT),
+              FIELD(stir, SWITCH),         FIELD(twin, COUNT),
+              FIELD(of_test, SWITCH),      FIELD(reference, TEXT),
+              FIELD(pins, TEXT),           FIELD(dropout_off, SWITCH),
+              FIELD(scratch, TEXT),        FIELD(trace, TEXT),
+              FIELD(focus, TEXT),          FIELD(focus_step, COUNT),
+              FIELD(no_bypass, TEXT),      FIELD(in_fp32, SWITCH),
+              FIELD(norms_frozen, SWITCH), FIELD(resumes, SWITCH),
+              FIELD(seams, COUNT),         FIELD(resumed_after, COUNT),
+              FIELD(host_seeded, SWITCH),  FIELD(replay_draws, SWITCH)};
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err) {
     sc_bytes file;

@@ -128,7 +128,7 @@ def apply() -> None:
             _applied.add(patch)
             for path in patch.owners.split():
                 # A module that has only just been imported is no attribute of its package yet.
-                top = patch.after if path.startswith(f"{patch.after}.") else path.partition(".")[0]
+                top = patch.after if f"{path}.".startswith(f"{patch.after}.") else path.partition(".")[0]
                 rest = path.removeprefix(top).split(".")[1:]
                 owner = functools.reduce(lambda found, name: getattr(found, name, None), rest, sys.modules.get(top))
                 for name in patch.names.split():

@@ -22,8 +22,8 @@ static inline __attribute__((always_inline)) void stage(float *out, uint32_t see
     }
 }
 
-static inline __attribute__((always_inline)) void fill_evenly(sc_tensor *gradient, int64_t index, int64_t count,
-                                                              uint32_t seed, int64_t at, float size) {
+static inline __attribute__((always_inline)) void
+fill_evenly(sc_tensor *gradient, int64_t index, int64_t count, uint32_t seed, int64_t at, float size) {
     for (int64_t done = 0; done < count; done += STAGED) {
         int part = (int)SC_MIN(count - done, STAGED);
         float staged[STAGED];
@@ -69,7 +69,8 @@ SC_TARGET_AVX2 static void fill_stretches_avx2(sc_tensor *gradient, int64_t inde
 #endif
 
 void sc_stand_in_row(sc_tensor *gradient, const sc_fill *fill, int64_t row) {
-    int64_t index = fill->block.first + row * fill->block.row_stride, at = fill->block.at + row * fill->block.at_row_stride, stride = fill->block.at_column_stride;
+    int64_t index = fill->block.first + row * fill->block.row_stride,
+            at = fill->block.at + row * fill->block.at_row_stride, stride = fill->block.at_column_stride;
     if (stride != 1 || (gradient->dtype != SC_F32 && gradient->dtype != SC_BF16) ||
         sc_simd_active() == SC_SIMD_SCALAR) {
         for (int64_t i = 0; i < fill->block.columns; i++)

@@ -65,8 +65,7 @@ void sc_stand_in(const sc_steering *steering, int step, int64_t first, sc_tensor
     SC_SCRATCH(scratch);
     sc_fills fills = sc_stand_in_fills(scratch, steering, step, first, sc_tensor_count(gradient));
     SC_EACH (const sc_fill, fill, &fills)
-        for (int64_t row = 0; row < fill->block.rows; row++)
-            sc_stand_in_row(gradient, fill, row);
+        for (int64_t row = 0; row < fill->block.rows; row++) sc_stand_in_row(gradient, fill, row);
 }
 
 uint64_t sc_steering_key(const sc_steering *steering, int64_t count) {

@@ -144,8 +144,7 @@ static sc_status renew_temporary(const sc_file_guard *guard, const char *folder,
     if (mkdir(folder, S_IRWXU) != 0) return sc_fail_errno(err, "make the folder", folder);
     if (getenv("TMPDIR")) (void)sc_folder_list(arena, users, &names, NULL);
     SC_EACH (const char *, name, &names)
-        if (symlink(sc_path_join(arena, users, *name), sc_path_join(arena, folder, *name)) != 0)
-            break;
+        if (symlink(sc_path_join(arena, users, *name), sc_path_join(arena, folder, *name)) != 0) break;
     return SC_OK;
 }
 
@@ -179,7 +178,8 @@ sc_status sc_file_guard_prepare(const sc_file_guard *guard, sc_scratch scratch, 
     add_all(arena, &view.real, ours);
     add_all(arena, &view.real, &guard->caches);
     add_all(arena, &view.real, &guard->allowed);
-    *out = (sc_guarded_launch){.level = guard->level, .scratch = scratch, .view = view, .signs = signs, temporary};
+    *out = (sc_guarded_launch){
+        .level = guard->level, .scratch = scratch, .view = view, .signs = signs, temporary};
     add_all(arena, &out->writable, &view.real);
     for (size_t i = 0; i < SC_COUNT(system); i++) SC_PUSH(arena, &out->writable, system[i]);
     return write_rules(guard, out, err);

@@ -46,7 +46,8 @@ void sc_file_guard_weaken(sc_file_guard *guard);
 sc_scratch sc_file_guard_scratch(const sc_file_guard *guard, const char *name);
 void sc_file_guard_discard(const sc_file_guard *guard, const char *name);
 
-/* `ours` are the folders that the recording itself writes to. A launch that runs `beside` another gets a TMPDIR of its own. */
+/* `ours` are the folders that the recording itself writes to. A launch that runs `beside` another gets a
+ * TMPDIR of its own. */
 sc_status sc_file_guard_prepare(const sc_file_guard *guard, sc_scratch scratch, const char *signs,
                                 const sc_strings *ours, bool beside, sc_guarded_launch *out, sc_error *err);
 /* Puts the calling process, which is about to become the command, under an sc_guarded_launch. */
