@@ -90,6 +90,7 @@ static void share_out(const sc_rounds *rounds, const sc_results *r, sc_verdict *
         gap = after;
     }
     const char *rest = r->unpinned->asks.other_precision ? "precision_flags" : "reduction_order";
+    if (sc_strings_hold(&rerun->notes, SC_OTHER_WEIGHTING)) rest = "loss_weighting";
     SC_PUSH(&rerun->arena, &rerun->shares,
             (sc_share){rerun->answer == SC_ROUNDING ? rest : "unexplained", gap});
 }

@@ -53,7 +53,8 @@ static void name_wrong(const sc_origin *o, sc_findings *out, size_t site) {
 
     } else if (draws_random_numbers(own)) {
         sc_name_site(o, out, sc_site_maker(own), SC_KIND_RECOMPUTE_MISMATCH,
-                     "its backward uses another random mask than its forward did");
+                     "it draws random numbers; the gradient that it gets is right, and the one that it "
+                     "passes on is not");
     } else if (one_term) {
         sc_name_site(o, out, sc_site_maker(own), SC_KIND_INPUT_GRAD_NOT_REDUCED,
                      "each rank's gradient of its input is only a part of the right value");
@@ -77,12 +78,23 @@ static void name_terms(const sc_origin *o, sc_findings *out) {
     finding->limit = gradient->limit / gradient->size;
 }
 
+/* A framework may rightly scale gradients in backward and make up for it in their reduction. */
+static bool weight_has_the_factor(const sc_origin *o, double factor) {
+    const sc_diff *diff = &o->at->gradients[o->whole].diff;
+    double own = sc_diff_scale(diff);
+    return !(own > 0) || fabs(log(own)) > fabs(log(factor)) / 4;
+}
+
 void sc_name_backward(const sc_origin *o, sc_findings *out) {
     size_t site = (size_t)o->site;
     if (o->seen[site].type == SC_WRONG)
         name_wrong(o, out, site);
-    else if (sc_is_scaled(o, site))
-        name_scaled(o, out, site);
-    else
+    else if (!sc_is_scaled(o, site))
         name_terms(o, out);
+    else if (weight_has_the_factor(o, o->seen[site].factor / o->base_factor))
+        name_scaled(o, out, site);
+    else {
+        sc_name_gradient(o, out);
+        out->items[out->count - 1].phase = SC_PHASE_GRAD;
+    }
 }

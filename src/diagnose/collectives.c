@@ -109,7 +109,7 @@ static void compare(sc_text *out, const sc_facts *facts, const sc_called *place,
                     : trace == facts->ref ? sc_equal(module->name, place->module->name)
                                           : sc_name_role(module->name) == sc_name_role(place->module->name) &&
                                                 sc_equal(module->class_name, place->module->class_name);
-        sc_called other = fits ? sc_called_module(trace, record->rank, module->id, 0) : (sc_called){0};
+        sc_called other = fits ? sc_called_module(trace, record->rank, module->id, 0, -1) : (sc_called){0};
         if (!fits || !record->code.calls.count || (!other.call && where != BEFORE_STEP)) continue;
         calls ran = ran_in(facts->arena, &other, where, step);
         if (ran.count == count) continue;

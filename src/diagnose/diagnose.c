@@ -52,18 +52,31 @@ static bool has_routes(const sc_trace *trace) {
     return false;
 }
 
+static bool outputs_were_compared(const sc_origin *o) {
+    for (size_t i = 0; sc_is_forward(o, i); i++)
+        if (o->seen[i].type > SC_WRONG && !o->sites.items[i].is_loss) return true;
+    return false;
+}
+
 static sc_signature loss_signature(const sc_origin *o) {
-    bool disagree = o->at->loss.test.ranks_disagree;
-    const char *what = disagree
-                           ? "the model's outputs agree, but ranks with the same batch get different losses"
-                           : "the model's outputs agree, but the loss does not";
     if (o->weighted_by_batch)
         return (sc_signature){SC_KIND_MEAN_OF_MEANS,
                               "each micro-batch or rank weighs its tokens by its own count"};
-    if (has_routes(o->facts->ref) && o->at->wrong_gradients)
-        return (sc_signature){SC_KIND_AUX_LOSS_SCALE, what};
-    bool local = o->facts->wholes && (disagree || sc_vocabulary_is_split(o));
-    return (sc_signature){local ? SC_KIND_VOCAB_LOSS_LOCAL : SC_KIND_UNEXPLAINED, what};
+    if (!outputs_were_compared(o))
+        return (sc_signature){SC_KIND_UNEXPLAINED, "the losses differ, and no activation could be compared"};
+    size_t first = sc_first_backward_site(o);
+    if (has_routes(o->facts->ref) && o->at->wrong_gradients && first < o->sites.count &&
+        o->seen[first].type > SC_WRONG)
+        return (sc_signature){SC_KIND_AUX_LOSS_SCALE,
+                              "the model's outputs and their gradient agree, so another term of the loss "
+                              "differs, in a model with routers"};
+    bool split = o->facts->wholes && sc_vocabulary_is_split(o);
+    return (sc_signature){
+        split ? SC_KIND_VOCAB_LOSS_LOCAL : SC_KIND_UNEXPLAINED,
+        o->at->loss.test.ranks_disagree
+            ? "the model's outputs agree, but ranks with the same batch get different losses"
+        : split ? "the model's outputs agree, but the loss that is made from their shards does not"
+                : "the model's outputs agree, but the loss does not"};
 }
 
 /* Uneven weights on the tokens are a small fault beside a wrong divisor, so that one is named first. */
@@ -141,6 +154,7 @@ sc_finding sc_diagnose(sc_arena *arena, const sc_origin *origin) {
                                                        [SC_FROM_FACTOR] = sc_name_factor,
                                                        [SC_FROM_CLIP] = sc_name_clipping};
     sc_findings named = {arena};
-    (origin->by_sketches ? sc_name_by_sketches : by_source[origin->source])(origin, &named);
+    if (!sc_name_in_loop(origin, &named))
+        (origin->by_sketches ? sc_name_by_sketches : by_source[origin->source])(origin, &named);
     return named.items[0];
 }

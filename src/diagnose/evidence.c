@@ -49,7 +49,11 @@ static void add_readings(sc_verdict *verdict, const sc_facts *facts) {
     for (size_t i = 0; facts->inference && i < facts->inference->sites.count; i++) {
         const sc_site *site = &facts->inference->sites.items[i];
         const sc_activation *seen = &facts->inference->seen[i];
-        if (seen->type != SC_UNRELATED && site->output && !seen->offset)
+        /* Such as the rows of padding, which two kernels rightly fill in different ways. */
+        if (verdict->answer == SC_ROUNDING && !(seen->error <= seen->limit) && seen->type != SC_UNRELATED)
+            sc_verdict_note(verdict,
+                            "some values inside the model differ, but none that its outputs depend on");
+        else if (seen->type != SC_UNRELATED && site->output && !seen->offset)
             add_reading(verdict, (sc_reading){sc_module_name(site->module), 1, SC_PHASE_FORWARD, seen->error,
                                               seen->noise, seen->limit});
     }

@@ -194,7 +194,7 @@ static sc_signature of_lookup(const sc_origin *o, size_t site, const sc_site *ma
     if (p->rows_split && p->first_rank_right && p->others_wrong && p->wrong_rows > NEARLY_ALL)
         return (sc_signature){SC_KIND_POSITION_OFFSET_MISSING,
                               "the first sequence shard is right, and the later ones are not"};
-    if (p->wrong_rows < NEARLY_ALL)
+    if (p->wrong_rows > 0 && p->wrong_rows < NEARLY_ALL)
         return (sc_signature){SC_KIND_EMBEDDING_MASK_EDGE,
                               "some tokens get a wrong or empty row, and the others are right"};
     return (sc_signature){0};
@@ -211,8 +211,23 @@ static sc_signature of_output(const sc_activation *seen, const sc_site *maker, c
         p->each_row_scaled || (seen->error < SC_FAR_OFF && seen->factor_spread > seen->error / 2);
     if (p->multiple == 0 && maker->whole >= 0 && scaled_in_parts)
         return (sc_signature){SC_KIND_FP8_SCALE_NOT_SHARED,
-                              "each sequence shard is off by a factor of its own"};
+                              "parts of its output are off by factors of their own"};
     return (sc_signature){0};
+}
+
+static const char *what_differs(const sc_origin *o, const sc_site *site) {
+    const char *what = "its output is the first wrong value";
+    if (!site->output && sc_equal(sc_site_maker(site), sc_module_name(site->module)))
+        what = "its input is the first wrong value";
+    else if (!site->output)
+        what = sc_format(o->facts->arena, "the input that it makes for `%s` is the first wrong value",
+                         site->module->name);
+    for (const sc_site *in = o->sites.items; in < site && site->output; in++)
+        if (in->module == site->module && !in->output && in->ref.items[0]->call == site->ref.items[0]->call &&
+            o->seen[in - o->sites.items].type > SC_WRONG)
+            what = "its input agrees, but its output does not";
+    return sc_format(o->facts->arena, "%s%s", what,
+                     site == &o->sites.items[o->site] ? sc_uncompared_arguments(o) : "");
 }
 
 static sc_signature of_shards(const sc_origin *o, const sc_site *maker, const pattern *p) {
@@ -226,17 +241,14 @@ static sc_signature of_shards(const sc_origin *o, const sc_site *maker, const pa
     if (by_position)
         return (sc_signature){SC_KIND_POSITION_OFFSET_MISSING,
                               "the sequence shards are wrong where their positions matter"};
-    bool computed_here = maker->output || !sc_equal(sc_site_maker(maker), sc_module_name(maker->module));
-    return (sc_signature){SC_KIND_UNEXPLAINED, computed_here
-                                                   ? "its inputs agree, but what it computes does not"
-                                                   : "its input is wrong, though all before it is right"};
+    return (sc_signature){SC_KIND_UNEXPLAINED, what_differs(o, maker)};
 }
 
 static void name_values(const sc_origin *o, sc_findings *out, size_t site, const pattern *p) {
     const sc_site *maker = producer_of(o, site);
     bool scaled = sc_layout_explains(o->facts, p->multiple, SC_NEAR_COUNT);
-    sc_signature found = {0};
-    if (scaled && p->multiple > 1)
+    sc_signature tokens = sc_of_positions(o), found = tokens.kind ? tokens : (sc_signature){0};
+    if (!found.what && scaled && p->multiple > 1)
         found =
             (sc_signature){SC_KIND_OUTPUT_REDUCED_TWICE, "its output is a whole multiple of the right one"};
     if (!found.what && maker->lookup && maker->whole >= 0) found = of_lookup(o, site, maker, p);
@@ -247,6 +259,7 @@ static void name_values(const sc_origin *o, sc_findings *out, size_t site, const
         maker = &o->sites.items[site]; /* the producer's input was not seen, and may be wrong already */
         found = of_shards(o, maker, p);
     }
+    if (!found.kind && tokens.what) found = tokens;
     sc_finding *finding = sc_name_site(o, out, sc_site_maker(maker), found.kind, found.what);
     if (scaled) finding->factor = p->multiple;
 }

@@ -5,6 +5,9 @@ enum { MOST_TIED = 2 };                /* wrong gradients, if only a tied weight
 static const double SAME_COUNT = 0.02, /* between the factor and the number of micro-batches */
     SAME_AS_LOSS = 0.1;                /* and between it and the loss's */
 
+static const double SAME_DIRECTION = 0.9, /* a cosine */
+    PART_OF_IT = 0.9;                     /* of the right gradient: some micro-batch is missing */
+
 static bool follows_a_right_step(const sc_origin *o) { return o->step > 1 && !sc_is_bypassed(o); }
 
 static bool held_by_fewer_ranks_than_others(const sc_origin *o, int whole) {
@@ -25,7 +28,7 @@ static sc_signature of_disagreeing_copies(const sc_origin *o, int whole, bool mo
         return (sc_signature){SC_KIND_DP_GRAD_NOT_SYNCED,
                               "each data-parallel rank keeps a gradient of its own"};
     if (sum > 0) return (sc_signature){SC_KIND_REPLICATED_GRAD_NOT_REDUCED, adds_up};
-    return (sc_signature){follows_a_right_step(o) || !most_fail ? SC_KIND_BUFFER_RACE : SC_KIND_UNEXPLAINED,
+    return (sc_signature){follows_a_right_step(o) ? SC_KIND_BUFFER_RACE : SC_KIND_UNEXPLAINED,
                           "the ranks' copies of its gradient disagree"};
 }
 
@@ -38,6 +41,35 @@ sc_signature sc_scaled_gradient(const sc_origin *o) {
     if (factor > 1 && o->at->batch.groups < 2 && sc_layout_explains(o->facts, factor, SC_NEAR_COUNT))
         return (sc_signature){SC_KIND_GRAD_REDUCED_TWICE, scaled, factor};
     return (sc_signature){SC_KIND_GRAD_WRONG_DIVISOR, scaled, factor};
+}
+
+/* Whether the sum of two steps' gradients leaves far less error, up to a factor from a clip. */
+static bool holds_the_last_step(const sc_origin *o, const sc_parts *parts, const sc_values *ref) {
+    SC_SCRATCH(scratch);
+    sc_values last;
+    if (!sc_whole_values(scratch, o->facts->reference, o->whole, SC_AT_GRAD, o->step - 1, &last) ||
+        !last.tensor.data || !ref->tensor.data)
+        return false;
+    sc_values difference = {sc_tensor_new(scratch, SC_F64, &ref->tensor.shape), 1}, ours;
+    if (!sc_parts_join(scratch, parts, o->whole, &ref->tensor.shape, &ours)) return false;
+    /* What the test has, and the step before had, across this step's gradient. */
+    sc_values before = {sc_tensor_new(scratch, SC_F64, &ref->tensor.shape), 1};
+    sc_diff ours_along = sc_values_measure(ref, &ours), last_along = sc_values_measure(ref, &last);
+    for (int64_t i = 0; i < sc_tensor_count(&ref->tensor); i++) {
+        double now = ref->scale * sc_tensor_at(&ref->tensor, i);
+        ((double *)difference.tensor.data)[i] =
+            ours.scale * sc_tensor_at(&ours.tensor, i) - sc_diff_scale(&ours_along) * now;
+        ((double *)before.tensor.data)[i] =
+            last.scale * sc_tensor_at(&last.tensor, i) - sc_diff_scale(&last_along) * now;
+    }
+    sc_diff both = sc_values_measure(&before, &difference);
+    return sc_diff_scale(&both) * sqrt(both.ref2 / sc_diff_test2(&both)) > SAME_DIRECTION;
+}
+
+static bool backward_was_right(const sc_origin *o) {
+    for (size_t i = 0; i < o->sites.count; i++)
+        if (o->sites.items[i].backward && o->seen[i].type > SC_WRONG) return true;
+    return false;
 }
 
 static sc_signature signature_of(const sc_origin *o, int whole) {
@@ -59,30 +91,31 @@ static sc_signature signature_of(const sc_origin *o, int whole) {
         return (sc_signature){SC_KIND_GRAD_NORM_PARTIAL,
                               "the gradients agree until they are large enough to be clipped, as if each "
                               "rank clipped its own before they were summed"};
-    if (most_fail && follows_a_right_step(o))
+    if (follows_a_right_step(o) && holds_the_last_step(o, &parts, &ref))
         return (sc_signature){SC_KIND_ACCUMULATION_LOST, "the gradients still hold those of the step before"};
+    if (!backward_was_right(o))
+        return (sc_signature){SC_KIND_UNEXPLAINED,
+                              "its gradient is wrong, and no activation's gradient shows why"};
     if (most_fail && sc_micro_batches(facts->test, o->step) > 1)
-        return (sc_signature){SC_KIND_ACCUMULATION_LOST,
+        return (sc_signature){sc_diff_scale(&gradient->diff) < PART_OF_IT ? SC_KIND_ACCUMULATION_LOST
+                                                                          : SC_KIND_UNEXPLAINED,
                               "each micro-batch's backward is right, but their sum is not"};
-    bool shared = !most_fail && parts.count > 1 && o->at->batch.groups > 1;
-    return (sc_signature){shared ? SC_KIND_BUFFER_RACE : SC_KIND_UNEXPLAINED,
-                          "the gradient of its output is right, but its own is not"};
+    if (follows_a_right_step(o) && !most_fail && parts.count > 1 && o->at->batch.groups > 1)
+        return (sc_signature){
+            SC_KIND_BUFFER_RACE,
+            "backward is right, but a few reduced gradients are not, though they were in earlier steps"};
+    return (sc_signature){SC_KIND_UNEXPLAINED,
+                          "the gradient of its module's output is right, but its own is not"};
 }
 
 void sc_name_gradient(const sc_origin *o, sc_findings *out) {
     sc_finding *finding = sc_name_whole(o, out, signature_of(o, o->whole));
+    if (finding->kind == SC_KIND_UNEXPLAINED && sc_micro_batches(o->facts->test, o->step) > 1 &&
+        2 * o->at->wrong_gradients > o->facts->wholes)
+        finding->next =
+            "look at how the gradients are accumulated, reduced and cleared between backward and the step";
     if (o->phase == SC_PHASE_NORM)
         finding->next = "clip after the gradients are summed over the ranks, not before";
-}
-
-/* The gradients have the length that a clip leaves them while they still carry the loss scale. */
-static bool clipped_while_scaled(const sc_origin *o) {
-    const sc_step *step = sc_trace_step(o->facts->test, 0, o->step);
-    double scale = 1;
-    SC_EACH (const sc_entry, entry, &step->entries)
-        scale = entry->moment == SC_AT_LOSS ? entry->scale : scale;
-    double norm = o->at->factor * o->at->ref_norm * step->loss_factor * scale;
-    return scale > 1 && fabs(norm / step->max_norm - 1) < SAME_COUNT;
 }
 
 void sc_name_factor(const sc_origin *o, sc_findings *out) {
@@ -102,8 +135,6 @@ void sc_name_factor(const sc_origin *o, sc_findings *out) {
                           from_loss ? "the loss and all gradients" : "this gradient and all others", factor));
     if (from_loss) finding->phase = SC_PHASE_LOSS;
     sc_add_factor(o->facts, out, finding);
-    if (clipped_while_scaled(o))
-        finding->next = "unscale the gradients before they are clipped (`scaler.unscale_(optimizer)`)";
 }
 
 static sc_signature of_clipping(const sc_origin *o) {
@@ -133,5 +164,8 @@ void sc_name_clipping(const sc_origin *o, sc_findings *out) {
     sc_finding *finding = sc_name(o, out, o->clipping.odd_one ? o->clipping.odd_one->name : "grad_norm",
                                   found.kind, found.what);
     finding->consequences = 0;
+    if (o->clipping.pattern == SC_CLIPS_BY_OTHER_NORM)
+        finding->next =
+            "compare how the norm is computed: each weight must count once, over all shards and stages";
     sc_add_factor(o->facts, out, finding);
 }

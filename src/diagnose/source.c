@@ -5,14 +5,23 @@
 enum { LINES_BEFORE = 24, LINES_AFTER = 2, WIDEST_LINE = 200 }; /* that a report may show */
 enum { SHORT_FUNCTION = 4 };                                    /* lines: it only wraps a collective */
 
-sc_called sc_called_module(const sc_trace *trace, int rank, int module, int turn) {
+static bool counts(const sc_trace *trace, const sc_record *record, const sc_call_site *call) {
+    const sc_pass *pass = sc_equal(call->what, "module") ? &record->passes.items[call->pass] : NULL;
+    return pass && (!trace->steps || (pass->training && !pass->rehearsal));
+}
+
+sc_called sc_called_module(const sc_trace *trace, int rank, int module, int turn, int pass) {
     const sc_record *record = &trace->ranks[rank];
     sc_called found = {record, &record->modules.items[module]};
+    int earlier = 0;
     SC_EACH (const sc_call_site, call, &record->code.calls) {
         if (call->module != module || !sc_equal(call->what, "module")) continue;
-        if (trace->steps && !record->passes.items[call->pass].training) continue;
-        found.call = call;
-        if (turn-- == 0) break;
+        bool same_pass = found.call && found.call->pass == call->pass;
+        earlier = same_pass ? earlier + 1 : 0;
+        if (!found.call || (same_pass ? earlier <= turn
+                                      : counts(trace, record, call) &&
+                                            (call->pass <= pass || !counts(trace, record, found.call))))
+            found.call = call;
     }
     return found;
 }
@@ -20,7 +29,7 @@ sc_called sc_called_module(const sc_trace *trace, int rank, int module, int turn
 sc_called sc_called_at(const sc_origin *o, size_t index) {
     const sc_site *site = &o->sites.items[index];
     if (!site->test.count) return (sc_called){0};
-    int turn = 0;
+    int turn = 0, pass = -1;
     for (const sc_site *other = o->sites.items; other < o->sites.items + o->sites.count; other++)
         turn += other->module == site->module && !other->backward && other->output &&
                 other->ref.items[0]->pass == site->ref.items[0]->pass &&
@@ -33,13 +42,20 @@ sc_called sc_called_at(const sc_origin *o, size_t index) {
                      site->module->name))
             entry = other;
     }
-    return sc_called_module(o->facts->test, entry->rank, entry->module, turn);
+    const sc_entries *entries = &site->test.items[0].entries;
+    const sc_relation *relation = &o->relation;
+    for (size_t i = entries->count;
+         (int)index == o->site && relation->overlays.count == entries->count && i-- > 0;)
+        if (!relation->overlays.items[i].right && entries->items[i]->module == entry->module &&
+            entries->items[i]->rank == entry->rank)
+            pass = entries->items[i]->pass;
+    return sc_called_module(o->facts->test, entry->rank, entry->module, turn, pass);
 }
 
 sc_called sc_called_holder(const sc_facts *facts, int whole) {
     SC_EACH (sc_piece *const, piece, &facts->layout.by_whole[whole])
         if ((*piece)->module >= 0)
-            return sc_called_module(facts->test, (*piece)->record->rank, (*piece)->module, 0);
+            return sc_called_module(facts->test, (*piece)->record->rank, (*piece)->module, 0, -1);
     return (sc_called){0};
 }
 
@@ -47,6 +63,18 @@ const sc_call_site *sc_first_call(const sc_record *record, const char *what, int
     SC_EACH (const sc_call_site, call, &record->code.calls)
         if (call->step == step && sc_equal(call->what, what)) return call;
     return step > 1 ? sc_first_call(record, what, 1) : NULL;
+}
+
+const sc_call_site *sc_call_within_window(const sc_record *record, const char *what, int step) {
+    const sc_call_site *found = NULL;
+    bool begun = false;
+    SC_EACH (const sc_call_site, call, &record->code.calls) {
+        if (call->step != step) continue;
+        if (found && sc_equal(call->what, "backward")) return found;
+        begun |= sc_equal(call->what, "backward");
+        if (begun && !found && sc_equal(call->what, what)) found = call;
+    }
+    return NULL;
 }
 
 bool sc_is_within(const sc_record *record, int module, int ancestor) {
@@ -180,7 +208,7 @@ static sc_called subject_of(const sc_facts *facts, const sc_finding *finding) {
     for (int rank = 0; rank < facts->test->world; rank++)
         SC_EACH (const sc_module, module, &facts->test->ranks[rank].modules)
             if (sc_equal(sc_module_name(module), finding->tensor))
-                return sc_called_module(facts->test, rank, module->id, 0);
+                return sc_called_module(facts->test, rank, module->id, 0, -1);
     return (sc_called){0};
 }
 
@@ -240,10 +268,12 @@ static void point_at_gradient(sc_arena *arena, const sc_facts *facts, sc_finding
     sc_tell_collectives(arena, facts, finding, subject, false);
     switch (finding->kind) {
     case SC_KIND_ACCUMULATION_LOST:
-        sc_point_at(arena, finding, on_any_rank(facts->test, "zero_grad", finding->step),
+        sc_point_at(arena, finding,
+                    sc_call_within_window(facts->test->ranks, "zero_grad", (int)finding->step),
                     "where the gradients are cleared");
         sc_point_at(arena, finding, on_any_rank(facts->test, "step", finding->step), "the optimizer's step");
         break;
+    case SC_KIND_WEIGHTS_UNTIED:
     case SC_KIND_TIED_GRAD_NOT_SYNCED: point_at_making(arena, finding, &subject); break;
     case SC_KIND_DP_GRAD_NOT_SYNCED:
     case SC_KIND_BUFFER_RACE:
@@ -261,11 +291,12 @@ static void point_at_gradient(sc_arena *arena, const sc_facts *facts, sc_finding
 static void locate(sc_arena *arena, const sc_facts *facts, sc_finding *finding) {
     const sc_trace *test = facts->test;
     sc_called subject = subject_of(facts, finding);
+    if (finding->kind == SC_KIND_AUX_LOSS_SCALE) point_at_loss(arena, facts, finding, true);
     switch (finding->phase) {
     case SC_PHASE_INIT: point_at_making(arena, finding, &subject); break;
     case SC_PHASE_INPUT:
         SC_EACH (const sc_call_site, call, &test->ranks[0].code.calls)
-            if (call->pass >= 0 && (!test->steps || test->ranks[0].passes.items[call->pass].training))
+            if (counts(test, test->ranks, call))
                 sc_point_at(arena, finding, call, "where the batch enters the model");
         break;
     case SC_PHASE_FORWARD:

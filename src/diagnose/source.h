@@ -14,10 +14,13 @@ typedef struct {
 /* The test's side of a site of the origin, and of a weight's holder. */
 sc_called sc_called_at(const sc_origin *origin, size_t index);
 sc_called sc_called_holder(const sc_facts *facts, int whole);
-/* The first call that counts of a trace's module; `turn` counts its calls within one pass. */
-sc_called sc_called_module(const sc_trace *trace, int rank, int module, int turn);
+/* The first call that counts of a trace's module; `turn` counts its calls within one pass. Of passes
+ * from different lines it takes the last up to `pass`, which may be -1. */
+sc_called sc_called_module(const sc_trace *trace, int rank, int module, int turn, int pass);
 /* The first such call in a step, or else in step 1; NULL if there is none. */
 const sc_call_site *sc_first_call(const sc_record *record, const char *what, int step);
+/* The first such call between two backward passes of a step, or NULL. */
+const sc_call_site *sc_call_within_window(const sc_record *record, const char *what, int step);
 bool sc_is_within(const sc_record *record, int module, int ancestor); /* true of the module itself */
 
 /* The line that stands for a call: the user's own, if there is one. NULL if none was recorded. */

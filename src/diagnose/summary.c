@@ -59,6 +59,8 @@ static const char *place_of(sc_arena *arena, const sc_finding *finding) {
     if (finding->phase == SC_PHASE_LOSS) return "the loss";
     if (finding->phase == SC_PHASE_NORM && (!finding->tensor || sc_equal(finding->tensor, "grad_norm")))
         return "the clipping of the gradients";
+    if (finding->phase == SC_PHASE_BACKWARD && sc_equal(finding->tensor, "loss"))
+        return "the backward of the loss";
     if (!finding->tensor || sc_equal(finding->tensor, "loss"))
         return finding->phase == SC_PHASE_FORWARD ? "the forward" : "the optimizer step";
     return sc_format(arena, "%s `%s`", phrases[finding->phase], finding->tensor);
@@ -86,6 +88,7 @@ void sc_summarise(sc_verdict *verdict, const sc_facts *facts) {
         return;
     }
     advise(&verdict->findings, facts);
+    sc_advise(&verdict->findings, facts);
     sc_find_sources(&verdict->findings, facts);
     SC_EACH (sc_finding, finding, &verdict->findings) finding->step += facts->ref->lead_in;
     const sc_finding *first = verdict->findings.items;

@@ -20,6 +20,8 @@ typedef struct {
     double error, limit, factor; /* relative; the factor is the one that was allowed for */
 } sc_loss_gap;
 
+#define SC_OTHER_WEIGHTING "the losses are weighted differently before `backward`; the gradients agree"
+
 struct sc_facts;
 sc_loss sc_loss_of(const sc_trace *trace, int step, const uint64_t *batch_keys);
 sc_loss_gap sc_compare_losses(const struct sc_facts *facts, int step);

@@ -92,7 +92,12 @@ static void notes(const screen *to, const sc_verdict *verdict, const sc_verdict 
 static void body(const screen *to, const sc_verdict *verdict, const sc_verdict *outer) {
     headline(to, verdict);
     sc_report_rows rows = sc_evidence_rows(to->out->arena, verdict);
+    bool same_bug = outer && outer->answer == SC_BUG && verdict->answer == SC_BUG;
+    sc_report_rows told = same_bug ? sc_evidence_rows(to->out->arena, outer) : rows;
     SC_EACH (const sc_report_row, each, &rows) {
+        if (same_bug && each < rows.items + told.count &&
+            sc_equal(each->text, told.items[each - rows.items].text))
+            continue;
         row(to, each->label, each->text);
         if (each->code) show_code(to, each->code);
     }

@@ -54,8 +54,8 @@ const char *sc_finding_source(sc_arena *arena, const sc_finding *finding) {
 
 const char *sc_finding_numbers(sc_arena *arena, const sc_finding *finding) {
     sc_text out = {.arena = arena};
-    if (!isnan(finding->error)) sc_text_printf(&out, "error %.1e", finding->error);
-    if (!isnan(finding->limit)) {
+    if (isfinite(finding->error)) sc_text_printf(&out, "error %.1e", finding->error);
+    if (!isnan(finding->limit) && !isinf(finding->error)) {
         separate(&out);
         sc_text_printf(&out, finding->limit == 0 ? "limit %.0f" : "limit %.1e", finding->limit);
     }

@@ -46,6 +46,23 @@ SC_KIND(VOCAB_LOSS_LOCAL, "vocab_loss_local",
 SC_KIND(MEAN_OF_MEANS, "mean_of_means",
         "sum the token losses, and divide by the count of unmasked tokens in the whole step")
 SC_KIND(LOSS_NOT_DIVIDED, "loss_not_divided", "divide each micro-batch's loss by the number of micro-batches")
+SC_KIND(SHORT_WINDOW, "short_window",
+        "divide the loss by the number of micro-batches that this step really has")
+SC_KIND(LABELS_SHIFTED, "labels_shifted", "shift the labels once: in the data or in the loss, not in both")
+SC_KIND(
+    GATHER_DROPS_GRADIENT, "gather_drops_gradient",
+    "gather with a backward that sums over the ranks, such as `torch.distributed.nn.functional.all_gather`")
+SC_KIND(REENTRANT_CHECKPOINT, "reentrant_checkpoint",
+        "pass `use_reentrant=False`: a reentrant checkpoint needs an input that requires a gradient")
+SC_KIND(WEIGHTS_UNTIED, "weights_untied",
+        "tie them again after `to_empty`, loading or resizing, and before the model is wrapped")
+SC_KIND(CLIP_BEFORE_SUM, "clip_before_sum", "clip once, after the step's last backward")
+SC_KIND(CLIP_BEFORE_UNSCALE, "clip_before_unscale",
+        "unscale the gradients before they are clipped (`scaler.unscale_(optimizer)`)")
+SC_KIND(TOKEN_POSITIONS, "token_positions",
+        "count positions from each sequence's first token, and go on from the cache's length when decoding")
+SC_KIND(ATTENTION_MASK, "attention_mask",
+        "mask the padding and the other sequences of a packed row, also in every call that reads the cache")
 SC_KIND(INPUT_GRAD_NOT_REDUCED, "input_grad_not_reduced",
         "sum the gradient of this layer's input over the ranks in backward")
 SC_KIND(GRAD_REDUCED_TWICE, "grad_reduced_twice",
@@ -65,7 +82,8 @@ SC_KIND(DP_GRAD_NOT_SYNCED, "dp_grad_not_synced",
 SC_KIND(GRAD_WRONG_DIVISOR, "grad_wrong_divisor",
         "check the divisor of the gradient reduction: sum or mean, and over which group")
 SC_KIND(EXPERT_GRAD_SCALE, "expert_grad_scale", "divide expert gradients by the full data-parallel size")
-SC_KIND(AUX_LOSS_SCALE, "aux_loss_scale", "weight the auxiliary loss by the global token count")
+SC_KIND(AUX_LOSS_SCALE, "aux_loss_scale",
+        "weight the auxiliary loss so that the step's ranks and micro-batches average it, by their tokens")
 SC_KIND(ACCUMULATION_LOST, "accumulation_lost",
         "clear the gradients once per optimizer step, no more and no less")
 SC_KIND(BUFFER_RACE, "buffer_race", "wait for the overlapped reduction before its buffer is reused")
@@ -97,15 +115,10 @@ SC_KIND(RESUME_BATCH, "resume_batch",
         "save the epoch, the sampler's order and the place in it, and go on from there")
 
 /* Set-up differences */
-SC_KIND(
-    VOCAB_PADDING, "vocab_padding",
-    "pad both runs to one size (Megatron-LM: `--make-vocab-size-divisible-by`), or mask the padded logits")
+SC_KIND(VOCAB_PADDING, "vocab_padding", "pad both runs to one size, or mask the padded logits")
 SC_KIND(INIT_BY_LAYOUT, "init_by_layout",
-        "load both runs from one checkpoint, or draw whole weights from one seed (Megatron-LM: "
-        "`--use-cpu-initialization`)")
-SC_KIND(
-    DROPOUT_STREAMS, "dropout_streams",
-    "set dropout and other noise to 0 in both runs (Megatron-LM: `--hidden-dropout 0 --attention-dropout 0`)")
+        "load both runs from one checkpoint, or draw whole weights from one seed")
+SC_KIND(DROPOUT_STREAMS, "dropout_streams", "set dropout and other noise to 0 in both runs")
 SC_KIND(DATA_ORDER, "data_order", "make both runs read the same samples in each step")
 SC_KIND(GLOBAL_BATCH, "global_batch",
         "keep the global batch equal: batch per rank x accumulation x data-parallel size")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.diagnosis.test_signatures import SLIPS
 from tests.support.harness.run import SHARDCHECK
 from tests.support.reports import differences
 
@@ -15,6 +16,7 @@ EXPECTED = json.loads(REPORTS.read_text())
 OTHER_ORDER_OF_SUMS = 1e-4  # relative; each CPU's kernels add up an error in their own order
 NOT_FROM_TRACES = {"logged_value_differs", "too_little_compared", "value_missing"}
 TESTED_APART = ("resume_", "seam_", "tensor_")  # in tests/e2e/seams and tests/e2e/checkpoints
+TESTED_APART += tuple(slip[0].partition(":")[0] for slip in SLIPS)  # in tests/e2e/diagnosis
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 /* Where both runs clip with a known function, do they give it the same bound? */
 #include "judge/checks/check.h"
+#include "verdict/advice.h"
 
 static const double SAME_BOUND = 1e-6; /* one of the two may have been an fp32 */
 
@@ -18,6 +19,6 @@ sc_outcome sc_check_clip_settings(const sc_facts *facts, sc_findings *out) {
         sc_find(out, SC_JOBS_DIFFER, SC_KIND_HIDDEN_DEFAULT, NULL, 1, SC_PHASE_NORM,
                 "gradients are clipped at %g in the test and at %g in the reference", ours->max_norm,
                 theirs->max_norm)
-            ->next = "use one clipping threshold (Megatron-LM: `--clip-grad`)";
+            ->next = SC_ONE_THRESHOLD;
     return sc_outcome_of(out);
 }

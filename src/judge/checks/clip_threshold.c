@@ -1,5 +1,6 @@
 /* Is the mismatch only that a clip which we did not see has another threshold, or is missing? */
 #include "judge/checks/check.h"
+#include "verdict/advice.h"
 
 sc_outcome sc_check_clip_threshold(const sc_facts *facts, sc_findings *out) {
     const sc_origin *origin = facts->origin;
@@ -11,7 +12,7 @@ sc_outcome sc_check_clip_threshold(const sc_facts *facts, sc_findings *out) {
     if (clipping->pattern == SC_CLIPS_AT_OTHER_THRESHOLD)
         finding->what = sc_format(out->arena, "the test clips at %.2g, and the reference's norm is %.3g",
                                   origin->at->factor * clipping->threshold, clipping->threshold);
-    finding->next = "clip at the same threshold in both runs (Megatron-LM: `--clip-grad`)";
+    finding->next = SC_ONE_THRESHOLD;
     sc_add_factor(facts, out, finding);
     return SC_FAILED;
 }

@@ -2,6 +2,7 @@
 #include "judge/checks/check.h"
 
 enum { MOST_TARGETS = 64 }; /* wider floating labels are a teacher's output, which rounding moves */
+enum { FURTHEST_AHEAD = 3, FEWEST_MATCHES = 8 }; /* fewer labels may be the tokens by chance */
 
 static bool differs(const sc_facts *facts, int step, const sc_slot *ref) {
     const sc_step_batch *batch = &facts->at[step].batch;
@@ -16,10 +17,56 @@ static bool differs(const sc_facts *facts, int step, const sc_slot *ref) {
     return ref->integer || sc_shape_last(&theirs->tensor.shape) <= MOST_TARGETS;
 }
 
+static bool lie_ahead_by(const sc_tensor *labels, const sc_tensor *tokens, int ahead) {
+    int64_t rows = tokens->shape.size[0], length = tokens->shape.size[1],
+            width = sc_tensor_count(labels) / rows, same = 0;
+    for (int64_t i = 0; i < rows * width; i++) {
+        double label = sc_tensor_at(labels, i);
+        if (label < 0 || i % width + ahead >= length) continue;
+        if (label != sc_tensor_at(tokens, i / width * length + i % width + ahead)) return false;
+        same++;
+    }
+    return same >= FEWEST_MATCHES;
+}
+
+/* How far each label of the first pass lies ahead of its place in the tokens; -1 unless one distance fits. */
+static int distance_ahead(const sc_slot *labels, const sc_slot *input) {
+    const sc_tensor *own = &labels->entries.items[0]->tensor, *tokens = &input->entries.items[0]->tensor;
+    if (!labels->integer || !input->integer || !own->data || !tokens->data || tokens->shape.axes != 2 ||
+        !sc_tensor_count(tokens) || sc_tensor_count(own) % tokens->shape.size[0] ||
+        sc_tensor_count(own) > sc_tensor_count(tokens))
+        return -1;
+    int found = -1, fitting = 0;
+    for (int ahead = 0; ahead <= FURTHEST_AHEAD; ahead++)
+        if (lie_ahead_by(own, tokens, ahead)) {
+            found = ahead;
+            fitting++;
+        }
+    return fitting == 1 ? found : -1;
+}
+
+/* Only a loss function's own targets tell: an argument may rightly be shifted later. */
+static bool are_shifted(const sc_facts *facts, int step, sc_findings *out) {
+    const sc_step_batch *batch = &facts->at[step].batch;
+    SC_EACH (const sc_slot, ref, &batch->ref) {
+        if (ref->moment != SC_AT_LABEL || batch->sequence_split || !differs(facts, step, ref)) continue;
+        int theirs = distance_ahead(ref, batch->input),
+            ours = distance_ahead(sc_batch_slot(&batch->test, ref), batch->test_input);
+        if (theirs < 0 || ours < 0 || theirs == ours) continue;
+        sc_find(out, SC_LIKELY_CAUSE, SC_KIND_LABELS_SHIFTED, "loss", step, SC_PHASE_LOSS,
+                "the tokens are the same, but the loss's targets lie %d token%s ahead in the test, and %d in "
+                "the reference",
+                ours, ours == 1 ? "" : "s", theirs);
+        return true;
+    }
+    return false;
+}
+
 sc_outcome sc_check_labels(const sc_facts *facts, sc_findings *out) {
     for (int step = 1; step <= facts->same_batch_steps && facts->at[step].batch.same; step++)
         SC_EACH (const sc_slot, ref, &facts->at[step].batch.ref) {
             if (!differs(facts, step, ref)) continue;
+            if (are_shifted(facts, step, out)) return SC_FAILED;
             if (facts->at[step].batch.sequence_split && ref->integer)
                 sc_find(out, ref->local ? SC_LIKELY_CAUSE : SC_PROVES_BUG, SC_KIND_LABEL_SHIFT_AFTER_SPLIT,
                         "loss", step, SC_PHASE_LOSS,

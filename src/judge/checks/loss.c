@@ -11,7 +11,7 @@ sc_outcome sc_check_loss(const sc_facts *facts, sc_findings *out) {
         else if (at->loss.wrong)
             sc_find(out, SC_MISMATCH, SC_KIND_UNEXPLAINED, NULL, step, SC_PHASE_LOSS, "the losses differ");
         else if (!at->loss.equal && !at->wrong_gradients && !at->wrong_factor)
-            SC_NOTE_THAT(out, "the losses are weighted differently before `backward`; the gradients agree");
+            SC_NOTE_THAT(out, SC_OTHER_WEIGHTING);
     }
     return tested ? sc_outcome_of(out) : SC_NOT_TESTED;
 }

@@ -22,7 +22,12 @@ from ..compat import Function
 MOST_OWN_FRAMES = 6
 _PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<")
 _HERE = os.path.join(os.getcwd(), "")
-_FORWARDERS = ("__call__", "wrapper", "wrapped_fn", "inner")  # in a library these only hand a call on
+_FORWARDERS = (
+    "__call__",
+    "wrapper",
+    "wrapped_fn",
+    "inner",
+)  # in a library these only hand a call on, as Accelerate does
 
 
 class File(NamedTuple):
@@ -71,7 +76,9 @@ def callers(boundary: CodeType | None = None) -> list[Line]:
         if own == MOST_OWN_FRAMES or (own and outside):
             break
         file = _file(code.co_filename)
-        if file and not (file.library and (found or code.co_name in _FORWARDERS)):
+        if file and not (
+            file.library and (found or code.co_name in _FORWARDERS or file.name.startswith("accelerate/"))
+        ):
             found.append((code, frame.f_lineno))
             own += not file.library
     return found

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...recorder.record import Fields
 from .. import compat, patches
 from ..compat import Function
+from ..model.sources import callers
 from ..model.structure import Node
 from ..tensors import has_values, is_continuous, local, walk
 from .context import Call, Component, Context, Frame, guarded, stack
@@ -50,7 +51,9 @@ class CallSites(Component):
         """Frames that run `module_call` lie between one module's code and the next's."""
         super().__init__(context)
         self._module_call = module_call
-        self._first_pass: dict[tuple[Node, bool], list[int]] = {}  # its id, once for each call in it
+        # For a module and a kind of pass: the first such pass's id, once for each call in it.
+        self._first_pass: dict[tuple[Node, Any], list[int]] = {}
+        self._kind: Any = None  # of the running pass: whether it trains, and in the first step where it is called
         self._thread = threading.local()
         # From each of these values of autograd's counter on, the graph's nodes are that module's.
         self._counters: list[int] = []
@@ -66,7 +69,10 @@ class CallSites(Component):
     def enter(self, frame: Frame, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._hand_to(frame.node)
         owner = call.owner
-        calls = self._first_pass.setdefault((call.node, owner.training), [])
+        if frame.begins_pass:
+            first = self.sources.wanted and self.record.step == 1
+            self._kind = owner.training, tuple(callers()[:2]) if first else self._kind and self._kind[1]
+        calls = self._first_pass.setdefault((call.node, self._kind), [])
         if not self.sources.wanted or len(calls) == MOST_CALLS or (calls and calls[0] != owner.id):
             return
         calls.append(owner.id)
