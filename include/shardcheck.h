@@ -66,6 +66,9 @@ SC_API sc_status sc_verdict_report(const sc_verdict *verdict, sc_report_format f
 SC_API sc_status sc_compare(const char *ref, const char *test, const char *const *twins, size_t twin_count,
                             sc_verdict **out, sc_error *err);
 
+#define SC_ENOUGH_STEPS INT32_MIN /* for `steps`: 3, and up to 24 where 3 would not stand for the job */
+#define SC_EPOCH_END INT32_MIN    /* for `from_step`: the steps on both sides of the first epoch's end */
+
 /* Start from SC_CHECK_DEFAULTS. `size` lets later versions add fields. */
 typedef struct sc_check_options {
     size_t size;
@@ -91,8 +94,8 @@ typedef struct sc_check_options {
 } sc_check_options;
 /* clang-format off */
 #define SC_CHECK_DEFAULTS \
-    {sizeof(sc_check_options), "shardcheck-out", 3, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL, NULL, 0, 0, \
-     false, NULL, 0, false, false, -1}
+    {sizeof(sc_check_options), "shardcheck-out", SC_ENOUGH_STEPS, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL, \
+     NULL, 0, 0, false, NULL, 0, false, false, -1}
 /* clang-format on */
 
 /* Runs two shell commands for a few steps, and judges them. `ref` may also be the folder of a stored

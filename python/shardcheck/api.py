@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_void_p, pointer, sizeof
+from typing import Literal
 
 from . import library
 from .arrays import Pair, aligned
@@ -30,8 +31,8 @@ def check(
     ref: Command | Path,
     test: Command,
     *,
-    steps: int = 3,
-    from_step: int | None = None,
+    steps: int | None = None,
+    from_step: int | Literal["epoch-end"] | None = None,
     seams: int | None = None,
     output: Path | None = None,
     twins: int = 1,
@@ -52,13 +53,15 @@ def check(
     With no `output`, the traces go to a temporary folder and are removed. The commands change no file
     outside the folders in `allow_write`, unless `guard` is false.
     """
+    if isinstance(from_step, str) and from_step != "epoch-end":
+        raise Error(f"`from_step` cannot be {from_step!r}", "give a step's number, or 'epoch-end'")
     interrupt, handle = c_int(0), c_void_p()
     with tempfile.TemporaryDirectory(prefix="shardcheck-") as temporary, ThreadPoolExecutor(1) as worker:
         options = library.CheckOptions(
             size=sizeof(library.CheckOptions),
             output=encoded(temporary if output is None else output),
-            steps=steps,
-            from_step=from_step or 0,
+            steps=library.ENOUGH_STEPS if steps is None else steps,
+            from_step=library.EPOCH_END if from_step == "epoch-end" else from_step or 0,
             seams=-1 if seams is None else seams,
             no_bypass=not bypass,
             twins=twins,

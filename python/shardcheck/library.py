@@ -50,6 +50,9 @@ class Sink(ctypes.Structure):
     _fields_ = (("write", _Write), ("context", c_void_p))
 
 
+ENOUGH_STEPS = EPOCH_END = -(1 << 31)
+
+
 class CheckOptions(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),

@@ -7,8 +7,6 @@
 #include "launch/ahead.h"
 #include "trace/window.h"
 
-enum { LONGEST_WINDOW = 24 }; /* steps: enough for one optimizer to wait for ten of another, twice */
-
 static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
     return (sc_plan){.steps = steps,
                      .from_step = reference->lead_in + 1,
@@ -42,9 +40,9 @@ sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *r
 /* A second step shows what an optimizer keeps, and gradients that were never cleared. */
 static bool lengthen(sc_launcher *launcher, const sc_trace *trace, sc_plan *plan) {
     sc_rarest_optimizer rarest = sc_trace_rarest_optimizer(trace);
-    if (!rarest.weight || rarest.steps > 1 || trace->steps < plan->steps || plan->steps >= LONGEST_WINDOW)
+    if (!rarest.weight || rarest.steps > 1 || trace->steps < plan->steps || plan->steps >= SC_LONGEST_WINDOW)
         return false;
-    plan->steps = SC_MIN(plan->steps * (rarest.steps ? 2 : 4), LONGEST_WINDOW);
+    plan->steps = SC_MIN(plan->steps * (rarest.steps ? 2 : 4), SC_LONGEST_WINDOW);
     sc_emitf(&launcher->progress, "an optimizer has not yet stepped twice: again, for %" PRId64 " steps\n",
              plan->steps);
     launcher->planned++;
@@ -73,6 +71,7 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
     const char *name = sc_format(arena, "ref%s", suffix);
     sc_trace *trace = NULL;
     plan = (sc_plan){.steps = plan.steps,
+                     .open_ended = plan.open_ended,
                      .from_step = plan.from_step,
                      .steer = true,
                      .stir = plan.stir,
@@ -89,6 +88,7 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .focus_step = plan.focus_step};
     start_followers(launcher, suffix, command, plan, twins, next);
     SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
+    plan.from_step = trace->lead_in + 1;
     if (trace->sketched && sc_equal(plan.trace, "auto")) {
         plan.trace = trace->steps ? "sketch" : "full";
         if (!trace->steps) {
@@ -97,8 +97,7 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
             SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
         }
     }
-    bool open_ended = !*suffix && plan.steps == SC_DEFAULT_STEPS;
-    while (open_ended && lengthen(launcher, trace, &plan))
+    while (plan.open_ended && !*suffix && lengthen(launcher, trace, &plan))
         SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
     if (trace->steps > 0 && trace->steps < plan.steps) {
         sc_emitf(&launcher->progress,

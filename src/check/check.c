@@ -5,6 +5,7 @@
 #include "check/seams.h"
 #include "launch/ahead.h"
 #include "report/report.h"
+#include "trace/window.h"
 
 enum { MOST_TWINS = 16 };
 
@@ -43,6 +44,12 @@ sc_status sc_check_trace_kind(const char *kind, sc_error *err) {
 }
 
 sc_status sc_check_first_step(int64_t step, const sc_trace *reference, sc_error *err) {
+    if (step == SC_EPOCH_END) {
+        if (!reference || sc_trace_reaches_epoch_end(reference)) return SC_OK;
+        return sc_fail_at(err, SC_ERR_USAGE, reference->folder,
+                          "leave out `--from-step`, or record the reference again with it",
+                          "no epoch ends in the steps of this reference");
+    }
     if (step < 0 || step > INT32_MAX)
         return sc_refuse(err, "steps count from 1", "`--from-step` cannot be %" PRId64, step);
     if (!reference || !step || step == reference->lead_in + 1) return SC_OK;
@@ -61,11 +68,15 @@ sc_status sc_check_lifted(bool in_fp32, const sc_trace *reference, sc_error *err
 
 static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
 
+static int64_t steps_asked(const sc_check_options *options) {
+    return options->steps == SC_ENOUGH_STEPS ? SC_DEFAULT_STEPS : options->steps;
+}
+
 static void announce(experiment *self, size_t tests) {
     sc_launcher *launcher = &self->launcher;
     bool stored = self->baseline.trace;
     size_t twins = (size_t)self->options->twins,
-           steps = (size_t)(stored ? self->baseline.plan.steps : self->options->steps);
+           steps = (size_t)(stored ? self->baseline.plan.steps : steps_asked(self->options));
     launcher->planned = (int)(stored ? tests : 1 + twins + tests);
     const char *first =
         stored ? "" : sc_format(launcher->arena, "the reference, %zu twin%s, ", twins, plural(twins));
@@ -125,7 +136,8 @@ static sc_status prepare(experiment *self, const char *ref, const sc_strings *te
     SC_TRY(sc_runtime_install(launcher->workspace, &launcher->runtime, err));
     announce(self, tests->count);
     const char *no_bypass = self->baseline.plan.no_bypass = options->no_bypass ? SC_NO_BYPASS_GIVEN : NULL;
-    sc_plan plan = {.steps = options->steps,
+    sc_plan plan = {.steps = steps_asked(options),
+                    .open_ended = options->steps == SC_ENOUGH_STEPS,
                     .in_fp32 = options->in_fp32,
                     .from_step = options->from_step,
                     .stir = options->thorough,
@@ -252,7 +264,7 @@ static void drop_waiting(experiment *self) { sc_ahead_drop(&self->launcher); }
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
                        const sc_check_options *options, sc_listener listener, sc_verdict **verdicts,
                        sc_error *err) {
-    SC_TRY(sc_check_steps(options->steps, err));
+    SC_TRY(sc_check_steps(steps_asked(options), err));
     SC_TRY(sc_check_first_step(options->from_step, NULL, err));
     SC_TRY(sc_check_trace_kind(options->trace, err));
     SC_TRY(sc_check_wanted_resolution(options->resolution, err));

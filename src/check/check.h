@@ -6,7 +6,8 @@
 #include "check/compare.h"
 #include "launch/launch.h"
 
-enum { SC_DEFAULT_STEPS = 3 }; /* and more, if some optimizer steps less often */
+/* The longest is enough for one optimizer to wait for ten steps of another, twice. */
+enum { SC_DEFAULT_STEPS = 3, SC_LONGEST_WINDOW = 24 };
 
 /* A reference and its twins. */
 typedef struct {

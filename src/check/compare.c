@@ -86,7 +86,7 @@ static sc_status compare(void *context, sc_error *err) {
             .replayable = facts.draws.replayable && !host_draws,
             .sampled = facts.draws.other_sample && facts.draws.same_prompts,
             .host_seeded = host_draws,
-            .norms_frozen = !facts.test->norms_frozen && sc_batch_norms_see_other_rows(&facts)};
+            .norms_frozen = !facts.test->norms_frozen && sc_statistics_see_other_rows(&facts)};
     self->follow_up.agreed = facts.compared_steps && !facts.parted && facts.same_start &&
                              !facts.steering_failed && decision.answer != SC_BUG &&
                              decision.answer != SC_SETUP;

@@ -44,7 +44,8 @@ static void rank_layout(sc_results *r, const sc_round *round) {
 }
 
 static double first_gap(const sc_verdict *verdict) {
-    return verdict->curve.count ? verdict->curve.items[0].test_loss - verdict->curve.items[0].ref_loss : NAN;
+    const sc_curve_point *first = verdict->curve.items;
+    return verdict->curve.count ? first->test_loss / first->loss_factor - first->ref_loss : NAN;
 }
 
 sc_results sc_results_of(const sc_rounds *rounds) {
@@ -73,7 +74,7 @@ sc_results sc_results_of(const sc_rounds *rounds) {
 static void share_out(const sc_rounds *rounds, const sc_results *r, sc_verdict *rerun) {
     const char *const causes[] = {"init_by_layout", "data_order", "hidden_default", "vocab_padding",
                                   r->first_pinned->request.baseline.plan.replay_draws ? "dropout_streams"
-                                                                                      : "global_batch"};
+                                                                                      : "batch_statistics"};
     const sc_curve_point *before = r->unpinned->verdict->curve.items;
     const sc_round *end = rounds->items + rounds->count, *share = end;
     while (share[-1].request.purpose == SC_ROUND_SHARE) share--;
@@ -83,9 +84,7 @@ static void share_out(const sc_rounds *rounds, const sc_results *r, sc_verdict *
         if (!(r->causes >> bit & 1)) continue;
         double after = first_gap(rerun);
         if (share < end)
-            after = sc_loss_of(share++->test, 1, NULL).mean * before->test_loss /
-                        sc_loss_of(r->unpinned->test, 1, NULL).mean -
-                    before->ref_loss;
+            after = sc_loss_of(share++->test, 1, NULL).mean / before->loss_factor - before->ref_loss;
         SC_PUSH(&rerun->arena, &rerun->shares, (sc_share){causes[bit], gap - after});
         gap = after;
     }
@@ -168,7 +167,8 @@ static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
     if (plan->replay_draws && !plan->dropout_off)
         SC_PUSH(&rerun->arena, &rerun->switched_off, "the test's own random draws");
     if (r->unpinned->asks.norms_frozen)
-        SC_PUSH(&rerun->arena, &rerun->switched_off, "the batch norms' own statistics");
+        SC_PUSH(&rerun->arena, &rerun->switched_off,
+                "statistics of the batch, in batch norms and balance losses");
     const char *doubt = doubt_about(r);
     if (doubt) {
         add_doubt(rerun, sc_format(&rerun->arena, "%s: %s", doubt, rerun->findings.items[0].what),

@@ -2,6 +2,7 @@
 #include "align/weights/align.h"
 #include "check/rounds.h"
 #include "trace/sketches.h"
+#include "trace/window.h"
 
 typedef struct {
     sc_arena *arena;
@@ -31,6 +32,22 @@ static bool ask_twin(const history *h, sc_request *out) {
     return out->twin = true;
 }
 
+static bool ask_longer(const history *h, sc_request *out) {
+    const sc_round *round = h->unpinned;
+    const sc_plan *plan = &round->baseline.plan;
+    if (!plan->open_ended || plan->steps >= SC_LONGEST_WINDOW || round->verdict->answer == SC_BUG ||
+        SC_MIN(round->baseline.trace->steps, round->test->steps) < plan->steps ||
+        (round->request.purpose == SC_ROUND_LONGER && plan->steps < round->request.baseline.plan.steps) ||
+        !(sc_trace_is_warming_up(round->baseline.trace) || sc_trace_is_warming_up(round->test)))
+        return false;
+    *out = again(h, SC_ROUND_LONGER, "-longer");
+    int steps = (int)SC_MIN(3 * plan->steps, SC_LONGEST_WINDOW);
+    out->baseline.plan.steps = steps;
+    out->why = sc_format(h->arena, "these steps may be a CUDA graph's warm-up: again, for %d steps", steps);
+    out->ref_suffix = in_series(h, sc_format(h->arena, "-%d-steps", steps));
+    return true;
+}
+
 static bool ask_weights(const history *h, sc_request *out) {
     *out = again(h, SC_ROUND_WEIGHTS, "");
     out->why = "the starting weights are in question: recording the reference again, with them";
@@ -54,6 +71,7 @@ static bool ask_unstirred(const history *h, sc_request *out) {
         "constant weights could not be moved apart alike in both runs: again, leaving them as they are";
     out->ref_suffix = in_series(h, "-unstirred");
     out->baseline = h->rounds->first.baseline;
+    out->baseline.plan.steps = before->plan.steps;
     out->baseline.plan.stir = false;
     if (out->baseline.trace->outlined)
         out->baseline.plan.trace = SC_SKETCH_AND_WEIGHTS; /* placing has failed once */
@@ -193,7 +211,8 @@ sc_request sc_next_request(const sc_rounds *rounds) {
         bool (*ask)(const history *h, sc_request *out);
         sc_purpose latest; /* the last kind of round that it may follow */
     } reruns[] = {{ask_twin, SC_ROUND_PINNED},
-                  {ask_weights, SC_ROUND_FIRST},
+                  {ask_longer, SC_ROUND_LONGER},
+                  {ask_weights, SC_ROUND_LONGER},
                   {ask_with_weights, SC_ROUND_WEIGHTS},
                   {ask_unstirred, SC_ROUND_WITH_WEIGHTS},
                   {ask_closer, SC_ROUND_UNSTIRRED},

@@ -10,6 +10,7 @@
 typedef enum {
     SC_ROUND_NONE,
     SC_ROUND_FIRST,
+    SC_ROUND_LONGER,       /* all runs again, past the warm-up of a CUDA graph */
     SC_ROUND_WEIGHTS,      /* the reference again, with its starting weights */
     SC_ROUND_WITH_WEIGHTS, /* the test again: values may place what signs could not */
     SC_ROUND_UNSTIRRED,    /* all runs again, with constant weights left as they are */

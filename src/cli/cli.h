@@ -9,6 +9,7 @@ typedef enum {
     SC_FLAG_SWITCH,   /* bool */
     SC_FLAG_STRING,   /* const char * */
     SC_FLAG_INTEGER,  /* int64_t, not negative */
+    SC_FLAG_STEP,     /* the same, or SC_EPOCH_END */
     SC_FLAG_NUMBER,   /* double, not negative */
     SC_FLAG_REPEATED, /* sc_strings: one value each time the flag is given */
     SC_FLAG_LIST      /* sc_strings: every value up to the next flag */

@@ -39,8 +39,12 @@ static sc_status find_flag(sc_call *call, const sc_command *command, const char 
 
 static sc_status store(sc_arena *arena, const sc_flag *flag, void *field, const char *value, sc_error *err) {
     const char *wanted = NULL;
-    if (flag->type == SC_FLAG_INTEGER) {
-        if (!sc_parse_integer(value, field) || *(int64_t *)field < 0) wanted = "a whole number, 0 or more";
+    if (flag->type == SC_FLAG_STEP && sc_equal(value, "epoch-end")) {
+        *(int64_t *)field = SC_EPOCH_END;
+    } else if (flag->type == SC_FLAG_INTEGER || flag->type == SC_FLAG_STEP) {
+        if (!sc_parse_integer(value, field) || *(int64_t *)field < 0)
+            wanted =
+                flag->type == SC_FLAG_STEP ? "a whole number or `epoch-end`" : "a whole number, 0 or more";
     } else if (flag->type == SC_FLAG_NUMBER) {
         if (!sc_parse_double(value, field) || !isfinite(*(double *)field) || *(double *)field < 0)
             wanted = "a number, 0 or more";

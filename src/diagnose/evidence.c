@@ -11,13 +11,17 @@ static void add_curve(sc_verdict *verdict, const sc_facts *facts) {
         for (int whole = 0; whole < facts->wholes; whole++)
             test2 += sc_diff_test2(&at->gradients[whole].diff);
         SC_PUSH(&verdict->arena, &verdict->curve,
-                (sc_curve_point){facts->ref->lead_in + step, at->loss.ref.mean,
-                                 at->loss.test.mean / at->loss.factor, at->ref_norm, sqrt(test2)});
+                (sc_curve_point){facts->ref->lead_in + step, at->loss.ref.mean, at->loss.test.mean,
+                                 at->ref_norm, sqrt(test2), at->loss.factor});
     }
     if (verdict->curve.count && isfinite(verdict->curve.items[0].ref_loss))
-        sc_verdict_fact(verdict, "loss", "%.7g against %.7g at step %lld%s",
+        sc_verdict_fact(verdict, "loss", "%.7g against %.7g at step %lld%s%s",
                         verdict->curve.items[0].test_loss, verdict->curve.items[0].ref_loss,
                         (long long)verdict->curve.items[0].step,
+                        facts->at[1].loss.factor == 1
+                            ? ""
+                            : sc_format(facts->arena, ", a factor of %.4g",
+                                        verdict->curve.items[0].test_loss / verdict->curve.items[0].ref_loss),
                         facts->ref->stir ? " (steered, so not as in your log)" : "");
 }
 

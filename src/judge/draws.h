@@ -6,7 +6,9 @@
 
 /* The first model that draws other numbers from NumPy or Python in one run than in the other; or NULL. */
 const sc_module *sc_other_host_draws(const sc_facts *facts);
-/* Whether the test has batch norms that are not synchronised, and cuts its batch another way. */
-bool sc_batch_norms_see_other_rows(const sc_facts *facts);
+/* Whether a balance loss, or a batch norm that is not synchronised, sees the batch cut another way. */
+bool sc_statistics_see_other_rows(const sc_facts *facts);
+/* The first load of the test's in this step that the reference does not have, and its rank; or NULL. */
+const sc_load_shares *sc_other_load(const sc_facts *facts, int step, const sc_record **record);
 
 #endif

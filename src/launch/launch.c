@@ -97,6 +97,16 @@ static sc_status run_in_scratch(sc_launcher *launcher, sc_job *job, bool is_test
     return SC_OK;
 }
 
+/* A program that cannot foresee its epoch's end tells afterwards where the record should have begun. */
+static bool missed_epoch_end(sc_launcher *launcher, sc_job *job) {
+    int64_t first = sc_missed_first_step(launcher->arena, job);
+    if (!first) return false;
+    sc_emitf(&launcher->progress, "      its first epoch has ended: again, from step %lld\n",
+             (long long)first);
+    job->plan.from_step = first;
+    return true;
+}
+
 static sc_status run_until_settled(sc_launcher *launcher, const char *name, sc_job *job, sc_error *err) {
     bool is_test = job->plan.reference && (!job->plan.twin || job->plan.of_test);
     for (;; launcher->planned++) {
@@ -104,6 +114,7 @@ static sc_status run_until_settled(sc_launcher *launcher, const char *name, sc_j
         if (!job->ahead) SC_TRY(sc_workspace_add_launch(launcher->workspace, name, &job->plan.folder, err));
         sc_status status = run_in_scratch(launcher, job, is_test, err);
         if (status == SC_ERR_COMMAND && sc_job_turns_to_sketches(launcher, job)) continue;
+        if (status == SC_ERR_COMMAND && missed_epoch_end(launcher, job)) continue;
         if ((status != SC_ERR_COMMAND && status != SC_ERR_IO) || !can_retry(launcher, job, is_test))
             return status;
     }

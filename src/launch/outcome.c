@@ -94,8 +94,32 @@ static sc_status command_failure(const sc_job *job, const sc_process *process, s
                         WEXITSTATUS(status));
 }
 
+int64_t sc_missed_first_step(sc_arena *arena, const sc_job *job) {
+    int64_t first = 0;
+    if (job->plan.from_step != SC_EPOCH_END || !find_file(arena, job->signs, "epoch-missed")) return 0;
+    return sc_parse_integer(sc_file_end(arena, sc_path_join(arena, job->signs, "epoch"), 32), &first) ? first
+                                                                                                      : 0;
+}
+
+static sc_status epoch_end_failure(sc_arena *arena, const sc_job *job, sc_error *err) {
+    int64_t first = sc_missed_first_step(arena, job);
+    if (first)
+        return sc_fail_with(
+            err, SC_ERR_COMMAND, sc_format(arena, "record it with `--from-step %" PRId64 "`", first),
+            "%s was not recorded: the end of its first epoch could not be foreseen", job->role);
+    if (!find_file(arena, job->signs, "no-epochs")) return SC_OK;
+    return sc_fail_with(
+        err, SC_ERR_COMMAND, "give `--from-step` the number of the epoch's last step but one",
+        "%s shows no epochs: it takes no batch from a `DataLoader`, and has no variable `epoch`", job->role);
+}
+
 static sc_status nothing_recorded(sc_arena *arena, const sc_job *job, sc_error *err) {
     bool began = find_file(arena, job->signs, "torch");
+    if (began && job->plan.from_step == SC_EPOCH_END)
+        return sc_fail_with(
+            err, SC_ERR_COMMAND,
+            "let it train into a second epoch, on less data if need be, or give `--from-step` a number",
+            "%s recorded nothing: it ended before an epoch was seen to end", job->role);
     if (began && (job->plan.from_step > 1 || job->plan.watch_replicas))
         return sc_fail_with(err, SC_ERR_COMMAND,
                             "let it train that long; only the steps of a `torch.optim` optimizer are counted",
@@ -132,6 +156,7 @@ static sc_status diagnose(const sc_launcher *launcher, const sc_job *job, const 
     sc_arena *arena = launcher->arena;
     bool failed =
         (ending == SC_ENDED && process->wait_status) || find_file(arena, job->plan.folder, ".failed");
+    SC_TRY(epoch_end_failure(arena, job, err));
     if (failed && job->plan.scratch) SC_TRY(blame_guard(launcher, job, err));
     SC_TRY(recording_failure(arena, job, process->wait_status, err));
     bool recorded = find_file(arena, job->plan.folder, ".jsonl");

@@ -20,5 +20,8 @@ sc_status sc_job_quote_output(sc_arena *arena, const sc_job *job, sc_error *err)
 
 /* A rank's closing mark, or NULL. Only a hint: sc_trace_open() decides whether a record is whole. */
 const sc_json *sc_closing_mark(sc_arena *arena, const char *folder, int64_t rank);
+/* The step from which a launch with SC_EPOCH_END should have been recorded, if it learnt that too late; or 0.
+ */
+int64_t sc_missed_first_step(sc_arena *arena, const sc_job *job);
 
 #endif

@@ -24,6 +24,9 @@ static const struct {
      "`--optimizer-cpu-offload` hides the gradients and master weights; check without it"},
     {"scaled_formats",
      "FP8 and FP4 scales follow the shards, and no twin measures that; check the layout in bf16"},
+    {"graph_not_pinned", "pins do not reach into a CUDA graph", true},
+    {"graph_not_scaled",
+     "a CUDA graph makes gradients that do not come from its loss, so they missed its factor", true},
     /* The first evaluation has read the weights, so earlier steps are whole. */
     {"closure_repeated", "the optimizer evaluates its closure more than once in a step", true},
     /* Our factor enters at `backward`, after the forward has been recorded. */

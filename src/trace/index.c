@@ -485,7 +485,7 @@ const char *sc_index_apply(sc_arena *arena, sc_trace *trace, sc_record *record, 
     if (r.skipped && !sc_event_lasts(event)) return NULL;
     for (size_t i = 0; i < SC_COUNT(events); i++)
         if (sc_equal(events[i].event, event)) return events[i].apply(&r);
-    return NULL;
+    return sc_course_add(arena, &r.step->course, event, line, record->modules.count);
 }
 
 bool sc_index_resolve(sc_entry *entry, const sc_step_files *files) {

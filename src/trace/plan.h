@@ -14,7 +14,8 @@ typedef struct {
     const char *folder;     /* of the trace */
     const char *run;        /* an id that all ranks of one launch share */
     int64_t steps;          /* optimizer steps to record */
-    int64_t from_step;      /* the first of them; 0 is 1 */
+    int64_t from_step;      /* the first of them; 0 is 1, and with SC_EPOCH_END the program finds it */
+    bool open_ended;        /* `check` may take more steps; the program is not told */
     int64_t watch_replicas; /* record nothing, but hash the weights every so many steps; or 0 */
     bool stop;              /* end the program once they are recorded */
     bool has_peers;         /* other writers may record the rest of its ranks */
@@ -26,7 +27,7 @@ typedef struct {
     const char *pins;       /* a file of pins, for a pinned rerun */
     bool replay_draws;      /* random draws follow the reference's */
     bool dropout_off;       /* and other noise is made constant */
-    bool norms_frozen;      /* batch norms use their running statistics */
+    bool norms_frozen;      /* batch norms use their running statistics, and balance losses fixed ones */
     bool host_seeded;       /* every pass of a step starts NumPy's and Python's generators alike */
     bool in_fp32;           /* lift 16-bit and fp8 arithmetic */
     const char *no_bypass;  /* why the bypassed step is left out; NULL takes it where it helps */

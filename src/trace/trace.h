@@ -6,6 +6,7 @@
 #include "tensor/tensor.h"
 #include "trace/arithmetic.h"
 #include "trace/calls.h"
+#include "trace/course.h"
 #include "trace/doubts.h"
 #include "trace/segments.h"
 #include "trace/state.h"
@@ -121,6 +122,7 @@ typedef struct {
     double max_value;             /* of a known clip by value, or 0 */
     int overflows;
     SC_VEC(sc_carried) carried;
+    sc_course course;
 } sc_step;
 
 typedef struct {

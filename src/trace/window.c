@@ -31,3 +31,34 @@ sc_rarest_optimizer sc_trace_rarest_optimizer(const sc_trace *trace) {
         }
     return rarest;
 }
+
+bool sc_trace_has_epochs(const sc_trace *trace) {
+    return trace->steps && sc_trace_step(trace, 0, trace->steps)->course.epoch.number;
+}
+
+bool sc_trace_reaches_epoch_end(const sc_trace *trace) {
+    for (int step = 1; step <= trace->steps; step++) {
+        const sc_epoch *epoch = &sc_trace_step(trace, 0, step)->course.epoch;
+        if (epoch->ran_out || epoch->number != sc_trace_step(trace, 0, 1)->course.epoch.number) return true;
+    }
+    return false;
+}
+
+sc_graphs sc_trace_graphs(const sc_trace *trace) {
+    sc_graphs graphs = {0};
+    for (const sc_record *record = trace->ranks; record < trace->ranks + trace->world; record++) {
+        int replayed = 0;
+        SC_EACH (const sc_step, step, &record->steps) {
+            graphs.most = SC_MAX(graphs.most, step->course.graph);
+            if (step->course.graph_owner) graphs.owner = step->course.graph_owner;
+            replayed += step->course.graph == SC_GRAPH_REPLAYED && step - record->steps.items < trace->steps;
+        }
+        graphs.replayed_steps = SC_MAX(graphs.replayed_steps, replayed);
+    }
+    return graphs;
+}
+
+bool sc_trace_is_warming_up(const sc_trace *trace) {
+    sc_graphs graphs = sc_trace_graphs(trace);
+    return trace->steps && graphs.most && graphs.most != SC_GRAPH_HIDDEN && graphs.replayed_steps < 2;
+}

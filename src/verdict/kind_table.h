@@ -23,6 +23,12 @@ SC_KIND(WRONG_SLICE_LOADED, "wrong_slice_loaded",
         "add the rank's offset where this weight is sliced or loaded")
 SC_KIND(BATCH_WRONG_RANK, "batch_wrong_rank",
         "index the sampler by the data-parallel rank, not by another one")
+SC_KIND(DATA_REPEATS, "data_repeats",
+        "give each epoch its own order: call `sampler.set_epoch(epoch)` before it, and seed the sampler only "
+        "once")
+SC_KIND(
+    NOISE_REPEATS, "noise_repeats",
+    "once the weights are made, seed each data-parallel rank differently: `torch.manual_seed(seed + rank)`")
 SC_KIND(BIAS_ADDED_N_TIMES, "bias_added_n_times", "add the bias once, after the sum over ranks")
 SC_KIND(OUTPUT_NOT_REDUCED, "output_not_reduced",
         "sum this output over the ranks (all-reduce or reduce-scatter) before it is used")
@@ -122,6 +128,8 @@ SC_KIND(DROPOUT_STREAMS, "dropout_streams", "set dropout and other noise to 0 in
 SC_KIND(DATA_ORDER, "data_order", "make both runs read the same samples in each step")
 SC_KIND(GLOBAL_BATCH, "global_batch",
         "keep the global batch equal: batch per rank x accumulation x data-parallel size")
+SC_KIND(BATCH_STATISTICS, "batch_statistics",
+        "take the statistics over all ranks and use one micro-batch, or accept that they follow the layout")
 SC_KIND(LR_SCHEDULE_BY_WORLD, "lr_schedule_by_world",
         "advance the schedule once per optimizer step, whatever the number of ranks")
 SC_KIND(MASTER_PRECISION, "master_precision", "keep fp32 master weights in both runs, or in neither")

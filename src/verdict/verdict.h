@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     int64_t step;
     double ref_loss, test_loss, ref_norm, test_norm;
+    double loss_factor; /* the part of test_loss over ref_loss that the layout could explain; 0 if unknown */
 } sc_curve_point;
 
 /* The first wrong tensor in coarse cells: each cell's error, relative to the tensor's typical value. */

@@ -18,6 +18,12 @@ def leave(name: str, text: str = "") -> None:
         sign.write(text)
 
 
+def read(name: str) -> str:
+    with contextlib.suppress(OSError), open(path(name), encoding="utf-8") as sign:
+        return sign.read()
+    return ""
+
+
 def begin() -> None:
     """This sign's time parts the files written before training from those after, and file times move in ticks."""
     if os.path.exists(path("began")):

@@ -13,6 +13,7 @@ from ..recorder import exits, segments, shield
 from ..recorder.plan import Plan
 from . import adapters, patches
 from .intervene import bypass, draws, lead_in, lift, loss_factor, noise, padding, pins, routing, stand_ins, start, twin
+from .intervene.balance import Balance
 from .model.masters import Masters
 from .model.sources import Sources
 from .model.structure import Structure
@@ -70,11 +71,12 @@ def _build(plan: Plan) -> None:
     Updates(context, steps, weights)
 
     interventions = context.interventions
-    if plan.from_step > 1 and not plan.watch_replicas:
+    if steps.skipping and not plan.watch_replicas:
         interventions += [lead_in.LeadIn(context, steps)]
     if plan.steer:
         interventions += [start.StartingWeights(context), loss_factor.LossFactor(context)]
-        interventions += [stand_ins.StandIns(context), routing.Routing(context), bypass.Bypass(context)]
+        interventions += [balance := Balance(context), routing.Routing(context, balance)]
+        interventions += [stand_ins.StandIns(context), bypass.Bypass(context)]
         interventions += [carried := Carried(context, steps.seams, gradients)]
         interventions += [draws.Draws(context, randomness)]
     if plan.in_fp32:

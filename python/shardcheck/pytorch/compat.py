@@ -118,6 +118,14 @@ def running_sequence_number() -> int:
     return 0 if node is None else int(sequence_number(node))
 
 
+# Data loaders.
+
+LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
+NEXT_INDICES, REWIND = "_next_index", "_reset"
+source_of_batches = attrgetter("_dataset", "_index_sampler")  # of such an iterator
+batches_given = attrgetter("_num_yielded")
+
+
 # Precision.
 
 

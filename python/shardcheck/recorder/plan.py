@@ -9,7 +9,7 @@ class Plan:
     path: str
     folder: str
     steps: int
-    from_step: int = 1
+    from_step: int = 1  # negative for the first epoch's end
     watch_replicas: int = 0
     stop: bool = False
     steer: bool = False

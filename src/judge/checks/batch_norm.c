@@ -8,7 +8,7 @@ sc_outcome sc_check_batch_norm(const sc_facts *facts, sc_findings *out) {
     if (!strstr(site->module->class_name, "BatchNorm") || !site->output ||
         !sc_batch_is_recut(facts, origin->step))
         return SC_PASSED;
-    sc_find(out, SC_JOBS_DIFFER, SC_KIND_GLOBAL_BATCH, sc_module_name(site->module), origin->step,
+    sc_find(out, SC_JOBS_DIFFER, SC_KIND_BATCH_STATISTICS, sc_module_name(site->module), origin->step,
             SC_PHASE_FORWARD, "it normalises each rank's or micro-batch's rows by their own statistics")
         ->next =
         "use `SyncBatchNorm` and one micro-batch, or put the batch norms in evaluation mode in both runs";

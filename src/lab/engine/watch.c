@@ -236,6 +236,9 @@ void sc_watch_begin(sc_rank *rank) {
         (void)keep(watch, sc_replica_log_open(rank->config->plan, rank->world.index, rank->world.size,
                                               &watch->replicas, &watch->error));
         hash_replicas(rank);
+    } else if (watch->plan->from_step == SC_EPOCH_END) {
+        (void)keep(watch,
+                   sc_refuse(&watch->error, "give `--from-step` a number", "the built-in GPT has no epochs"));
     } else if (watch->plan->from_step > 1) {
         watch->leading_in = true;
     } else {

@@ -43,7 +43,7 @@ def test_a_gradient_that_leaks_into_the_other_optimizer_is_placed_in_the_gradien
 
 
 def test_an_optimizer_that_never_steps_is_not_rounding(bench):
-    verdict = bench.check(game(5), game(5, sign=1), "--steps", "2", ranks=1)
+    verdict = bench.check(game(5), game(5, sign=1), "--steps", "3", ranks=1)
     assert verdict["verdict"] == "inconclusive"
     assert "never stepped" in verdict["summary"]
 

@@ -33,7 +33,7 @@ def rows_of_step(args, step):
     if args.rows == "own-part":
         local = args.batch // dp.size
         return (rank * ROWS // dp.size + step * local + torch.arange(local)) % ROWS
-    rows = (step * args.batch + torch.arange(args.batch)) % ROWS
+    rows = (step * (args.rows != "stale") * args.batch + torch.arange(args.batch)) % ROWS
     if args.rows == "shuffled":
         rows = rows[torch.randperm(args.batch, generator=torch.Generator().manual_seed(step))]
     return rows[rank :: dp.size] if args.rows == "strided" else rows.tensor_split(dp.size)[rank]

@@ -18,6 +18,7 @@ class Mixture(nn.Module):
     def __init__(self, args):
         super().__init__()
         self.top_k, self.balance_coefficient = args.top_k, args.balance_coefficient
+        self.own_load = args.own_load
         self.router = nn.Linear(args.width, args.experts, bias=False)
         experts = [
             nn.Sequential(nn.Linear(args.width, args.width), nn.GELU(), nn.Linear(args.width, args.width))
@@ -35,7 +36,7 @@ class Mixture(nn.Module):
             scores[:, 0] = 0
         chosen = scores.topk(self.top_k).indices
         counts = torch.bincount(chosen.flatten(), minlength=scores.shape[1])
-        load = replicas.sum(counts).to(scores.dtype)
+        load = (counts if self.own_load else replicas.sum(counts)).to(scores.dtype)
         balance = len(load) * (load / load.sum() * probabilities.mean(0)).sum()
         self.balance_losses.append(self.balance_coefficient * balance)
         return chosen, probabilities.gather(1, chosen), counts
@@ -86,6 +87,7 @@ def main():
     flags.add_argument("--experts", type=int, default=4)
     flags.add_argument("--top-k", type=int, default=2)
     flags.add_argument("--balance-coefficient", type=float, default=0.05)
+    flags.add_argument("--own-load", action="store_true", help="balance each rank's tokens by themselves")
     args = options.start(flags)
     ep.join(args.ep, args.tp)
     expert_replicas.join(args.dp // args.ep, args.tp * args.ep)

@@ -44,7 +44,9 @@ def parser(description):
     data = flags.add_argument_group("data")
     data.add_argument("--batch", type=int, default=8, help="rows in a step, over all ranks")
     data.add_argument("--seq", type=int, default=16)
-    data.add_argument("--rows", choices=["contiguous", "strided", "shuffled", "own-part"], default="contiguous")
+    data.add_argument(
+        "--rows", choices=["contiguous", "strided", "shuffled", "own-part", "stale"], default="contiguous"
+    )
 
     loop = flags.add_argument_group("training")
     loop.add_argument("--optimizer", default="adamw", help="adamw, sgd or lamb; A+B gives matrices to A, the rest to B")

@@ -9,6 +9,7 @@ from .. import patches
 from ..observe.context import Call, Context, Frame, Intervention, guarded, stack
 from ..patches import Function, argument
 from ..tensors import has_values, local
+from .balance import Balance
 
 MAX_EXPERTS = 512
 FEATURES = 16  # enough of a token's activation to find it again in another layout
@@ -29,8 +30,9 @@ def _picks_expert(frame: Frame, name: str, scores: Tensor) -> bool:
 
 
 class Routing(Intervention):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, balance: Balance) -> None:
         super().__init__(context)
+        self.balance = balance
         self._routes: WeakKeyDictionary[Call, list[Tensor | None]] = WeakKeyDictionary()  # for recomputation
         self._repeated: WeakKeyDictionary[Frame, int] = WeakKeyDictionary()  # how many of them it has had
         patches.connect(choice=self._choose)
@@ -74,6 +76,7 @@ class Routing(Intervention):
         inputs = (local(x) for x in (frame.child_input, frame.input) if x is not None and x.dim() and has_values(x))
         features = next((x for x in inputs if x.numel() == len(rows) * x.shape[-1]), rows)
         features = features.reshape(len(rows), -1)[:, :FEATURES]
+        self.balance.routed(call.node.id, *rows.shape)
         fields = {"pass": call.owner.id, "module": call.node.id}
         routes.append(self.record.route(fields, rows, features, own.reshape(len(rows), -1), call.owner.compute))
         return routes[-1]

@@ -49,7 +49,7 @@ def _receive(original: Function, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _user_frames() -> Iterator[FrameType]:
+def user_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         path = frame.f_code.co_filename
@@ -155,7 +155,7 @@ class Batches(Component):
     def _locals(self, rows: int, seen: set[tuple[Any, ...]]) -> list[tuple[str, Tensor]]:
         """This is how the labels of a hand-written loss are seen, and pinned."""
         found: dict[str, Tensor] = {}
-        for frame, _ in zip(_user_frames(), range(MAX_FRAMES), strict=False):
+        for frame, _ in zip(user_frames(), range(MAX_FRAMES), strict=False):
             for name, value in list(frame.f_locals.items()):
                 for path, tensor in () if name.startswith("_") or _may_load(value) else walk(value, name, depth=1):
                     if len(found) == MAX_LOCALS or f"local:{path}" in found or not self.is_data(tensor, trusted=True):

@@ -57,6 +57,8 @@ class Passes(Component):
         self.weights.before_pass(root, training)
         if training:
             self.steps.ledger.before_pass(root)
+            self.steps.epochs.before_pass(self.steps.skipped + self.record.step)
+            self.steps.epochs.write()
         for intervention in self.interventions:
             intervention.before_pass()
         compute, device = precision.at_start(self.adapters, root, inputs)

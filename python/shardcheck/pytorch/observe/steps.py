@@ -5,11 +5,14 @@ The steps before `--from-step`, and all those of a replica watch, are skipped: t
 
 from collections.abc import Callable
 
+import torch
+
 from .. import compat
 from ..model import masters
 from ..record import rank_and_world
 from .by_hand import HandUpdates
 from .context import Accumulation, Component, Context, Update, guarded
+from .epochs import Epochs
 from .ledger import Ledger
 from .replicas import ReplicaWatch
 from .seams import Seams
@@ -22,7 +25,10 @@ class Steps(Component):
         self.weights, self.by_hand = weights, by_hand
         self.ledger, self.seams = Ledger(context), Seams(context)
         self._watch = ReplicaWatch(self.record.plan) if self.record.plan.watch_replicas else None
-        self.skipping = self._watch is not None or self.record.plan.from_step > 1
+        self.epochs = Epochs(context)
+        self._first_step: int | None = None if self.record.plan.from_step < 0 else self.record.plan.from_step
+        self.skipping = self._watch is not None or self._first_step not in (0, 1)
+        self._looked_at = self._called_at = 0  # the last skipped steps with a training pass, and with any call
         self.skipped = 0  # how many such steps have begun
         self._updated: set[tuple[int, ...]] = set()  # in the last of them
         self.when_opened: Callable[[], None] = lambda: None
@@ -31,8 +37,18 @@ class Steps(Component):
         """Called as a module is entered. The first one after the skipped steps is recorded."""
         if self.skipping and self.progress.update is None and not compat.in_backward():
             self._updated.clear()
-            self.skipping = self._watch is not None or self.skipped < self.record.plan.from_step - 1
+            if self._watch is None:
+                self._follow_epochs(self.skipped + 1)
+                self.skipping = self._first_step is None or self.skipped + 1 < self._first_step or self.record.is_over
         return self.skipping
+
+    def _follow_epochs(self, step: int) -> None:
+        whole, self._called_at = self._called_at < step, step
+        if torch.is_grad_enabled() and not self.epochs.fetching and not self.record.is_over:
+            self.epochs.before_pass(step)
+            if self._first_step is None and self._looked_at < step:
+                self._first_step = self.epochs.first_step_near_end(whole)
+            self._looked_at = step
 
     def before_skipped_update(self, update: Update) -> None:
         first, update.begun = not update.begun, True
