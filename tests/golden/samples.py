@@ -88,7 +88,7 @@ SAMPLES = [
     Sample("global_batch", "gpt", f"{DP} --batch 8"),
     Sample("batch_statistics", "moe", f"{DP} --own-load"),
     Sample("data_repeats", "mlp", "--rows stale", check=TWO_STEPS),
-    Sample("noise_repeats", "mlp", DP, "--noisy-labels"),
+    Sample("noise_repeats", "mlp", DP, "--random-labels"),
     Sample("lr_schedule_by_world", "gpt", f"{DP} --schedule-per-process", "--warmup 8", TWO_STEPS),
     Sample("master_precision", "gpt", "--master-weights", f"{ZERO} {BF16}"),
     Sample("precision_flags", "mlp", "--precision autocast"),

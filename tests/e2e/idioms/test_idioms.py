@@ -29,7 +29,7 @@ def test_a_healthy_pair_and_a_fault(check, idiom, precision):
         ("copied", "unseeded-masks", "", "dropout_streams", "rounding"),
         ("copied", "random-buffer", "other-seed", "init_by_layout", "inconclusive"),
         ("bare", "", "other-data", "data_order", "rounding"),
-        ("convolutions", "batch-norm", "", "global_batch", "rounding"),
+        ("convolutions", "batch-norm", "", "batch_statistics", "rounding"),
     ],
 )
 def test_a_set_up_difference(check, idiom, both, test, kind, aligned):

@@ -78,4 +78,4 @@ for epoch in range(args.epochs):
     if args.sampler == "distributed":
         sampler.set_epoch(epoch)
     train()
-del loader  # and its workers
+loader = None  # which ends its workers

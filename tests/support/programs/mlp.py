@@ -47,15 +47,15 @@ class Block(nn.Module):
 
 class RegressionTrainer(Trainer):
     def summed_loss(self, inputs, labels):
-        if self.args.noisy_labels:
-            labels = labels + torch.randn_like(labels)
+        if self.args.random_labels:
+            labels = torch.randn_like(labels)
         return F.mse_loss(widen(self.model(inputs)), labels, reduction="sum")
 
 
 def main():
     flags = options.parser(__doc__)
     flags.add_argument("--unordered-sums", action="store_true")
-    flags.add_argument("--noisy-labels", action="store_true", help="all ranks draw from one seed")
+    flags.add_argument("--random-labels", action="store_true", help="all ranks draw from one seed")
     flags.set_defaults(batch=32, clip=0.0)
     args = options.start(flags)
     blocks = [Block(args) for _ in range(args.depth)]
