@@ -50,7 +50,7 @@ ENVIRONMENTS = {
     "lightning": Environment("lightning", f"lightning==2.6.6 {LIGHTNING}"),
     "trl": Environment(f"{TRAINER} trl.trainer.sft_trainer", f"trl==1.20.0 {DATASETS}"),
     "torchtitan": Environment(
-        "datasets", f"{TITAN} docstring_parser==0.18.0 typeguard==4.7.0 tiktoken==0.14.0 {DATASETS}"
+        "titan_on_cpu.py", f"{TITAN} docstring_parser==0.18.0 typeguard==4.7.0 tiktoken==0.14.0 {DATASETS}"
     ),
     "deepspeed-0.18.5": Environment("deepspeed ds_ranks.py", "deepspeed==0.18.5"),
     "deepspeed-0.18.9": Environment("deepspeed ds_ranks.py", "deepspeed==0.18.9"),
