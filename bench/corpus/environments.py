@@ -54,7 +54,6 @@ ENVIRONMENTS = {
     ),
     "deepspeed-0.18.5": Environment("deepspeed ds_ranks.py", "deepspeed==0.18.5"),
     "deepspeed-0.18.9": Environment("deepspeed ds_ranks.py", "deepspeed==0.18.9"),
-    "deepspeed-0.18.3": Environment("deepspeed ds_ranks.py", "deepspeed==0.18.3"),
     "diffusers-0.34": Environment("diffusers.models.transformers", f"diffusers==0.34.0 {METADATA} {TRANSFORMERS_4_57}"),
     "lightning-2.0": Environment("pytorch_lightning", f"pytorch-lightning==2.0.5 {LIGHTNING} setuptools==80.9.0"),
     "open_clip": Environment("of_timm.py", f"open_clip_torch==3.2.0 ftfy==6.3.1 wcwidth==0.2.13 {VISION}"),
@@ -92,7 +91,8 @@ def installed(pin):
 def entered(name, real_processes=False):
     """Gives a launcher and the variables for its commands."""
     environment = ENVIRONMENTS[name]
-    variables = OFFLINE | {"PYTHONPATH": os.pathsep.join(map(installed, environment.pins.split()))}
+    path = os.pathsep.join(map(installed, environment.pins.split()))
+    variables = OFFLINE | {"PYTHONPATH": path, "HF_HOME": str(CACHE / "huggingface")}  # old releases rearrange it
     if real_processes:
         yield launchers.torchrun, os.environ | variables
         return
