@@ -26,6 +26,7 @@ TRAINER = "transformers.trainer transformers.models.llama.modeling_llama"
 VISION = "torchvision==0.28.0 timm==1.0.32"
 ARROW = "dill==0.4.1 multiprocess==0.70.19 pandas==3.1.2 pyarrow==27.0.0 xxhash==4.1.0"
 DATASETS = f"datasets==5.2.0 {ARROW}"
+HUB_1 = "huggingface_hub==1.28.0 httpx==0.28.1 httpcore==1.0.9"
 METADATA = "importlib_metadata==10.2.0 zipp==4.1.2"
 TRANSFORMERS_4_57 = "transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1"
 TITAN = "torchtitan==0.3.0 torchdata==0.11.0 torch_checkpointing==0.1.1 tyro==1.0.17 spmd_types==0.2.3"
@@ -61,8 +62,8 @@ ENVIRONMENTS = {
     "transformers-4.46": transformers_4("4.46.1", "0.20.3", "1.0.1"),
     "transformers-4.47": transformers_4("4.47.0", "0.21.4", "1.0.1"),
     "transformers-4.48": transformers_4("4.48.1", "0.21.4", "1.9.0", f"trl==0.13.0 datasets==3.6.0 {ARROW}"),
-    "transformers-5.16": Environment(TRAINER, "transformers==5.16.0 huggingface_hub==1.28.0"),
-    "transformers-5.17": Environment(TRAINER, "transformers==5.17.0 huggingface_hub==1.28.0"),
+    "transformers-5.16": Environment(TRAINER, f"transformers==5.16.0 {HUB_1}"),
+    "transformers-5.17": Environment(TRAINER, f"transformers==5.17.0 {HUB_1}"),
     "transformers-4.45": transformers_4("4.45.2", "0.20.3", "1.0.1", "peft==0.13.2"),
     "transformers-4.52": transformers_4("4.52.4", "0.21.4", "1.9.0"),
     "transformers-4.53": transformers_4("4.53.3", "0.21.4", "1.9.0"),
