@@ -88,6 +88,7 @@ class Batches(Component):
         self._roots = 0  # since the batch entered: the passes that began with no gradient, such as a teacher's
         self._entries: set[Node] = set()
         self._data, self._computed = _Storages(), _Storages()
+        self._sizes: set[int] = set()  # of training data; a first stage may later receive gradients as large
         self._in_loss = False
         patches.connect(loss=self._loss, receive=_receive)
 
@@ -134,7 +135,7 @@ class Batches(Component):
             return False
         if not is_continuous(tensor):
             return True
-        if tensor in self._computed or tensor.numel() in _received:
+        if tensor in self._computed or (was_received(tensor.numel()) and tensor.numel() not in self._sizes):
             return False
         return trusted or tensor in self._data
 
@@ -150,6 +151,8 @@ class Batches(Component):
             given += self._locals(len(local(leading)), {_identity(tensor) for _, tensor in given})
         for slot, tensor in given:
             self._data.add(tensor)
+            if torch.is_grad_enabled() and is_continuous(tensor):
+                self._sizes.add(tensor.numel())
             self.record.batch("input", {"pass": current.id, "slot": slot}, tensor)
 
     def _locals(self, rows: int, seen: set[tuple[Any, ...]]) -> list[tuple[str, Tensor]]:
