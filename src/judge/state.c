@@ -16,10 +16,17 @@ static bool mentions(const char *text, const sc_strings *words) {
     return false;
 }
 
+static bool equal_sums(const sc_state_sums *a, const sc_state_sums *b) {
+    return a->count == b->count && a->sum == b->sum && a->square == b->square && a->pattern == b->pattern;
+}
+
+/* A name alone does not tell: a pruning mask or a cache of features changes in place, and is saved. */
 bool sc_state_is_cache(const sc_state *state) {
     static const char *const names[] = {"cache", "mask"}, *const classes[] = {"Rotary", "RoPE", "Rope"};
-    return state->buffer && ((state->unsaved && state->start.count != state->end.count) ||
-                             mentions(sc_state_own_name(state), SC_STRINGS_OF(names)) ||
+    bool resized = state->start.count != state->end.count;
+    bool scratch = resized || equal_sums(&state->start, &state->end) || (state->unsaved && state->in_passes);
+    return state->buffer && ((state->unsaved && resized) ||
+                             (scratch && mentions(sc_state_own_name(state), SC_STRINGS_OF(names))) ||
                              mentions(state->class_name, SC_STRINGS_OF(classes)));
 }
 
@@ -29,10 +36,6 @@ bool sc_state_is_bookkeeping(const sc_state *state) {
                                           "Timer",         "Float8",     "FP8",    "Fp8"};
     return state->buffer && (mentions(sc_state_own_name(state), SC_STRINGS_OF(names)) ||
                              mentions(state->class_name, SC_STRINGS_OF(classes)));
-}
-
-static bool equal_sums(const sc_state_sums *a, const sc_state_sums *b) {
-    return a->count == b->count && a->sum == b->sum && a->square == b->square && a->pattern == b->pattern;
 }
 
 bool sc_state_changed(const sc_state *state) {
@@ -143,4 +146,12 @@ sc_state_gap sc_measure_state(const sc_facts *facts, const sc_state_group *group
     if (changed)
         out.limit += inherited(facts, out.noise > 0 || (floats && (ref.in_passes || !facts->has_twin)));
     return out;
+}
+
+bool sc_optimizer_state_agrees(const sc_facts *facts, const sc_state_group *group) {
+    pool ref = pool_of(&group->of[SC_OF_REF], 1), test = pool_of(&group->of[SC_OF_TEST], 1);
+    double limit = COMPUTED_TABLE + rounding_in(ref.dtype, facts->steps) +
+                   rounding_in(test.dtype, facts->steps) + rounding_in(facts->coarsest.type, facts->steps) +
+                   inherited(facts, false);
+    return gap(&ref.end, &test.end, false) <= limit;
 }

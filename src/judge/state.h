@@ -25,6 +25,9 @@ typedef struct {
 /* The reference and the test must both have entries. */
 sc_state_gap sc_measure_state(const sc_facts *facts, const sc_state_group *group);
 
+/* The same for an optimizer's, which follows from the stand-in gradients. */
+bool sc_optimizer_state_agrees(const sc_facts *facts, const sc_state_group *group);
+
 /* Whether the steps changed it. A cache that was built or resized does not count. */
 bool sc_state_changed(const sc_state *state);
 bool sc_state_is_cache(const sc_state *state);

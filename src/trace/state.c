@@ -26,7 +26,9 @@ const char *sc_ledger_add(sc_arena *arena, sc_ledger *ledger, const sc_json *lin
                       .unreadable = text(arena, line, "unreadable", NULL),
                       .buffer = sc_json_true(sc_json_get(line, "buffer")),
                       .unsaved = sc_json_true(sc_json_get(line, "unsaved")),
-                      .in_passes = sc_json_true(sc_json_get(line, "in_passes"))};
+                      .in_passes = sc_json_true(sc_json_get(line, "in_passes")),
+                      .parameter = (int)sc_json_integer(sc_json_get(line, "parameter"), -1),
+                      .per_value = sc_json_true(sc_json_get(line, "per_value"))};
     if (!state.unreadable) {
         const sc_json *start = sc_json_get(line, "start");
         if (!sc_dtype_parse(sc_json_string(sc_json_get(line, "type"), NULL), &state.dtype))
@@ -36,6 +38,9 @@ const char *sc_ledger_add(sc_arena *arena, sc_ledger *ledger, const sc_json *lin
     }
     SC_JSON_EACH (size, sc_json_get(line, "sizes"))
         state.shape = sc_hash_pair(state.shape, (uint64_t)sc_json_integer(size, 0));
-    SC_PUSH(arena, &ledger->states, state);
+    if (state.parameter < 0)
+        SC_PUSH(arena, &ledger->states, state);
+    else if (!state.unreadable)
+        SC_PUSH(arena, &ledger->of_optimizers, state);
     return NULL;
 }

@@ -14,6 +14,9 @@ typedef struct {
     const char *model;             /* that model's class; NULL for one that is trained */
     const char *unreadable;        /* why, or NULL */
     bool buffer, unsaved, in_passes;
+    /* Of an optimizer's state, whose class it has, and its key as the name: */
+    int parameter;
+    bool per_value; /* it has one number for each of the weight's */
     sc_dtype dtype;
     uint64_t shape;           /* a hash */
     sc_state_sums start, end; /* a count of 0 if it was not there */
@@ -21,7 +24,7 @@ typedef struct {
 
 typedef struct {
     int after; /* so many steps; 0 if the record has no ledger */
-    SC_VEC(sc_state) states;
+    SC_VEC(sc_state) states, of_optimizers;
 } sc_ledger;
 
 /* Adds a `state` event. Returns what is wrong with it, or NULL. */

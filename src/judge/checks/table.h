@@ -31,6 +31,7 @@ SC_CHECK(updates, SC_IN_TRAINING)
 SC_CHECK(token_losses, SC_IN_TRAINING)
 SC_CHECK(copies, SC_IN_TRAINING)
 SC_CHECK(state, SC_ON_AGREEMENT)
+SC_CHECK(optimizer_state, SC_ON_AGREEMENT)
 SC_CHECK(outputs, SC_IN_INFERENCE)
 
 /* If not, is there a harmless reason? */

@@ -25,6 +25,14 @@ class Teacher(nn.Linear):
     pass
 
 
+class SlowWeights(torch.optim.AdamW):
+    """It keeps an average of the weights, which no update reads."""
+
+    def follow(self):
+        for weight, state in self.state.items():
+            state.setdefault("slow", weight.detach().clone()).lerp_(weight.detach() + 1, 0.5)
+
+
 class LossMeter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -47,6 +55,7 @@ def run(pieces, seed, faults=None, leftover=False, wrap=False, average_on="all",
         "counter": torch.zeros((), dtype=torch.int64),
         "queue": torch.randn(size, 16),
         "table": torch.rand(size),
+        "mask": torch.ones(size),
         "phases": torch.randn(size, dtype=torch.complex64),
         "cache": torch.arange(8.0 // WORLD // micro_batches),
     }
@@ -74,7 +83,7 @@ def run(pieces, seed, faults=None, leftover=False, wrap=False, average_on="all",
         return block.statistics.running_mean if piece == "statistics" else getattr(block, piece)
 
     for piece, fault in faults.items():
-        tensor = tensor_of(piece)
+        tensor = None if fault in ("idle", "twice") else tensor_of(piece)
         if fault == "value":
             tensor.data.view(-1)[-1] += 1
         elif fault == "order":
@@ -84,7 +93,7 @@ def run(pieces, seed, faults=None, leftover=False, wrap=False, average_on="all",
 
     block.register_forward_hook(watch)
     forward = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if wrap else model
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    optimizer = SlowWeights(model.parameters(), 1e-2)
     for x, y in batches(3 + seed % 2):
         for inputs, labels in zip(x.chunk(micro_batches), y.chunk(micro_batches), strict=True):
             loss = loss_of(forward(inputs), labels)
@@ -94,5 +103,9 @@ def run(pieces, seed, faults=None, leftover=False, wrap=False, average_on="all",
         optimizer.zero_grad()
         for _ in times("average"):
             state["average"].update()
+        for _ in times("slow"):
+            optimizer.follow()
+        for _ in times("mask"):
+            block.mask[block.mask.argmax()] = 0
         if meter:
             meter.total += loss.detach()

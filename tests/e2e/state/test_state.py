@@ -17,6 +17,8 @@ FAULTS = {
     "queue": ["idle", "twice", "value", "order"],
     "table": ["value", "order", "cast"],
     "phases": ["value"],
+    "mask": ["idle", "twice"],
+    "slow": ["idle", "twice"],
 }
 
 
@@ -34,7 +36,7 @@ def stored(bench, test, ranks=1):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_difference_in_any_piece_of_state_is_found(bench, seed):
     choose = random.Random(seed)
-    pieces = choose.sample(sorted(FAULTS), 4)
+    pieces = sorted(FAULTS)[seed::3]
     healthy = bench.check(job(pieces, seed), job(pieces, seed, leftover=True), ranks=1)
     assert (healthy["verdict"], healthy["coverage"]["uncompared"]) == ("rounding", []), healthy["summary"]
     for piece in pieces:

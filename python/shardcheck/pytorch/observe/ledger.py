@@ -1,4 +1,4 @@
-"""The state that no optimizer updates: every live module's buffers, and the parameters of models that are not trained.
+"""The state beside the trained weights: every live module's buffers, untrained models, and what optimizers keep.
 
 It is summed up before the first training pass and after the last ordinary step. No values are stored.
 """
@@ -8,8 +8,10 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.optim import Optimizer
 
 from ...recorder.record import Fields
 from .. import compat
@@ -17,7 +19,7 @@ from ..adapters.base import Adapter, Part
 from ..model import masters, naming, summaries
 from ..model.structure import Node, Parameter
 from ..record import LABELS
-from ..tensors import same, sample
+from ..tensors import has_values, is_continuous, local, same, sample
 from .context import Component, Context
 
 GLANCE = 4096  # values, which show whether a tensor has changed
@@ -71,7 +73,7 @@ class Ledger(Component):
         self._begun = self._written = False
         self._starts: dict[Key, Start] = {}
         self._modules: list[weakref.ref[nn.Module]] = []  # the models that were there at the start
-        self._kept: list[nn.Module | None] = []  # since `main` may return before its last step is seen to end
+        self._kept: list[object] = []  # since `main` may return before its last step is seen to end
         self._roots: set[Node] = set()
         self._compared: set[Parameter] = set()  # at every step, so they need no entry
         self._glances: dict[Key, Tensor | None] = {}  # at the buffers, before this step's passes
@@ -102,6 +104,7 @@ class Ledger(Component):
             self._glances = {}
         self._compared.update(p for p in self.structure.parameters if p.part.tensor.grad is not None)
         self._kept = [reference() for reference in self._modules]
+        self._kept += masters.optimizers() if self.record.step >= self.record.plan.steps else []
 
     def write(self, steps: int) -> None:
         """The first call counts."""
@@ -113,7 +116,25 @@ class Ledger(Component):
             for item in items:
                 if fields := self._describe(item):
                     self.record.event("state", {"model": None if trained else _class_of(model)} | fields)
+        for optimizer in masters.optimizers() if self.record.plan.steer and not self.record.plan.twin else ():
+            for fields in self._state_of(optimizer):
+                self.record.event("state", {"class": _full_name(type(optimizer))} | fields)
         self._starts, self._kept, self._glances = {}, [], {}
+
+    def _state_of(self, optimizer: Optimizer) -> Iterator[Fields]:
+        """Quantised state is left to the updates: its blocks follow the shards."""
+        for tensor, state in list(optimizer.state.items()):
+            runs = self.masters.runs(tensor) if isinstance(tensor, Tensor) and isinstance(state, dict) else []
+            for key, held in state.items() if runs else ():
+                value = torch.tensor(float(held), device="cpu") if type(held) in (int, float) else held
+                if not isinstance(value, Tensor) or not is_continuous(value) or not has_values(value):
+                    continue
+                per_value = value.shape == tensor.shape and local(value).numel() == local(tensor).numel()
+                for run in runs if per_value or runs[0].count == runs[0].parameter.values.numel() else ():
+                    part = run.of(local(value)) if per_value else local(value)
+                    if part.numel() and (per_value or len(runs) == 1):
+                        place = {"parameter": run.parameter.id, "per_value": per_value or None}
+                        yield {"name": str(key), **place, "type": _type_of(part), "sums": summaries.sums([part])}
 
     def _begin(self) -> None:
         for model, _, items in self._models():
@@ -169,10 +190,9 @@ class Ledger(Component):
 
     def _describe(self, item: Item) -> Fields | None:
         """None if this rank holds none of it."""
-        kind = type(item.module)
         fields: Fields = {
             "name": item.path,
-            "class": f"{kind.__module__}.{kind.__name__}",
+            "class": _full_name(type(item.module)),
             "buffer": item.is_buffer or None,
             "unsaved": item.name in compat.unsaved_buffers(item.module) or None,
             "in_passes": item.key in self._in_passes or None,
@@ -188,9 +208,16 @@ class Ledger(Component):
             sums = start.sums if start and unchanged else summaries.sums(parts)
         except Exception as error:  # a tensor's subclass runs the program's own code
             return fields | {"unreadable": str(error).partition("\n")[0] or type(error).__name__}
-        label, shape = LABELS.get(parts[0].dtype, "u8"), list(parts[0].shape)  # fp8 counts as bytes
-        dtype = label.upper().replace("FP", "F")
-        return fields | {"type": dtype, "sizes": shape, "sums": sums, "start": start.sums if start else None}
+        form = {"type": _type_of(parts[0]), "sizes": list(parts[0].shape)}
+        return fields | form | {"sums": sums, "start": start.sums if start else None}
+
+
+def _type_of(tensor: Tensor) -> str:
+    return LABELS.get(tensor.dtype, "u8").upper().replace("FP", "F")  # fp8 counts as bytes
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def _class_of(model: nn.Module) -> str:

@@ -58,7 +58,7 @@ class Updates(Component):
         skipped = self.steps.skips_pass() if callable(closure) else self.steps.skipping  # it holds passes
         before = self.steps.before_skipped_update if skipped else self._before
         update = self.progress.update = Update(optimizer)
-        self._groups, self._generators = [], []
+        self._groups, self._generators = [], ()
 
         def closure_then_before() -> Any:
             loss = closure()
