@@ -54,8 +54,8 @@ $(OLDEST_VENV)/.installed:
 test-oldest: all $(OLDEST_VENV)/.installed
 	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python -m pytest tests/e2e/capture -k 'not fsdp and not selective and not overflow_is_no_step'
 
-demo: all
-	PATH="$(CURDIR)/build:$$PATH" sh examples/demo.sh
+demo:
+	@MAKE="$(MAKE)" sh examples/demo.sh
 
 example: all $(VENV)/.installed
 	$(IN_VENV) sh examples/finetune.sh
