@@ -10,7 +10,7 @@
 
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
-enum { RUN, ROWS, ANY, FILL, NUDGE, KERNEL_KINDS, TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
+enum { RUN, ROWS, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS, TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
 enum { NO_TIMING = 2 };                                                           /* CUevent_flags */
 enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }; /* CUdevice_attribute */
 
@@ -167,10 +167,11 @@ static sc_status find_code(sc_arena *arena, const sc_cuda *cuda, const char *nvr
 static size_t shares_bytes(const sc_cuda *cuda) { return (size_t)cuda->shares * sizeof(sc_cuda_sketch); }
 
 static int install(sc_cuda *cuda, const char *code) {
-    static const char *const kinds[KERNEL_KINDS] = {"run", "rows", "any", "fill", "nudge"};
+    static const char *const kinds[KERNEL_KINDS] = {"run", "rows", "shifted", "any", "fill", "nudge"};
     int result = cuda->cu.load(&cuda->module, code);
     for (int i = 0; i < KERNEL_KINDS * TYPES && !result; i++) {
         char name[32];
+        if (i == SHIFTED * TYPES) continue; /* fp32 needs none */
         snprintf(name, sizeof name, "%s_%s", kinds[i / TYPES], sc_dtypes[SC_F32 + i % TYPES].label);
         result = cuda->cu.function(&cuda->kernels[i / TYPES][i % TYPES], cuda->module, name);
     }
@@ -256,6 +257,11 @@ static bool is_packed(const sc_patch *p) {
            (p->columns | p->row_stride | p->at | p->at_row_stride) % SC_GROUP == 0;
 }
 
+static int form_of(const sc_patch *p, sc_dtype dtype) {
+    if (is_packed(p)) return p->rows > 1 ? ROWS : RUN;
+    return dtype != SC_F32 && p->column_stride == 1 && p->at_column_stride == 1 ? SHIFTED : ANY;
+}
+
 static uint32_t bands_of_a_row(const sc_patch *p) {
     int64_t lead = p->at_row_stride % SC_BUCKETS ? SC_BUCKETS - 1 : p->at % SC_BUCKETS;
     return (uint32_t)((lead + (p->columns - 1) * p->at_column_stride) / SC_BUCKETS + 1);
@@ -266,9 +272,7 @@ sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patc
     sc_patch p = sc_patch_upright(patch);
     uint32_t bands = bands_of_a_row(&p);
     int64_t a_round = (int64_t)cuda->tuning.threads / WARP * 4;
-    int count = (int)SC_MIN(p.rows * bands / a_round + 1, cuda->shares), form = !is_packed(&p) ? ANY
-                                                                                : p.rows > 1   ? ROWS
-                                                                                               : RUN;
+    int count = (int)SC_MIN(p.rows * bands / a_round + 1, cuda->shares), form = form_of(&p, dtype);
     char *shares = cuda->results + SC_CUDA_RESULT_BYTES + (size_t)cuda->open.count * shares_bytes(cuda);
     SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
     int status = move_to(cuda, stream), slot = cuda->open.count++;

@@ -46,8 +46,9 @@ struct batch {
     int count;
 };
 
-/* Any patch, RUN for a single row whose groups are aligned in memory, or ROWS for several such. */
-enum form { RUN, ROWS, ANY };
+/* Any patch, RUN for a single row whose groups are aligned in memory, or ROWS for several such. SHIFTED is for
+ * 16-bit rows that are aligned in no way, but have no gaps in memory or in their places. */
+enum form { RUN, ROWS, SHIFTED, ANY };
 
 /* Where a warp is: each row reaches into at most `bands` bands, and warps take (row, band) pairs in turn. */
 template <form FORM> struct cursor {
@@ -75,23 +76,27 @@ static __device__ uint32_t flip_pair(uint32_t pair, uint32_t shifted_key) {
 /* The values of one band that belong in this thread's buckets. */
 template <class Type, form FORM> struct group {
     typedef typename Type::stored stored;
-    enum { WIDE = sizeof(stored) == 4, WORDS = WIDE ? SC_GROUP : SC_GROUP / 2 };
-    uint32_t words[WORDS], key;
+    enum { WIDE = sizeof(stored) == 4, WORDS = WIDE ? SC_GROUP : SC_GROUP / 2, LAST = WORDS - (FORM != SHIFTED) };
+    uint32_t words[LAST + 1], key;
+    uint32_t shift; /* for SHIFTED: the bits of `words` that come before the group */
     uint32_t held; /* for ANY: a bit for each value that the patch has */
 
     __device__ void fetch(const sc_patch &p, cursor<FORM> &at) {
         const uint32_t own = blockIdx.x % SLICES * WARP + threadIdx.x % WARP;
         const int64_t start = p.at + at.row * p.at_row_stride;
-        const uint32_t first = FORM == ANY ? sc_group_of_place(start)
-                                           : sc_group_of_place(p.at) + at.row * sc_group_of_place(p.at_row_stride);
+        const uint32_t first = FORM >= SHIFTED ? sc_group_of_place(start)
+                                               : sc_group_of_place(p.at) + at.row * sc_group_of_place(p.at_row_stride);
         const uint32_t band = (first / SC_BAND_GROUPS + at.band) % (1U << 25);
         const uint32_t number = band * SC_BAND_GROUPS + (own - sc_band_start(band)) % SC_BAND_GROUPS;
         const bool there = FORM == RUN || at.inside(p);
 #pragma unroll
         for (int w = 0; w < WORDS; w++) words[w] = 0;
         key = sc_group_key(number);
+        const int64_t offset = (int64_t)(int)(number - first) * SC_GROUP - (start & (SC_GROUP - 1));
         if (FORM == ANY)
-            fetch_each(p, at.row, (int64_t)(int)(number - first) * SC_GROUP - start % SC_GROUP, there);
+            fetch_each(p, at.row, offset, there);
+        else if (FORM == SHIFTED)
+            fetch_shifted(p, at.row, offset, there);
         else
             fetch_aligned(p, at.row, number - first, there);
         at.advance();
@@ -108,7 +113,34 @@ template <class Type, form FORM> struct group {
         }
     }
 
-    /* `offset` counts places from the row's first. */
+    /* Reads the four or five aligned words that the group lies in. `offset` counts places from the row's first. */
+    __device__ void fetch_shifted(const sc_patch &p, uint32_t row, int64_t offset, bool there) {
+        const stored *values = (const stored *)p.data + row * p.row_stride + offset;
+        const uint32_t *from = (const uint32_t *)((uint64_t)values & ~3ULL);
+        shift = words[LAST] = 0;
+        if (there && offset >= 0 && offset + SC_GROUP <= p.columns) {
+            shift = (uint32_t)(uint64_t)values % 4 * 8;
+#pragma unroll
+            for (int w = 0; w < WORDS; w++) words[w] = __ldg(from + w);
+            if (shift) words[LAST] = __ldg(from + WORDS);
+        } else if (there && offset > -SC_GROUP && offset < p.columns) {
+            const uint4 four = at_an_end(values, (int)(offset < 0 ? -offset : 0), p.columns - offset, key);
+            words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+        } else {
+            key = 0;
+        }
+    }
+
+    /* A group of which the row has only some values. The others become zeros whose sign the key will clear. */
+    static __device__ __noinline__ uint4 at_an_end(const stored *values, int first, int64_t end, uint32_t key) {
+        uint32_t pairs[SC_GROUP / 2] = {};
+#pragma unroll
+        for (int j = 0; j < SC_GROUP; j++)
+            pairs[j / 2] |= j >= first && j < end ? (uint32_t)__ldg(values + j) << j % 2 * 16
+                                                  : sc_sign_bits(key, j / 2) & 0xffffU << j % 2 * 16;
+        return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    }
+
     __device__ void fetch_each(const sc_patch &p, uint32_t row, int64_t offset, bool there) {
         const stored *line = (const stored *)p.data + row * p.row_stride;
         held = 0;
@@ -126,9 +158,13 @@ template <class Type, form FORM> struct group {
         return offset % stride ? -1 : offset / stride;
     }
 
+    __device__ uint32_t pair(int w) const {
+        return FORM == SHIFTED ? __funnelshift_r(words[w], words[w + (FORM == SHIFTED)], shift) : words[w];
+    }
+
     __device__ uint32_t signed_bits(int j) const {
         uint32_t bits = WIDE ? words[j] ^ (sc_sign_bits(key, j / 2) << (j % 2 ? 0 : 16) & 0x80000000U)
-                             : Type::widen(flip_pair(words[j / 2], key << j / 2) >> j % 2 * 16);
+                             : Type::widen(flip_pair(pair(j / 2), key << j / 2) >> j % 2 * 16);
         return FORM != ANY || held >> j & 1 ? bits : 0;
     }
 };
@@ -249,3 +285,5 @@ template <class Type> static __device__ void fill(sc_patch p, uint32_t seed, flo
 KERNELS(fp32)
 KERNELS(bf16)
 KERNELS(fp16)
+SKETCH(shifted, bf16, SHIFTED)
+SKETCH(shifted, fp16, SHIFTED)

@@ -73,7 +73,8 @@ def test_a_launch_that_may_really_write_ends_before_the_next_starts(flags):
 def test_an_interrupted_closer_look_keeps_the_verdict():
     hangs_later = f"if [ -d {OUT}/ref-for-test-closer ]; then echo hanging; sleep 1000; fi; {ENGINE}"
     flags = "--trace", "sketch", "--json", "--junit", "report.xml"
-    check = start("check", "--ref", hangs_later, "--test", ENGINE_FAULTY, *flags, stderr=Path("progress").open("w"))
+    with Path("progress").open("w") as progress:
+        check = start("check", "--ref", hangs_later, "--test", ENGINE_FAULTY, *flags, stderr=progress)
     log = OUT / "ref-for-test-closer.log"
     wait_until(lambda: log.exists() and "hanging" in log.read_text())
     saved = json.loads((OUT / "shardcheck-verdict.json").read_text())

@@ -32,17 +32,17 @@ def on_cpu(matrix, at=0, at_strides=None):
 
 
 class Gpu:
-    def __init__(self, tuning=None):
+    def __init__(self, tuning=None, nvrtc=None):
         self.handle, self.error = c_void_p(), ctypes.create_string_buffer(8192)
         tuning = tuning and (c_int * 4)(*tuning)
-        self.check(LIBRARY.sc_cuda_open(0, find_nvrtc(), tuning, byref(self.handle), self.error))
+        self.check(LIBRARY.sc_cuda_open(0, nvrtc or find_nvrtc(), tuning, byref(self.handle), self.error))
 
     def check(self, status):
         if status:
             raise RuntimeError(self.error.raw[24:].strip(b"\0").split(b"\0")[0].decode())
 
     def queue(self, function, patch, dtype, *arguments):
-        stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+        stream = c_void_p(torch.cuda.current_stream().cuda_stream if torch.cuda.is_available() else 0)
         self.check(function(self.handle, stream, byref(patch), CODES[dtype], *arguments, self.error))
 
     def sketch(self, matrix, at=0, at_strides=None, add=False, slot=0):
