@@ -38,7 +38,7 @@ static void diagnose(comparison *self, sc_facts *facts) {
                     *origin = facts->origin = verdict->answer == SC_BUG ? sc_sharpest_origin(first) : first;
     sc_finding named = sc_diagnose(&verdict->arena, origin),
                *mismatch = sc_earliest(&verdict->findings, SC_MISMATCH);
-    if (verdict->answer == SC_BUG) verdict->heat_map = sc_heat_map_of(&verdict->arena, origin, named.tensor);
+    if (verdict->answer == SC_BUG) verdict->heat_map = sc_heat_map_of(&verdict->arena, origin);
     if (mismatch) {
         named.answer = mismatch->answer;
         named.scope = mismatch->scope;

@@ -7,7 +7,7 @@
 
 /* Names and places a mismatch, by the first signature that fits. */
 sc_finding sc_diagnose(sc_arena *arena, const sc_origin *origin);
-sc_heat_map *sc_heat_map_of(sc_arena *arena, const sc_origin *origin, const char *tensor); /* may be NULL */
+sc_heat_map *sc_heat_map_of(sc_arena *arena, const sc_origin *origin); /* may be NULL */
 void sc_advise(sc_findings *findings, const sc_facts *facts);
 /* Gives the findings their lines in the test's code. */
 void sc_find_sources(sc_findings *findings, const sc_facts *facts);

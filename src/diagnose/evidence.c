@@ -25,7 +25,17 @@ static void add_curve(sc_verdict *verdict, const sc_facts *facts) {
                         facts->ref->stir ? " (steered, so not as in your log)" : "");
 }
 
+/* A name up to its first number, if more follows: "layers.3". */
+static const char *numbered_part(sc_arena *arena, const char *name) {
+    for (const char *at = name, *dot = strchr(at, '.'); dot; at = dot + 1, dot = strchr(at, '.'))
+        if (at < dot && strspn(at, "0123456789") == (size_t)(dot - at) && (at > name || strchr(dot + 1, '.')))
+            return sc_strndup(arena, name, (size_t)(dot - name));
+    return NULL;
+}
+
 static void add_reading(sc_verdict *verdict, sc_reading reading) {
+    reading.block = reading.alone ? sc_strdup(&verdict->arena, reading.block)
+                                  : numbered_part(&verdict->arena, reading.tensor);
     reading.tensor = sc_strdup(&verdict->arena, reading.tensor);
     SC_PUSH(&verdict->arena, &verdict->readings, reading);
 }
@@ -33,10 +43,12 @@ static void add_reading(sc_verdict *verdict, sc_reading reading) {
 static void add_gradients(sc_verdict *verdict, const sc_facts *facts, int step) {
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         const sc_gradient *g = &facts->at[step].gradients[whole->index];
+        const sc_module *block = sc_block_holding(whole->first);
         if (g->testable)
             add_reading(verdict, (sc_reading){whole->name, facts->ref->lead_in + step, SC_PHASE_GRAD,
                                               g->error / g->size, g->noise / g->size,
-                                              sc_with_drift(facts, step, g->limit) / g->size});
+                                              sc_with_drift(facts, step, g->limit) / g->size,
+                                              block ? block->name : NULL, step == facts->blocks.step});
     }
 }
 
@@ -99,8 +111,14 @@ static void describe_rounding(sc_verdict *verdict, const sc_facts *facts) {
     sc_table names = {0};
     SC_EACH (const sc_reading, reading, &verdict->readings)
         sc_table_add(facts->arena, &names, sc_hash_string(reading->tensor));
-    sc_verdict_fact(verdict, "compared", "%zu %s%s over %d step%s, in %s, on %d rank%s against %d",
-                    names.count, facts->no_gradients ? "updates" : "gradients",
+    sc_table trained = {0};
+    SC_EACH (const sc_whole, whole, &facts->reference->wholes)
+        if (whole->first->parameter->trainable)
+            sc_table_add(facts->arena, &trained, sc_hash_string(whole->name));
+    sc_verdict_fact(verdict, "compared", "%zu%s %s%s over %d step%s, in %s, on %d rank%s against %d",
+                    names.count,
+                    trained.count > names.count ? sc_format(facts->arena, " of %zu", trained.count) : "",
+                    facts->no_gradients ? "updates" : "gradients",
                     (facts->steered || facts->by_hand) && !facts->no_gradients && weights_moved(facts)
                         ? " and their updates"
                         : "",

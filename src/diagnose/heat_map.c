@@ -46,9 +46,13 @@ static sc_heat_map *finish(const drawing *d) {
     return d->map;
 }
 
-static sc_heat_map *of_activation(sc_arena *arena, const char *tensor, const sc_relation *relation) {
+static sc_heat_map *of_activation(sc_arena *arena, const sc_site *site, const sc_relation *relation) {
     if (!relation->ref.count) return NULL;
-    drawing d = begin(arena, tensor, relation->ref.count, relation->ref.width);
+    static const char *const parts[2][2] = {
+        {"The input of", "The output of"}, {"The gradient of the input of", "The gradient of the output of"}};
+    drawing d = begin(arena, sc_module_name(site->module), relation->ref.count, relation->ref.width);
+    d.map->part = parts[site->backward][site->output];
+    d.map->activation = true;
     int64_t stride = 1 + relation->ref.count * relation->ref.width / MOST_SAMPLES;
     SC_EACH (const sc_overlay, o, &relation->overlays)
         for (size_t i = 0; o->row_map && i < o->columns.count; i++) {
@@ -70,6 +74,7 @@ static sc_heat_map *of_gradient(sc_arena *arena, const sc_facts *facts, int whol
     int64_t count = sc_tensor_count(&ref.tensor), width = sc_row_length(&ref.tensor.shape),
             stride = 1 + count / MOST_SAMPLES;
     drawing d = begin(arena, sc_whole_at(facts, whole)->name, count / width, width);
+    d.map->part = "The gradient of";
     sc_parts parts = sc_whole_parts(scratch, &facts->layout, whole, SC_AT_GRAD, step);
     SC_EACH (const sc_part, part, &parts)
         SC_EACH (const sc_block, b, &part->map) {
@@ -85,10 +90,10 @@ static sc_heat_map *of_gradient(sc_arena *arena, const sc_facts *facts, int whol
     return finish(&d);
 }
 
-sc_heat_map *sc_heat_map_of(sc_arena *arena, const sc_origin *o, const char *tensor) {
+sc_heat_map *sc_heat_map_of(sc_arena *arena, const sc_origin *o) {
     if (o->by_sketches) return NULL;
     bool only_terms = o->source == SC_FROM_BACKWARD && o->seen[o->site].type == SC_TERMS &&
                       !sc_is_scaled(o, (size_t)o->site);
     if (o->source == SC_FROM_GRADIENT || only_terms) return of_gradient(arena, o->facts, o->whole, o->step);
-    return o->site >= 0 ? of_activation(arena, tensor, &o->relation) : NULL;
+    return o->site >= 0 ? of_activation(arena, &o->sites.items[o->site], &o->relation) : NULL;
 }

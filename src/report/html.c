@@ -61,6 +61,47 @@ static void add_findings(sc_text *out, const sc_verdict *verdict, bool set_up, c
         sc_text_printf(out, "<p>And %zu more; <code>--json</code> lists them.</p>\n", count - MOST_ITEMS);
 }
 
+/* The checks that a reader would ask for. The others look for harmless reasons. */
+static const struct {
+    const char *check, *what;
+} subjects[] = {{"start", "the starting weights"},
+                {"precision", "the precision"},
+                {"module_settings", "the modules' settings"},
+                {"optimizers", "the optimizers' settings"},
+                {"batch", "the batches"},
+                {"labels", "the labels and masks"},
+                {"loss", "the loss"},
+                {"gradients", "the gradients"},
+                {"blocks", "each block alone"},
+                {"updates", "the updates"},
+                {"copies", "the ranks' copies of each weight"},
+                {"state", "buffers and untrained weights"},
+                {"outputs", "the outputs of inference"}};
+
+static void add_checks(sc_text *out, const sc_verdict *verdict, sc_outcome outcome, const char *label) {
+    sc_strings names = {0};
+    for (size_t i = 0; i < SC_COUNT(subjects); i++)
+        SC_EACH (const sc_check_outcome, check, &verdict->checks)
+            if (check->outcome == outcome && sc_equal(check->name, subjects[i].check))
+                SC_PUSH(out->arena, &names, subjects[i].what);
+    if (names.count)
+        sc_text_printf(out, "<li>%s: %s.\n", label, sc_name_list(out->arena, &names, MOST_ITEMS));
+}
+
+static void add_compared(sc_text *out, const sc_verdict *verdict) {
+    sc_text items = {.arena = out->arena};
+    add_checks(&items, verdict, SC_FAILED, "<b class=\"bug\">&#10007; Failed</b>");
+    add_checks(&items, verdict, SC_PASSED, "<b class=\"rounding\">&#10003; Passed</b>");
+    if (verdict->curve.count)
+        sc_text_printf(&items, "<li>Steps: %lld to %lld were recorded.\n",
+                       (long long)verdict->curve.items[0].step,
+                       (long long)verdict->curve.items[verdict->curve.count - 1].step);
+    if (verdict->parameter_coverage > 0)
+        sc_text_printf(&items, "<li>Weights: %g%% of the reference's values were found in the test.\n",
+                       floor(verdict->parameter_coverage * 1000) / 10);
+    if (items.size) sc_text_printf(out, "<h2>What was compared</h2>\n<ul>%s</ul>\n", items.data);
+}
+
 static void add_limits(sc_text *out, const sc_verdict *verdict) {
     sc_arena *arena = out->arena;
     sc_text_add(out, "<h2>What was not compared</h2>\n<ul>");
@@ -79,12 +120,10 @@ static void add_limits(sc_text *out, const sc_verdict *verdict) {
     if (verdict->switched_off.count)
         sc_text_printf(out, "<li>Pinned, and so not tested: %s\n",
                        sc_html_prose(arena, sc_name_list(arena, &verdict->switched_off, MOST_ITEMS)));
-    sc_strings not_tested = {0};
-    SC_EACH (const sc_check_outcome, check, &verdict->checks)
-        if (check->outcome == SC_NOT_TESTED) SC_PUSH(arena, &not_tested, check->name);
-    if (not_tested.count)
-        sc_text_printf(out, "<li>Checks that did not apply: %s\n",
-                       code(arena, sc_name_list(arena, &not_tested, MOST_ITEMS)));
+    if (verdict->uncompared.count)
+        sc_text_printf(out, "<li>Not shown to agree: %s\n",
+                       code(arena, sc_name_list(arena, &verdict->uncompared, MOST_ITEMS)));
+    add_checks(out, verdict, SC_NOT_TESTED, "Did not apply, or came after the first difference");
     for (size_t i = 0; i < SC_MIN(verdict->notes.count, MOST_ITEMS); i++)
         sc_text_printf(out, "<li>%s\n", sc_html_prose(arena, verdict->notes.items[i]));
     if (verdict->notes.count > MOST_ITEMS)
@@ -100,11 +139,12 @@ static void add_verdict(sc_text *out, const sc_verdict *verdict, const char *id,
         sc_text_printf(out, "<p><a href=\"#%s\">After alignment</a>: %s %s</p>\n", aligned_id,
                        sc_html_badge(out->arena, verdict->after_alignment->answer),
                        sc_html_prose(out->arena, verdict->after_alignment->summary));
-    sc_html_readings(out, verdict);
     sc_html_heat_map(out, verdict->heat_map);
+    sc_html_readings(out, verdict);
     sc_html_curves(out, verdict->curve.items, verdict->curve.count);
     add_findings(out, verdict, true, "Set-up differences");
     add_findings(out, verdict, false, "Other findings");
+    add_compared(out, verdict);
     add_limits(out, verdict);
     sc_text_add(out, "</section>\n");
     if (verdict->after_alignment)

@@ -60,7 +60,8 @@ static void add_line(sc_text *out, const frame *view, series value_at, const cha
         sc_text_printf(out, "%c%d %d", verb, x, top);
         if (bottom > top) sc_text_printf(out, "V%d", bottom);
         if (view->count <= MOST_DOTS && *style)
-            sc_text_printf(&dots, "<circle class=\"dot\" cx=\"%d\" cy=\"%d\" r=\"3\"/>", x, top);
+            sc_text_printf(&dots, "<circle class=\"dot\" cx=\"%s\" cy=\"%d\" r=\"3\"/>",
+                           sc_chart_x(out->arena, x), top);
         verb = 'L';
     }
     sc_text_printf(out, "\"/>%s\n", sc_text_string(&dots));
@@ -88,7 +89,7 @@ static void add_chart(sc_text *out, const sc_curve_point *points, size_t count, 
     widen(&view, ref);
     widen(&view, test);
     if (view.low > view.high) return;
-    sc_chart_begin(out, caption, BOTTOM);
+    sc_chart_begin(out, caption, 0, BOTTOM);
     add_levels(out, &view);
     if (ref) add_line(out, &view, ref, "");
     add_line(out, &view, test, ref ? "test dashed" : "test");

@@ -4,23 +4,12 @@
 
 #include "report/markup.h"
 
-enum {
-    WIDTH = 680,
-    TALLEST = 300,
-    ROW_HEIGHT = 40,
-    SHADES = 6,
-    MOST_BORDERS = 64,
-    KEY_LEFT = SC_CHART_LEFT + WIDTH + 28
-};
+enum { WIDTH = SC_CHART_WIDTH, TALLEST = 256, ROW_HEIGHT = 40, SHADES = 6, MOST_BORDERS = 64 };
 
 /* From 0, blank, to SHADES. Each shade is half a power of ten. */
 static int shade_of(double error, double largest) {
     if (!(error > 0)) return 0;
     return error >= largest ? SHADES : (int)fmax(ceil(SHADES + 2 * log10(error / largest)), 0);
-}
-
-static const char *opacity(sc_arena *arena, int shade) {
-    return sc_format(arena, "%d%%", 100 * shade * shade / (SHADES * SHADES));
 }
 
 static int along(int64_t index, int64_t count, int length) {
@@ -44,8 +33,8 @@ static void add_cells(sc_text *out, const sc_heat_map *map, int height, double l
                                bottom, left);
         }
     for (int shade = 1; shade <= SHADES; shade++)
-        sc_text_printf(out, "<path class=\"cells\" fill-opacity=\"%s\" d=\"%s\"/>\n",
-                       opacity(out->arena, shade), sc_text_string(&shapes[shade]));
+        sc_text_printf(out, "<path class=\"cells heat%d\" d=\"%s\"/>\n", shade,
+                       sc_text_string(&shapes[shade]));
     sc_text_printf(out, "<path class=\"frame\" d=\"%sM%d %dh%dv%dh%dz\"/>\n", sc_text_string(&gaps),
                    SC_CHART_LEFT, SC_CHART_TOP, WIDTH, height, -WIDTH);
 }
@@ -67,8 +56,8 @@ static void add_borders(sc_text *out, const sc_heat_map *map, int height) {
         sc_text_printf(out, "<path class=\"line dashed border\" d=\"M%d %dv%d\"/>", x, SC_CHART_TOP - 4,
                        height + 8);
         if (x < labelled + 48 || x > SC_CHART_LEFT + WIDTH - 60) continue;
-        sc_chart_label(out, labelled = x, bottom + 18, "middle",
-                       sc_format(arena, "%" PRId64, map->column_borders.items[i]));
+        sc_chart_text(out, labelled = x, bottom + 18, "middle", map->column_borders.count > 1 ? "wide" : "",
+                      sc_format(arena, "%" PRId64, map->column_borders.items[i]));
     }
     sc_chart_label(out, SC_CHART_LEFT - 8, SC_CHART_TOP + 10, "end", "row 0");
     if (map->tensor_rows > 1)
@@ -80,15 +69,11 @@ static void add_borders(sc_text *out, const sc_heat_map *map, int height) {
 }
 
 static void add_key(sc_text *out, double largest) {
-    for (int shade = SHADES; shade >= 0; shade--) {
-        int top = SC_CHART_TOP + (SHADES - shade) * 17;
-        sc_text_printf(
-            out,
-            "<rect class=\"cells grid\" fill-opacity=\"%s\" x=\"%d\" y=\"%d\" width=\"16\" height=\"16\"/>",
-            opacity(out->arena, shade), KEY_LEFT, top);
-        sc_chart_label(out, KEY_LEFT + 24, top + 12, "start",
-                       sc_format(out->arena, "up to %.1e", largest * pow(10, (shade - SHADES) / 2.0)));
-    }
+    sc_text_add(out, "<div class=\"key\">");
+    for (int shade = 0; shade <= SHADES; shade++)
+        sc_text_printf(out, "<span><b class=\"heat%d\"></b> up to %.2g</span>", shade,
+                       largest * pow(10, (shade - SHADES) / 2.0));
+    sc_text_add(out, "</div>\n");
 }
 
 void sc_html_heat_map(sc_text *out, const sc_heat_map *map) {
@@ -97,16 +82,21 @@ void sc_html_heat_map(sc_text *out, const sc_heat_map *map) {
     for (size_t i = 0; i < (size_t)map->rows * (size_t)map->columns; i++)
         if (isfinite(map->cells[i])) largest = fmax(largest, map->cells[i]);
     int height = SC_MIN(TALLEST, ROW_HEIGHT * SC_MIN(map->rows, TALLEST));
-    sc_text_add(out, "<h2>The first wrong tensor</h2>\n<p class=\"soft\">Error against the tensor's typical "
-                     "value. Dashed lines are "
-                     "the borders of shards; a slash marks what was not compared.</p>\n");
+    sc_text_printf(
+        out,
+        "<h2>The first wrong tensor</h2>\n<p class=\"soft\">The error in each part, relative to the tensor's "
+        "typical value. %s"
+        "Dashed lines are the borders of shards or micro-batches; a slash marks what was not compared.</p>\n",
+        map->activation ? "Rows are the reference's tokens or samples, and columns are features. " : "");
     sc_chart_begin(out,
                    sc_format(out->arena,
-                             "<code>%s</code> <span class=\"soft\">(%" PRId64 " &times; %" PRId64 ")</span>",
-                             sc_markup(out->arena, map->tensor), map->tensor_rows, map->tensor_columns),
-                   SC_CHART_TOP + SC_MAX(height, 17 * SHADES));
+                             "%s <code>%s</code> <span class=\"soft\">(%" PRId64 " &times; %" PRId64
+                             ")</span>",
+                             map->part ? map->part : "", sc_markup(out->arena, map->tensor), map->tensor_rows,
+                             map->tensor_columns),
+                   0, SC_CHART_TOP + height);
     add_cells(out, map, height, largest);
     add_borders(out, map, height);
-    add_key(out, largest);
     sc_chart_end(out);
+    add_key(out, largest);
 }

@@ -35,13 +35,35 @@ static const char STYLE[] =
     "tabular-nums}\n"
     "a{color:var(--mark)}figure{margin:12px 0}figcaption{font-weight:600}summary{cursor:pointer}p{margin:6px "
     "0}\n"
-    "footer{margin-top:36px;font-size:13px}svg{width:100%;height:auto;display:block}\n"
+    "footer{margin-top:36px;font-size:13px}svg{display:block}\n"
+    /* A chart's shapes are squeezed to the screen. Its text and marks stand at percentages, and keep their
+       size. */
+    ".chart{--k:1;width:calc(912px*var(--k));margin-left:calc(58px*(1 - var(--k)));overflow:visible}\n"
+    ".chart path{transform:scaleX(var(--k));vector-effect:non-scaling-stroke}.narrow{display:none}\n"
     "td svg{width:110px;margin-left:auto}\n"
     "svg text{fill:var(--soft);font-size:12px}.grid{stroke:var(--rule)}.band{fill:var(--band)}\n"
     ".line{fill:none;stroke:var(--ink);stroke-width:1.4}.dashed{stroke-dasharray:6 "
     "4}.line.test{stroke:var(--mark);stroke-width:2}\n"
-    ".dot{fill:var(--mark)}.over{fill:var(--bug)}.cells{fill:var(--bug);shape-rendering:crispEdges}\n"
-    ".frame{fill:none;stroke:var(--soft)}\n";
+    ".dot{fill:var(--mark)}svg .over{fill:var(--bug)}.cells{fill:var(--heat);shape-rendering:crispEdges}\n"
+    ".frame{fill:none;stroke:var(--soft)}svg "
+    ".green{fill:var(--rounding);font-weight:600}.resolution{stroke:var(--rounding);stroke-width:2}\n"
+    "svg "
+    ".name{fill:var(--ink);font-family:ui-monospace,monospace;paint-order:stroke;stroke:var(--page);stroke-"
+    "width:4px}\n"
+    ".key{display:flex;flex-wrap:wrap;gap:2px 14px;font-size:13px;color:var(--soft)}.key "
+    "b{display:inline-block;"
+    "width:14px;height:14px;vertical-align:-2px;border:1px solid var(--rule);background:var(--heat)}\n"
+    /* Hue and lightness both change, and the largest error stands out most from the page. */
+    ".heat0{--heat:var(--page)}.heat1{--heat:#fff1a8}.heat2{--heat:#fdc35e}.heat3{--heat:#f3813a}.heat4{--"
+    "heat:#d23a3f}"
+    ".heat5{--heat:#8c1d69}.heat6{--heat:#2f1160}\n"
+    "@media(prefers-color-scheme:dark){.heat1{--heat:#33206b}.heat2{--heat:#8c2675}.heat3{--heat:#d2454a}"
+    ".heat4{--heat:#f3873f}.heat5{--heat:#fdc763}.heat6{--heat:#fffbd0}}\n"
+    "@media(max-width:970px){.chart{--k:.74}}@media(max-width:750px){.chart{--k:.52}.wide{display:none}"
+    ".narrow{display:inline}dl{grid-template-columns:minmax(0,1fr);gap:0}dt{margin-top:6px;font-size:13px}"
+    "main{padding:12px}header{padding:12px}h1{font-size:18px}table{font-size:13px}}\n"
+    "@media(max-width:560px){.chart{--k:.4}}@media(max-width:440px){.chart{--k:.34}}"
+    "@media(max-width:375px){.chart{--k:.28}}\n";
 
 const char *sc_markup(sc_arena *arena, const char *text) {
     static const char special[] = "&<>\"'";
@@ -97,16 +119,27 @@ const char *sc_html_badge(sc_arena *arena, sc_answer answer) {
                      sc_answer_label(answer));
 }
 
-void sc_chart_begin(sc_text *out, const char *caption, int bottom) {
-    sc_text_printf(out, "<figure><figcaption>%s</figcaption>\n<svg viewBox=\"0 0 %d %d\">\n", caption,
-                   SC_CHART_RIGHT + 12, bottom + 26);
+void sc_chart_begin(sc_text *out, const char *caption, int top, int bottom) {
+    sc_text_printf(out,
+                   "<figure><figcaption>%s</figcaption>\n<svg class=\"chart\" style=\"margin-top:%dpx\" "
+                   "height=\"%d\">\n",
+                   caption, top, bottom + 26);
 }
 
 void sc_chart_end(sc_text *out) { sc_text_add(out, "</svg></figure>\n"); }
 
+const char *sc_chart_x(sc_arena *arena, int x) {
+    int hundredths = x * 10000 / (SC_CHART_RIGHT + 12);
+    return sc_format(arena, "%d.%02d%%", hundredths / 100, hundredths % 100);
+}
+
+void sc_chart_text(sc_text *out, int x, int y, const char *anchor, const char *style, const char *text) {
+    sc_text_printf(out, "<text class=\"%s\" x=\"%s\" y=\"%d\" text-anchor=\"%s\">%s</text>\n", style,
+                   sc_chart_x(out->arena, x), y, anchor, sc_markup(out->arena, text));
+}
+
 void sc_chart_label(sc_text *out, int x, int y, const char *anchor, const char *text) {
-    sc_text_printf(out, "<text x=\"%d\" y=\"%d\" text-anchor=\"%s\">%s</text>\n", x, y, anchor,
-                   sc_markup(out->arena, text));
+    sc_chart_text(out, x, y, anchor, "", text);
 }
 
 void sc_chart_level(sc_text *out, int y, const char *label) {

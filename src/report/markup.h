@@ -29,11 +29,15 @@ enum {
     SC_CHART_WIDTH = SC_CHART_RIGHT - SC_CHART_LEFT
 };
 
-/* `caption` is HTML. The plot ends at `bottom`, with room below it for one line of labels. */
-void sc_chart_begin(sc_text *out, const char *caption, int bottom);
+/* `caption` is HTML. The plot ends at `bottom`, with room below it for one line of labels, and `top`
+ * pixels above. */
+void sc_chart_begin(sc_text *out, const char *caption, int top, int bottom);
 void sc_chart_end(sc_text *out);
 void sc_chart_level(sc_text *out, int y, const char *label);
 /* `anchor` is "start", "middle" or "end". The text is the user's. */
 void sc_chart_label(sc_text *out, int x, int y, const char *anchor, const char *text);
+/* `style` is its classes; "wide" and "narrow" show it only on such a screen. */
+void sc_chart_text(sc_text *out, int x, int y, const char *anchor, const char *style, const char *text);
+const char *sc_chart_x(sc_arena *arena, int x); /* for anything but a path */
 
 #endif

@@ -14,6 +14,8 @@ typedef struct {
     int64_t step;
     sc_phase phase;
     double error, noise, limit;
+    const char *block; /* the repeated layer that holds it, or NULL */
+    bool alone;        /* from the step in which each block ran alone */
 } sc_reading;
 
 /* One step of a curve; NaN where a run has no value. */
@@ -30,6 +32,8 @@ typedef struct {
     int64_t tensor_rows, tensor_columns;
     double *cells;                               /* NaN where nothing was compared */
     SC_VEC(int64_t) row_borders, column_borders; /* where shards meet, in the tensor's own rows and columns */
+    const char *part;                            /* such as "The input of", or NULL for the tensor itself */
+    bool activation;                             /* its rows are tokens or samples */
 } sc_heat_map;
 
 /* A cause's signed part of the first loss gap, test less reference. */

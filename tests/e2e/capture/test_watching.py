@@ -104,7 +104,7 @@ def test_names_come_from_the_top_without_wrappers(bench):
         train(model, torch.optim.SGD([*model.layers.parameters(), gain], 0.1), forward, steps=1)
     """)
     names = set(record.names["parameter"].values())
-    assert {"layers.0.weight", "layers.1.up.bias", "parameter#1"} <= names
+    assert {"layers.0.weight", "layers.1.up.bias", "gain"} <= names
     assert not any("unused" in name for name in names)
     assert len(record.find(phase="grad")) == len(names)
     assert [line["slot"] for line in record.find(phase="input")] == ["0", "local:y"]

@@ -23,7 +23,7 @@ HOSTILE = [
     "\x1b[2J\x1b]0;title\x07\r\x9b31m%s%n",
 ]
 PAGE_TAGS = "html head meta title style body main section header div span h1 h2 dl dt dd code b p a ul li footer pre"
-PAGE_TAGS += " figure figcaption svg path text circle rect details summary table tr th td"
+PAGE_TAGS += " figure figcaption svg path text circle rect details summary table tr th td mark i"
 
 
 class Page(HTMLParser):
@@ -102,6 +102,7 @@ def test_a_page_of_ten_thousand_tensors_stays_small_and_loses_no_fault():
     html = Path("page.html").read_text()
     assert len(html) < 100_000 and len(assert_inert(html).tags) < 1500
     assert re.findall(r'class="over"[^>]*><title>(\w+)', html) == ["t07777"]
+    assert re.findall(r'class="name wide"[^>]*>(\w+)', html) == ["t07777"]
 
 
 MEASURE = """<script>

@@ -23,6 +23,8 @@ def test_an_extra_all_reduce_is_named_and_not_the_helper_that_all_share(check, t
     page = (tmp_path / "report.html").read_text()
     assert line_at(finding["source"]) in re.search("<mark>(.*?)</mark>", page)[1]
     assert html.escape(line_at(finding["source"], -1)) in page
+    assert "<figcaption>The output of <code>layers.0.attn.out</code>" in page
+    assert re.search("Failed</b>: [^<]*the gradients", page) and re.search("Passed</b>: the starting weights", page)
     out = tmp_path / "out"
     text = subprocess.run([SHARDCHECK, "compare", out / "ref", out / "test"], capture_output=True, text=True).stdout
     assert finding["source"] in text

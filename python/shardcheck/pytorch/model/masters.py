@@ -12,6 +12,7 @@ from ..adapters.base import Part
 from ..record import TensorRecord
 from ..tensors import has_values, local, memory_of, same
 from . import matching, naming
+from .sources import variable_holding
 from .structure import Node, Parameter, Structure
 
 SAME_DIRECTION = 0.9999
@@ -97,9 +98,20 @@ class Masters:
         if unknown := self._unknown():
             self._map(unknown)
         for tensor in self._unknown().values():
-            self.free.append(self.structure.declare_tensor(f"parameter#{len(self.free) + 1}", Part(tensor)))
+            self.free.append(self.structure.declare_tensor(self._name(tensor), Part(tensor)))
         found = [run.parameter for group in self._groups() for tensor in group for run in self.runs(tensor)]
         return [parameter for parameter in found if not parameter.started]
+
+    def _name(self, tensor: Tensor) -> str:
+        """For a tensor that no model holds: its variable, or else its place in its optimizer."""
+        places = (
+            f"{type(optimizer).__name__}.param_groups.{number}.params.{at}"
+            for optimizer in optimizers()
+            for number, group in enumerate(optimizer.param_groups)
+            for at, other in enumerate(group["params"])
+            if other is tensor
+        )
+        return variable_holding(tensor) or next(places, f"master_weights.{len(self.free)}")
 
     def _groups(self) -> list[list[Tensor]]:
         groups = [group["params"] for optimizer in optimizers() for group in optimizer.param_groups]

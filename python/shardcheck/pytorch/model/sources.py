@@ -18,6 +18,7 @@ from torch import nn
 from ...recorder.record import Fields, Record
 from .. import patches
 from ..compat import Function
+from ..tensors import walk
 
 MOST_OWN_FRAMES = 6
 _PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<")
@@ -82,6 +83,17 @@ def callers(boundary: CodeType | None = None) -> list[Line]:
             found.append((code, frame.f_lineno))
             own += not file.library
     return found
+
+
+def variable_holding(tensor: torch.Tensor) -> str | None:
+    """The user's own name for it: the variable that was set first, from the outermost function on."""
+    frames = [frame for frame in _frames() if (file := _file(frame.f_code.co_filename)) and not file.library]
+    for scope in (scope for frame in reversed(frames) for scope in (frame.f_globals, frame.f_locals)):
+        for name, value in list(scope.items()):
+            held = vars(value) if name == "self" and hasattr(value, "__dict__") else value
+            if path := next((path for path, other in walk(held, name, depth=2) if other is tensor), None):
+                return path
+    return None
 
 
 def _register_parameter(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
