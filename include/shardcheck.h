@@ -62,7 +62,7 @@ typedef enum sc_report_format {
 SC_API sc_status sc_verdict_report(const sc_verdict *verdict, sc_report_format format, sc_sink out,
                                    sc_error *err);
 
-/* Judges two traces, with any twins of the reference, or two safetensors files. */
+/* Judges two traces, with any twins of the reference, or two checkpoints. */
 SC_API sc_status sc_compare(const char *ref, const char *test, const char *const *twins, size_t twin_count,
                             sc_verdict **out, sc_error *err);
 

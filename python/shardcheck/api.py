@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -88,7 +89,8 @@ def check(
 
 
 def compare(ref: Path, test: Path, *, twins: Sequence[Path] = ()) -> Verdict:
-    """Judge two traces, or two safetensors files of results that must agree."""
+    """Judge two traces, or two checkpoints. Unless SHARDCHECK_PYTHON names another, this Python reads pickled ones."""
+    os.environ.setdefault("SHARDCHECK_PYTHON", sys.executable)
     handle = c_void_p()
     library.call("sc_compare", encoded(ref), encoded(test), library.paths(twins), c_size_t(len(twins)), byref(handle))
     return take(handle)

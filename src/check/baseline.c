@@ -2,8 +2,9 @@
 #include <stdio.h>
 
 #include "check/check.h"
+#include "check/checkpoints.h"
 #include "check/seams.h"
-#include "judge/bare.h"
+#include "checkpoint/checkpoint.h"
 #include "launch/ahead.h"
 #include "trace/window.h"
 
@@ -168,18 +169,28 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
     return SC_OK;
 }
 
+/* Or what is left of one, or an output folder. */
+static bool is_trace(sc_arena *arena, const char *path) {
+    sc_strings names = {0};
+    (void)sc_folder_list(arena, path, &names, NULL);
+    SC_EACH (const char *, name, &names)
+        if (sc_rank_of_file(*name) >= 0) return true;
+    return sc_path_exists(sc_path_join(arena, path, "ref/rank0.jsonl"));
+}
+
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
                            double wanted_resolution, sc_verdict **out, sc_error *err) {
     SC_TRY(sc_check_wanted_resolution(wanted_resolution, err));
     if (!sc_path_exists(ref)) return sc_fail_errno(err, "open the reference", ref);
     if (!sc_path_exists(test)) return sc_fail_errno(err, "open the test", test);
-    if (sc_is_folder(ref) != sc_is_folder(test))
-        return sc_fail_at(err, SC_ERR_USAGE, sc_is_folder(ref) ? test : ref,
-                          "name two trace folders, or two safetensors files",
-                          "a file cannot be compared with a trace");
-    if (!sc_is_folder(ref)) {
-        if (twins->count) return sc_refuse(err, "leave out `--twin`", "safetensors files have no twin");
-        return sc_judge_bare(arena, ref, test, wanted_resolution, out, err);
+    const char *other = !is_trace(arena, ref) ? ref : !is_trace(arena, test) ? test : NULL;
+    bool has_trace = is_trace(arena, ref) || is_trace(arena, test);
+    if (other && has_trace && (!sc_is_folder(other) || sc_looks_like_checkpoint(arena, other)))
+        return sc_fail_at(err, SC_ERR_USAGE, other, "name two trace folders, or two checkpoints",
+                          "a file or a checkpoint cannot be compared with a trace");
+    if (!has_trace) {
+        if (twins->count) return sc_refuse(err, "leave out `--twin`", "checkpoints have no twin");
+        return sc_compare_checkpoints(arena, ref, test, wanted_resolution, out, err);
     }
     sc_baseline baseline;
     sc_trace *trace = NULL;

@@ -53,7 +53,7 @@ typedef struct {
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
                        const sc_check_options *options, sc_listener listener, sc_verdict **verdicts,
                        sc_error *err);
-/* Two traces, or two safetensors files. */
+/* Two traces, or two checkpoints. */
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
                            double wanted_resolution, sc_verdict **out, sc_error *err);
 

@@ -17,7 +17,7 @@ static sc_status run(sc_call *call, sc_error *err) {
     sc_strings_add(call->arena, &call->operands, &call->rest);
     if (call->operands.count != 2)
         return sc_refuse(err, "`shardcheck compare REF TEST`",
-                         "`compare` needs two traces, or two safetensors files");
+                         "`compare` needs two traces, or two checkpoints");
     sc_verdict *verdict = NULL;
     SC_TRY(sc_compare_paths(call->arena, call->operands.items[0], call->operands.items[1], &given->twins,
                             given->resolution, &verdict, err));
@@ -27,9 +27,10 @@ static sc_status run(sc_call *call, sc_error *err) {
 const sc_command sc_compare_command = {
     .name = "compare",
     .usage = "REF TEST [FLAGS]",
-    .summary = "judge two traces, or two safetensors files of results that must agree",
+    .summary = "judge two traces, or two checkpoints or files of results that must agree",
     .examples = "shardcheck compare ref test --twin twin\n"
-                "shardcheck compare one-gpu.safetensors tp2.safetensors",
+                "shardcheck compare one-gpu.safetensors tp2.safetensors\n"
+ "shardcheck compare checkpoints/step-1000 exported-model",
     .flags = flags,
     .options_size = sizeof(options),
     .gives_verdict = true,

@@ -71,9 +71,6 @@ sc_status sc_safetensors_parse(sc_arena *arena, sc_bytes file, const char *path,
                                sc_error *err) {
     uint64_t header_size = 0;
     const size_t prefix = sizeof header_size;
-    if (file.size >= 4 && memcmp(file.data, "PK\3\4", 4) == 0)
-        return sc_fail_at(err, SC_ERR_FORMAT, path, "save the tensors with `safetensors.torch.save_file`",
-                          "this is a zip file, as `torch.save` writes, and not a safetensors file");
     if (file.size <= prefix || file.data[prefix] != '{')
         return REFUSE(path, "this is not a safetensors file");
     memcpy(&header_size, file.data, prefix);
@@ -93,10 +90,4 @@ sc_status sc_safetensors_parse(sc_arena *arena, sc_bytes file, const char *path,
         SC_PUSH(arena, out, tensor);
     }
     return check_tiling(arena, out, data, path, err);
-}
-
-sc_status sc_safetensors_read(sc_arena *arena, const char *path, sc_named_tensors *out, sc_error *err) {
-    sc_bytes file;
-    SC_TRY(sc_file_map(arena, path, &file, err));
-    return sc_safetensors_parse(arena, file, path, out, err);
 }

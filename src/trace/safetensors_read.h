@@ -19,6 +19,5 @@ typedef SC_VEC(sc_named_tensor) sc_named_tensors;
 /* The tensors, in the order of their data. They point into `file`. `path` is for errors. */
 sc_status sc_safetensors_parse(sc_arena *arena, sc_bytes file, const char *path, sc_named_tensors *out,
                                sc_error *err);
-sc_status sc_safetensors_read(sc_arena *arena, const char *path, sc_named_tensors *out, sc_error *err);
 
 #endif

@@ -17,6 +17,8 @@ MAY_USE = {
     "verdict": ["base"],
     "judge": ["align/activations", "verdict"],
     "judge/checks": ["judge"],
+    "checkpoint": ["trace"],
+    "judge/bare": ["judge", "checkpoint"],
     "diagnose": ["judge"],
     "logs/formats": ["verdict"],  # a known setting names its kind
     "logs/judge": ["logs/formats"],
@@ -24,7 +26,7 @@ MAY_USE = {
     "launch/guard": ["base"],
     "launch/preload": ["launch/guard"],
     "launch": ["launch/guard", "report"],
-    "check": ["judge/checks", "diagnose", "launch"],
+    "check": ["judge/checks", "judge/bare", "diagnose", "launch"],
     "lab/engine/kernels": ["tensor"],
     "lab/engine": ["lab/engine/kernels", "record"],
     "lab/experiments": ["lab/engine", "check", "logs/judge"],

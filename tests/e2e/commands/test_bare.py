@@ -71,7 +71,8 @@ ONE = torch.ones(4)
         ({"a": torch.tensor(2**60)}, {"a": torch.tensor(2**60 + 1)}, "bug"),
         ({"a": ONE.int(), "b": torch.ones(0, 3)}, {"a": ONE.long(), "b": torch.ones(0, 3)}, "rounding"),
         ({"a": values(99)}, {"a": values(99).bfloat16()}, "rounding"),
-        ({"a": ONE.to(torch.float8_e5m2)}, {"a": (2 * ONE).to(torch.float8_e5m2)}, "inconclusive"),
+        ({"a": ONE.to(torch.float8_e5m2)}, {"a": (2 * ONE).to(torch.float8_e5m2)}, "bug"),
+        ({"a": ONE.to(torch.uint16)}, {"a": (2 * ONE).to(torch.uint16)}, "inconclusive"),
         ({"a": ONE.double() * 1e-200}, {"a": ONE.double() * 3e-200}, "bug"),
         ({"a": ONE.double() * 1e160}, {"a": ONE.double() * 1.0000001e160}, "bug"),
         ({"a": ONE * 1e30}, {"a": ONE * 1.5e30}, "bug"),
@@ -94,7 +95,7 @@ def entry(shape, begin, end):
     ("make", "message"),
     [
         (lambda: b"", "not a safetensors file"),
-        (lambda: b"PK\3\4" + bytes(40), "torch.save"),
+        (lambda: b"PK\3\4" + bytes(40), "cut"),
         (lambda: struct.pack("<Q", 2**63) + b"{}", "past the limit"),
         (lambda: crafted({"a": entry([4], 0, 16)}, bytes(15)), "cut"),
         (lambda: crafted({"a": entry([2**40, 2**40], 0, 0)}), "too large"),

@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "check/compare.h"
-#include "judge/bare.h"
+#include "check/checkpoints.h"
 #include "lab/engine/engine.h"
 #include "report/overview.h"
 #include "report/report.h"
@@ -138,7 +138,7 @@ static void safetensors_mutants_are_refused_or_judged(void **state) {
                             (char *)item->tensor.data + item->bytes <= exact + file.size);
             assert_int_equal(sc_file_write(test_path, exact, file.size, 0666, NULL), SC_OK);
             assert_int_equal(
-                sc_judge_bare(&arena, accepted++ % 2 ? ref_path : test_path, test_path, 0, &verdict, NULL),
+                sc_compare_checkpoints(&arena, accepted++ % 2 ? ref_path : test_path, test_path, 0, &verdict, NULL),
                 SC_OK);
             write_every_report(&arena, verdict);
         }
