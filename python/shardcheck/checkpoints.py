@@ -191,7 +191,10 @@ def _lines(torch: Any, loaded: Any, top: str, path: str, starts: dict[int, int],
         if value is None or isinstance(value, (bool, int, float, str)):
             yield {"name": name, "value": value}
         elif isinstance(value, (torch.dtype, torch.device, set, frozenset, bytes, complex)):
-            yield {"name": name, "value": str(sorted(map(str, value)) if isinstance(value, (set, frozenset)) else value)}
+            yield {
+                "name": name,
+                "value": str(sorted(map(str, value)) if isinstance(value, (set, frozenset)) else value),
+            }
         elif (tensor := _dense(torch, value)) is None:
             yield {"name": name}
         elif (start := starts.get(tensor.untyped_storage().data_ptr())) is not None:
@@ -261,7 +264,9 @@ class _InertUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] in ("os", "posix", "nt", "subprocess", "sys") or name in ("eval", "exec", "open"):
-            raise Refusal(f"its metadata names `{module}.{name}`, as no checkpoint does", "do not load it: it is a program")
+            raise Refusal(
+                f"its metadata names `{module}.{name}`, as no checkpoint does", "do not load it: it is a program"
+            )
         return type(name, (Inert,), {})
 
 

@@ -19,7 +19,8 @@ static sc_status run(const sc_strings *words, const char *folder, const char *lo
                      sc_error *err) {
     int output = open(log, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     if (output < 0) return sc_fail_errno(err, "create the file", log);
-    sc_process_spec spec = {(char *const *)words->items, environ, output, output, output, .litter = {&folder, 1}};
+    sc_process_spec spec = {(char *const *)words->items, environ, output, output, output,
+                            .litter = {&folder, 1}};
     sc_status status = sc_process_start(&spec, process, err);
     close(output);
     SC_TRY(status);
@@ -30,12 +31,13 @@ static sc_status run(const sc_strings *words, const char *folder, const char *lo
 
 /* The script lies in a folder of its own, so that Python imports nothing from beside a checkpoint. */
 static sc_status list_in(sc_arena *arena, const char *folder, const sc_strings *paths, sc_error *err) {
-    const char *script = sc_path_join(arena, folder, "list_checkpoints.py"), *log = sc_path_join(arena, folder, "log"),
-               *chosen = getenv("SHARDCHECK_PYTHON");
+    const char *script = sc_path_join(arena, folder, "list_checkpoints.py"),
+               *log = sc_path_join(arena, folder, "log"), *chosen = getenv("SHARDCHECK_PYTHON");
     for (const sc_embedded_file *file = sc_python_files; file->path; file++)
         if (sc_equal(file->path, "shardcheck/checkpoints.py"))
             SC_TRY(sc_file_write(script, file->data, file->size, 0600, err));
-    const char *pythons[] = {chosen && *chosen ? chosen : "python", chosen && *chosen ? NULL : "python3", NULL};
+    const char *pythons[] = {chosen && *chosen ? chosen : "python", chosen && *chosen ? NULL : "python3",
+                             NULL};
     bool started = false;
     for (const char **python = pythons; *python; python++) {
         sc_strings words = {0};
@@ -48,7 +50,8 @@ static sc_status list_in(sc_arena *arena, const char *folder, const sc_strings *
         if (!process.wait_status) return SC_OK;
         started = true;
         if (WIFEXITED(process.wait_status) && WEXITSTATUS(process.wait_status) == NO_PYTORCH) continue;
-        sc_diag place = {.file = paths->items[0], .hint = NAME_A_PYTHON, .excerpt = sc_file_tail(arena, log, 8, 2000)};
+        sc_diag place = {
+            .file = paths->items[0], .hint = NAME_A_PYTHON, .excerpt = sc_file_tail(arena, log, 8, 2000)};
         return sc_fail(err, SC_ERR_COMMAND, &place, "`%s` failed to read the checkpoints", *python);
     }
     return sc_fail_at(err, SC_ERR_COMMAND, paths->items[0], NAME_A_PYTHON,

@@ -59,7 +59,9 @@ sc_stored sc_stored_new(sc_arena *arena, const char *name, const char *type, siz
 sc_chunk sc_whole_chunk(const void *data, const sc_shape *shape);
 /* False unless `scales` has one value for each block of an fp8 tensor. */
 bool sc_stored_scale(sc_arena *arena, sc_stored *tensor, const sc_stored *scales);
-static inline size_t sc_stored_size(const sc_stored *tensor) { return tensor->fp8 ? sizeof(float) : tensor->size; }
+static inline size_t sc_stored_size(const sc_stored *tensor) {
+    return tensor->fp8 ? sizeof(float) : tensor->size;
+}
 /* A run of values in row-major order: in the file if they lie so there, and else copied to `room`. */
 const void *sc_stored_read(const sc_stored *tensor, int64_t first, int64_t count, void *room);
 /* All values in one mapping, through a temporary file if need be. */

@@ -21,7 +21,8 @@ static void add_safetensor(sc_arena *arena, sc_checkpoint *out, const sc_named_t
     size_t count = (size_t)sc_shape_count(&shape), size = count ? named->bytes / count : 1;
     sc_stored tensor = sc_stored_new(arena, named->name, type, size, shape);
     if (!size || tensor.size * count != named->bytes) /* several values share a byte */
-        tensor = (sc_stored){named->name, named->type, named->type, false, SC_U8, 1, {1, {(int64_t)named->bytes}}};
+        tensor =
+            (sc_stored){named->name, named->type, named->type, false, SC_U8, 1, {1, {(int64_t)named->bytes}}};
     if (named->bytes) SC_PUSH(arena, &tensor.chunks, sc_whole_chunk(named->tensor.data, &tensor.shape));
     SC_PUSH(arena, &out->tensors, tensor);
 }
@@ -95,7 +96,8 @@ static sc_status add_with_siblings(sc_arena *arena, const char *folder, const ch
     int stem = count ? (int)(of - name - DIGITS) : 0;
     bool from_zero = count && sc_path_exists(sc_format(arena, "%s/%.*s00000%s", folder, stem, name, of));
     for (long number = !from_zero; number < count + !from_zero; number++)
-        SC_TRY(add_shard(arena, folder, sc_format(arena, "%.*s%05ld%s", stem, name, number, of), read, out, err));
+        SC_TRY(add_shard(arena, folder, sc_format(arena, "%.*s%05ld%s", stem, name, number, of), read, out,
+                         err));
     return add_shard(arena, folder, name, read, out, err);
 }
 
@@ -114,7 +116,9 @@ static int role_of(const char *name) {
     if (name[0] == '.') return 0;
     if (sc_ends_with(name, ".index.json")) return strstr(name, ".safetensors") ? SAFE_INDEX : INDEX;
     if (!holds_tensors(name)) return 0;
-    return sc_ends_with(name, ".safetensors") ? SAFE_FILES : strstr(name, "model") ? MODEL_FILES : OTHER_FILES;
+    return sc_ends_with(name, ".safetensors") ? SAFE_FILES
+           : strstr(name, "model")            ? MODEL_FILES
+                                              : OTHER_FILES;
 }
 
 static int first_role(const sc_strings *names) {
@@ -134,8 +138,9 @@ static sc_status add_folder(sc_arena *arena, const char *folder, sc_checkpoint *
     SC_TRY(sc_folder_list(arena, folder, &names, err));
     int role = first_role(&names);
     if (!role)
-        return sc_fail_at(err, SC_ERR_FORMAT, folder, "name the folder that holds the files of tensors, or one file",
-                          "there is no trace here, and no checkpoint: no `.metadata`, and no " FORMATS " file");
+        return sc_fail_at(
+            err, SC_ERR_FORMAT, folder, "name the folder that holds the files of tensors, or one file",
+            "there is no trace here, and no checkpoint: no `.metadata`, and no " FORMATS " file");
     if (role == DISTRIBUTED) SC_PUSH(arena, &out->pickled, folder);
     SC_EACH (const char *, name, &names) {
         if (role_of(*name) != role || role == DISTRIBUTED) continue;
@@ -158,7 +163,8 @@ sc_status sc_checkpoint_open(sc_arena *arena, const char *path, sc_checkpoint *o
     *out = (sc_checkpoint){path};
     if (sc_is_folder(path)) return add_folder(arena, path, out, err);
     if (sc_ends_with(path, ".metadata") || sc_ends_with(path, ".distcp"))
-        return sc_fail_at(err, SC_ERR_USAGE, path, "name its folder", "this is one part of a distributed checkpoint");
+        return sc_fail_at(err, SC_ERR_USAGE, path, "name its folder",
+                          "this is one part of a distributed checkpoint");
     return sc_ends_with(path, ".index.json") ? add_index(arena, path, &(sc_strings){0}, out, err)
                                              : add_file(arena, path, out, err);
 }
@@ -186,7 +192,8 @@ sc_status sc_checkpoint_finish(sc_arena *arena, sc_checkpoint *checkpoint, sc_er
         }
     size_t kept = 0;
     SC_EACH (const sc_stored, tensor, &checkpoint->tensors)
-        if (!sc_table_get(&used_up, sc_hash_string(tensor->name))) checkpoint->tensors.items[kept++] = *tensor;
+        if (!sc_table_get(&used_up, sc_hash_string(tensor->name)))
+            checkpoint->tensors.items[kept++] = *tensor;
     checkpoint->tensors.count = kept;
     return SC_OK;
 }

@@ -35,8 +35,8 @@ static sc_status add_chunk(reader *r, sc_stored *tensor, const sc_json *listed, 
         span += (double)(chunk.size[axis] - 1) * (double)chunk.stride[axis];
     }
     if (!fits)
-        return sc_fail_at(err, SC_ERR_FORMAT, path, SC_CHECKPOINT_DAMAGED, "a shard of `%s` lies outside its shape",
-                          tensor->name);
+        return sc_fail_at(err, SC_ERR_FORMAT, path, SC_CHECKPOINT_DAMAGED,
+                          "a shard of `%s` lies outside its shape", tensor->name);
     if ((double)offset + span * (double)tensor->size > (double)file->size)
         return sc_fail_at(err, SC_ERR_FORMAT, path, SC_CHECKPOINT_DAMAGED,
                           "the file is cut: it ends before `%s` does", tensor->name);
@@ -53,7 +53,8 @@ static sc_status add_tensor(reader *r, const char *name, const sc_json *line, sc
     int64_t size = sc_json_integer(sc_json_get(line, "size"), 0);
     if (!sc_index_shape(sc_json_get(line, "shape"), &shape) || size < 1 || size > LARGEST_ELEMENT)
         return sc_fail_at(err, SC_ERR_FORMAT, path, SC_CHECKPOINT_DAMAGED,
-                          "the shape of `%s` is wrong, too large, or has more than %d axes", name, SC_MAX_AXES);
+                          "the shape of `%s` is wrong, too large, or has more than %d axes", name,
+                          SC_MAX_AXES);
     const char *type = sc_strdup(r->arena, sc_json_string(sc_json_get(line, "type"), ""));
     sc_stored tensor = sc_stored_new(r->arena, name, type, (size_t)size, shape);
     double held = 0, count = (double)sc_shape_count(&shape);

@@ -24,7 +24,8 @@ static float fp8_value(const fp8_format *format, int byte) {
     if (format->kind == NO_SIGN) return byte == 255 ? NAN : ldexpf(1, byte - format->bias);
     int one = 1 << format->fraction_bits, exponent = (byte & 127) / one, fraction = byte % one;
     float sign = byte & 128 ? -1 : 1;
-    if ((format->kind == NO_INFINITY && (byte & 127) == 127) || (format->kind == NO_MINUS_ZERO && byte == 128))
+    if ((format->kind == NO_INFINITY && (byte & 127) == 127) ||
+        (format->kind == NO_MINUS_ZERO && byte == 128))
         return NAN;
     if (format->kind == AS_IEEE && exponent == 127 / one) return fraction ? NAN : sign * INFINITY;
     return sign * ldexpf((float)(exponent ? one + fraction : fraction),
@@ -32,17 +33,22 @@ static float fp8_value(const fp8_format *format, int byte) {
 }
 
 sc_stored sc_stored_new(sc_arena *arena, const char *name, const char *type, size_t size, sc_shape shape) {
-    sc_stored tensor = {.name = name, .type = type, .label = type, .dtype = SC_U8, .size = size, .shape = shape};
+    sc_stored tensor = {
+        .name = name, .type = type, .label = type, .dtype = SC_U8, .size = size, .shape = shape};
     if (sc_dtype_parse(type, &tensor.dtype)) {
         const sc_dtype_info *info = &sc_dtypes[tensor.dtype];
-        tensor = (sc_stored){name, info->name, info->label, true, tensor.dtype, info->size, shape, info->roundoff};
+        tensor =
+            (sc_stored){name, info->name, info->label, true, tensor.dtype, info->size, shape, info->roundoff};
     }
     for (const fp8_format *format = fp8_formats; format < fp8_formats + SC_COUNT(fp8_formats); format++) {
         if (!sc_equal(type, format->type)) continue;
         float *values = SC_NEW(arena, float, 256);
         for (int byte = 0; byte < 256; byte++) values[byte] = fp8_value(format, byte);
-        tensor = (sc_stored){name, type, format->label, true, SC_F32, 1, shape,
-                             ldexp(0.5, -format->fraction_bits), values[1], .fp8 = values};
+        tensor = (sc_stored){name,          type,
+                             format->label, true,
+                             SC_F32,        1,
+                             shape,         ldexp(0.5, -format->fraction_bits),
+                             values[1],     .fp8 = values};
     }
     return tensor;
 }
@@ -67,8 +73,8 @@ static int64_t block_length(int64_t length, int64_t blocks) {
 bool sc_stored_scale(sc_arena *arena, sc_stored *tensor, const sc_stored *scales) {
     const sc_shape *own = &tensor->shape, *theirs = &scales->shape;
     int64_t count = sc_shape_count(theirs), all = sc_shape_count(own), rows = 1, columns = 1;
-    if (!tensor->fp8 || !scales->known || !sc_is_float(scales->dtype) || !count || count > MOST_SCALES || !all ||
-        own->axes < 2)
+    if (!tensor->fp8 || !scales->known || !sc_is_float(scales->dtype) || !count || count > MOST_SCALES ||
+        !all || own->axes < 2)
         return false;
     int64_t height = own->size[own->axes - 2], width = sc_shape_last(own), matrices = all / height / width;
     if (theirs->axes == own->axes) {
@@ -85,8 +91,8 @@ bool sc_stored_scale(sc_arena *arena, sc_stored *tensor, const sc_stored *scales
     float *values = SC_NEW(arena, float, matrices * rows * columns);
     for (int64_t i = 0; i < matrices * rows * columns; i++)
         values[i] = (float)sc_load(stored, scales->dtype, i % count);
-    tensor->scales =
-        (__typeof__(tensor->scales)){values, rows, columns, block_length(height, rows), block_length(width, columns)};
+    tensor->scales = (__typeof__(tensor->scales)){values, rows, columns, block_length(height, rows),
+                                                  block_length(width, columns)};
     tensor->smallest = 0;
     return true;
 }
@@ -133,7 +139,8 @@ static const char *stored_bytes(const sc_stored *tensor, int64_t first, int64_t 
             line = tensor->shape.axes ? sc_shape_count(&tensor->shape) / tensor->shape.size[0] : 1;
     SC_EACH (const sc_chunk, chunk, &tensor->chunks) {
         int64_t length = 0, start = run_start(&tensor->shape, chunk, &length);
-        if (start >= 0 && start <= first && end <= start + length) return chunk->data + (first - start) * size;
+        if (start >= 0 && start <= first && end <= start + length)
+            return chunk->data + (first - start) * size;
         if (chunk->at[0] * line < end && (chunk->at[0] + chunk->size[0]) * line > first)
             copy_rows(tensor, chunk, first, end, room);
     }
@@ -143,7 +150,8 @@ static const char *stored_bytes(const sc_stored *tensor, int64_t first, int64_t 
 static void apply_scales(const sc_stored *tensor, int64_t first, int64_t count, float *values) {
     int64_t width = sc_shape_last(&tensor->shape), height = tensor->shape.size[tensor->shape.axes - 2];
     for (int64_t done = 0; done < count;) {
-        int64_t row = (first + done) / width, column = (first + done) % width, block = column / tensor->scales.width,
+        int64_t row = (first + done) / width, column = (first + done) % width,
+                block = column / tensor->scales.width,
                 line = row / height * tensor->scales.rows + row % height / tensor->scales.height,
                 end = SC_MIN(count, done + SC_MIN((block + 1) * tensor->scales.width, width) - column);
         for (float scale = tensor->scales.values[line * tensor->scales.columns + block]; done < end; done++)
@@ -155,7 +163,8 @@ const void *sc_stored_read(const sc_stored *tensor, int64_t first, int64_t count
     const unsigned char *bytes = (const unsigned char *)stored_bytes(tensor, first, count, room);
     if (!tensor->fp8) return bytes;
     float *values = room;
-    for (int64_t i = count; i-- > 0;) values[i] = tensor->fp8[bytes[i]]; /* backwards, as it may be in place */
+    for (int64_t i = count; i-- > 0;)
+        values[i] = tensor->fp8[bytes[i]]; /* backwards, as it may be in place */
     if (bytes != room) sc_file_release(bytes, (size_t)count);
     if (tensor->scales.values) apply_scales(tensor, first, count, values);
     return room;
@@ -175,7 +184,8 @@ sc_status sc_temporary_folder_make(sc_arena *arena, const char **out, sc_error *
 sc_status sc_stored_map(sc_arena *arena, const sc_stored *tensor, sc_tensor *out, sc_error *err) {
     int64_t count = sc_shape_count(&tensor->shape), length = 0;
     *out = (sc_tensor){(void *)tensor->chunks.items[0].data, tensor->dtype, tensor->shape};
-    if (!tensor->fp8 && !run_start(&tensor->shape, tensor->chunks.items, &length) && length == count) return SC_OK;
+    if (!tensor->fp8 && !run_start(&tensor->shape, tensor->chunks.items, &length) && length == count)
+        return SC_OK;
     SC_SCRATCH(scratch);
     const char *folder = NULL;
     SC_TRY(sc_temporary_folder_make(scratch, &folder, err));

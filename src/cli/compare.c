@@ -30,7 +30,7 @@ const sc_command sc_compare_command = {
     .summary = "judge two traces, or two checkpoints or files of results that must agree",
     .examples = "shardcheck compare ref test --twin twin\n"
                 "shardcheck compare one-gpu.safetensors tp2.safetensors\n"
- "shardcheck compare checkpoints/step-1000 exported-model",
+                "shardcheck compare checkpoints/step-1000 exported-model",
     .flags = flags,
     .options_size = sizeof(options),
     .gives_verdict = true,

@@ -121,9 +121,12 @@ SC_KIND(RESUME_BATCH, "resume_batch",
         "save the epoch, the sampler's order and the place in it, and go on from there")
 
 /* Between checkpoints */
-SC_KIND(TENSOR_TRANSPOSED, "tensor_transposed", "transpose it where it is converted, unless the loading model expects it so")
-SC_KIND(TENSOR_PERMUTED, "tensor_permuted", "check the order of its heads, rotary halves or shards where it is converted or joined")
-SC_KIND(TENSOR_MISPLACED, "tensor_misplaced", "check the table of names, and the layers' numbers, in the conversion")
+SC_KIND(TENSOR_TRANSPOSED, "tensor_transposed",
+        "transpose it where it is converted, unless the loading model expects it so")
+SC_KIND(TENSOR_PERMUTED, "tensor_permuted",
+        "check the order of its heads, rotary halves or shards where it is converted or joined")
+SC_KIND(TENSOR_MISPLACED, "tensor_misplaced",
+        "check the table of names, and the layers' numbers, in the conversion")
 SC_KIND(TENSOR_MISSING, "tensor_missing", "save it in the test too, or leave it out of the reference")
 SC_KIND(TENSOR_EXTRA, "tensor_extra", "save it in the reference too, or leave it out of the test")
 

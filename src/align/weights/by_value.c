@@ -1,6 +1,7 @@
 /* Finds a piece in the reference by its values: a seed of a few, then the largest rectangle around it.
  * That covers fused, interleaved, transposed and uneven layouts with no rule for each. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "align/weights/outline.h"
 #include "align/weights/place.h"
@@ -120,23 +121,27 @@ static void search_signs_inside(search *s, const sc_whole *whole) {
     }
 }
 
+/* Keys are bf16, and a value that was cast to fp16 first may round to the next. */
+static bool keys_match(uint16_t a, uint16_t b, bool rounded_twice) { return abs(a - b) <= rounded_twice; }
+
 static void search_whole(search *s, const sc_whole *whole, bool inside) {
     if (whole->constant || (whole->outlined && sc_tensor_count(s->values) < SC_SEED_SIGNS)) return;
     const sc_tensor *values = &whole->start.tensor;
     uint16_t key = sc_edge_key(s->values, s->row * s->columns + s->column);
     int64_t count = sc_tensor_count(values), columns = sc_row_length(&values->shape);
+    bool twice = (values->dtype == SC_F16) != (s->values->dtype == SC_F16);
     if (inside && whole->outlined) {
         if (s->searches_inside <= SC_MOST_SIGN_SEARCHES) search_signs_inside(s, whole);
     } else if (inside) {
         for (int64_t at = 0; at < count && !s->best.rows; at++)
-            if (sc_edge_key(values, at) == key) try_seed(s, whole, at);
+            if (keys_match(sc_edge_key(values, at), key, twice)) try_seed(s, whole, at);
         if (whole->start.mapped) sc_tensor_release(values);
     } else {
         const sc_edges *edges = sc_whole_edges(s->placer->reference, whole);
         for (int64_t i = 0; i < count / columns; i++)
-            if (edges->column[i] == key) try_seed(s, whole, i * columns);
+            if (keys_match(edges->column[i], key, twice)) try_seed(s, whole, i * columns);
         for (int64_t j = 1; j < columns; j++)
-            if (edges->row[j] == key) try_seed(s, whole, j);
+            if (keys_match(edges->row[j], key, twice)) try_seed(s, whole, j);
     }
 }
 

@@ -34,11 +34,14 @@ static void describe_changes(const sc_comparison *self) {
         moved |= change != SC_CAST && change != SC_TIED;
     }
     if (moved)
-        sc_verdict_note(self->verdict, "files cannot show that the model which loads the test expects these names and "
-                                       "this order: `shardcheck check` on a forward pass of each can");
+        sc_verdict_note(self->verdict,
+                        "files cannot show that the model which loads the test expects these names and "
+                        "this order: `shardcheck check` on a forward pass of each can");
     if (self->inexact)
-        sc_verdict_note(self->verdict, "%zu agree within their limits but are no exact copies or casts, as a faithful "
-                                       "conversion would be", self->inexact);
+        sc_verdict_note(self->verdict,
+                        "%zu agree within their limits but are no exact copies or casts, as a faithful "
+                        "conversion would be",
+                        self->inexact);
 }
 
 static void report_open(const sc_comparison *self, const sc_items *items, sc_kind kind, const char *own,
@@ -50,10 +53,11 @@ static void report_open(const sc_comparison *self, const sc_items *items, sc_kin
         const char *name = sc_strdup(&verdict->arena, item->stored->name);
         SC_PUSH(&verdict->arena, &verdict->unmatched, name);
         if (count++ >= SC_MOST_BARE_FINDINGS) continue;
-        sc_find(&verdict->findings, SC_NOT_COMPARED, kind, name, 1, SC_PHASE_FORWARD, "`%s` is %s: %s", name, own,
-                item->found > 0 ? sc_format(self->arena, "the %s has only %s of its values", other,
-                                            sc_percent(self->arena, item->found))
-                                : sc_format(self->arena, "the %s has neither its name nor its values", other));
+        sc_find(
+            &verdict->findings, SC_NOT_COMPARED, kind, name, 1, SC_PHASE_FORWARD, "`%s` is %s: %s", name, own,
+            item->found > 0 ? sc_format(self->arena, "the %s has only %s of its values", other,
+                                        sc_percent(self->arena, item->found))
+                            : sc_format(self->arena, "the %s has neither its name nor its values", other));
     }
 }
 
@@ -68,7 +72,8 @@ static void compare_values(sc_comparison *self, const sc_checkpoint *ref, const 
     sc_table ours = {0};
     sc_strings texts = {0};
     size_t shared = 0, differing = 0;
-    SC_EACH (sc_plain_value, value, &test->values) sc_table_put(self->arena, &ours, sc_hash_string(value->name), value);
+    SC_EACH (sc_plain_value, value, &test->values)
+        sc_table_put(self->arena, &ours, sc_hash_string(value->name), value);
     SC_EACH (const sc_plain_value, theirs, &ref->values) {
         const sc_plain_value *own = sc_table_get(&ours, sc_hash_string(theirs->name));
         if (!own) continue;
@@ -82,9 +87,9 @@ static void compare_values(sc_comparison *self, const sc_checkpoint *ref, const 
         if (a->type == SC_JSON_STRING || b->type == SC_JSON_STRING)
             SC_PUSH(self->arena, &texts, sc_format(self->arena, "`%s`", theirs->name));
         else if (differing++ < SC_MOST_BARE_FINDINGS)
-            sc_find(&self->verdict->findings, SC_JOBS_DIFFER, SC_KIND_HIDDEN_DEFAULT, theirs->name, 1, SC_PHASE_FORWARD,
-                    "`%s` is %s in the reference and %s in the test", theirs->name, shown(self->arena, a),
-                    shown(self->arena, b))
+            sc_find(&self->verdict->findings, SC_JOBS_DIFFER, SC_KIND_HIDDEN_DEFAULT, theirs->name, 1,
+                    SC_PHASE_FORWARD, "`%s` is %s in the reference and %s in the test", theirs->name,
+                    shown(self->arena, a), shown(self->arena, b))
                 ->next = "save both at the same step, with the same settings";
     }
     if (texts.count) sc_verdict_note(self->verdict, "some text differs: %s", some_of(self->arena, &texts));
@@ -97,22 +102,23 @@ static void report_unread(const sc_comparison *self, const sc_checkpoint *checkp
     sc_verdict *verdict = self->verdict;
     SC_EACH (const char *, name, &checkpoint->unread) {
         if (verdict->uncompared.count >= SC_MOST_BARE_FINDINGS) break;
-        sc_finding *finding = sc_find(&verdict->findings, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, *name, 1,
-                                      SC_PHASE_FORWARD, "`%s` in `%s` holds no plain values, and was not read", *name,
-                                      checkpoint->path);
+        sc_finding *finding =
+            sc_find(&verdict->findings, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, *name, 1, SC_PHASE_FORWARD,
+                    "`%s` in `%s` holds no plain values, and was not read", *name, checkpoint->path);
         finding->next = "save it as a plain tensor, or leave it out";
         SC_PUSH(&verdict->arena, &verdict->uncompared, finding->tensor);
     }
     if (checkpoint->left_out.count)
-        sc_verdict_note(verdict, "other files in `%s` were not compared, unless you name them: %s", checkpoint->path,
-                        some_of(self->arena, &checkpoint->left_out));
+        sc_verdict_note(verdict, "other files in `%s` were not compared, unless you name them: %s",
+                        checkpoint->path, some_of(self->arena, &checkpoint->left_out));
 }
 
 static void conclude(const sc_comparison *self, double wanted_resolution) {
     sc_verdict *verdict = self->verdict;
     size_t left_out = verdict->unmatched.count;
     verdict->parameter_coverage = (double)self->compared / (double)SC_MAX(self->ref.count, 1);
-    sc_verdict_fact(verdict, "compared", "%zu of the reference's %zu tensors; %zu differ, and %zu are exactly equal",
+    sc_verdict_fact(verdict, "compared",
+                    "%zu of the reference's %zu tensors; %zu differ, and %zu are exactly equal",
                     self->compared, self->ref.count, self->failed, self->identical);
     if (self->worst.tensor)
         sc_verdict_fact(verdict, "largest", "%.1e in `%s`, against a limit of %.1e", self->worst.error,

@@ -10,13 +10,23 @@
 enum { SC_MOST_BARE_FINDINGS = 20 };
 
 /* How the test holds a tensor otherwise than the reference, with the same values. */
-typedef enum { SC_RENAMED, SC_CAST, SC_TRANSPOSED, SC_FUSED, SC_SPLIT, SC_PERMUTED, SC_RESHAPED, SC_TIED, SC_CHANGES } sc_change_of_form;
+typedef enum {
+    SC_RENAMED,
+    SC_CAST,
+    SC_TRANSPOSED,
+    SC_FUSED,
+    SC_SPLIT,
+    SC_PERMUTED,
+    SC_RESHAPED,
+    SC_TIED,
+    SC_CHANGES
+} sc_change_of_form;
 
 typedef struct {
     const sc_stored *stored;
-    bool settled;                  /* it was paired with something, or all of it was found */
+    bool settled;                   /* it was paired with something, or all of it was found */
     const struct sc_glance *glance; /* NULL until it is needed */
-    double found;                  /* else the share of it that was */
+    double found;                   /* else the share of it that was */
 } sc_item;
 typedef SC_VEC(sc_item) sc_items;
 
@@ -31,8 +41,8 @@ typedef struct {
     sc_table renamed_roles; /* see names.c */
 } sc_comparison;
 
-/* A tensor of the test, and what it must equal. With a map, that is gathered from `wholes`, and `ref` only gives
- * the name and the type. */
+/* A tensor of the test, and what it must equal. With a map, that is gathered from `wholes`, and `ref` only
+ * gives the name and the type. */
 typedef struct {
     const sc_stored *ref, *test;
     const sc_map *map;

@@ -26,10 +26,10 @@ static void judge_namesakes(sc_comparison *self, sc_item *theirs, sc_item *ours)
     if (self->reshaped++ >= SC_MOST_BARE_FINDINGS) return;
     bool transposed = sc_is_transposed(ref, test);
     sc_finding *finding =
-        sc_find(&self->verdict->findings, SC_JOBS_DIFFER, transposed ? SC_KIND_TENSOR_TRANSPOSED : SC_KIND_UNEXPLAINED,
-                ref->name, 1, SC_PHASE_FORWARD, "`%s` is %s in the reference and %s in the test%s", ref->name,
-                describe(self->arena, ref), describe(self->arena, test),
-                transposed ? ": the same values, transposed" : "");
+        sc_find(&self->verdict->findings, SC_JOBS_DIFFER,
+                transposed ? SC_KIND_TENSOR_TRANSPOSED : SC_KIND_UNEXPLAINED, ref->name, 1, SC_PHASE_FORWARD,
+                "`%s` is %s in the reference and %s in the test%s", ref->name, describe(self->arena, ref),
+                describe(self->arena, test), transposed ? ": the same values, transposed" : "");
     if (!transposed) finding->next = "save whole tensors of one shape: join the shards, and drop any padding";
 }
 
@@ -40,7 +40,8 @@ static const char *unwrapped(sc_arena *arena, const char *name) {
     sc_text text = {.arena = arena};
     char *rest = sc_strdup(arena, name);
     for (const char *part = NULL; (part = strsep(&rest, "."));)
-        if (!rest || !sc_strings_hold(SC_STRINGS_OF(wrappers), part)) sc_text_printf(&text, "%s%s", part, rest ? "." : "");
+        if (!rest || !sc_strings_hold(SC_STRINGS_OF(wrappers), part))
+            sc_text_printf(&text, "%s%s", part, rest ? "." : "");
     return sc_text_string(&text);
 }
 
@@ -63,20 +64,23 @@ static sc_table open_names(sc_comparison *self, const sc_items *items, spelling 
     return table;
 }
 
-static void pair_spelled(sc_comparison *self, spelling spell, const char *ref_prefix, const char *test_prefix) {
+static void pair_spelled(sc_comparison *self, spelling spell, const char *ref_prefix,
+                         const char *test_prefix) {
     sc_table refs = open_names(self, &self->ref, spell), tests = open_names(self, &self->test, spell);
     const sc_stored *first[2] = {0};
     SC_EACH (sc_item, theirs, &self->ref) {
         const char *name = spell(self->arena, theirs->stored->name);
-        if (!sc_starts_with(name, ref_prefix) || sc_table_get(&refs, sc_hash_string(name)) != theirs) continue;
-        sc_item *ours =
-            sc_table_get(&tests, sc_hash_string(sc_format(self->arena, "%s%s", test_prefix, name + strlen(ref_prefix))));
+        if (!sc_starts_with(name, ref_prefix) || sc_table_get(&refs, sc_hash_string(name)) != theirs)
+            continue;
+        sc_item *ours = sc_table_get(
+            &tests, sc_hash_string(sc_format(self->arena, "%s%s", test_prefix, name + strlen(ref_prefix))));
         if (!ours || ours->settled) continue;
         if (!first[0]) first[0] = theirs->stored, first[1] = ours->stored;
         judge_namesakes(self, theirs, ours);
     }
     if (first[0] && spell != as_it_is)
-        sc_verdict_fact(self->verdict, "prefix", "`%s` in the test is `%s`, and so on", first[1]->name, first[0]->name);
+        sc_verdict_fact(self->verdict, "prefix", "`%s` in the test is `%s`, and so on", first[1]->name,
+                        first[0]->name);
 }
 
 typedef struct {
@@ -93,7 +97,8 @@ static prefix outer_prefix(sc_comparison *self, const sc_items *longer, const sc
         const char *name = item->settled ? "" : unwrapped(self->arena, item->stored->name);
         for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
             if (!sc_table_get(&others, sc_hash_string(dot + 1))) continue;
-            prefix *one = SC_TABLE_ITEM(self->arena, &votes, sc_hash_bytes(name, (size_t)(dot - name)), prefix);
+            prefix *one =
+                SC_TABLE_ITEM(self->arena, &votes, sc_hash_bytes(name, (size_t)(dot - name)), prefix);
             if (!one->votes++) one->text = sc_strndup(self->arena, name, (size_t)(dot + 1 - name));
             if (one->votes == 1) SC_PUSH(self->arena, &found, one);
         }
@@ -113,14 +118,17 @@ static prefix outer_prefix(sc_comparison *self, const sc_items *longer, const sc
 void sc_pair_by_name(sc_comparison *self) {
     pair_spelled(self, as_it_is, "", "");
     pair_spelled(self, unwrapped, "", "");
-    prefix theirs = outer_prefix(self, &self->ref, &self->test), ours = outer_prefix(self, &self->test, &self->ref);
+    prefix theirs = outer_prefix(self, &self->ref, &self->test),
+           ours = outer_prefix(self, &self->test, &self->ref);
     /* Where names have matched as they are, one that only ends alike is another tensor. */
     size_t matched = self->compared + self->reshaped;
     if (SC_MAX(theirs.votes, ours.votes) > matched)
-        pair_spelled(self, unwrapped, theirs.votes > ours.votes ? theirs.text : "", theirs.votes > ours.votes ? "" : ours.text);
+        pair_spelled(self, unwrapped, theirs.votes > ours.votes ? theirs.text : "",
+                     theirs.votes > ours.votes ? "" : ours.text);
     sc_item *ref = self->ref.items, *test = self->test.items;
     if (self->ref.count == 1 && self->test.count == 1 && !ref->settled &&
-        (sc_equal(ref->stored->name, "tensor") || sc_equal(test->stored->name, "tensor"))) /* a file with no names */
+        (sc_equal(ref->stored->name, "tensor") ||
+         sc_equal(test->stored->name, "tensor"))) /* a file with no names */
         judge_namesakes(self, ref, test);
 }
 
@@ -133,17 +141,21 @@ typedef SC_VEC(layer) layers;
 
 static long layer_of(const char *name) { return strtol(name + strcspn(name, "0123456789"), NULL, 10); }
 
-static uint64_t roles_of(const char *ref, const char *test) { return sc_hash_pair(sc_name_role(ref), sc_name_role(test)); }
+static uint64_t roles_of(const char *ref, const char *test) {
+    return sc_hash_pair(sc_name_role(ref), sc_name_role(test));
+}
 
 void sc_add_rename(sc_comparison *self, const char *ref, const char *test) {
     layers *seen = SC_TABLE_ITEM(self->arena, &self->renamed_roles, roles_of(ref, test), layers);
     layer own = {layer_of(ref), layer_of(test), ref, test};
     SC_EACH (const layer, other, seen) {
         if (other->ref == own.ref && other->test == own.test) return;
-        if (other->ref == own.ref || other->test == own.test || (other->ref < own.ref) == (other->test < own.test))
+        if (other->ref == own.ref || other->test == own.test ||
+            (other->ref < own.ref) == (other->test < own.test))
             continue;
         if (self->reshaped++ < SC_MOST_BARE_FINDINGS)
-            sc_find(&self->verdict->findings, SC_JOBS_DIFFER, SC_KIND_TENSOR_MISPLACED, ref, 1, SC_PHASE_FORWARD,
+            sc_find(&self->verdict->findings, SC_JOBS_DIFFER, SC_KIND_TENSOR_MISPLACED, ref, 1,
+                    SC_PHASE_FORWARD,
                     "the layers are in another order: `%s` is `%s` in the test, and `%s` is `%s`", ref, test,
                     other->ref_name, other->test_name);
         return;

@@ -1,5 +1,5 @@
-/* Finds tensors whose names differ by their values. Whole ones are known by a glance; the rest go to the aligner
- * of traces, as the parameters of two runs that took no step. */
+/* Finds tensors whose names differ by their values. Whole ones are known by a glance; the rest go to the
+ * aligner of traces, as the parameters of two runs that took no step. */
 #include <math.h>
 
 #include "align/weights/place.h"
@@ -20,7 +20,8 @@ static const glance *glance_at(sc_comparison *self, sc_item *item) {
     int64_t count = sc_shape_count(&tensor->shape);
     seen->count = tensor->known ? (int)SC_MIN(count, GLANCE) : 0;
     double room[GLANCE];
-    const void *values = seen->count ? sc_stored_read(tensor, (count - seen->count) / 2, seen->count, room) : room;
+    const void *values =
+        seen->count ? sc_stored_read(tensor, (count - seen->count) / 2, seen->count, room) : room;
     for (int i = 0; i < seen->count; i++) seen->values[i] = sc_load(values, tensor->dtype, i);
     if (values != room) sc_file_release(values, (size_t)seen->count * tensor->size);
     return item->glance = seen;
@@ -42,7 +43,8 @@ static double correlation(const glance *a, const glance *b) {
     double x = 0, y = 0, xx = 0, yy = 0, xy = 0, n = SC_MIN(a->count, b->count);
     for (int i = 0; i < n; i++) {
         x += a->values[i], y += b->values[i];
-        xx += a->values[i] * a->values[i], yy += b->values[i] * b->values[i], xy += a->values[i] * b->values[i];
+        xx += a->values[i] * a->values[i], yy += b->values[i] * b->values[i],
+            xy += a->values[i] * b->values[i];
     }
     return n < FEWEST_CORRELATED ? 0 : (xy - x * y / n) / sqrt((xx - x * x / n) * (yy - y * y / n));
 }
@@ -92,7 +94,8 @@ bool sc_is_transposed(const sc_stored *ref, const sc_stored *test) {
     SC_SCRATCH(scratch);
     sc_stored turned = *ref;
     turned.chunks.items = SC_COPY(scratch, ref->chunks.items, ref->chunks.count);
-#define TURN(axes) ((axes)[last] ^= (axes)[last - 1], (axes)[last - 1] ^= (axes)[last], (axes)[last] ^= (axes)[last - 1])
+#define TURN(axes)                                                                                           \
+    ((axes)[last] ^= (axes)[last - 1], (axes)[last - 1] ^= (axes)[last], (axes)[last] ^= (axes)[last - 1])
     TURN(turned.shape.size);
     SC_EACH (sc_chunk, chunk, &turned.chunks) TURN(chunk->at), TURN(chunk->size), TURN(chunk->stride);
     return sc_shape_equal(&turned.shape, &test->shape) && sc_pair_agrees((sc_pair){&turned, test});
@@ -131,11 +134,13 @@ static void note_pair(sc_comparison *self, sc_change_of_form change, sc_item *re
 }
 
 static void judge_renamed(sc_comparison *self, sc_item *ref, sc_item *test) {
-    note_pair(self, sc_shape_equal(&ref->stored->shape, &test->stored->shape) ? SC_RENAMED : SC_RESHAPED, ref, test);
+    note_pair(self, sc_shape_equal(&ref->stored->shape, &test->stored->shape) ? SC_RENAMED : SC_RESHAPED, ref,
+              test);
     sc_judge_pair(self, (sc_pair){ref->stored, test->stored});
 }
 
-/* Constants and single numbers are equal by chance, so they wait until the others have shown how names change. */
+/* Constants and single numbers are equal by chance, so they wait until the others have shown how names
+ * change. */
 static void pair_equals(sc_comparison *self, bool level) {
     SC_EACH (sc_item, test, &self->test) {
         if (test->settled || is_level(glance_at(self, test)) != level) continue;
@@ -199,19 +204,26 @@ static void describe_place(const search *s, const sc_piece *piece, const sc_stor
     SC_EACH (const sc_block, block, &piece->map) {
         int64_t *end = SC_TABLE_ITEM(scratch, &ends, sc_mix((uint64_t)block->whole + 1), int64_t),
                 row = sc_row_length(&s->wholes[block->whole].shape);
-        if (!*end) SC_PUSH(scratch, &names, sc_format(scratch, "`%s`", item_of(s, block->whole)->stored->name));
+        if (!*end)
+            SC_PUSH(scratch, &names, sc_format(scratch, "`%s`", item_of(s, block->whole)->stored->name));
         bool turned = block->at_column_stride >= row && row > 1 && block->columns > 1;
         transposed |= turned;
         permuted |= turned ? block->at_column_stride != row || (block->rows > 1 && block->at_row_stride != 1)
                            : block->at_column_stride != 1 || block->at < *end;
-        *end = block->at + (block->rows - 1) * block->at_row_stride + (block->columns - 1) * block->at_column_stride + 1;
+        *end = block->at + (block->rows - 1) * block->at_row_stride +
+               (block->columns - 1) * block->at_column_stride + 1;
     }
     const sc_stored *first = item_of(s, piece->map.items[0].whole)->stored;
     sc_text sources = {.arena = scratch};
-    for (size_t i = 0; i < SC_MIN(names.count, 3); i++) sc_text_printf(&sources, "%s%s", i ? " + " : "", names.items[i]);
+    for (size_t i = 0; i < SC_MIN(names.count, 3); i++)
+        sc_text_printf(&sources, "%s%s", i ? " + " : "", names.items[i]);
     if (names.count > 3) sc_text_printf(&sources, " + %zu more", names.count - 3);
-    bool fused = names.count > 1, split = !fused && sc_shape_count(&first->shape) > sc_shape_count(&test->shape),
-         holds[SC_CHANGES] = {[SC_FUSED] = fused, [SC_SPLIT] = split, [SC_TRANSPOSED] = transposed, [SC_PERMUTED] = permuted,
+    bool fused = names.count > 1,
+         split = !fused && sc_shape_count(&first->shape) > sc_shape_count(&test->shape),
+         holds[SC_CHANGES] = {[SC_FUSED] = fused,
+                              [SC_SPLIT] = split,
+                              [SC_TRANSPOSED] = transposed,
+                              [SC_PERMUTED] = permuted,
                               [SC_RENAMED] = !(fused || split || transposed || permuted)};
     for (int change = 0; change < SC_CHANGES; change++)
         if (holds[change]) sc_note_change(s->self, change, "%s to `%s`", sources.data, test->name);
@@ -230,7 +242,8 @@ static void place(search *s, sc_placer *placer, sc_piece *piece) {
         sc_parts *parts = &s->parts[block->whole];
         if (!coarsest || source->roundoff > coarsest->roundoff) coarsest = source;
         if (item->settled && (!parts->count || parts->items[parts->count - 1].piece != piece))
-            SC_PUSH(s->self->arena, parts, (sc_part){piece, .values.tensor = *sc_piece_start(piece), .map = piece->map});
+            SC_PUSH(s->self->arena, parts,
+                    (sc_part){piece, .values.tensor = *sc_piece_start(piece), .map = piece->map});
     }
     if (item->settled && coarsest) {
         describe_place(s, piece, item->stored);
@@ -262,7 +275,8 @@ static sc_status search_pieces(sc_comparison *self, sc_error *err) {
     SC_EACH (const sc_whole, whole, &s.reference->wholes) {
         SC_SCRATCH(mask);
         sc_item *item = item_of(&s, whole->index);
-        item->found = (double)sc_parts_cover(mask, &s.parts[whole->index], whole, NULL) / (double)sc_whole_count(whole);
+        item->found =
+            (double)sc_parts_cover(mask, &s.parts[whole->index], whole, NULL) / (double)sc_whole_count(whole);
         item->settled = item->found == 1;
         self->compared += item->settled;
     }
@@ -274,16 +288,19 @@ static void pair_the_permuted(sc_comparison *self) {
     sc_table sums = {0};
     SC_EACH (sc_item, test, &self->test)
         SC_EACH (sc_item, ref, &self->ref) {
-            if (test->settled || ref->settled || !are_alike(ref, test) || !sc_is_float(ref->stored->dtype)) continue;
+            if (test->settled || ref->settled || !are_alike(ref, test) || !sc_is_float(ref->stored->dtype))
+                continue;
             sc_dtype type = sc_coarser(ref->stored->dtype, test->stored->dtype);
             uint64_t both[2];
             for (int i = 0; i < 2; i++) {
                 const sc_stored *stored = (i ? test : ref)->stored;
-                uint64_t *sum = SC_TABLE_ITEM(self->arena, &sums, sc_hash_pair((uintptr_t)stored, type), uint64_t);
+                uint64_t *sum =
+                    SC_TABLE_ITEM(self->arena, &sums, sc_hash_pair((uintptr_t)stored, type), uint64_t);
                 both[i] = *sum = *sum ? *sum : sc_values_in_any_order(stored, type);
             }
             if (both[0] != both[1] || is_level(glance_at(self, test))) continue;
-            note_pair(self, sc_is_transposed(ref->stored, test->stored) ? SC_TRANSPOSED : SC_PERMUTED, ref, test);
+            note_pair(self, sc_is_transposed(ref->stored, test->stored) ? SC_TRANSPOSED : SC_PERMUTED, ref,
+                      test);
             self->compared++, self->informative++;
         }
 }
@@ -306,7 +323,9 @@ static double constant_of(sc_comparison *self, sc_item *item) {
     SC_SCRATCH(scratch);
     sc_tensor all;
     const glance *seen = item->settled ? NULL : glance_at(self, item);
-    if (!seen || seen->count < 2 || !is_level(seen) || sc_stored_map(scratch, item->stored, &all, NULL) != SC_OK) return NAN;
+    if (!seen || seen->count < 2 || !is_level(seen) ||
+        sc_stored_map(scratch, item->stored, &all, NULL) != SC_OK)
+        return NAN;
     bool constant = sc_is_constant(&all);
     sc_tensor_release(&all);
     return constant ? seen->values[0] : NAN;

@@ -51,13 +51,14 @@ static const void *gather(const sc_pair *pair, int64_t first, int64_t count, voi
     return room;
 }
 
-static void read_slab(const measurement *m, int64_t first, int64_t count, void *const rooms[2], sc_operand out[2]) {
+static void read_slab(const measurement *m, int64_t first, int64_t count, void *const rooms[2],
+                      sc_operand out[2]) {
     for (int side = 0; side < 2; side++) {
         const sc_stored *tensor = side ? m->of.test : m->of.ref;
         const void *data = !side && m->of.map ? gather(&m->of, first, count, rooms[side])
                                               : sc_stored_read(tensor, first, count, rooms[side]);
-        out[side] = (sc_operand){data, tensor->dtype, m->columns, 1, m->unit * (side ? 1 : m->ref_scale),
-                                 data != rooms[side]};
+        out[side] = (sc_operand){
+            data, tensor->dtype, m->columns, 1, m->unit * (side ? 1 : m->ref_scale), data != rooms[side]};
     }
 }
 
@@ -91,7 +92,8 @@ static sc_status measure_task(void *context, size_t index, sc_error *err) {
 static void release(const sc_stored *tensor) {
     SC_EACH (const sc_chunk, chunk, &tensor->chunks) {
         int64_t span = 1;
-        for (int axis = 0; axis < tensor->shape.axes; axis++) span += (chunk->size[axis] - 1) * chunk->stride[axis];
+        for (int axis = 0; axis < tensor->shape.axes; axis++)
+            span += (chunk->size[axis] - 1) * chunk->stride[axis];
         sc_file_release(chunk->data, (size_t)span * tensor->size);
     }
 }
@@ -135,7 +137,8 @@ static void draw_map(sc_verdict *verdict, const measurement *m, const sc_diff *w
         read_slab(m, first, end - first, rooms, sides);
         for (int64_t at = first; at < end;) {
             int64_t x = at % columns * map->columns / columns,
-                    length = SC_MIN(((x + 1) * columns + map->columns - 1) / map->columns - at % columns, end - at);
+                    length = SC_MIN(((x + 1) * columns + map->columns - 1) / map->columns - at % columns,
+                                    end - at);
             sc_operand runs[] = {sides[0], sides[1]};
             for (sc_operand *run = runs; run < runs + 2; run++)
                 run->data = (const char *)run->data + (size_t)(at - first) * sc_dtypes[run->dtype].size;
@@ -144,35 +147,43 @@ static void draw_map(sc_verdict *verdict, const measurement *m, const sc_diff *w
             at += length;
         }
         for (const sc_operand *side = sides; side < sides + 2; side++)
-            if (side->mapped) sc_file_release(side->data, (size_t)(end - first) * sc_dtypes[side->dtype].size);
+            if (side->mapped)
+                sc_file_release(side->data, (size_t)(end - first) * sc_dtypes[side->dtype].size);
     }
     double typical2 = (whole->ref2 > 0 ? whole->ref2 : whole->diff2) / (double)m->count;
     for (int i = 0; i < map->rows * map->columns; i++)
-        map->cells[i] =
-            cells[i].non_finite_mismatch ? INFINITY : sqrt(cells[i].diff2 / (double)cells[i].count / typical2);
+        map->cells[i] = cells[i].non_finite_mismatch
+                            ? INFINITY
+                            : sqrt(cells[i].diff2 / (double)cells[i].count / typical2);
 }
 
 /* NULL once there are too many to list. */
 static sc_finding *report(sc_comparison *self, sc_pair pair, const char *what) {
     if (self->failed++ >= SC_MOST_BARE_FINDINGS) return NULL;
-    sc_finding *finding = sc_find(&self->verdict->findings, SC_PROVES_BUG, SC_KIND_UNEXPLAINED, pair.ref->name, 1,
-                                  SC_PHASE_FORWARD, "`%s` %s", pair.ref->name, what);
-    finding->next = "if one is a copy of the other, read the code that saves or converts this tensor; if two programs "
-                    "computed them, find where they part with `shardcheck check`, and save in the type that they "
-                    "compute in";
+    sc_finding *finding = sc_find(&self->verdict->findings, SC_PROVES_BUG, SC_KIND_UNEXPLAINED,
+                                  pair.ref->name, 1, SC_PHASE_FORWARD, "`%s` %s", pair.ref->name, what);
+    finding->next =
+        "if one is a copy of the other, read the code that saves or converts this tensor; if two programs "
+        "computed them, find where they part with `shardcheck check`, and save in the type that they "
+        "compute in";
     return finding;
 }
 
-static const sc_stored *coarser_of(sc_pair pair) { return pair.test->roundoff > pair.ref->roundoff ? pair.test : pair.ref; }
+static const sc_stored *coarser_of(sc_pair pair) {
+    return pair.test->roundoff > pair.ref->roundoff ? pair.test : pair.ref;
+}
 
 static sc_reading read_floats(measurement *m, sc_diff *whole) {
     const sc_stored *coarser = coarser_of(m->of);
     *whole = measure_whole(*m, 1);
-    if (coarser->dtype == SC_F64 && (whole->ref2 < 1e-250 || isinf(whole->ref2))) { /* the squares left fp64's range */
+    if (coarser->dtype == SC_F64 &&
+        (whole->ref2 < 1e-250 || isinf(whole->ref2))) { /* the squares left fp64's range */
         m->unit = isinf(whole->ref2) ? 0x1p-600 : 0x1p600;
         *whole = measure_whole(*m, 1);
     }
-    double underflow = whole->diff2 > 0 && whole->ref2 > 0 ? coarser->smallest / 2 * sqrt((double)m->count / whole->ref2) : 0;
+    double underflow = whole->diff2 > 0 && whole->ref2 > 0
+                           ? coarser->smallest / 2 * sqrt((double)m->count / whole->ref2)
+                           : 0;
     return (sc_reading){.step = 1,
                         .phase = SC_PHASE_FORWARD,
                         .error = whole->diff2 == 0 && !whole->non_finite_mismatch ? 0 : sc_diff_error(whole),
@@ -190,11 +201,13 @@ static void leave_out(sc_comparison *self, const sc_stored *tensor, const char *
 static void count_agreement(sc_comparison *self, sc_pair pair, const sc_reading *reading) {
     bool cast = !sc_equal(pair.ref->type, pair.test->type);
     if (reading->limit > WIDEST_LIMIT) {
-        leave_out(self, coarser_of(pair), "with no scale cannot hold such small values, so these were not compared");
+        leave_out(self, coarser_of(pair),
+                  "with no scale cannot hold such small values, so these were not compared");
         return;
     }
     if (cast)
-        sc_note_change(self, SC_CAST, "`%s` from %s to %s", pair.ref->name, pair.ref->label, pair.test->label);
+        sc_note_change(self, SC_CAST, "`%s` from %s to %s", pair.ref->name, pair.ref->label,
+                       pair.test->label);
     self->identical += reading->error == 0;
     self->inexact += reading->error > (!cast ? 0 : coarser_of(pair)->fp8 ? reading->limit : reading->noise);
 }
@@ -242,7 +255,8 @@ static void judge_floats(sc_comparison *self, sc_pair pair) {
     finding->limit = limit;
     finding->factor = factor;
     if (self->failed == 1) draw_map(self->verdict, &m, &whole);
-    bool same_size = fabs(sc_diff_test2(&whole) - whole.ref2) <= 2 * reading.limit * whole.ref2 + 1e-4 * whole.diff2;
+    bool same_size =
+        fabs(sc_diff_test2(&whole) - whole.ref2) <= 2 * reading.limit * whole.ref2 + 1e-4 * whole.diff2;
     if (!pair.map && isnan(factor)) sc_name_misplacement(self, pair, same_size, finding);
 }
 
@@ -286,7 +300,8 @@ void sc_judge_pair(sc_comparison *self, sc_pair pair) {
 
 bool sc_pair_agrees(sc_pair pair) {
     if (!sc_shape_count(&pair.test->shape)) return true;
-    if (!are_floats(pair)) return sc_is_float(pair.ref->dtype) == sc_is_float(pair.test->dtype) && are_equal(pair);
+    if (!are_floats(pair))
+        return sc_is_float(pair.ref->dtype) == sc_is_float(pair.test->dtype) && are_equal(pair);
     measurement m = measurement_of(pair);
     sc_diff whole;
     sc_reading reading = read_floats(&m, &whole);

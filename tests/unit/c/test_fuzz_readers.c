@@ -5,8 +5,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "check/compare.h"
 #include "check/checkpoints.h"
+#include "check/compare.h"
 #include "lab/engine/engine.h"
 #include "report/overview.h"
 #include "report/report.h"
@@ -137,9 +137,9 @@ static void safetensors_mutants_are_refused_or_judged(void **state) {
                 assert_true((char *)item->tensor.data >= exact &&
                             (char *)item->tensor.data + item->bytes <= exact + file.size);
             assert_int_equal(sc_file_write(test_path, exact, file.size, 0666, NULL), SC_OK);
-            assert_int_equal(
-                sc_compare_checkpoints(&arena, accepted++ % 2 ? ref_path : test_path, test_path, 0, &verdict, NULL),
-                SC_OK);
+            assert_int_equal(sc_compare_checkpoints(&arena, accepted++ % 2 ? ref_path : test_path, test_path,
+                                                    0, &verdict, NULL),
+                             SC_OK);
             write_every_report(&arena, verdict);
         }
         sc_arena_free(&arena);
