@@ -2,7 +2,8 @@
 
     python bench/checkpoints.py [--gigabytes 5] [--folder DIR] [--cold] [FORM...]
 
-The reference is a Hugging Face folder in bf16. Exits 1 if a target is missed: under 500 MB, and half the speed of reading.
+The reference is a Hugging Face folder in bf16.
+Exits 1 if a target is missed: under 500 MB, and half the speed of reading.
 """
 
 import argparse

@@ -95,6 +95,8 @@ static sc_status compare(void *context, sc_error *err) {
     if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
     sc_summarise(verdict, &facts);
     sc_describe_evidence(verdict, &facts);
+    /* A pinned rerun follows a report that has said it. */
+    if (!facts.test->pinned && !facts.test->dropout_off) sc_describe_environment(verdict, &facts);
     return SC_OK;
 }
 

@@ -25,9 +25,9 @@ typedef struct {
     SC_VEC(sc_chunk) chunks;
     const float *fp8; /* the value of each byte, or NULL */
     struct {
-        const float *values; /* NULL if it has none */
-        int64_t rows, columns, height, width;
-    } scales; /* one for each block of a matrix */
+        const float *values;                               /* NULL if it has none */
+        int64_t matrix_rows, rows, columns, height, width; /* the last two are a block's */
+    } scales;                                              /* one for each block of a matrix */
 } sc_stored;
 
 typedef struct {

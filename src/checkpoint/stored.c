@@ -91,8 +91,8 @@ bool sc_stored_scale(sc_arena *arena, sc_stored *tensor, const sc_stored *scales
     float *values = SC_NEW(arena, float, matrices * rows * columns);
     for (int64_t i = 0; i < matrices * rows * columns; i++)
         values[i] = (float)sc_load(stored, scales->dtype, i % count);
-    tensor->scales = (__typeof__(tensor->scales)){values, rows, columns, block_length(height, rows),
-                                                  block_length(width, columns)};
+    tensor->scales = (__typeof__(tensor->scales)){
+        values, height, rows, columns, block_length(height, rows), block_length(width, columns)};
     tensor->smallest = 0;
     return true;
 }
@@ -148,7 +148,7 @@ static const char *stored_bytes(const sc_stored *tensor, int64_t first, int64_t 
 }
 
 static void apply_scales(const sc_stored *tensor, int64_t first, int64_t count, float *values) {
-    int64_t width = sc_shape_last(&tensor->shape), height = tensor->shape.size[tensor->shape.axes - 2];
+    int64_t width = sc_shape_last(&tensor->shape), height = tensor->scales.matrix_rows;
     for (int64_t done = 0; done < count;) {
         int64_t row = (first + done) / width, column = (first + done) % width,
                 block = column / tensor->scales.width,

@@ -21,5 +21,6 @@ typedef struct {
     int step;
 } sc_focus;
 sc_focus sc_focus_for(sc_arena *arena, const sc_facts *facts, const sc_finding *cause);
+void sc_describe_environment(sc_verdict *verdict, const sc_facts *facts);
 
 #endif

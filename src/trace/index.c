@@ -399,6 +399,11 @@ static const char *on_call(const reader *r) {
     return sc_calls_add(r->arena, &record->code, r->line, record->modules.count, record->passes.count);
 }
 
+static const char *on_environment(const reader *r) {
+    r->trace->environment = r->line;
+    return NULL;
+}
+
 static const char *on_program(const reader *r) {
     r->trace->framework = text(r, "framework");
     if (field(r, "version"))
@@ -445,6 +450,7 @@ static const struct {
               {"step", on_step},
               {"program", on_program},
               {"carried", on_carried},
+              {"environment", on_environment},
               {"awaits_seam", on_awaits_seam},
               {"line", on_line},
               {"call", on_call},
@@ -465,6 +471,7 @@ static const struct {
               {"no_bypass", on_no_bypass}};
 
 bool sc_index_keeps(const sc_json *line) {
+    if (sc_equal(sc_json_string(sc_json_get(line, "event"), NULL), "environment")) return true;
     SC_JSON_EACH (value, line)
         if (sc_equal(value->key, "settings") || sc_equal(value->key, "ranges") ||
             sc_equal(value->key, "partial") || sc_equal(value->key, "split"))

@@ -161,9 +161,10 @@ typedef struct sc_trace {
     uint64_t bytes;
     sc_record *ranks;
     sc_seam seam;
-    double replayed;     /* top-k choices that were replaced with the reference's, over all ranks */
-    bool random_forward; /* some random numbers were drawn before a forward ended */
-    bool unseen_draws;   /* in training, whose values the trace lacks */
+    const sc_json *environment; /* rank 0's event, or NULL */
+    double replayed;            /* top-k choices that were replaced with the reference's, over all ranks */
+    bool random_forward;        /* some random numbers were drawn before a forward ended */
+    bool unseen_draws;          /* in training, whose values the trace lacks */
     sc_strings notes;
     sc_strings unreadable;    /* trained weights whose values or gradients the capture could not read */
     sc_strings stayed_narrow; /* kernels that `in_fp32` could not lift */

@@ -1,5 +1,6 @@
 """The record's calls that take PyTorch's tensors. Those are copied to main memory, or stay on their GPU."""
 
+import contextlib
 import ctypes
 import functools
 import glob
@@ -80,6 +81,19 @@ def _locate(values: Tensor) -> bytes | None:
 
 
 class TensorRecord(Record):
+    def describe_device(self) -> dict[str, str]:
+        found: dict[str, Any] = {
+            "CPU kernels": torch.backends.cpu.get_cpu_capability(),
+            "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        }
+        with contextlib.suppress(RuntimeError):  # it refuses once the newer switches were used
+            found["fp32 matmul precision"] = torch.get_float32_matmul_precision()
+        if torch.cuda.is_initialized():  # asking would initialise it
+            with contextlib.suppress(RuntimeError):
+                found |= {"GPU": torch.cuda.get_device_name(), "CUDA": torch.version.cuda or torch.version.hip}
+                found["cuDNN"] = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        return super().describe_device() | {name: str(value) for name, value in found.items()}
+
     def tensor(self, phase: str, fields: Fields, tensor: Tensor) -> None:
         self.encoded_tensor(encode({"phase": phase, **fields}), tensor)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..inject import turn
 from ..library import Error
+from . import environment
 from .binding import RECORDER, Handle
 from .plan import Plan
 
@@ -48,6 +49,12 @@ class Record:
         self.rank, self.world = rank, world
         self.call = Handle("sc_recorder", RECORDER, self.plan, rank, world).call
         self.is_open, self.joins, self._last_step = True, self.call("joins"), self.plan.steps
+        if rank == 0:
+            around = {"packages": environment.packages(), "variables": environment.variables()}
+            self.event("environment", around | {"device": self.describe_device()})
+
+    def describe_device(self) -> dict[str, str]:
+        return environment.machine()
 
     @property
     def closing(self) -> bool:

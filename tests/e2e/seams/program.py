@@ -1,4 +1,4 @@
-"""A job that saves and resumes. `--lose` leaves one part of its state behind. It prints a digest of its last weights."""
+"""A job that saves and resumes. `--lose` leaves one part of its state behind. It prints its weights' digest."""
 
 import argparse
 import copy
