@@ -6,6 +6,7 @@
 
 #include "base/threads.h"
 #include "launch/ahead.h"
+#include "launch/fallback.h"
 #include "launch/guard/landlock.h"
 #include "launch/job.h"
 #include "launch/outcome.h"
@@ -129,7 +130,7 @@ sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, c
     sc_emitf(&launcher->progress, "[%d/%d] %s: %s\n", number, SC_MAX(launcher->planned, number), role,
              sc_printable(arena, command, false));
     double started = sc_seconds();
-    SC_TRY(run_until_settled(launcher, name, &job, err));
+    SC_TRY(sc_run_or_fall_back(run_until_settled, launcher, name, &job, err));
     if (sc_trace_open(arena, job.plan.folder, out, err) != SC_OK)
         return sc_job_quote_output(arena, &job, err);
     const sc_trace *trace = *out;
@@ -143,6 +144,8 @@ sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, c
 void sc_launcher_report(const sc_launcher *launcher, sc_verdict *verdict) {
     const char *summary = sc_file_guard_summary(&launcher->guard);
     if (verdict && summary) sc_verdict_fact(verdict, "guard", "%s", summary);
+    for (size_t i = 0; verdict && i < launcher->notes.count; i++)
+        sc_verdict_note(verdict, "%s", launcher->notes.items[i]);
 }
 
 void sc_launch_await_end(sc_arena *arena, const char *plan_path) {

@@ -25,6 +25,7 @@ typedef struct {
     SC_VEC(struct sc_job *) waiting; /* see ahead.h */
     bool one_at_a_time;              /* starting ahead has got in the way */
     bool shares_start;               /* the tests need what the reference wrote before it trained */
+    sc_strings lessened, notes; /* the commands that need less capture, and what to tell of them */
 } sc_launcher;
 
 /* Runs a shell command until the plan's steps are recorded, and gives its verified trace.
@@ -38,6 +39,9 @@ typedef struct {
     bool signalled;
     int code; /* as a shell gives it */
 } sc_own_exit;
+
+/* SC_PROGRAM_BROKE: it raised or died after the capture had begun to act on it. */
+typedef enum { SC_NOTHING_BROKE, SC_PROGRAM_BROKE, SC_CAPTURE_BROKE } sc_breakage;
 
 /* The parts of sc_launch() that `record` shares. */
 typedef struct sc_job {
@@ -53,6 +57,7 @@ typedef struct sc_job {
     const char *signs; /* filled in: the plan's folder, where python/shardcheck/inject says how far it got */
     const char *site;  /* filled in: its entry in PYTHONPATH */
     sc_own_exit own_exit;      /* filled in */
+    sc_breakage breakage;      /* filled in */
     sc_guarded_launch guarded; /* filled in if the plan has a scratch folder */
     bool ahead;                /* it is to wait for its turn */
     bool started;              /* and not yet ended */

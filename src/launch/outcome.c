@@ -12,7 +12,8 @@ enum { QUOTED_LINES = 20, SEARCHED_BYTES = 256 << 10, SHELL_NOT_FOUND = 127 };
 #define INJECTION_HINT                                                                                       \
     "start Python without `-I`, `-E`, `-S` and `env -i`, and pass PYTHONPATH into any container or remote "  \
     "shell"
-#define PROGRAM_FAILED "the program " /* how python/shardcheck/recorder/exits.py begins */
+#define PROGRAM_FAILED "the program "       /* how python/shardcheck/recorder/exits.py begins */
+#define CAPTURE_FAILED "the capture failed" /* and recorder/record.py */
 
 /* torchrun ends with a page about itself. The rank's own error stands just before that. */
 static char *launchers_epilogue(char *text) {
@@ -68,6 +69,18 @@ static sc_status recording_failure(sc_arena *arena, const sc_job *job, int wait_
         return sc_fail_with(err, SC_ERR_COMMAND, hint, "%s failed with exit code %d: %s", job->role,
                             WEXITSTATUS(wait_status), message);
     return sc_fail_with(err, SC_ERR_COMMAND, hint, "%s could not be recorded: %s", job->role, message);
+}
+
+sc_breakage sc_job_breakage(sc_arena *arena, const sc_job *job, const sc_process *process, sc_ending ending) {
+    if (!job->log || (ending != SC_ENDED && ending != SC_STOPPED)) return SC_NOTHING_BROKE;
+    const char *path = find_file(arena, job->plan.folder, ".failed"),
+               *words = path ? sc_file_end(arena, path, SEARCHED_BYTES) : "";
+    if (sc_starts_with(words, CAPTURE_FAILED)) return SC_CAPTURE_BROKE;
+    if (path) return sc_starts_with(words, PROGRAM_FAILED) ? SC_PROGRAM_BROKE : SC_NOTHING_BROKE;
+    if (ending != SC_ENDED || !process->wait_status) return SC_NOTHING_BROKE;
+    bool met_capture = find_file(arena, job->plan.folder, ".jsonl") ||
+                       strstr(sc_file_end(arena, job->log, SEARCHED_BYTES), "/shardcheck/pytorch/");
+    return met_capture ? SC_PROGRAM_BROKE : SC_NOTHING_BROKE;
 }
 
 static sc_status command_failure(const sc_job *job, const sc_process *process, sc_error *err) {
@@ -174,7 +187,7 @@ static sc_status diagnose(const sc_launcher *launcher, const sc_job *job, const 
                             "raise `--timeout`; if it hangs, look for a collective that only some ranks call",
                             "%s timed out: it was stopped after %g s", job->role, launcher->timeout);
     if (ending == SC_ENDED) SC_TRY(command_failure(job, process, err));
-    return recorded ? SC_OK : nothing_recorded(arena, job, err);
+    return recorded || job->plan.uncaptured ? SC_OK : nothing_recorded(arena, job, err);
 }
 
 sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const sc_process *process,

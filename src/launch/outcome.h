@@ -15,6 +15,7 @@ typedef enum {
 
 sc_status sc_job_outcome(const sc_launcher *launcher, const sc_job *job, const sc_process *process,
                          sc_ending ending, sc_error *err);
+sc_breakage sc_job_breakage(sc_arena *arena, const sc_job *job, const sc_process *process, sc_ending ending);
 /* Adds the end of the job's output to an error. Returns the error's status. */
 sc_status sc_job_quote_output(sc_arena *arena, const sc_job *job, sc_error *err);
 

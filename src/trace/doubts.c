@@ -27,6 +27,7 @@ static const struct {
     {"graph_not_pinned", "pins do not reach into a CUDA graph", true},
     {"graph_not_scaled",
      "a CUDA graph makes gradients that do not come from its loss, so they missed its factor", true},
+    {"routing_unseen", "with less capture, a near tie between experts does not follow the reference"},
     /* The first evaluation has read the weights, so earlier steps are whole. */
     {"closure_repeated", "the optimizer evaluates its closure more than once in a step", true},
     /* Our factor enters at `backward`, after the forward has been recorded. */

@@ -23,6 +23,7 @@ static const struct {
               FIELD(focus, TEXT),          FIELD(focus_step, COUNT),
               FIELD(no_bypass, TEXT),      FIELD(in_fp32, SWITCH),
               FIELD(norms_frozen, SWITCH), FIELD(resumes, SWITCH),
+              FIELD(less_capture, SWITCH), FIELD(uncaptured, COUNT),
               FIELD(seams, COUNT),         FIELD(resumed_after, COUNT),
               FIELD(host_seeded, SWITCH),  FIELD(replay_draws, SWITCH)};
 

@@ -30,6 +30,8 @@ typedef struct {
     bool norms_frozen;      /* batch norms use their running statistics, and balance losses fixed ones */
     bool host_seeded;       /* every pass of a step starts NumPy's and Python's generators alike */
     bool in_fp32;           /* lift 16-bit and fp8 arithmetic */
+    bool less_capture;      /* leave the calls inside a model alone */
+    int64_t uncaptured;     /* unless 0: record nothing, and stop after the steps or so many seconds */
     const char *no_bypass;  /* why the bypassed step is left out; NULL takes it where it helps */
     const char *scratch;    /* where a steered program's own writes go instead */
     const char *trace;      /* for a reference: as `--trace`; NULL is "full". Others follow it. */

@@ -59,6 +59,11 @@ def _start_capture(plan: dict[str, Any]) -> None:
         agree_on_run(plan)
     if plan["scratch"]:
         _mark_first_step()
+    if plan.get("uncaptured"):
+        from .uncaptured import stop_in_time
+
+        stop_in_time(plan)
+        return
     from shardcheck import capture
 
     capture.install()

@@ -21,6 +21,7 @@ class Plan:
     host_seeded: bool = False
     replay_draws: bool = False
     in_fp32: bool = False
+    less_capture: bool = False
     reference: str | None = None
     of_test: bool = False
     resumes: bool = False

@@ -43,6 +43,8 @@ class Routing(Intervention):
             return result
         scores, frame = argument(args, kwargs, 0, "input"), stack.frames[-1]
         axis = argument(args, kwargs, 2, "dim", -1) if name == "topk" else argument(args, kwargs, 1, "dim")
+        if frame.call is None and name == "topk" and self.record.plan.less_capture:
+            self.record.doubt("routing_unseen")
         if frame.call is None or not frame.call.owner.training or type(scores) is not Tensor or type(axis) is not int:
             return result
         if (

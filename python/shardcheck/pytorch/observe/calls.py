@@ -111,6 +111,8 @@ class Calls(Component):
         self.progress.routine.recomputes |= again
         if node is None or not (node.module is module or self._is_compiled(module)):
             return frame
+        if self.record.plan.less_capture and not frame.begins_pass:
+            return frame
         frame.input = first_floating(args[0] if len(args) == 1 and type(args[0]) is Tensor else args)
         if frame.input is None:
             frame.input = first_floating(kwargs)
@@ -157,6 +159,8 @@ class Calls(Component):
                     result, output = _replace(result, output, changed)
             if call:
                 self.activations.output(frame, call, output, result)
+        elif self.record.plan.less_capture and owner and not frame.again and type(result) is Tensor:
+            self.passes.note_type(owner, result)
         if node and owner and not frame.again and (owner.training or self.record.closing):
             self.weights.read(node.parameters.values(), may_wait=True)
             owner.has_activation |= node.has_parameters

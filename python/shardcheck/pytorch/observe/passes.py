@@ -88,7 +88,8 @@ class Passes(Component):
 
     def _record(self, current: Pass, device: str, compiled: bool) -> None:
         current.id = self.progress.pass_count
-        current.detailed = current.training or self.progress.rounds <= DETAILED_ROUNDS
+        wanted = current.training or self.progress.rounds <= DETAILED_ROUNDS
+        current.detailed = wanted and not self.record.plan.less_capture
         self.progress.pass_count += 1
         flags = {"tf32": precision.uses_tf32(device, current.root) or None, "compiled": compiled or None}
         fp8 = {} if self.record.plan.in_fp32 else precision.fp8_in(current.root)
