@@ -23,7 +23,7 @@ sc_status sc_megatron_open(sc_arena *arena, const char *folder, sc_megatron *out
 /* The start of a shell command that runs a Python program on `ranks` ranks of this machine: append the
  * program and its flags, quoted. It uses torchrun from $PYTHON (default python3) on a free port. Ranks share
  * GPUs if they find too few when they start. */
-const char *sc_megatron_launcher(sc_arena *arena, int64_t ranks);
+const char *sc_megatron_launcher(sc_arena *arena, int64_t ranks, const sc_strings *flags);
 
 /* The value of the last `--name VALUE` or `--name=VALUE` among `flags`, or NULL. */
 const char *sc_flag_text(const sc_strings *flags, const char *name);

@@ -30,7 +30,14 @@ static const char *const PARALLEL_ONLY[] = {CP,
                                             "--overlap-moe-expert-parallel-comm",
                                             "--num-distributed-optimizer-instances",
                                             "--tp-comm-overlap",
+"--tensor-parallel-num-weight-shards", "--expert-tensor-parallel-num-weight-shards",
+/* Megatron-LM refuses these without one of the above. */
+"--distribute-saved-activations", "--cp-comm-type", "--delay-wgrad-compute", "--ep-overlap-early-attn-memory-release",
+"--inference-batch-times-seqlen-threshold",
                                             NULL};
+/* DeepEP and its kin need several ranks. One rank gets the plain dispatcher, which computes the same. */
+static const char DISPATCHER[] = "--moe-token-dispatcher-type";
+static const char *const FLEX_ONLY[] = {DISPATCHER, "--moe-enable-deepep", "--moe-flex-dispatcher-backend", NULL};
 
 static bool is_among(const char *word, const char *const *names) {
     size_t length = strcspn(word, "=");
@@ -122,7 +129,7 @@ static sc_status check_program(sc_arena *arena, const char *program, const char 
 
 static sc_text command(sc_arena *arena, int64_t ranks, const sc_strings *words) {
     sc_text text = {.arena = arena};
-    sc_text_add(&text, sc_megatron_launcher(arena, ranks));
+    sc_text_add(&text, sc_megatron_launcher(arena, ranks, words));
     SC_EACH (const char *, word, words) sc_text_printf(&text, " %s", sc_shell_quote(arena, *word));
     return text;
 }
@@ -138,11 +145,17 @@ sc_status sc_megatron_commands_of(sc_arena *arena, sc_megatron_layout layout, co
                           "the micro-batch size times the data-parallel size", err));
     sc_strings shared = without(arena, words, SIZES);
     /* Megatron-LM's default grows with the ranks, and would give the reference a smaller batch. */
-    if (layout.dp > 1 && sc_flag_text(words, MICRO_BATCH) && !sc_flag_text(words, GLOBAL_BATCH)) {
+    bool batch_is_given = sc_flag_text(words, GLOBAL_BATCH) || sc_flag_text(words, "--step-batch-size-schedule");
+    if (layout.dp > 1 && sc_flag_text(words, MICRO_BATCH) && !batch_is_given) {
         SC_PUSH(arena, &shared, GLOBAL_BATCH);
         SC_PUSH(arena, &shared, sc_format(arena, "%" PRId64, micro_batch * layout.dp));
     }
-    const sc_strings alone = without(arena, &shared, PARALLEL_ONLY);
+    sc_strings alone = without(arena, &shared, PARALLEL_ONLY);
+    if (sc_equal(sc_flag_text(words, DISPATCHER), "flex")) {
+        alone = without(arena, &alone, FLEX_ONLY);
+        SC_PUSH(arena, &alone, DISPATCHER);
+        SC_PUSH(arena, &alone, "alltoall");
+    }
     sc_text test = command(arena, ranks, &shared);
     if (layout.tp > 1) sc_text_printf(&test, " %s %" PRId64, TP, layout.tp);
     if (layout.pp > 1) sc_text_printf(&test, " %s %" PRId64, PP, layout.pp);

@@ -23,10 +23,13 @@ static const struct {
     {"optimizer_cpu_offload",
      "`--optimizer-cpu-offload` hides the gradients and master weights; check without it"},
     {"scaled_formats",
-     "FP8 and FP4 scales follow the shards, and no twin measures that; check the layout in bf16"},
+     "delayed fp8 scaling, FP4 and custom recipes round in ways that no limit covers; check with current "
+"scaling, or in bf16"},
     {"graph_not_pinned", "pins do not reach into a CUDA graph", true},
     {"graph_not_scaled",
      "a CUDA graph makes gradients that do not come from its loss, so they missed its factor", true},
+    {"moe_router_fusion",
+     "`--moe-router-fusion` hides the choice of experts, so a near tie may go another way; check without it"},
     {"routing_unseen", "with less capture, a near tie between experts does not follow the reference"},
     /* The first evaluation has read the weights, so earlier steps are whole. */
     {"closure_repeated", "the optimizer evaluates its closure more than once in a step", true},

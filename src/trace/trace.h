@@ -111,6 +111,7 @@ typedef struct {
     sc_ids parameters;
     sc_dtype dtype;
     bool reduces, draws;
+    bool blockwise; /* it was told to take each shard for a whole matrix */
     int state_bits; /* 0 unless the state is quantised */
 } sc_optimizer_group;
 

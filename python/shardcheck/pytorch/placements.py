@@ -16,14 +16,14 @@ def _chunk(indices: list[int], count: int, index: int) -> list[int]:
     return indices[index * size : (index + 1) * size]
 
 
-def _runs(indices: list[int]) -> list[list[int]]:
-    runs: list[list[int]] = []
+def runs(indices: list[int]) -> list[list[int]]:
+    found: list[list[int]] = []
     for index in indices:
-        if runs and sum(runs[-1]) == index:
-            runs[-1][1] += 1
+        if found and sum(found[-1]) == index:
+            found[-1][1] += 1
         else:
-            runs.append([index, 1])
-    return runs
+            found.append([index, 1])
+    return found
 
 
 def held_indices(size: int, cuts: list[tuple[int, int, int]]) -> list[int]:
@@ -40,18 +40,24 @@ def held_indices(size: int, cuts: list[tuple[int, int, int]]) -> list[int]:
     return indices
 
 
-def ranges(tensor: Any) -> Ranges | None:
-    """The part of each axis that this rank holds; None for a plain tensor or a placement that we cannot read."""
-    if not is_distributed(tensor) or (coordinate := tensor.device_mesh.get_coordinate()) is None:
-        return None
+def cuts_of(tensor: Any) -> list[list[tuple[int, int, int]]]:
+    """Those of each axis, for a rank in the tensor's mesh."""
+    coordinate = tensor.device_mesh.get_coordinate()
     cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
     for mesh_axis, placement in enumerate(tensor.placements):
         if type(placement).__name__ == compat.STRIDED_SHARD or placement.is_shard():
             factor = int(getattr(placement, "split_factor", 1))
             cuts[placement.dim].append((tensor.device_mesh.size(mesh_axis), coordinate[mesh_axis], factor))
+    return cuts
+
+
+def ranges(tensor: Any) -> Ranges | None:
+    """The part of each axis that this rank holds; None for a plain tensor or a placement that we cannot read."""
+    if not is_distributed(tensor) or tensor.device_mesh.get_coordinate() is None:
+        return None
     held = [
-        _runs(held_indices(size, axis_cuts)) if axis_cuts else [[0, size]]
-        for size, axis_cuts in zip(tensor.shape, cuts, strict=True)
+        runs(held_indices(size, axis_cuts)) if axis_cuts else [[0, size]]
+        for size, axis_cuts in zip(tensor.shape, cuts_of(tensor), strict=True)
     ]
     held += [[[0, 2]]] if tensor.is_complex() else []
     if [sum(count for _, count in axis) for axis in held] != list(local(tensor).shape):

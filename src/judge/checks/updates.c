@@ -4,6 +4,23 @@
 
 static const double OTHER_LENGTH = 0.25; /* rounding does not make most changes this much longer or shorter */
 
+static bool is_updated_blockwise(const sc_layout *layout, const sc_whole *whole, int step) {
+    SC_EACH (sc_piece *const, piece, &layout->by_whole[whole->index]) {
+        const sc_optimizer_group *group = sc_group_of(*piece, step);
+        if (group && group->blockwise && sc_tensor_count(sc_piece_start(*piece)) != sc_whole_count(whole)) return true;
+    }
+    return false;
+}
+
+static void excuse_blockwise(const sc_facts *facts, sc_findings *out, const sc_whole *whole, int step) {
+    if (!is_updated_blockwise(&facts->layout, whole, step)) return;
+    sc_finding *finding =
+        sc_find(out, SC_JOBS_MAY_DIFFER, SC_KIND_HIDDEN_DEFAULT, whole->name, step, SC_PHASE_UPDATE,
+                "with `--muon-tp-mode blockwise` the optimizer works on each shard alone, so its update follows the layout");
+    finding->scope = (sc_scope){SC_IN(UPDATE), step, step};
+    finding->next = "give both runs `--muon-tp-mode duplicated`, or `distributed`";
+}
+
 static void report(const sc_facts *facts, sc_findings *out, int step) {
     const sc_whole *whole = sc_whole_at(facts, facts->at[step].update.first_wrong);
     const sc_optimizer_group *group = sc_group_of(whole->first, step);
@@ -33,6 +50,7 @@ static void report(const sc_facts *facts, sc_findings *out, int step) {
     finding->consequences = facts->at[step].update.wrong - 1;
     finding->scope.phases |= SC_IN(FORWARD); /* a forward may change weights too */
     sc_add_holders(facts, out, finding, whole->index);
+    if (!stale) excuse_blockwise(facts, out, whole, step);
 }
 
 static void report_change(const sc_facts *facts, sc_findings *out, int step, int whole) {

@@ -19,12 +19,15 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.tensor_parallel.layers import set_defaults_if_not_set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
 
 TOKENS, LENGTH, STEPS = 100, 16, 4
 NUMBERS = {
     "tensor-model-parallel-size": 1,
     "pipeline-model-parallel-size": 1,
     "num-virtual-stages-per-pipeline-rank": 0,
+    "expert-model-parallel-size": 1,
+    "num-experts": 0,
     "num-layers": 2,
     "micro-batch-size": 2,
     "global-batch-size": 4,
@@ -50,6 +53,8 @@ def configure(flags):
     return TransformerConfig(
         **{name: value for name, value in vars(flags).items() if name in TransformerConfig.__dataclass_fields__},
         virtual_pipeline_model_parallel_size=flags.num_virtual_stages_per_pipeline_rank or None,
+        num_moe_experts=flags.num_experts or None,
+        add_bias_linear=not flags.num_experts,
         hidden_size=32,
         num_attention_heads=4,
         attention_dropout=flags.hidden_dropout,
@@ -67,7 +72,7 @@ def build_chunk(flags, config, stage):
     multiple = flags.make_vocab_size_divisible_by * flags.tensor_model_parallel_size
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(),
+        get_gpt_layer_local_spec(config.num_moe_experts),
         vocab_size=-(-TOKENS // multiple) * multiple,
         max_sequence_length=LENGTH,
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
@@ -105,12 +110,13 @@ def forward_step(batches, model):
 
 def main():
     flags = parse_flags()
+    moe_utils.te_general_gemm = None  # release 0.16.1 defines this name only with Transformer Engine
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group(backend="gloo", **alone)
     config = configure(flags)
     stages = config.virtual_pipeline_model_parallel_size
     parallel_state.initialize_model_parallel(
-        flags.tensor_model_parallel_size, flags.pipeline_model_parallel_size, stages
+        flags.tensor_model_parallel_size, flags.pipeline_model_parallel_size, stages, expert_model_parallel_size=flags.expert_model_parallel_size
     )
     model_parallel_cuda_manual_seed(1234 + 100 * parallel_state.get_pipeline_model_parallel_rank())
     chunks = [build_chunk(flags, config, stage) for stage in (range(stages) if stages else [None])]

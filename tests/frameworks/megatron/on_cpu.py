@@ -39,9 +39,12 @@ class Idle(contextlib.nullcontext):
     """A stream or an event."""
 
     def __init__(self, *args, **kwargs):
-        super().__init__()
+        super().__init__(self)
 
-    wait_stream = wait_event = record_event = record = wait = synchronize = nothing
+    def record_event(self):
+        return self
+
+    wait_stream = wait_event = record = wait = synchronize = nothing
 
 
 def replace_cuda():

@@ -11,6 +11,12 @@ from tests.support.harness.run import SHARDCHECK
 # Stands for Python: it fails with the words that a test chooses.
 INTERPRETER = '#!/bin/sh\necho "$SAYS"\nexit 1\n'
 SMALL_JOB = ["train", "--vocab-size", "64", "--hidden-size", "8", "--seq-length", "4"]
+SCHEDULE = "--micro-batch-size 2 --step-batch-size-schedule 0:8"
+NESTED_CONTEXT = "--context-parallel-size 4 --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 2"
+DEEP_EP = (
+    "--expert-model-parallel-size 2 --moe-token-dispatcher-type flex --moe-enable-deepep "
+    "--overlap-moe-expert-parallel-comm --delay-wgrad-compute"
+)
 
 
 @pytest.fixture
@@ -49,6 +55,10 @@ def launched(failure):
             "--num-layers-per-virtual-pipeline-stage 1 --lr 1 --pipeline-model-parallel-size 2",
         ),
         ("", "--expert-model-parallel-size 4", "", 4, "--expert-model-parallel-size 4"),
+        ("--dp 2", SCHEDULE, SCHEDULE, 2, None),
+        ("--tp 2", "--distribute-saved-activations", "", 2, "--distribute-saved-activations --tensor-model-parallel-size 2"),
+        ("", NESTED_CONTEXT, "", 4, NESTED_CONTEXT),
+        ("", DEEP_EP, "--moe-token-dispatcher-type alltoall", 2, DEEP_EP),
     ],
 )
 def test_the_reference_gets_the_flags_without_the_layout(check, tmp_path, layout, flags, ref, ranks, test):
@@ -57,6 +67,11 @@ def test_the_reference_gets_the_flags_without_the_layout(check, tmp_path, layout
     record = [SHARDCHECK, "record", "--steer", "-o", tmp_path / "stored", "--", SHARDCHECK, *SMALL_JOB]
     subprocess.run(record, capture_output=True, check=True)
     assert launched(check("--ref", "stored", *words)) == (ranks, test or ref)
+
+
+@pytest.mark.parametrize(("flag", "limited"), [("--bf16", True), ("--use-megatron-fsdp", False), ("--use-torch-fsdp2", False)])
+def test_only_fsdp_gets_more_than_one_connection(check, flag, limited):
+    assert ("CUDA_DEVICE_MAX_CONNECTIONS" in check("--dp", "2", "--", "pretrain_gpt.py", flag)["progress"]) == limited
 
 
 def test_a_flags_value_stays_one_word_of_text(check, tmp_path):

@@ -33,15 +33,15 @@ def compare(tmp_path_factory):
     """Checks a layout against one rank with the same `flags` and `both` changes, which is recorded only once."""
     references = {}
 
-    def command(ranks, flags, *changes):
+    def command(program, ranks, flags, *changes):
         planted = [HERE / "planted.py", ",".join(filter(None, changes))] if any(changes) else []
-        return shlex.join(map(str, [*launch(ranks), HERE / "on_cpu.py", *planted, HERE / "gpt.py", *flags.split()]))
+        return shlex.join(map(str, [*launch(ranks), HERE / "on_cpu.py", *planted, HERE / program, *flags.split()]))
 
-    def run(flags, layout, changes="", both="", ranks=2):
+    def run(flags, layout, changes="", both="", ranks=2, program="gpt.py"):
         folder = tmp_path_factory.mktemp("megatron")
-        ref = references.get((flags, both)) or command(1, flags, both)
-        references.setdefault((flags, both), folder)
-        return check(folder, "--ref", ref, "--test", command(ranks, f"{flags} {layout}", both, changes))
+        ref = references.get((program, flags, both)) or command(program, 1, flags, both)
+        references.setdefault((program, flags, both), folder)
+        return check(folder, "--ref", ref, "--test", command(program, ranks, f"{flags} {layout}", both, changes))
 
     with fork_server(HERE / "on_cpu.py") as launch:
         yield run
@@ -95,6 +95,29 @@ def test_a_planted_fault_is_placed(compare, precision, layout, changes, place):
     report = compare(f"{SAME_START} {precision}", layout, changes)
     assert report["verdict"] == "bug", report
     assert re.fullmatch(place, "{phase} {tensor}".format(**report["findings"][0])), report
+
+
+@pytest.mark.parametrize("flags", ["", "--use-cpu-initialization", "--use-cpu-initialization --num-layers 1"])
+def test_experts_that_each_rank_draws_for_itself_are_a_set_up_difference(compare, flags):
+    report = compare(f"--num-experts 4 {flags}", "--expert-model-parallel-size 2")
+    assert (report["verdict"], kinds(report)) == ("setup", ["init_by_layout"]), report
+    assert report["after_alignment"]["verdict"] == "rounding", report
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks", "answers"),
+    [
+        ("--strategy no_shard", 2, ["rounding"]),
+        ("--strategy optim", 2, ["rounding"]),
+        ("", 2, ["rounding"]),
+        ("--gain 1.01", 2, ["bug"]),
+        ("--tp 2 --seed 1", 4, ["setup", "rounding"]),
+    ],
+)
+def test_megatron_fsdp(compare, layout, ranks, answers):
+    report = compare("", layout, ranks=ranks, program="with_fsdp.py")
+    assert [part["verdict"] for part in (report, report.get("after_alignment")) if part] == answers, report
+    assert report["verdict"] != "bug" or report["findings"][0]["tensor"] == "2.norm", report
 
 
 def test_megatrons_own_label_smoothing_bug_is_found(compare):

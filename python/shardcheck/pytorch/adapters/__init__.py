@@ -11,13 +11,12 @@ ADAPTERS = (
     ("torch.distributed.fsdp", "fsdp", "FullyShard"),
     ("deepspeed", "zero", "DeepSpeed"),
     ("megatron.core", "megatron", "Megatron"),
+    ("megatron.core", "megatron_fsdp", "MegatronFSDP"),
+    ("megatron_fsdp", "megatron_fsdp", "MegatronFSDP"),
     ("transformer_engine.pytorch", "transformer_engine", "TransformerEngine"),
 )
 
 
 def detect() -> list[Adapter]:
-    return [
-        getattr(importlib.import_module(f"{__name__}.{file}"), name)()
-        for framework, file, name in ADAPTERS
-        if framework in sys.modules
-    ]
+    wanted = dict.fromkeys((file, name) for framework, file, name in ADAPTERS if sys.modules.get(framework))
+    return [getattr(importlib.import_module(f"{__name__}.{file}"), name)() for file, name in wanted]

@@ -45,6 +45,10 @@ class Adapter:
         """The type that the framework computes in, if the weights and the caller's autocast do not show it."""
         return None
 
+    def products(self) -> dict[str, Any]:
+        """After a pass: the keys `tf32`, `fp8` and `scales` of its event, where the framework's kernels round so."""
+        return {}
+
     def weights_changed(self) -> None:
         """The capture may have overwritten starting weights: drop any gathered copies. Every rank gets this call."""
 
@@ -70,4 +74,8 @@ class Adapter:
 
     def doubts(self) -> Iterable[str]:
         """The causes in src/trace/doubts.c that hold. Asked after each backward."""
+        return ()
+
+    def notes(self) -> Iterable[str]:
+        """For the report. Asked after each pass."""
         return ()

@@ -1,6 +1,7 @@
 """Megatron Core, as Megatron-LM uses it: its buffers, optimizers, partition attributes and pipeline schedules."""
 
 import gc
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import patches
+from .. import compat, patches
 from ..compat import Function
 from .base import Adapter, Part
 
@@ -19,6 +20,7 @@ MASTERS = (
 )
 # Options under which the update happens out of the capture's sight. Each is the name of a cause of doubt.
 HIDDEN_UPDATES = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
+GROUPED_NAME = re.compile(r"(weight|bias)(\d+)")  # of one expert's tensor in Transformer Engine's `GroupedLinear`
 
 
 def _is(thing: object, name: str) -> bool:
@@ -39,6 +41,11 @@ def _tensor_parallel_group(module: nn.Module) -> Any:
     return group
 
 
+def _renumbered(name: str, numbers: list[int]) -> str:
+    found = GROUPED_NAME.fullmatch(name)
+    return f"{found[1]}{numbers[int(found[2])]}" if found else name
+
+
 def _keep_loss(original: Function, out: Tensor | None, *args: Any, **kwargs: Any) -> Any:
     """A schedule frees each stage's output before backward. On the last stage that is the loss, which we need."""
     return None if isinstance(out, Tensor) and out.numel() == 1 else original(out, *args, **kwargs)
@@ -48,7 +55,9 @@ class Megatron(Adapter):
     def __init__(self) -> None:
         self._optimizers: list[Any] = []
         self._numbers: dict[int, int] = {}  # of layers and experts, in the whole model
+        self._grouped: dict[int, list[int]] = {}  # the numbers of the experts that one module holds
         self._gated: set[int] = set()
+        self._fused_router = False
         self._skipped = False
         patches.connect(free_output=_keep_loss, prepare_grads=self._note_overflow)
 
@@ -67,6 +76,8 @@ class Megatron(Adapter):
         elif _is(module, "MoELayer"):
             experts = getattr(model.experts, "local_experts", ())
             self._numbers |= dict(zip(map(id, experts), model.local_expert_indices, strict=False))
+            self._grouped |= {id(child): model.local_expert_indices for _, child in compat.children(model.experts)}
+            self._fused_router |= getattr(model.config, "moe_router_fusion", False)
         elif hasattr(module, "linear_fc1") and getattr(vars(module).get("config"), "gated_linear_unit", False):
             self._gated.add(id(module.linear_fc1))
 
@@ -97,6 +108,8 @@ class Megatron(Adapter):
             stride = 2 if id(module) in self._gated else int(weight.partition_stride)
             split = {"axis": int(weight.partition_dim), "index": group.rank(), "count": group.size(), "stride": stride}
             part.fields["split"] = split
+        if numbers := self._grouped.get(id(module)):
+            return {_renumbered(name, numbers): part for name, part in held.items()}
         return held
 
     def masters(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -119,4 +132,5 @@ class Megatron(Adapter):
         return skipped
 
     def doubts(self) -> Iterable[str]:
-        return [name for name in HIDDEN_UPDATES if any(getattr(o.config, name, False) for o in self._optimizers)]
+        found = [name for name in HIDDEN_UPDATES if any(getattr(o.config, name, False) for o in self._optimizers)]
+        return [*found, "moe_router_fusion"] if self._fused_router else found

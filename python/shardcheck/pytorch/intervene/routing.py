@@ -16,7 +16,7 @@ FEATURES = 16  # enough of a token's activation to find it again in another layo
 
 
 def _picks_expert(frame: Frame, name: str, scores: Tensor) -> bool:
-    """`max` also steadies a softmax, and `argmax` also reads off a prediction."""
+    """`max` also steadies a softmax, `argmax` also reads off a prediction, and `sort` has many uses."""
     columns = scores.shape[-1]
     if name == "topk" or not 1 < columns <= MAX_EXPERTS or frame.node is None:
         return 1 < columns <= MAX_EXPERTS
@@ -26,7 +26,7 @@ def _picks_expert(frame: Frame, name: str, scores: Tensor) -> bool:
     if not any(columns in p.part.tensor.shape for node in nodes for p in node.parameters.values()):
         return False
     values = local(scores)
-    return name == "argmax" or bool(((values >= 0) & (values <= 1)).all())
+    return name != "max" or bool(((values >= 0) & (values <= 1)).all())
 
 
 class Routing(Intervention):
@@ -42,7 +42,7 @@ class Routing(Intervention):
         if not self.record.is_open or not stack.frames or "out" in kwargs:
             return result
         scores, frame = argument(args, kwargs, 0, "input"), stack.frames[-1]
-        axis = argument(args, kwargs, 2, "dim", -1) if name == "topk" else argument(args, kwargs, 1, "dim")
+        axis = argument(args, kwargs, 2 if name == "topk" else 1, "dim", None if name.endswith("max") else -1)
         if frame.call is None and name == "topk" and self.record.plan.less_capture:
             self.record.doubt("routing_unseen")
         if frame.call is None or not frame.call.owner.training or type(scores) is not Tensor or type(axis) is not int:
@@ -56,12 +56,12 @@ class Routing(Intervention):
             return result
         if name == "topk" and not argument(args, kwargs, 3, "largest", True):
             return result
-        own = result if name == "argmax" else result[1]
+        own = result if name.startswith("arg") else result[1]
         choices = self._route(frame, name, scores, own)
         if choices is None:
             return result
         choices = choices.view(own.shape)
-        if name == "argmax":
+        if name.startswith("arg"):
             return choices
         return type(result)((scores.gather(-1, choices.view(*scores.shape[:-1], -1)).view(own.shape), choices))
 

@@ -81,6 +81,11 @@ def of_group(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not None}
 
 
+def is_blockwise(optimizer: Optimizer) -> bool:
+    """Megatron-LM's Muon can be told to work on each shard by itself. Older releases call that `mode`."""
+    return any(type(mode) is str and mode == "blockwise" for mode in map(vars(optimizer).get, ("tp_mode", "mode")))
+
+
 def _stored(value: Any) -> Iterator[Tensor]:
     """The plain tensors behind a state, which may be a DTensor of a quantised subclass."""
     if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):

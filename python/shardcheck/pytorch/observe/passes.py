@@ -128,8 +128,18 @@ class Passes(Component):
             current.event["fp8"] = fp8
             self.record.event("pass", current.event)
 
+    def _ask_adapters(self, current: Pass) -> None:
+        for adapter in self.adapters:
+            for text in adapter.notes():
+                self.record.note(text)
+            if not (products := adapter.products()).items() <= current.event.items():
+                current.event |= products
+                self.record.event("pass", current.event)
+
     def end(self, current: Pass, result: Any) -> None:
         record = self.record
+        if current.id >= 0 and not record.closing:
+            self._ask_adapters(current)
         self.host_draws.after_pass(current)
         if not record.closing:
             self.batches.remember_outputs(result)
