@@ -65,6 +65,9 @@ SC_API sc_status sc_verdict_report(const sc_verdict *verdict, sc_report_format f
 /* Judges two traces, with any twins of the reference, or two checkpoints. */
 SC_API sc_status sc_compare(const char *ref, const char *test, const char *const *twins, size_t twin_count,
                             sc_verdict **out, sc_error *err);
+/* The same for two traces, with a file that says which of the test's weights is what; `map` may be NULL. */
+SC_API sc_status sc_compare_mapped(const char *ref, const char *test, const char *const *twins,
+                                   size_t twin_count, const char *map, sc_verdict **out, sc_error *err);
 
 #define SC_ENOUGH_STEPS INT32_MIN /* for `steps`: 3, and up to 24 where 3 would not stand for the job */
 #define SC_EPOCH_END INT32_MIN    /* for `from_step`: the steps on both sides of the first epoch's end */
@@ -91,11 +94,12 @@ typedef struct sc_check_options {
     bool no_guard; /* let them change any file, upload, and report to trackers */
     bool in_fp32;  /* lift both programs' 16-bit and fp8 arithmetic at once */
     int64_t seams; /* how often the test stops and resumes; -1 goes by its command */
+    const char *map; /* a file that says which of the test's weights is what, or NULL */
 } sc_check_options;
 /* clang-format off */
 #define SC_CHECK_DEFAULTS \
     {sizeof(sc_check_options), "shardcheck-out", SC_ENOUGH_STEPS, 1, true, true, 0, NULL, 0, {NULL, NULL}, NULL, \
-     NULL, 0, 0, false, NULL, 0, false, false, -1}
+     NULL, 0, 0, false, NULL, 0, false, false, -1, NULL}
 /* clang-format on */
 
 /* Runs two shell commands for a few steps, and judges them. `ref` may also be the folder of a stored

@@ -44,6 +44,7 @@ def check(
     trace: str = "auto",
     resolution: float | None = None,
     in_fp32: bool = False,
+    map: Path | None = None,
     stored_twins: Sequence[Path] = (),
     allow_write: Sequence[Path] = (),
     guard: bool = True,
@@ -79,6 +80,7 @@ def check(
             allow_write_count=len(allow_write),
             no_guard=not guard,
             in_fp32=in_fp32,
+            map=None if map is None else encoded(map),
         )
         arguments = (_shell_line(ref), _shell_line(test), byref(options), byref(handle))
         try:  # on another thread, since Python handles Ctrl-C only between C calls
@@ -88,11 +90,12 @@ def check(
     return take(handle)
 
 
-def compare(ref: Path, test: Path, *, twins: Sequence[Path] = ()) -> Verdict:
+def compare(ref: Path, test: Path, *, twins: Sequence[Path] = (), map: Path | None = None) -> Verdict:
     """Judge two traces, or two checkpoints. Unless SHARDCHECK_PYTHON names another, this Python reads pickled ones."""
     os.environ.setdefault("SHARDCHECK_PYTHON", sys.executable)
     handle = c_void_p()
-    library.call("sc_compare", encoded(ref), encoded(test), library.paths(twins), c_size_t(len(twins)), byref(handle))
+    given = library.paths(twins), c_size_t(len(twins)), None if map is None else encoded(map)
+    library.call("sc_compare_mapped", encoded(ref), encoded(test), *given, byref(handle))
     return take(handle)
 
 

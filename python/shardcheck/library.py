@@ -75,6 +75,7 @@ class CheckOptions(ctypes.Structure):
         ("no_guard", c_bool),
         ("in_fp32", c_bool),
         ("seams", c_int64),
+        ("map", c_char_p),
     )
 
 

@@ -172,6 +172,20 @@ const char *sc_suggest(const char *word, const char *const *candidates, size_t c
     return best;
 }
 
+sc_strings sc_nearest_words(sc_arena *arena, const char *word, const sc_strings *candidates, size_t most) {
+    size_t *distances = SC_NEW(arena, size_t, candidates->count);
+    for (size_t i = 0; i < candidates->count; i++) distances[i] = edit_distance(word, candidates->items[i]);
+    sc_strings found = {0};
+    while (found.count < SC_MIN(most, candidates->count)) {
+        size_t best = 0;
+        for (size_t i = 1; i < candidates->count; i++)
+            if (distances[i] < distances[best]) best = i;
+        distances[best] = SIZE_MAX;
+        SC_PUSH(arena, &found, candidates->items[best]);
+    }
+    return found;
+}
+
 static size_t skip_digits(const char *text, size_t at, size_t size) {
     while (at < size && text[at] >= '0' && text[at] <= '9') at++;
     return at;

@@ -39,6 +39,8 @@ char *sc_shell_quote(sc_arena *arena, const char *word);
 char *sc_format_bytes(sc_arena *arena, double bytes); /* "1.5 GB" */
 /* The candidate that `word` is most likely a typo of, or NULL. */
 const char *sc_suggest(const char *word, const char *const *candidates, size_t count);
+/* Up to `most` candidates, the nearest to `word` first, however far that is. */
+sc_strings sc_nearest_words(sc_arena *arena, const char *word, const sc_strings *candidates, size_t most);
 
 /* Reads a decimal number, `nan` or `inf[inity]` in any letter case, whatever the locale.
  * Returns the bytes read, 0 if there is no number. */

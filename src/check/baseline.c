@@ -1,6 +1,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "align/weights/given.h"
+#include "align/weights/map_text.h"
 #include "check/check.h"
 #include "check/checkpoints.h"
 #include "check/seams.h"
@@ -147,6 +149,12 @@ sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suff
     return SC_OK;
 }
 
+sc_status sc_test_load(sc_arena *arena, const char *folder, const char *map, const sc_trace *ref, sc_trace **out, sc_error *err) {
+    SC_TRY(read_trace(arena, folder, out, err));
+    if (map) SC_TRY(sc_map_text_read(arena, map, &(*out)->map, err));
+    return sc_map_check(map ? map : sc_format(arena, "the map in %s", folder), (*out)->map, ref, *out, err);
+}
+
 sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out,
                             sc_follow_up *follow_up, sc_error *err) {
     const sc_runs runs = {.ref = baseline->trace,
@@ -160,6 +168,8 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
                               baseline->across_precisions || (baseline->trace->in_fp32 && test->in_fp32),
                           .wanted_resolution = baseline->wanted_resolution};
     SC_TRY(sc_judge_segments(&runs, out, follow_up, err));
+    if (test->map && (*out)->answer == SC_BUG)
+        sc_verdict_note(*out, "a wrong line in the map would look like a bug too; `show --alignment` lists what it matched");
     if (test->replayed)
         sc_verdict_note(
             *out, "%.0f choices of experts were near ties and followed the reference, so they test nothing",
@@ -179,7 +189,7 @@ static bool is_trace(sc_arena *arena, const char *path) {
 }
 
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
-                           double wanted_resolution, sc_verdict **out, sc_error *err) {
+ const char *map, double wanted_resolution, sc_verdict **out, sc_error *err) {
     SC_TRY(sc_check_wanted_resolution(wanted_resolution, err));
     if (!sc_path_exists(ref)) return sc_fail_errno(err, "open the reference", ref);
     if (!sc_path_exists(test)) return sc_fail_errno(err, "open the test", test);
@@ -190,13 +200,14 @@ sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, c
                           "a file or a checkpoint cannot be compared with a trace");
     if (!has_trace) {
         if (twins->count) return sc_refuse(err, "leave out `--twin`", "checkpoints have no twin");
+        if (map) return sc_refuse(err, "leave out `--map`", "a map is for two traces, not for checkpoints");
         return sc_compare_checkpoints(arena, ref, test, wanted_resolution, out, err);
     }
     sc_baseline baseline;
     sc_trace *trace = NULL;
     sc_follow_up unused = {0};
     SC_TRY(sc_baseline_load(arena, ref, "", twins, &baseline, err));
-    SC_TRY(read_trace(arena, test, &trace, err));
+    SC_TRY(sc_test_load(arena, test, map, baseline.trace, &trace, err));
     baseline.wanted_resolution = wanted_resolution;
     return sc_baseline_judge(&baseline, trace, out, &unused, err);
 }

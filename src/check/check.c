@@ -1,5 +1,7 @@
 #include <inttypes.h>
 
+#include "align/weights/given.h"
+#include "align/weights/map_text.h"
 #include "align/weights/sketch.h"
 #include "check/rounds.h"
 #include "check/seams.h"
@@ -11,6 +13,7 @@ enum { MOST_TWINS = 16 };
 
 typedef struct {
     const sc_check_options *options;
+    const char *map; /* the text of the user's, or NULL */
     sc_launcher launcher;
     sc_baseline baseline;
     sc_baseline stored_lifted; /* where the folder of a stored reference has it in fp32 too */
@@ -219,7 +222,10 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
     const sc_seams *seams = &self->seams[self->current];
     round->baseline.plan.resumes = seams->awaited;
     round->baseline.plan.seams = seams->last < round->baseline.plan.steps ? seams->count : 0;
+    round->baseline.plan.map = self->map;
     if (launches) SC_TRY(launch_test(launcher, command, round, &launched, err));
+    if (launches && request->purpose == SC_ROUND_FIRST)
+        SC_TRY(sc_map_check(self->options->map, self->map, round->baseline.trace, launched, err));
     round->test = request->test ? request->test : launched;
     round->free_bytes = sc_free_bytes(launcher->workspace->folder);
     if (request->purpose == SC_ROUND_SHARE ||
@@ -281,7 +287,9 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
             .interrupt = options->interrupt,
             .guard = {options->no_guard, {(const char **)options->allow_write, options->allow_write_count}},
             .timeout = options->timeout}};
+    if (options->map) SC_TRY(sc_map_text_read(arena, options->map, &self.map, err));
     SC_TRY(prepare(&self, ref, tests, err));
+    SC_TRY(sc_map_check(options->map, self.map, self.baseline.trace, NULL, err));
     for (size_t i = 0; i < tests->count; i++) {
         bool only = tests->count == 1;
         self.current = i;

@@ -4,13 +4,16 @@
 typedef struct {
     sc_strings twins;
     double resolution;
+    const char *map;
 } options;
 
 static const sc_flag flags[] = {{"--twin", "DIR", SC_FLAG_REPEATED, offsetof(options, twins),
                                  "a twin of the reference, which measures its noise; may be repeated"},
                                 {"--resolution", "SHARE", SC_FLAG_NUMBER, offsetof(options, resolution),
                                  "`inconclusive` unless every limit is this tight, such as 0.02"},
-                                {0}};
+{"--map", "FILE", SC_FLAG_STRING, offsetof(options, map),
+ "which of the test's weights is what in the reference, where that is not found"},
+{0}};
 
 static sc_status run(sc_call *call, sc_error *err) {
     const options *given = call->options;
@@ -20,7 +23,7 @@ static sc_status run(sc_call *call, sc_error *err) {
                          "`compare` needs two traces, or two checkpoints");
     sc_verdict *verdict = NULL;
     SC_TRY(sc_compare_paths(call->arena, call->operands.items[0], call->operands.items[1], &given->twins,
-                            given->resolution, &verdict, err));
+                            given->map, given->resolution, &verdict, err));
     return sc_cli_report(call, verdict, err);
 }
 

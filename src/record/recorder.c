@@ -1,3 +1,4 @@
+#include "align/weights/given.h"
 #include "record/recorder_state.h"
 #include "trace/index.h"
 
@@ -40,6 +41,7 @@ static sc_status open_sources(sc_recorder *recorder, sc_error *err) {
     if (plan->twin && !plan->of_test) return SC_OK;
     const sc_reference *reference = sc_reference_build(arena, recorder->reference);
     recorder->placer = sc_placer_new(arena, reference);
+    sc_placer_give(&recorder->placer, plan->map, recorder->world);
     recorder->treatments = sc_treatments_of(arena, reference);
     return SC_OK;
 }
@@ -61,6 +63,7 @@ static sc_status open_record(void *context, sc_error *err) {
     sc_json_put_integer(line, "twin", plan->twin);
     if (plan->resumed_after) sc_json_put_integer(line, "resumed_after", plan->resumed_after);
     if (plan->in_fp32) sc_json_put_bool(line, "in_fp32", true);
+    if (plan->map && !recorder->rank) sc_json_put_string(line, "map", plan->map);
     if (plan->of_test) sc_json_put_bool(line, "of_test", true);
     sc_json_put_bool(line, "pinned", plan->pins != NULL);
     sc_json_put_bool(line, "dropout_off", plan->dropout_off);

@@ -64,6 +64,7 @@ static sc_status read_opening(opener *o, const sc_json *line, sc_error *err) {
     trace->in_fp32 = sc_json_true(sc_json_get(line, "in_fp32"));
     trace->of_test = sc_json_true(sc_json_get(line, "of_test"));
     trace->seam.after = (int)SC_MIN(sc_json_integer(sc_json_get(line, "resumed_after"), 0), SC_MAX_STEPS);
+    trace->map = sc_strdup(o->arena, sc_json_string(sc_json_get(line, "map"), NULL));
     trace->twin = sc_json_integer(sc_json_get(line, "twin"), 0);
     return SC_OK;
 }

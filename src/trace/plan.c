@@ -25,7 +25,8 @@ static const struct {
               FIELD(norms_frozen, SWITCH), FIELD(resumes, SWITCH),
               FIELD(less_capture, SWITCH), FIELD(uncaptured, COUNT),
               FIELD(seams, COUNT),         FIELD(resumed_after, COUNT),
-              FIELD(host_seeded, SWITCH),  FIELD(replay_draws, SWITCH)};
+              FIELD(host_seeded, SWITCH),  FIELD(replay_draws, SWITCH),
+              FIELD(map, TEXT)};
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err) {
     sc_bytes file;

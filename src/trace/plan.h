@@ -25,6 +25,7 @@ typedef struct {
     bool of_test;           /* the twin is the test's, not the reference's */
     const char *reference;  /* the reference's trace, for a test or a twin */
     const char *pins;       /* a file of pins, for a pinned rerun */
+    const char *map;        /* for a test: the text of the user's map */
     bool replay_draws;      /* random draws follow the reference's */
     bool dropout_off;       /* and other noise is made constant */
     bool norms_frozen;      /* batch norms use their running statistics, and balance losses fixed ones */

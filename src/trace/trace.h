@@ -143,6 +143,7 @@ typedef struct {
 
 typedef struct sc_trace {
     const char *folder, *run, *framework, *device;
+    const char *map; /* of a test: the text of the user's map, or NULL */
     int world;
     int steps; /* ordinary optimizer steps that every rank finished; 0 for a program that only infers */
     int bypassed_step;  /* one more, in which each repeated block ran alone; or 0 */

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "align/weights/align.h"
-#include "align/weights/place.h"
+#include "align/weights/given.h"
 #include "align/weights/sketch.h"
 #include "base/progress.h"
 
@@ -107,7 +107,7 @@ static int first_gradient_step(const sc_piece *piece) {
 static void refine(choice *c) {
     sc_piece *piece = c->piece;
     c->step = first_gradient_step(piece);
-    if (!c->step) return;
+    if (!c->step || (piece->given && piece->placement != SC_BY_GUESS)) return;
     if (!piece->map.count && piece->constant) place_by_gradient(c);
     sc_table seen = {0};
     for (size_t i = 0; i < piece->map.count; i++) {
@@ -156,6 +156,7 @@ static void refine_rank(choice c, const sc_pieces *pieces) {
 sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trace *test, unsigned fusions) {
     sc_layout layout = sc_layout_new(arena, test);
     sc_placer placer = sc_placer_new(arena, reference);
+    sc_placer_give(&placer, test->map, test->world);
     for (int rank = 0; rank < test->world; rank++) {
         sc_progress("aligning ranks", (size_t)rank, (size_t)test->world);
         SC_EACH (sc_piece *, piece, &layout.ranks[rank]) sc_place_as_recorded(arena, reference, *piece);

@@ -14,5 +14,8 @@ sc_layout sc_align(sc_arena *arena, const sc_reference *reference, const sc_trac
 
 /* A hash of a name without its numbers: `layers.3.up` and `layers.0.up` have the same role. */
 uint64_t sc_name_role(const char *name);
+/* Of a name's part up to the next dot: 0 for a number. Grouped experts are `weight0`, `weight1` and so on. */
+size_t sc_unnumbered_length(const char *part);
+static inline bool sc_names_an_expert(const char *name) { return strstr(name, "expert"); }
 
 #endif

@@ -22,9 +22,10 @@ static size_t common_prefix(const char *a, const char *b) {
     return length;
 }
 
-/* The vector of this length that the reference keeps beside a matrix. A tied matrix is in several modules. */
+/* The vector of this length that the reference keeps beside a matrix. A tied matrix is in several modules.
+ * Beside a stack of matrices it is a stack of vectors. */
 static int vector_beside(const sc_placer *placer, const sc_piece *piece, const sc_whole *matrix,
-                         int64_t length) {
+                         int64_t stack, int64_t length) {
     int best = -1, best_distance = 0;
     const sc_piece *held = matrix->first;
     const sc_pieces *pieces = &placer->reference->layout.ranks[held->record->rank];
@@ -34,8 +35,9 @@ static int vector_beside(const sc_placer *placer, const sc_piece *piece, const s
         for (size_t i = 0; holds && i < module->parameters.count; i++) {
             const sc_piece *other = pieces->items[module->parameters.items[i]];
             const sc_whole *whole = other->map.count ? whole_at(placer, other->map.items[0].whole) : matrix;
-            if (whole == matrix || sc_whole_count(whole) != length ||
-                !sc_is_vector(&whole->start.tensor.shape))
+            const sc_shape *shape = &whole->start.tensor.shape;
+            if (whole == matrix || sc_whole_count(whole) != stack * length ||
+                !(stack > 1 ? shape->axes == 2 && shape->size[0] == stack : sc_is_vector(shape)))
                 continue;
             int away = other->parameter->id - held->parameter->id,
                 distance = away > 0 ? away : (int)pieces->count - away;
@@ -48,32 +50,45 @@ static int vector_beside(const sc_placer *placer, const sc_piece *piece, const s
     return best;
 }
 
-/* Element i of the vector goes where line i of the matrix goes: `along` steps between lines, `across` within
- * one. */
-static sc_map follow_lines(sc_placer *placer, const sc_piece *piece, const sc_piece *matrix, int64_t along,
-                           int64_t across, int64_t line_length) {
+/* How many matrices a whole is, each with a vector of its own. A convolution's kernel is one. */
+static int64_t stack_of(const sc_placer *placer, const sc_piece *piece, const sc_whole *whole) {
+    const sc_shape *shape = &whole->start.tensor.shape;
+    for (int axis = 1; shape->axes == 3 && axis < 3; axis++)
+        if (vector_beside(placer, piece, whole, shape->size[0], shape->size[axis]) >= 0) return shape->size[0];
+    return 1;
+}
+
+/* The rows or columns of a matrix, or of each in a stack. `along` steps between lines, `across` within one. */
+typedef struct {
+    int64_t count, length, along, across;
+} lines;
+
+/* Element i of the vector goes where line i of the matrix goes. */
+static sc_map follow_lines(sc_placer *placer, const sc_piece *piece, const sc_piece *matrix, lines own) {
     sc_map map = {0};
     sc_place vector = {-1, 0};
     int seen = -1;
-    int64_t seen_length = 0;
+    int64_t seen_length = 0, stack = 1;
     for (int64_t i = 0; i < sc_tensor_count(sc_piece_start(piece)); i++) {
-        sc_place first = sc_map_find(&matrix->map, i * along),
-                 second = sc_map_find(&matrix->map, i * along + across);
+        int64_t start = i / own.count * own.count * own.length + i % own.count * own.along;
+        sc_place first = sc_map_find(&matrix->map, start), second = sc_map_find(&matrix->map, start + own.across);
         if (first.whole < 0) continue;
         const sc_whole *whole = whole_at(placer, first.whole), *other_end = whole;
-        int64_t rows = whole->start.tensor.shape.size[0], columns = sc_whole_count(whole) / SC_MAX(rows, 1);
-        bool is_row = line_length == 1 || first.at / columns == second.at / columns;
+        if (first.whole != seen) stack = stack_of(placer, piece, whole);
+        int64_t rows = whole->start.tensor.shape.size[stack > 1], size = sc_whole_count(whole) / stack,
+                columns = size / SC_MAX(rows, 1);
+        bool is_row = own.length == 1 || first.at / columns == second.at / columns;
         if (first.whole != seen || seen_length != (is_row ? rows : columns)) {
             seen = first.whole;
             seen_length = is_row ? rows : columns;
-            vector.whole = vector_beside(placer, piece, whole, seen_length);
-            sc_place last = sc_map_find(&matrix->map, i * along + (line_length - 1) * across);
+            vector.whole = vector_beside(placer, piece, whole, stack, seen_length);
+            sc_place last = sc_map_find(&matrix->map, start + (own.length - 1) * own.across);
             if (last.whole >= 0) other_end = whole_at(placer, last.whole);
-            if (other_end != whole && vector_beside(placer, piece, other_end, seen_length) != vector.whole)
+            if (other_end != whole && vector_beside(placer, piece, other_end, stack, seen_length) != vector.whole)
                 return (sc_map){0};
         }
         if (vector.whole < 0) return (sc_map){0};
-        vector.at = is_row ? first.at / columns : first.at % columns;
+        vector.at = first.at / size * seen_length + (is_row ? first.at % size / columns : first.at % columns);
         sc_map_extend(placer->arena, &map, i, vector);
     }
     return map;
@@ -138,12 +153,15 @@ static bool belongs_elsewhere(const sc_placer *placer, const sc_piece *piece, co
 static bool follow_matrix(sc_placer *placer, sc_piece *piece, const sc_piece *matrix) {
     const sc_shape *shape = &sc_piece_start(matrix)->shape;
     if (matrix == piece || !matrix->map.count || shape->axes < 2) return false;
-    int64_t rows = shape->size[0], columns = sc_shape_count(shape) / rows,
-            count = sc_tensor_count(sc_piece_start(piece));
+    const sc_shape *own = &sc_piece_start(piece)->shape;
+    bool stacked = shape->axes == 3 && own->axes == 2 && own->size[0] == shape->size[0] && own->size[1] > 1;
+    if (!stacked && !sc_is_vector(own)) return false;
+    int64_t stack = stacked ? own->size[0] : 1, rows = shape->size[stacked],
+            columns = sc_shape_count(shape) / stack / rows;
+    const lines axes[] = {{rows, columns, columns, 1}, {columns, rows, 1, columns}};
     for (int axis = 0; axis < 2; axis++) {
-        if (count != (axis ? columns : rows)) continue;
-        sc_map map = axis ? follow_lines(placer, piece, matrix, 1, columns, rows)
-                          : follow_lines(placer, piece, matrix, columns, 1, columns);
+        if (sc_shape_count(own) != stack * axes[axis].count) continue;
+        sc_map map = follow_lines(placer, piece, matrix, axes[axis]);
         if (!map.count || !fits(placer, piece, &map) || belongs_elsewhere(placer, piece, &map)) continue;
         piece->map = map;
         return true;
@@ -152,7 +170,7 @@ static bool follow_matrix(sc_placer *placer, sc_piece *piece, const sc_piece *ma
 }
 
 bool sc_place_after_matrix(sc_placer *placer, sc_piece *piece) {
-    if (piece->module < 0 || !sc_is_vector(&sc_piece_start(piece)->shape)) return false;
+    if (piece->module < 0) return false;
     const sc_ids *siblings = &piece->record->modules.items[piece->module].parameters;
     size_t own = 0;
     while (siblings->items[own] != piece->parameter->id) own++;

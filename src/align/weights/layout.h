@@ -25,6 +25,7 @@ typedef struct {
     unsigned ambiguous; /* placed by shape, where another layout would fit too */
     int module;         /* the first that holds it, or -1 */
     int order;          /* among the rank's pieces: by first call where that is known */
+    int given;          /* the line of the user's map that placed it, or 0 */
     int padding_of;     /* 1 + the table past whose end all of it lies, or 0 */
     bool used;          /* by a pass that counts */
     sc_entries tensors; /* its weights and gradients */

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "align/weights/given.h"
 #include "align/weights/outline.h"
 
 int64_t sc_row_length(const sc_shape *shape) {
@@ -86,6 +87,7 @@ void sc_place_rank(sc_placer *placer, const sc_pieces *pieces) {
     placer->in_order = sc_pieces_in_order(placer->arena, pieces);
     placer->claims = (sc_table){0};
     placer->search_budget = SC_SEARCH_BUDGET;
+    sc_place_given(placer);
     /* Each kind of piece leans on the kinds before it. */
     for (int vectors = 0; vectors < 2; vectors++)
         SC_EACH (sc_piece *, piece, &placer->in_order)
@@ -93,16 +95,18 @@ void sc_place_rank(sc_placer *placer, const sc_pieces *pieces) {
     sc_place_rest(placer, pieces);
 }
 
+static bool has_turn(const sc_piece *piece, bool vectors) {
+    return sc_is_vector(&sc_piece_start(piece)->shape) ? vectors : !vectors && piece->constant;
+}
+
 void sc_place_rest(sc_placer *placer, const sc_pieces *pieces) {
     placer->by_id = *pieces;
     placer->in_order = sc_pieces_in_order(placer->arena, pieces);
     for (int vectors = 0; vectors < 2; vectors++) {
         SC_EACH (sc_piece *, piece, &placer->in_order)
-            if (vectors && is_open(*piece) && sc_place_after_matrix(placer, *piece))
+            if (is_open(*piece) && has_turn(*piece, vectors) && sc_place_after_matrix(placer, *piece))
                 (*piece)->placement = SC_BY_STRUCTURE;
         SC_EACH (sc_piece *, piece, &placer->in_order)
-            if (is_open(*piece) && sc_is_vector(&sc_piece_start(*piece)->shape) == vectors &&
-                (vectors || (*piece)->constant))
-                sc_place_by_neighbours(placer, *piece);
+            if (is_open(*piece) && has_turn(*piece, vectors)) sc_place_by_neighbours(placer, *piece);
     }
 }

@@ -5,9 +5,12 @@
 
 #include "align/weights/layout.h"
 
+typedef struct sc_given sc_given;
+
 typedef struct {
     sc_arena *arena;
     const sc_reference *reference;
+    sc_given *given; /* the user's map, or NULL */
     bool any_values; /* go by shapes and names alone */
     /* For the rank at hand: */
     sc_pieces by_id, in_order;

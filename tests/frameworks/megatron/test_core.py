@@ -108,7 +108,7 @@ def test_experts_that_each_rank_draws_for_itself_are_a_set_up_difference(compare
     ("layout", "ranks", "answers"),
     [
         ("--strategy no_shard", 2, ["rounding"]),
-        ("--strategy optim", 2, ["rounding"]),
+        ("--strategy optim_grads", 2, ["rounding"]),
         ("", 2, ["rounding"]),
         ("--gain 1.01", 2, ["bug"]),
         ("--tp 2 --seed 1", 4, ["setup", "rounding"]),
@@ -118,6 +118,12 @@ def test_megatron_fsdp(compare, layout, ranks, answers):
     report = compare("", layout, ranks=ranks, program="with_fsdp.py")
     assert [part["verdict"] for part in (report, report.get("after_alignment")) if part] == answers, report
     assert report["verdict"] != "bug" or report["findings"][0]["tensor"] == "2.norm", report
+
+
+def test_megatron_fsdps_own_doubled_gradient_is_found(compare):
+    """With only the optimizer sharded, release 0.16.1 adds the ranks' mean to a buffer that still holds its own."""
+    report = compare("", "--strategy optim", program="with_fsdp.py")
+    assert (report["verdict"], report["findings"][0]["phase"]) == ("bug", "grad"), report
 
 
 def test_megatrons_own_label_smoothing_bug_is_found(compare):
