@@ -2,6 +2,7 @@
 
 #include "align/weights/align.h"
 #include "align/weights/map_text.h"
+#include "align/weights/place.h"
 #include "check/check.h"
 
 enum { MOST_RUNS = 4, MOST_SOURCES = 4, WIDEST_COLUMN = 64 };
@@ -12,6 +13,7 @@ typedef struct {
     sc_ids ranks;
     sc_strings sources;
     const char *by;
+    bool same_values;
 } row;
 
 typedef struct {
@@ -87,6 +89,7 @@ static const char *evidence(const sc_piece *piece) {
 
 static void add_piece(listing *l, const sc_piece *piece) {
     row new = {piece, .by = evidence(piece)};
+    new.same_values = piece->map.count && (piece->parameter->start.absent || sc_map_fits(l->reference, piece, &piece->map));
     sc_table seen = {0};
     uint64_t key = sc_hash_pair(sc_hash_string(piece->parameter->name), sc_hash_string(new.by));
     SC_EACH (const sc_block, block, &piece->map) {
@@ -122,10 +125,10 @@ static void put_text(const listing *l, sc_text *out) {
     sc_arena *arena = l->arena;
     size_t width = strlen("test"), guessed = 0;
     SC_EACH (const row, r, &l->rows) width = SC_MIN(SC_MAX(width, strlen(title_of(arena, r))), WIDEST_COLUMN);
-    sc_text_printf(out, "%-*s  %-5s  %-12s  reference\n", (int)width, "test", "ranks", "matched by");
+    sc_text_printf(out, "%-*s  %-5s  %-6s  %-12s  reference\n", (int)width, "test", "ranks", "values", "matched by");
     SC_EACH (const row, r, &l->rows) {
         const char *by = sc_equal(r->by, "map") ? sc_format(arena, "map line %d", r->piece->given) : r->by;
-        sc_text_printf(out, "%-*s  %-5s  %-*s", (int)width, title_of(arena, r), ranks_text(arena, &r->ranks), r->sources.count ? 14 : 0, by);
+        sc_text_printf(out, "%-*s  %-5s  %-6s  %-*s", (int)width, title_of(arena, r), ranks_text(arena, &r->ranks), r->same_values ? "same" : "other", r->sources.count ? 14 : 0, by);
         for (size_t i = 0; i < SC_MIN(r->sources.count, MOST_SOURCES); i++)
             sc_text_printf(out, "%s%s", i ? ", " : "", sc_printable(arena, r->sources.items[i], false));
         if (r->sources.count > MOST_SOURCES) sc_text_printf(out, ", and %zu more", r->sources.count - MOST_SOURCES);
@@ -149,6 +152,7 @@ static void put_json(const listing *l, sc_text *out) {
         SC_EACH (const int, rank, &r->ranks) sc_json_put_integer(out, NULL, *rank);
         sc_json_close(out, ']');
         sc_json_put_string(out, "matched_by", r->by);
+        sc_json_put_bool(out, "same_values", r->same_values);
         sc_json_put_or_null(out, "line", r->piece->given, r->piece->given);
         sc_json_put_strings(out, "reference", &r->sources);
         sc_json_close(out, '}');

@@ -127,7 +127,7 @@ static bool same_but_for_ones(const sc_shape *a, const sc_shape *b) {
 typedef struct {
     const sc_map_line *line;
     const char *name;
-    const sc_view *view;
+    const sc_weight_view *view;
     sc_evaluation evaluation;
 } claim;
 
@@ -141,13 +141,13 @@ static bool has_values(const sc_placer *placer, const sc_piece *piece) {
     return !piece->parameter->start.absent && sc_map_fits(placer->reference, piece, &piece->map);
 }
 
-static void take(sc_placer *placer, sc_piece *piece, const sc_view *view) {
+static void take(sc_placer *placer, sc_piece *piece, const sc_weight_view *view) {
     piece->map = sc_view_map(placer->arena, view, piece->parameter);
     piece->placement = !has_values(placer, piece) ? SC_BY_SHAPE : piece->constant ? SC_BY_STRUCTURE : SC_BY_VALUE;
 }
 
 /* The line does not say which shard. The values do, or else the ranks are taken to be in order. */
-static void take_some_shard(sc_placer *placer, sc_piece *piece, const sc_view *view, int axis, int64_t rank) {
+static void take_some_shard(sc_placer *placer, sc_piece *piece, const sc_weight_view *view, int axis, int64_t rank) {
     if (sc_is_vector(sc_view_shape(view))) return; /* it follows its matrix */
     if (sc_place_by_value(placer, piece) && sc_map_count(&piece->map, -1) == sc_tensor_count(sc_piece_start(piece))) {
         piece->placement = SC_BY_VALUE;
@@ -176,7 +176,7 @@ static void place(sc_placer *placer, sc_piece *piece, const claim *c) {
          shard = alone && axis >= 0 && !sc_piece_declared(piece) && theirs->size[axis] % own->size[axis] == 0 &&
                  theirs->size[axis] / own->size[axis] <= placer->given->world;
     if (!whole && !shard) {
-        const sc_view *turned = sc_view_transpose(scratch, c->view, theirs->axes - 2, theirs->axes - 1);
+        const sc_weight_view *turned = sc_view_transpose(scratch, c->view, theirs->axes - 2, theirs->axes - 1);
         /* The search knows how a vocabulary is padded. */
         bool padded = c->line->plain && SC_MAX(axis, sc_split_axis(theirs, own)) == 0 &&
                       c->evaluation.source->table;
@@ -194,7 +194,7 @@ static void place(sc_placer *placer, sc_piece *piece, const claim *c) {
     if (piece->map.count) piece->given = c->line->line;
 }
 
-static bool agree(sc_arena *scratch, const sc_view *a, const sc_view *b) {
+static bool agree(sc_arena *scratch, const sc_weight_view *a, const sc_weight_view *b) {
     const sc_shape *shape = sc_view_shape(a);
     if (!sc_shape_equal(shape, sc_view_shape(b))) return false;
     const sc_parameter all = {.start = {.tensor.shape = *shape, .first = -1}, .whole = *shape};

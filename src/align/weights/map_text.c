@@ -27,12 +27,12 @@ const char *sc_shape_text(sc_arena *arena, const sc_shape *shape) {
     return sc_format(arena, "[%s]", sc_text_string(&text));
 }
 
-static const sc_view *fail(reader *r, const char *problem) {
+static const sc_weight_view *fail(reader *r, const char *problem) {
     if (!r->e->problem) r->e->problem = problem;
     return NULL;
 }
 
-static const sc_view *expected(reader *r, const char *what) {
+static const sc_weight_view *expected(reader *r, const char *what) {
     int length = (int)SC_MIN(strcspn(r->at, "\n"), MOST_QUOTED);
     return fail(r, length ? sc_format(r->arena, "expected %s, not `%.*s`", what, length, r->at)
                           : sc_format(r->arena, "expected %s before the line's end", what));
@@ -148,7 +148,7 @@ static const char *bound(reader *r, const char *wildcard) {
     return "0";
 }
 
-static const sc_view *named_view(reader *r) {
+static const sc_weight_view *named_view(reader *r) {
     const char *pattern = read_name(r);
     SC_PUSH(r->arena, &r->names, pattern);
     sc_text name = {.arena = r->arena};
@@ -192,14 +192,14 @@ static int64_t from_start(int64_t index, int64_t size) { return index < 0 ? inde
 
 /* Operations. A view is NULL after a problem, and while the text is only checked. */
 
-static const sc_view *checked(reader *r, const sc_view *result, const sc_view *given, const char *start) {
+static const sc_weight_view *checked(reader *r, const sc_weight_view *result, const sc_weight_view *given, const char *start) {
     r->changed = true;
     if (result || !given) return result;
     return fail(r, sc_format(r->arena, "`%.*s` is impossible for the shape %s", (int)(r->at - start), start,
                              sc_shape_text(r->arena, sc_view_shape(given))));
 }
 
-static const sc_view *indexed(reader *r, const sc_view *view) {
+static const sc_weight_view *indexed(reader *r, const sc_weight_view *view) {
     int64_t axis = 0;
     do {
         int64_t size = view && axis < sc_view_shape(view)->axes ? sc_view_shape(view)->size[axis] : 0, first = 0,
@@ -218,7 +218,7 @@ static const sc_view *indexed(reader *r, const sc_view *view) {
     return view;
 }
 
-static const sc_view *reshaped(reader *r, const sc_view *view, sc_shape shape) {
+static const sc_weight_view *reshaped(reader *r, const sc_weight_view *view, sc_shape shape) {
     int64_t left = sc_shape_count(sc_view_shape(view));
     for (int i = 0; i < shape.axes; i++) left /= SC_MAX(shape.size[i], 1);
     for (int i = 0; i < shape.axes; i++)
@@ -226,7 +226,7 @@ static const sc_view *reshaped(reader *r, const sc_view *view, sc_shape shape) {
     return sc_view_reshape(r->arena, view, &shape);
 }
 
-static const sc_view *method(reader *r, const sc_view *view) {
+static const sc_weight_view *method(reader *r, const sc_weight_view *view) {
     enum { TURN, TRANSPOSE, PERMUTE, RESHAPE, VIEW, CONTIGUOUS };
     static const char *const calls[] = {".t(", ".transpose(", ".permute(", ".reshape(", ".view(", ".contiguous("};
     int64_t axes = view ? sc_view_shape(view)->axes : 0;
@@ -246,12 +246,12 @@ static const sc_view *method(reader *r, const sc_view *view) {
     return axes < 2 ? view : sc_view_transpose(r->arena, view, axes - 2, axes - 1);
 }
 
-static const sc_view *expression(reader *r);
+static const sc_weight_view *expression(reader *r);
 
 /* One with a wildcard of its own stands for as many as the reference has, numbered from 0. */
-static void read_argument(reader *r, sc_views *parts, bool repeats) {
+static void read_argument(reader *r, sc_weight_views *parts, bool repeats) {
     const reader start = *r;
-    const sc_view *view = expression(r);
+    const sc_weight_view *view = expression(r);
     const char *wildcard = repeats ? r->unbound : NULL, *end = NULL;
     if (!wildcard) SC_PUSH(r->arena, parts, view);
     for (int number = 0; wildcard; number++) {
@@ -270,8 +270,8 @@ static void read_argument(reader *r, sc_views *parts, bool repeats) {
     r->e->problem = r->e->missing = NULL;
 }
 
-static const sc_view *joined(reader *r, bool stacks) {
-    sc_views parts = {0};
+static const sc_weight_view *joined(reader *r, bool stacks) {
+    sc_weight_views parts = {0};
     bool listed = take(r, "[") || take(r, "("), repeats = stacks || !r->stacks;
     r->stacks += stacks;
     for (bool more = true; more;) {
@@ -290,15 +290,15 @@ static const sc_view *joined(reader *r, bool stacks) {
     r->changed = true;
     if (r->e->problem || !parts.items[0]) return NULL;
     axis = from_start(axis, sc_view_shape(parts.items[0])->axes + stacks);
-    const sc_view *view = (stacks ? sc_view_stack : sc_view_cat)(r->arena, &parts, axis);
+    const sc_weight_view *view = (stacks ? sc_view_stack : sc_view_cat)(r->arena, &parts, axis);
     sc_text shapes = {.arena = r->arena};
     for (size_t i = 0; !view && i < SC_MIN(parts.count, DEEPEST); i++)
         sc_text_printf(&shapes, "%s%s", i ? ", " : "", sc_shape_text(r->arena, sc_view_shape(parts.items[i])));
     return view ? view : fail(r, sc_format(r->arena, "the shapes %s cannot be joined along axis %lld", shapes.data, (long long)axis));
 }
 
-static const sc_view *shard(reader *r, const char *start) {
-    const sc_view *view = expression(r);
+static const sc_weight_view *shard(reader *r, const char *start) {
+    const sc_weight_view *view = expression(r);
     if (!take(r, ",")) return expected(r, "the number of shards");
     sc_shape list = read_numbers(r);
     int64_t count = list.size[0], axes = view ? sc_view_shape(view)->axes : 0, axis = from_start(list.size[1], axes),
@@ -308,7 +308,7 @@ static const sc_view *shard(reader *r, const char *start) {
     return checked(r, sc_view_slice(r->arena, view, axis, first, end, 1), view, start);
 }
 
-static const sc_view *expression(reader *r) {
+static const sc_weight_view *expression(reader *r) {
     skip_space(r);
     const char *start = r->at;
     if (r->depth > DEEPEST) return fail(r, "the brackets are nested too deeply");
@@ -317,7 +317,7 @@ static const sc_view *expression(reader *r) {
          splits = !joins && take(r, "shard(");
     r->at = joins || splits ? r->at : start;
     r->depth += joins || splits;
-    const sc_view *view = joins ? joined(r, stacks) : splits ? shard(r, start) : named_view(r);
+    const sc_weight_view *view = joins ? joined(r, stacks) : splits ? shard(r, start) : named_view(r);
     for (int steps = 0; !r->e->problem && (*r->at == '[' || *r->at == '.'); steps++) {
         if (steps == MOST_STEPS) return fail(r, "a line has too many steps");
         start = r->at;
@@ -328,7 +328,7 @@ static const sc_view *expression(reader *r) {
     return r->e->problem ? NULL : view;
 }
 
-const sc_view *sc_map_evaluate(sc_arena *arena, const char *text, sc_evaluation *evaluation) {
+const sc_weight_view *sc_map_evaluate(sc_arena *arena, const char *text, sc_evaluation *evaluation) {
     return expression(&(reader){arena, text, evaluation});
 }
 

@@ -72,7 +72,7 @@ static void place_by_values(sc_placer *placer, sc_piece *piece) {
     const sc_tensor *start = sc_piece_start(piece);
     if (!is_open(piece) || piece->constant) return;
     if (sc_place_equal(placer, piece) || sc_place_after_matrix(placer, piece) ||
-        sc_place_by_value(placer, piece))
+        sc_place_by_value(placer, piece) || sc_place_interleaved(placer, piece))
         piece->placement = SC_BY_VALUE;
     sc_tensor_release(start);
     SC_EACH (const sc_block, block, &piece->map) {

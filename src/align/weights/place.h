@@ -24,6 +24,7 @@ void sc_place_rank(sc_placer *placer, const sc_pieces *pieces);
 /* The steps of sc_place_rank(). Each fills in the map if it can. */
 bool sc_place_equal(sc_placer *placer, sc_piece *piece);
 bool sc_place_by_value(sc_placer *placer, sc_piece *piece);
+bool sc_place_interleaved(sc_placer *placer, sc_piece *piece);
 bool sc_place_after_matrix(sc_placer *placer, sc_piece *piece);
 bool sc_place_by_neighbours(sc_placer *placer, sc_piece *piece);
 

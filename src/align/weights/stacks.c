@@ -71,7 +71,7 @@ static fit fit_of(sc_pairing *p, const expert *e, const sc_shape *stack) {
 
 static bool interleaved(const sc_pairing *p) { return p->fusions & SC_OTHER_GATE_SPLIT; }
 
-static void take(sc_pairing *p, sc_piece *piece, const sc_view *view, const fit *f) {
+static void take(sc_pairing *p, sc_piece *piece, const sc_weight_view *view, const fit *f) {
     if (!view || !sc_shape_equal(sc_view_shape(view), &piece->parameter->whole)) return;
     piece->map = sc_view_map(p->arena, view, piece->parameter);
     piece->ambiguous |= SC_AMBIGUOUS_ORDER | (f->parts[1] ? SC_AMBIGUOUS_FUSION : 0);
@@ -84,13 +84,13 @@ static const sc_whole *whole_of(const sc_pairing *p, const member *m, int64_t nu
     return named->count ? &p->reference->wholes.items[named->items[0]] : NULL;
 }
 
-static const sc_view *layer_of(const sc_pairing *p, const fit *f, int64_t number) {
-    sc_views parts = {0};
+static const sc_weight_view *layer_of(const sc_pairing *p, const fit *f, int64_t number) {
+    sc_weight_views parts = {0};
     for (int i = 0; i < 2 && f->parts[i]; i++) {
         const sc_whole *whole = whole_of(p, f->parts[i], number);
         SC_PUSH(p->arena, &parts, whole ? sc_view_of(p->arena, whole) : NULL);
     }
-    const sc_view *layer = sc_view_cat(p->arena, &parts, 0);
+    const sc_weight_view *layer = sc_view_cat(p->arena, &parts, 0);
     if (layer && interleaved(p))
         layer = sc_view_reshape(p->arena, sc_view_stack(p->arena, &parts, 1), sc_view_shape(layer));
     return f->turned ? sc_view_transpose(p->arena, layer, 0, 1) : layer;
@@ -118,7 +118,7 @@ static void pair_stack(sc_pairing *p, sc_piece *piece) {
     int64_t first = 0;
     const sc_whole *whole = NULL;
     while (!sc_piece_declared(piece) && (whole = whole_of(p, f.parts[0], first)) && !sc_is_open(p, piece, whole)) first++;
-    sc_views layers = {0};
+    sc_weight_views layers = {0};
     for (int64_t i = 0; i < stack->size[0]; i++) SC_PUSH(p->arena, &layers, layer_of(p, &f, first + i));
     take(p, piece, sc_view_stack(p->arena, &layers, 0), &f);
     for (int i = 0; piece->map.count && i < 2 && f.parts[i]; i++)
@@ -149,7 +149,7 @@ static bool deal_stack(sc_pairing *p, const member *own, const sc_whole *whole) 
     SC_EACH (sc_piece *const, piece, &p->placer->in_order)
         for (int i = 0; i < 2 && f.parts[i]; i++) {
             if (!is_waiting(*piece, own, &m) || !sc_equal(m.after, f.parts[i]->after)) continue;
-            const sc_view *view = sc_view_select(p->arena, sc_view_of(p->arena, whole), 0, first + m.number);
+            const sc_weight_view *view = sc_view_select(p->arena, sc_view_of(p->arena, whole), 0, first + m.number);
             int64_t rows = m.shape->size[0];
             if (f.turned) view = sc_view_transpose(p->arena, view, 0, 1);
             if (f.parts[1])

@@ -2,43 +2,43 @@
 
 enum { LOOK_BACK = 8 }; /* blocks that a run may continue: as many parts may lie side by side */
 
-struct sc_view {
+struct sc_weight_view {
     enum { WHOLE, RESHAPED, STRIDED, JOINED } kind;
     sc_shape shape;
     int whole;
-    const sc_view *of;
+    const sc_weight_view *of;
     int64_t offset, strides[SC_MAX_AXES]; /* in the row-major order of `of` */
-    sc_views parts;
+    sc_weight_views parts;
     int axis; /* along which they are joined */
 };
 
-const sc_shape *sc_view_shape(const sc_view *view) { return &view->shape; }
+const sc_shape *sc_view_shape(const sc_weight_view *view) { return &view->shape; }
 
-static sc_view *kept(sc_arena *arena, sc_view view) { return SC_COPY(arena, &view, 1); }
+static sc_weight_view *kept(sc_arena *arena, sc_weight_view view) { return SC_COPY(arena, &view, 1); }
 
-static bool has_axis(const sc_view *view, int64_t axis) { return view && axis >= 0 && axis < view->shape.axes; }
+static bool has_axis(const sc_weight_view *view, int64_t axis) { return view && axis >= 0 && axis < view->shape.axes; }
 
-static sc_view *strided(sc_arena *arena, const sc_view *of) {
-    sc_view *view = kept(arena, (sc_view){STRIDED, of->shape, .of = of});
+static sc_weight_view *strided(sc_arena *arena, const sc_weight_view *of) {
+    sc_weight_view *view = kept(arena, (sc_weight_view){STRIDED, of->shape, .of = of});
     for (int64_t axis = of->shape.axes, stride = 1; axis-- > 0; stride *= of->shape.size[axis])
         view->strides[axis] = stride;
     return view;
 }
 
-const sc_view *sc_view_of(sc_arena *arena, const sc_whole *whole) {
-    return kept(arena, (sc_view){WHOLE, whole->start.tensor.shape, whole->index});
+const sc_weight_view *sc_view_of(sc_arena *arena, const sc_whole *whole) {
+    return kept(arena, (sc_weight_view){WHOLE, whole->start.tensor.shape, whole->index});
 }
 
-const sc_view *sc_view_reshape(sc_arena *arena, const sc_view *view, const sc_shape *shape) {
+const sc_weight_view *sc_view_reshape(sc_arena *arena, const sc_weight_view *view, const sc_shape *shape) {
     int64_t left = view ? sc_shape_count(&view->shape) : 0;
     for (int axis = 0; axis < shape->axes; axis++)
         left = shape->size[axis] > 0 && left % shape->size[axis] == 0 ? left / shape->size[axis] : 0;
-    return left == 1 ? kept(arena, (sc_view){RESHAPED, *shape, .of = view}) : NULL;
+    return left == 1 ? kept(arena, (sc_weight_view){RESHAPED, *shape, .of = view}) : NULL;
 }
 
-const sc_view *sc_view_permute(sc_arena *arena, const sc_view *view, const int64_t *order) {
+const sc_weight_view *sc_view_permute(sc_arena *arena, const sc_weight_view *view, const int64_t *order) {
     if (!view) return NULL;
-    sc_view *turned = strided(arena, view), plain = *turned;
+    sc_weight_view *turned = strided(arena, view), plain = *turned;
     unsigned seen = 0;
     for (int axis = 0; axis < view->shape.axes; axis++) {
         if (!has_axis(view, order[axis]) || seen >> order[axis] & 1) return NULL;
@@ -49,35 +49,35 @@ const sc_view *sc_view_permute(sc_arena *arena, const sc_view *view, const int64
     return turned;
 }
 
-const sc_view *sc_view_transpose(sc_arena *arena, const sc_view *view, int64_t one, int64_t other) {
+const sc_weight_view *sc_view_transpose(sc_arena *arena, const sc_weight_view *view, int64_t one, int64_t other) {
     int64_t order[SC_MAX_AXES];
     for (int axis = 0; axis < SC_MAX_AXES; axis++) order[axis] = axis == one ? other : axis == other ? one : axis;
     return has_axis(view, one) && has_axis(view, other) ? sc_view_permute(arena, view, order) : NULL;
 }
 
-const sc_view *sc_view_slice(sc_arena *arena, const sc_view *view, int64_t axis, int64_t first, int64_t end,
+const sc_weight_view *sc_view_slice(sc_arena *arena, const sc_weight_view *view, int64_t axis, int64_t first, int64_t end,
                              int64_t step) {
     if (!has_axis(view, axis) || first < 0 || end <= first || end > view->shape.size[axis] || step < 1) return NULL;
-    sc_view *slice = strided(arena, view);
+    sc_weight_view *slice = strided(arena, view);
     slice->offset = first * slice->strides[axis];
     slice->shape.size[axis] = 1 + (end - first - 1) / step;
     slice->strides[axis] *= SC_MIN(step, end - first);
     return slice;
 }
 
-const sc_view *sc_view_select(sc_arena *arena, const sc_view *view, int64_t axis, int64_t index) {
-    const sc_view *slice = sc_view_slice(arena, view, axis, index, index + 1, 1);
+const sc_weight_view *sc_view_select(sc_arena *arena, const sc_weight_view *view, int64_t axis, int64_t index) {
+    const sc_weight_view *slice = sc_view_slice(arena, view, axis, index, index + 1, 1);
     sc_shape shape = {0};
     for (int i = 0; slice && i < slice->shape.axes; i++)
         if (i != axis) shape.size[shape.axes++] = slice->shape.size[i];
     return sc_view_reshape(arena, slice, &shape);
 }
 
-const sc_view *sc_view_cat(sc_arena *arena, const sc_views *parts, int64_t axis) {
+const sc_weight_view *sc_view_cat(sc_arena *arena, const sc_weight_views *parts, int64_t axis) {
     if (!parts->count || !has_axis(parts->items[0], axis)) return NULL;
-    sc_view *joined = kept(arena, (sc_view){JOINED, parts->items[0]->shape, .axis = (int)axis});
+    sc_weight_view *joined = kept(arena, (sc_weight_view){JOINED, parts->items[0]->shape, .axis = (int)axis});
     int64_t length = 0;
-    SC_EACH (const sc_view *const, part, parts) {
+    SC_EACH (const sc_weight_view *const, part, parts) {
         if (!has_axis(*part, axis)) return NULL;
         length += joined->shape.size[axis] = (*part)->shape.size[axis];
         if (!sc_shape_equal(&joined->shape, &(*part)->shape)) return NULL;
@@ -87,9 +87,9 @@ const sc_view *sc_view_cat(sc_arena *arena, const sc_views *parts, int64_t axis)
     return joined;
 }
 
-const sc_view *sc_view_stack(sc_arena *arena, const sc_views *parts, int64_t axis) {
-    sc_views layers = {0};
-    SC_EACH (const sc_view *const, part, parts) {
+const sc_weight_view *sc_view_stack(sc_arena *arena, const sc_weight_views *parts, int64_t axis) {
+    sc_weight_views layers = {0};
+    SC_EACH (const sc_weight_view *const, part, parts) {
         if (!*part || axis < 0 || axis > (*part)->shape.axes || (*part)->shape.axes == SC_MAX_AXES) return NULL;
         sc_shape shape = {(*part)->shape.axes + 1};
         for (int i = 0; i < shape.axes; i++) shape.size[i] = i == axis ? 1 : (*part)->shape.size[i - (i > axis)];
@@ -104,7 +104,7 @@ typedef struct {
 } line;
 
 /* Follows a line down to its whole, and shortens it to where it stays straight there. */
-static int follow(const sc_view *view, line *l) {
+static int follow(const sc_weight_view *view, line *l) {
     while (view->kind == RESHAPED) view = view->of;
     if (view->kind == WHOLE) return view->whole;
     int64_t at[SC_MAX_AXES] = {0}, step[SC_MAX_AXES] = {0};
@@ -113,7 +113,7 @@ static int follow(const sc_view *view, line *l) {
         at[axis] = l->at % size, l->at /= size;
         step[axis] = l->step % size, l->step /= size;
     }
-    const sc_view *const *part = view->kind == JOINED ? view->parts.items : &view;
+    const sc_weight_view *const *part = view->kind == JOINED ? view->parts.items : &view;
     for (; view->kind == JOINED && at[view->axis] >= (*part)->shape.size[view->axis]; part++)
         at[view->axis] -= (*part)->shape.size[view->axis];
     *l = (line){view->offset, 0, l->count};
@@ -144,7 +144,7 @@ static void add_row(sc_arena *arena, sc_map *map, sc_block row) {
     SC_PUSH(arena, map, row);
 }
 
-sc_map sc_view_map(sc_arena *arena, const sc_view *view, const sc_parameter *parameter) {
+sc_map sc_view_map(sc_arena *arena, const sc_weight_view *view, const sc_parameter *parameter) {
     SC_SCRATCH(scratch);
     sc_map held = sc_map_declared(scratch, 0, &parameter->whole, &parameter->start), map = {0};
     SC_EACH (const sc_block, b, &held)
