@@ -91,9 +91,9 @@ typedef struct sc_check_options {
     bool no_bypass;    /* leave out the extra step that runs each repeated block alone */
     const char *const *allow_write; /* folders that the commands may really change */
     size_t allow_write_count;
-    bool no_guard; /* let them change any file, upload, and report to trackers */
-    bool in_fp32;  /* lift both programs' 16-bit and fp8 arithmetic at once */
-    int64_t seams; /* how often the test stops and resumes; -1 goes by its command */
+    bool no_guard;   /* let them change any file, upload, and report to trackers */
+    bool in_fp32;    /* lift both programs' 16-bit and fp8 arithmetic at once */
+    int64_t seams;   /* how often the test stops and resumes; -1 goes by its command */
     const char *map; /* a file that says which of the test's weights is what, or NULL */
 } sc_check_options;
 /* clang-format off */

@@ -25,7 +25,8 @@ typedef struct {
 } listing;
 
 /* Sets the indices of each axis that one line of a block touches. */
-static void mark_line(const sc_shape *shape, int64_t first, int64_t stride, int64_t count, bool *const *touched) {
+static void mark_line(const sc_shape *shape, int64_t first, int64_t stride, int64_t count,
+                      bool *const *touched) {
     int64_t inner = sc_shape_count(shape);
     for (int axis = 0; axis < shape->axes; axis++) {
         int64_t size = shape->size[axis];
@@ -67,7 +68,8 @@ static const char *source_text(sc_arena *arena, const sc_map *map, const sc_whol
         for (int64_t r = 0; b->whole == whole->index && r < b->rows; r++) {
             int64_t first = b->at + r * b->at_row_stride;
             mark_line(shape, first, b->at_column_stride, b->columns, touched);
-            turned |= b->columns > 1 && b->at_column_stride > 1 && b->at_column_stride >= sc_shape_last(shape);
+            turned |=
+                b->columns > 1 && b->at_column_stride > 1 && b->at_column_stride >= sc_shape_last(shape);
             shuffled |= first < last;
             last = first;
         }
@@ -78,24 +80,32 @@ static const char *source_text(sc_arena *arena, const sc_map *map, const sc_whol
     }
     return sc_format(arena, "%s%s%s%s", box > count ? "part of " : "", whole->name,
                      count < sc_whole_count(whole) ? sc_format(scratch, "%s]", sc_text_string(&index)) : "",
-                     turned ? " transposed" : shuffled ? " reordered" : "");
+                     turned     ? " transposed"
+                     : shuffled ? " reordered"
+                                : "");
 }
 
 static const char *evidence(const sc_piece *piece) {
     if (!piece->map.count) return piece->padding_of ? "padding" : "nothing";
     if (piece->placement == SC_BY_GUESS || piece->ambiguous) return "guess";
-    return piece->given ? "map" : piece->placement == SC_BY_VALUE ? "values" : piece->placement == SC_BY_SHAPE ? "name" : "neighbours";
+    return piece->given                      ? "map"
+           : piece->placement == SC_BY_VALUE ? "values"
+           : piece->placement == SC_BY_SHAPE ? "name"
+                                             : "neighbours";
 }
 
 static void add_piece(listing *l, const sc_piece *piece) {
     row new = {piece, .by = evidence(piece)};
-    new.same_values = piece->map.count && (piece->parameter->start.absent || sc_map_fits(l->reference, piece, &piece->map));
+    new.same_values =
+        piece->map.count && (piece->parameter->start.absent || sc_map_fits(l->reference, piece, &piece->map));
     sc_table seen = {0};
     uint64_t key = sc_hash_pair(sc_hash_string(piece->parameter->name), sc_hash_string(new.by));
     SC_EACH (const sc_block, block, &piece->map) {
         if (!sc_table_add(l->arena, &seen, (uint64_t)block->whole)) continue;
-        SC_PUSH(l->arena, &new.sources, source_text(l->arena, &piece->map, &l->reference->wholes.items[block->whole]));
-        key = sc_hash_pair(key, sc_hash_pair((uint64_t)block->whole, sc_map_region(&piece->map, block->whole)));
+        SC_PUSH(l->arena, &new.sources,
+                source_text(l->arena, &piece->map, &l->reference->wholes.items[block->whole]));
+        key =
+            sc_hash_pair(key, sc_hash_pair((uint64_t)block->whole, sc_map_region(&piece->map, block->whole)));
     }
     size_t *number = SC_TABLE_ITEM(l->arena, &l->by_text, key, size_t);
     if (!*number) SC_PUSH(l->arena, &l->rows, new);
@@ -125,20 +135,26 @@ static void put_text(const listing *l, sc_text *out) {
     sc_arena *arena = l->arena;
     size_t width = strlen("test"), guessed = 0;
     SC_EACH (const row, r, &l->rows) width = SC_MIN(SC_MAX(width, strlen(title_of(arena, r))), WIDEST_COLUMN);
-    sc_text_printf(out, "%-*s  %-5s  %-6s  %-12s  reference\n", (int)width, "test", "ranks", "values", "matched by");
+    sc_text_printf(out, "%-*s  %-5s  %-6s  %-12s  reference\n", (int)width, "test", "ranks", "values",
+                   "matched by");
     SC_EACH (const row, r, &l->rows) {
         const char *by = sc_equal(r->by, "map") ? sc_format(arena, "map line %d", r->piece->given) : r->by;
-        sc_text_printf(out, "%-*s  %-5s  %-6s  %-*s", (int)width, title_of(arena, r), ranks_text(arena, &r->ranks), r->same_values ? "same" : "other", r->sources.count ? 14 : 0, by);
+        sc_text_printf(out, "%-*s  %-5s  %-6s  %-*s", (int)width, title_of(arena, r),
+                       ranks_text(arena, &r->ranks), r->same_values ? "same" : "other",
+                       r->sources.count ? 14 : 0, by);
         for (size_t i = 0; i < SC_MIN(r->sources.count, MOST_SOURCES); i++)
             sc_text_printf(out, "%s%s", i ? ", " : "", sc_printable(arena, r->sources.items[i], false));
-        if (r->sources.count > MOST_SOURCES) sc_text_printf(out, ", and %zu more", r->sources.count - MOST_SOURCES);
+        if (r->sources.count > MOST_SOURCES)
+            sc_text_printf(out, ", and %zu more", r->sources.count - MOST_SOURCES);
         sc_text_add(out, "\n");
         guessed += sc_equal(r->by, "guess") || sc_equal(r->by, "nothing");
     }
     if (l->left_over.count) sc_text_add(out, "\nIn the reference, and not wholly in the test:\n");
     SC_EACH (const sc_whole *const, whole, &l->left_over)
         sc_text_printf(out, "  %s\n", titled(arena, (*whole)->name, &(*whole)->start.tensor.shape));
-    if (guessed) sc_text_add(out, "\nTo settle a guess or to add a match, give `check` a `--map`: see docs/alignment.md.\n");
+    if (guessed)
+        sc_text_add(
+            out, "\nTo settle a guess or to add a match, give `check` a `--map`: see docs/alignment.md.\n");
 }
 
 static void put_json(const listing *l, sc_text *out) {
@@ -172,18 +188,21 @@ static listing list(sc_arena *arena, const sc_trace *ref, const sc_trace *test) 
     SC_EACH (const sc_whole, whole, &l.reference->wholes) {
         SC_SCRATCH(scratch);
         sc_parts parts = sc_whole_parts(scratch, &layout, whole->index, SC_AT_START, 0);
-        if (sc_parts_cover(scratch, &parts, whole, NULL) < sc_whole_count(whole)) SC_PUSH(arena, &l.left_over, whole);
+        if (sc_parts_cover(scratch, &parts, whole, NULL) < sc_whole_count(whole))
+            SC_PUSH(arena, &l.left_over, whole);
     }
     return l;
 }
 
-sc_status sc_show_alignment(const sc_strings *folders, const char *map, bool json, sc_text *out, sc_error *err) {
+sc_status sc_show_alignment(const sc_strings *folders, const char *map, bool json, sc_text *out,
+                            sc_error *err) {
     sc_arena *arena = out->arena;
     const char *first = folders->items[0], *ref = sc_path_join(arena, first, "ref"),
                *test = folders->count > 1 ? folders->items[1] : sc_path_join(arena, first, "test");
     if (!sc_path_exists(first)) return sc_fail_errno(err, "open the folder", first);
     if (folders->count == 1 && !(sc_is_folder(ref) && sc_is_folder(test)))
-        return sc_fail_at(err, SC_ERR_USAGE, first, "name the two traces: `shardcheck show --alignment REF TEST`",
+        return sc_fail_at(err, SC_ERR_USAGE, first,
+                          "name the two traces: `shardcheck show --alignment REF TEST`",
                           "this folder holds no `%s` of a `check`", sc_is_folder(ref) ? "test" : "ref");
     sc_baseline baseline;
     sc_trace *trace = NULL;

@@ -19,7 +19,8 @@ static sc_status check(void *context, sc_error *err) {
 static sc_status compare(void *context, sc_error *err) {
     request *self = context;
     const sc_strings twins = {(const char **)self->options.stored_twins, self->options.stored_twin_count};
-    return sc_compare_paths(&self->arena, self->ref, self->test, &twins, self->options.map, 0, &self->verdict, err);
+    return sc_compare_paths(&self->arena, self->ref, self->test, &twins, self->options.map, 0, &self->verdict,
+                            err);
 }
 
 static sc_status serve(sc_status (*work)(void *, sc_error *), request *self, sc_verdict **out,
@@ -49,9 +50,10 @@ sc_status sc_check(const char *ref, const char *test, const sc_check_options *op
 }
 
 sc_status sc_compare_mapped(const char *ref, const char *test, const char *const *twins, size_t twin_count,
-                     const char *map, sc_verdict **out, sc_error *err) {
-    request self = {
-        .ref = ref, .test = test, .options = {.stored_twins = twins, .stored_twin_count = twin_count, .map = map}};
+                            const char *map, sc_verdict **out, sc_error *err) {
+    request self = {.ref = ref,
+                    .test = test,
+                    .options = {.stored_twins = twins, .stored_twin_count = twin_count, .map = map}};
     return serve(compare, &self, out, err);
 }
 

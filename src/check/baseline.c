@@ -149,7 +149,8 @@ sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suff
     return SC_OK;
 }
 
-sc_status sc_test_load(sc_arena *arena, const char *folder, const char *map, const sc_trace *ref, sc_trace **out, sc_error *err) {
+sc_status sc_test_load(sc_arena *arena, const char *folder, const char *map, const sc_trace *ref,
+                       sc_trace **out, sc_error *err) {
     SC_TRY(read_trace(arena, folder, out, err));
     if (map) SC_TRY(sc_map_text_read(arena, map, &(*out)->map, err));
     return sc_map_check(map ? map : sc_format(arena, "the map in %s", folder), (*out)->map, ref, *out, err);
@@ -169,7 +170,9 @@ sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, s
                           .wanted_resolution = baseline->wanted_resolution};
     SC_TRY(sc_judge_segments(&runs, out, follow_up, err));
     if (test->map && (*out)->answer == SC_BUG)
-        sc_verdict_note(*out, "a wrong line in the map would look like a bug too; `show --alignment` lists what it matched");
+        sc_verdict_note(
+            *out,
+            "a wrong line in the map would look like a bug too; `show --alignment` lists what it matched");
     if (test->replayed)
         sc_verdict_note(
             *out, "%.0f choices of experts were near ties and followed the reference, so they test nothing",
@@ -189,7 +192,7 @@ static bool is_trace(sc_arena *arena, const char *path) {
 }
 
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
- const char *map, double wanted_resolution, sc_verdict **out, sc_error *err) {
+                           const char *map, double wanted_resolution, sc_verdict **out, sc_error *err) {
     SC_TRY(sc_check_wanted_resolution(wanted_resolution, err));
     if (!sc_path_exists(ref)) return sc_fail_errno(err, "open the reference", ref);
     if (!sc_path_exists(test)) return sc_fail_errno(err, "open the test", test);

@@ -40,7 +40,8 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
 sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suffix,
                            const sc_strings *more_twins, sc_baseline *out, sc_error *err);
 /* Reads a test's trace. A `map` file, if given, takes the place of the one that it was recorded with. */
-sc_status sc_test_load(sc_arena *arena, const char *folder, const char *map, const sc_trace *ref, sc_trace **out, sc_error *err);
+sc_status sc_test_load(sc_arena *arena, const char *folder, const char *map, const sc_trace *ref,
+                       sc_trace **out, sc_error *err);
 sc_status sc_baseline_judge(const sc_baseline *baseline, const sc_trace *test, sc_verdict **out,
                             sc_follow_up *follow_up, sc_error *err);
 
@@ -57,7 +58,7 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
                        sc_error *err);
 /* Two traces, or two checkpoints. */
 sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, const sc_strings *twins,
- const char *map, double wanted_resolution, sc_verdict **out, sc_error *err);
+                           const char *map, double wanted_resolution, sc_verdict **out, sc_error *err);
 
 /* 0 stands for a step that was not given. `reference` may be NULL. */
 sc_status sc_check_first_step(int64_t step, const sc_trace *reference, sc_error *err);

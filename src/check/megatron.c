@@ -65,12 +65,12 @@ const char *sc_megatron_launcher(sc_arena *arena, int64_t ranks, const sc_string
     /* Tensor parallelism asserts one connection, and either FSDP asserts more. */
     bool fsdp = sc_flag_text(flags, "--use-megatron-fsdp") || sc_flag_text(flags, "--use-custom-fsdp") ||
                 sc_flag_text(flags, "--use-torch-fsdp2");
-    return sc_format(arena,
-                     "%s\"${PYTHON:-python3}\" -m torch.distributed.run "
-                     "--nproc-per-node %" PRId64
-                     " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 "
-                     "--no-python sh -c '%s' sh \"${PYTHON:-python3}\" -u",
-                     fsdp ? "" : "CUDA_DEVICE_MAX_CONNECTIONS=\"${CUDA_DEVICE_MAX_CONNECTIONS:-1}\" ", ranks, SHARE_GPUS);
+    return sc_format(
+        arena,
+        "%s\"${PYTHON:-python3}\" -m torch.distributed.run "
+        "--nproc-per-node %" PRId64 " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 "
+        "--no-python sh -c '%s' sh \"${PYTHON:-python3}\" -u",
+        fsdp ? "" : "CUDA_DEVICE_MAX_CONNECTIONS=\"${CUDA_DEVICE_MAX_CONNECTIONS:-1}\" ", ranks, SHARE_GPUS);
 }
 
 const char *sc_flag_text(const sc_strings *flags, const char *name) {

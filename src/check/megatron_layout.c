@@ -13,31 +13,22 @@ static const char TP[] = "--tensor-model-parallel-size", PP[] = "--pipeline-mode
 /* We write these anew for the test. */
 static const char *const SIZES[] = {TP, PP, SP, NULL};
 /* These say how the model is cut, so one rank cannot have them. */
-static const char *const PARALLEL_ONLY[] = {CP,
-                                            EP,
-                                            ETP,
-                                            "--hierarchical-context-parallel-sizes",
-                                            "--num-layers-per-virtual-pipeline-stage",
-                                            "--num-virtual-stages-per-pipeline-rank",
-                                            "--microbatch-group-size-per-virtual-pipeline-stage",
-                                            "--pipeline-model-parallel-layout",
-                                            "--decoder-first-pipeline-num-layers",
-                                            "--decoder-last-pipeline-num-layers",
-                                            "--account-for-embedding-in-pipeline-split",
-                                            "--account-for-loss-in-pipeline-split",
-                                            "--defer-embedding-wgrad-compute",
-                                            "--overlap-param-gather-with-optimizer-step",
-                                            "--overlap-moe-expert-parallel-comm",
-                                            "--num-distributed-optimizer-instances",
-                                            "--tp-comm-overlap",
-"--tensor-parallel-num-weight-shards", "--expert-tensor-parallel-num-weight-shards",
-/* Megatron-LM refuses these without one of the above. */
-"--distribute-saved-activations", "--cp-comm-type", "--delay-wgrad-compute", "--ep-overlap-early-attn-memory-release",
-"--inference-batch-times-seqlen-threshold",
-                                            NULL};
+static const char *const PARALLEL_ONLY[] = {
+    CP, EP, ETP, "--hierarchical-context-parallel-sizes", "--num-layers-per-virtual-pipeline-stage",
+    "--num-virtual-stages-per-pipeline-rank", "--microbatch-group-size-per-virtual-pipeline-stage",
+    "--pipeline-model-parallel-layout", "--decoder-first-pipeline-num-layers",
+    "--decoder-last-pipeline-num-layers", "--account-for-embedding-in-pipeline-split",
+    "--account-for-loss-in-pipeline-split", "--defer-embedding-wgrad-compute",
+    "--overlap-param-gather-with-optimizer-step", "--overlap-moe-expert-parallel-comm",
+    "--num-distributed-optimizer-instances", "--tp-comm-overlap", "--tensor-parallel-num-weight-shards",
+    "--expert-tensor-parallel-num-weight-shards",
+    /* Megatron-LM refuses these without one of the above. */
+    "--distribute-saved-activations", "--cp-comm-type", "--delay-wgrad-compute",
+    "--ep-overlap-early-attn-memory-release", "--inference-batch-times-seqlen-threshold", NULL};
 /* DeepEP and its kin need several ranks. One rank gets the plain dispatcher, which computes the same. */
 static const char DISPATCHER[] = "--moe-token-dispatcher-type";
-static const char *const FLEX_ONLY[] = {DISPATCHER, "--moe-enable-deepep", "--moe-flex-dispatcher-backend", NULL};
+static const char *const FLEX_ONLY[] = {DISPATCHER, "--moe-enable-deepep", "--moe-flex-dispatcher-backend",
+                                        NULL};
 
 static bool is_among(const char *word, const char *const *names) {
     size_t length = strcspn(word, "=");
@@ -145,7 +136,8 @@ sc_status sc_megatron_commands_of(sc_arena *arena, sc_megatron_layout layout, co
                           "the micro-batch size times the data-parallel size", err));
     sc_strings shared = without(arena, words, SIZES);
     /* Megatron-LM's default grows with the ranks, and would give the reference a smaller batch. */
-    bool batch_is_given = sc_flag_text(words, GLOBAL_BATCH) || sc_flag_text(words, "--step-batch-size-schedule");
+    bool batch_is_given =
+        sc_flag_text(words, GLOBAL_BATCH) || sc_flag_text(words, "--step-batch-size-schedule");
     if (layout.dp > 1 && sc_flag_text(words, MICRO_BATCH) && !batch_is_given) {
         SC_PUSH(arena, &shared, GLOBAL_BATCH);
         SC_PUSH(arena, &shared, sc_format(arena, "%" PRId64, micro_batch * layout.dp));

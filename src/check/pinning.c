@@ -197,8 +197,8 @@ static bool values_contradict_names(sc_arena *arena, const sc_reference *referen
             const sc_ids *namesakes = sc_wholes_named(reference, (*piece)->parameter->name);
             if (namesakes->count != 1) continue;
             named[namesakes->items[0]] = true;
-            contradict |=
-                (*piece)->placement == SC_BY_VALUE && !(*piece)->given && !sc_map_count(&(*piece)->map, namesakes->items[0]);
+            contradict |= (*piece)->placement == SC_BY_VALUE && !(*piece)->given &&
+                          !sc_map_count(&(*piece)->map, namesakes->items[0]);
         }
     SC_EACH (const sc_whole, whole, &reference->wholes) contradict &= named[whole->index] || !whole->used;
     return contradict;

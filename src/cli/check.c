@@ -49,7 +49,7 @@ static const sc_flag flags[] = {
     {"--in-fp32", NULL, SC_FLAG_SWITCH, offsetof(options, check.in_fp32),
      "lift both programs to fp32 at once, not only where the limits are too wide"},
     {"--map", "FILE", SC_FLAG_STRING, offsetof(options, check.map),
- "which of the test's weights is what in the reference, where that is not found"},
+     "which of the test's weights is what in the reference, where that is not found"},
     {"--no-pin", NULL, SC_FLAG_SWITCH, offsetof(options, no_pin),
      "do not rerun the test to look behind a set-up difference"},
     {"--allow-write", "DIR", SC_FLAG_REPEATED, offsetof(options, allow_write),

@@ -7,13 +7,14 @@ typedef struct {
     const char *map;
 } options;
 
-static const sc_flag flags[] = {{"--twin", "DIR", SC_FLAG_REPEATED, offsetof(options, twins),
-                                 "a twin of the reference, which measures its noise; may be repeated"},
-                                {"--resolution", "SHARE", SC_FLAG_NUMBER, offsetof(options, resolution),
-                                 "`inconclusive` unless every limit is this tight, such as 0.02"},
-{"--map", "FILE", SC_FLAG_STRING, offsetof(options, map),
- "which of the test's weights is what in the reference, where that is not found"},
-{0}};
+static const sc_flag flags[] = {
+    {"--twin", "DIR", SC_FLAG_REPEATED, offsetof(options, twins),
+     "a twin of the reference, which measures its noise; may be repeated"},
+    {"--resolution", "SHARE", SC_FLAG_NUMBER, offsetof(options, resolution),
+     "`inconclusive` unless every limit is this tight, such as 0.02"},
+    {"--map", "FILE", SC_FLAG_STRING, offsetof(options, map),
+     "which of the test's weights is what in the reference, where that is not found"},
+    {0}};
 
 static sc_status run(sc_call *call, sc_error *err) {
     const options *given = call->options;

@@ -10,15 +10,19 @@ typedef struct {
 
 static const sc_flag flags[] = {
     {"--tensors", NULL, SC_FLAG_SWITCH, offsetof(options, tensors), "list every recorded tensor"},
-    {"--alignment", NULL, SC_FLAG_SWITCH, offsetof(options, alignment), "for the folder of a `check`, or two traces: which weight was matched with what"},
-    {"--map", "FILE", SC_FLAG_STRING, offsetof(options, map), "with `--alignment`: try this map, without running anything"},
+    {"--alignment", NULL, SC_FLAG_SWITCH, offsetof(options, alignment),
+     "for the folder of a `check`, or two traces: which weight was matched with what"},
+    {"--map", "FILE", SC_FLAG_STRING, offsetof(options, map),
+     "with `--alignment`: try this map, without running anything"},
     {0}};
 
 static sc_status show_alignment(sc_call *call, const options *given, sc_error *err) {
     if (!given->alignment || given->tensors || call->operands.count < 1 || call->operands.count > 2)
         return sc_refuse(err, "`shardcheck show --alignment shardcheck-out [--map FILE]`", "%s",
-                         !given->alignment ? "`--map` goes with `--alignment`" : given->tensors ? "`--alignment` does not go with `--tensors`"
-                                           : "`show --alignment` needs the folder of a `check`, or two traces");
+                         !given->alignment ? "`--map` goes with `--alignment`"
+                         : given->tensors
+                             ? "`--alignment` does not go with `--tensors`"
+                             : "`show --alignment` needs the folder of a `check`, or two traces");
     sc_text out = {.arena = call->arena};
     SC_TRY(sc_show_alignment(&call->operands, given->map, call->json, &out, err));
     sc_emit(&call->out, sc_text_string(&out));
@@ -50,7 +54,7 @@ const sc_command sc_show_command = {
     .usage = "TRACE [FLAGS]",
     .summary = "check that a trace is whole, and say what it holds",
     .examples = "shardcheck show shardcheck-out/test\nshardcheck show shardcheck-out/ref --tensors\n"
-"shardcheck show --alignment shardcheck-out",
+                "shardcheck show --alignment shardcheck-out",
     .flags = flags,
     .options_size = sizeof(options),
     .run = run};

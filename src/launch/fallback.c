@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/threads.h"
+#include "launch/job.h"
 #include "launch/outcome.h"
 
 /* Without capture a program may not count its steps. It has passed its failure once it has run so much
@@ -16,6 +17,8 @@ typedef struct {
     const char *name;
     sc_job *job;
 } attempt;
+
+static const char *command_of(const sc_job *job) { return job->words.items[job->words.count - 1]; }
 
 static void lessen(sc_plan *plan) {
     plan->less_capture = true;
@@ -35,9 +38,8 @@ static bool may_be_the_capture(const attempt *a) {
 static sc_status run_uncaptured(const attempt *a, double seconds, sc_error *err) {
     sc_launcher *launcher = a->launcher;
     const char *name = sc_format(launcher->arena, "%s-uncaptured", a->name);
-    sc_job job = {.role = a->job->role, .words = a->job->words, .plan = a->job->plan};
-    job.log =
-        sc_format(launcher->arena, "%s.log", sc_path_join(launcher->arena, launcher->workspace->shown, name));
+    sc_job job = sc_job_for(launcher, name, command_of(a->job), a->job->plan);
+    job.role = a->job->role;
     job.plan.uncaptured = (int64_t)(PATIENCE_FACTOR * seconds) + PATIENCE_SECONDS;
     sc_emit(&launcher->progress, "      it failed: again without capture, to see whose fault that is\n");
     launcher->planned++;
@@ -89,7 +91,7 @@ static sc_status fall_back(const attempt *a, double seconds, sc_error *failure) 
 sc_status sc_run_or_fall_back(sc_job_runner run, sc_launcher *launcher, const char *name, sc_job *job,
                               sc_error *err) {
     const attempt a = {run, launcher, name, job};
-    const char *command = job->words.items[job->words.count - 1];
+    const char *command = command_of(job);
     if (sc_strings_hold(&launcher->lessened, command)) lessen(&job->plan);
     double started = sc_seconds();
     sc_status status = run(launcher, name, job, err);

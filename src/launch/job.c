@@ -225,6 +225,6 @@ sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
     sc_job_clean_up(launcher, job);
     sc_progress_begin(); /* of reading what it recorded */
     if (ending == SC_ENDED) job->own_exit = own_exit_of(launcher, &job->process);
-    job->breakage = sc_job_breakage(arena, job, &job->process, ending);
+    job->breakage = sc_job_breakage(launcher->arena, job, &job->process, ending);
     return sc_job_outcome(launcher, job, &job->process, ending, err);
 }

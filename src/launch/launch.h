@@ -25,7 +25,7 @@ typedef struct {
     SC_VEC(struct sc_job *) waiting; /* see ahead.h */
     bool one_at_a_time;              /* starting ahead has got in the way */
     bool shares_start;               /* the tests need what the reference wrote before it trained */
-    sc_strings lessened, notes; /* the commands that need less capture, and what to tell of them */
+    sc_strings lessened, notes;      /* the commands that need less capture, and what to tell of them */
 } sc_launcher;
 
 /* Runs a shell command until the plan's steps are recorded, and gives its verified trace.

@@ -24,7 +24,7 @@ static const struct {
      "`--optimizer-cpu-offload` hides the gradients and master weights; check without it"},
     {"scaled_formats",
      "delayed fp8 scaling, FP4 and custom recipes round in ways that no limit covers; check with current "
-"scaling, or in bf16"},
+     "scaling, or in bf16"},
     {"graph_not_pinned", "pins do not reach into a CUDA graph", true},
     {"graph_not_scaled",
      "a CUDA graph makes gradients that do not come from its loss, so they missed its factor", true},

@@ -332,7 +332,7 @@ static const char *on_optimizer(const reader *r) {
                                 .settings = field(r, "settings"),
                                 .parameters = read_ids(r, "parameters"),
                                 .reduces = flag(r, "reduces"),
-.blockwise = flag(r, "blockwise"),
+                                .blockwise = flag(r, "blockwise"),
                                 .draws = flag(r, "draws"),
                                 .state_bits =
                                     (int)SC_MIN(SC_MAX(sc_json_integer(field(r, "state_bits"), 0), 0), 8)};

@@ -93,7 +93,9 @@ PATCHES = (
     Patch("token_sum", _OPERATORS, "sum mean", "a balance loss sums each expert's scores over the batch"),
     Patch("product", _OPERATORS, "mul dot inner matmul", "and multiplies the sums by the experts' loads"),
     Patch("product", "torch.Tensor", "__mul__ __matmul__", "the same"),
-    Patch("choice", _OPERATORS, "topk max argmax sort argsort", "a router's near ties follow the reference", named=True),
+    Patch(
+        "choice", _OPERATORS, "topk max argmax sort argsort", "a router's near ties follow the reference", named=True
+    ),
     Patch("function_backward", "torch.autograd.function.BackwardCFunction", "apply", "it may inject a loss"),
     Patch("kink", _OPERATORS, "relu relu_", "a twin moves inputs across zero; F.relu calls these", named=True),
     Patch("kink", _F, "relu_ leaky_relu leaky_relu_", "the same", named=True),

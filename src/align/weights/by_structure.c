@@ -54,11 +54,13 @@ static int vector_beside(const sc_placer *placer, const sc_piece *piece, const s
 static int64_t stack_of(const sc_placer *placer, const sc_piece *piece, const sc_whole *whole) {
     const sc_shape *shape = &whole->start.tensor.shape;
     for (int axis = 1; shape->axes == 3 && axis < 3; axis++)
-        if (vector_beside(placer, piece, whole, shape->size[0], shape->size[axis]) >= 0) return shape->size[0];
+        if (vector_beside(placer, piece, whole, shape->size[0], shape->size[axis]) >= 0)
+            return shape->size[0];
     return 1;
 }
 
-/* The rows or columns of a matrix, or of each in a stack. `along` steps between lines, `across` within one. */
+/* The rows or columns of a matrix, or of each in a stack. `along` steps between lines, `across` within one.
+ */
 typedef struct {
     int64_t count, length, along, across;
 } lines;
@@ -71,7 +73,8 @@ static sc_map follow_lines(sc_placer *placer, const sc_piece *piece, const sc_pi
     int64_t seen_length = 0, stack = 1;
     for (int64_t i = 0; i < sc_tensor_count(sc_piece_start(piece)); i++) {
         int64_t start = i / own.count * own.count * own.length + i % own.count * own.along;
-        sc_place first = sc_map_find(&matrix->map, start), second = sc_map_find(&matrix->map, start + own.across);
+        sc_place first = sc_map_find(&matrix->map, start),
+                 second = sc_map_find(&matrix->map, start + own.across);
         if (first.whole < 0) continue;
         const sc_whole *whole = whole_at(placer, first.whole), *other_end = whole;
         if (first.whole != seen) stack = stack_of(placer, piece, whole);
@@ -84,7 +87,8 @@ static sc_map follow_lines(sc_placer *placer, const sc_piece *piece, const sc_pi
             vector.whole = vector_beside(placer, piece, whole, stack, seen_length);
             sc_place last = sc_map_find(&matrix->map, start + (own.length - 1) * own.across);
             if (last.whole >= 0) other_end = whole_at(placer, last.whole);
-            if (other_end != whole && vector_beside(placer, piece, other_end, stack, seen_length) != vector.whole)
+            if (other_end != whole &&
+                vector_beside(placer, piece, other_end, stack, seen_length) != vector.whole)
                 return (sc_map){0};
         }
         if (vector.whole < 0) return (sc_map){0};

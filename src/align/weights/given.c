@@ -24,11 +24,13 @@ struct sc_given {
 /* A tied weight has a name in each module that holds it. */
 static named_pieces names_of(sc_arena *arena, const sc_pieces *pieces) {
     named_pieces all = {0};
-    SC_EACH (sc_piece *const, piece, pieces) SC_PUSH(arena, &all, (named_piece){(*piece)->parameter->name, *piece});
+    SC_EACH (sc_piece *const, piece, pieces)
+        SC_PUSH(arena, &all, (named_piece){(*piece)->parameter->name, *piece});
     for (size_t m = 0; pieces->count && m < pieces->items[0]->record->modules.count; m++) {
         const sc_module *module = &pieces->items[0]->record->modules.items[m];
         SC_EACH (const int, id, &module->parameters) {
-            const char *own = (size_t)*id < pieces->count ? pieces->items[*id]->parameter->name : "", *leaf = strrchr(own, '.'),
+            const char *own = (size_t)*id < pieces->count ? pieces->items[*id]->parameter->name : "",
+                       *leaf = strrchr(own, '.'),
                        *name = leaf && *module->name ? sc_format(arena, "%s%s", module->name, leaf) : own;
             if (!sc_equal(name, own)) SC_PUSH(arena, &all, (named_piece){name, pieces->items[*id]});
         }
@@ -36,14 +38,16 @@ static named_pieces names_of(sc_arena *arena, const sc_pieces *pieces) {
     return all;
 }
 
-SC_PRINTF(4, 5) static void refuse(sc_given *given, const sc_map_line *line, const char *hint, const char *format, ...) {
+SC_PRINTF(4, 5)
+static void refuse(sc_given *given, const sc_map_line *line, const char *hint, const char *format, ...) {
     SC_SCRATCH(scratch);
     va_list arguments;
     va_start(arguments, format);
     const char *message = sc_vformat(scratch, format, arguments);
     va_end(arguments);
     if (!given->failure.status)
-        sc_describe(&given->failure, SC_ERR_USAGE, &(sc_diag){.line = line->line, .hint = hint}, "%s", message);
+        sc_describe(&given->failure, SC_ERR_USAGE, &(sc_diag){.line = line->line, .hint = hint}, "%s",
+                    message);
 }
 
 static bool names_any(const char *pattern, const sc_strings *names) {
@@ -74,8 +78,8 @@ static const char *nearest(sc_arena *arena, const char *name, const sc_strings *
 
 /* People write a plain pair of names either way round. A line that reads both ways follows the others. */
 static void orient(sc_arena *arena, sc_given *given) {
-    bool *may_turn = SC_NEW(arena, bool, given->lines.count), *must_turn = SC_NEW(arena, bool, given->lines.count),
-         some_must = false, all_may = true;
+    bool *may_turn = SC_NEW(arena, bool, given->lines.count),
+         *must_turn = SC_NEW(arena, bool, given->lines.count), some_must = false, all_may = true;
     for (size_t i = 0; i < given->lines.count; i++) {
         const sc_map_line *line = &given->lines.items[i];
         all_may &= may_turn[i] = line->plain && names_any(line->name, &given->names);
@@ -104,7 +108,8 @@ void sc_placer_give(sc_placer *placer, const char *text, int world) {
         SC_EACH (const named_piece, one, &all) {
             const char *name = one->name + (sc_starts_with(one->name, "module.") ? strlen("module.") : 0);
             if (!one->piece->map.count || sc_table_get(&given->wholes, sc_hash_string(name))) continue;
-            sc_table_put(arena, &given->wholes, sc_hash_string(name), &reference->wholes.items[one->piece->map.items[0].whole]);
+            sc_table_put(arena, &given->wholes, sc_hash_string(name),
+                         &reference->wholes.items[one->piece->map.items[0].whole]);
             SC_PUSH(arena, &given->names, name);
         }
     }
@@ -143,17 +148,22 @@ static bool has_values(const sc_placer *placer, const sc_piece *piece) {
 
 static void take(sc_placer *placer, sc_piece *piece, const sc_weight_view *view) {
     piece->map = sc_view_map(placer->arena, view, piece->parameter);
-    piece->placement = !has_values(placer, piece) ? SC_BY_SHAPE : piece->constant ? SC_BY_STRUCTURE : SC_BY_VALUE;
+    piece->placement = !has_values(placer, piece) ? SC_BY_SHAPE
+                       : piece->constant          ? SC_BY_STRUCTURE
+                                                  : SC_BY_VALUE;
 }
 
 /* The line does not say which shard. The values do, or else the ranks are taken to be in order. */
-static void take_some_shard(sc_placer *placer, sc_piece *piece, const sc_weight_view *view, int axis, int64_t rank) {
+static void take_some_shard(sc_placer *placer, sc_piece *piece, const sc_weight_view *view, int axis,
+                            int64_t rank) {
     if (sc_is_vector(sc_view_shape(view))) return; /* it follows its matrix */
-    if (sc_place_by_value(placer, piece) && sc_map_count(&piece->map, -1) == sc_tensor_count(sc_piece_start(piece))) {
+    if (sc_place_by_value(placer, piece) &&
+        sc_map_count(&piece->map, -1) == sc_tensor_count(sc_piece_start(piece))) {
         piece->placement = SC_BY_VALUE;
         return;
     }
-    int64_t size = piece->parameter->whole.size[axis], first = rank % (sc_view_shape(view)->size[axis] / size) * size;
+    int64_t size = piece->parameter->whole.size[axis],
+            first = rank % (sc_view_shape(view)->size[axis] / size) * size;
     take(placer, piece, sc_view_slice(placer->arena, view, axis, first, first + size, 1));
     piece->placement = SC_BY_GUESS;
 }
@@ -166,27 +176,33 @@ static void place(sc_placer *placer, sc_piece *piece, const claim *c) {
     SC_SCRATCH(scratch);
     const char *missing = c->evaluation.missing;
     if (!c->view) {
-        refuse(placer->given, c->line, missing ? nearest(scratch, missing, &placer->given->names) : "correct the line; docs/alignment.md has examples",
+        refuse(placer->given, c->line,
+               missing ? nearest(scratch, missing, &placer->given->names)
+                       : "correct the line; docs/alignment.md has examples",
                "%s, for `%s`", c->evaluation.problem, c->name);
         return;
     }
     const sc_shape *own = &piece->parameter->whole, *theirs = sc_view_shape(c->view);
     int axis = sc_split_axis(own, theirs);
     bool alone = c->line->sources.count == 1, whole = same_but_for_ones(own, theirs),
-         shard = alone && axis >= 0 && !sc_piece_declared(piece) && theirs->size[axis] % own->size[axis] == 0 &&
+         shard = alone && axis >= 0 && !sc_piece_declared(piece) &&
+                 theirs->size[axis] % own->size[axis] == 0 &&
                  theirs->size[axis] / own->size[axis] <= placer->given->world;
     if (!whole && !shard) {
-        const sc_weight_view *turned = sc_view_transpose(scratch, c->view, theirs->axes - 2, theirs->axes - 1);
+        const sc_weight_view *turned =
+            sc_view_transpose(scratch, c->view, theirs->axes - 2, theirs->axes - 1);
         /* The search knows how a vocabulary is padded. */
-        bool padded = c->line->plain && SC_MAX(axis, sc_split_axis(theirs, own)) == 0 &&
-                      c->evaluation.source->table;
+        bool padded =
+            c->line->plain && SC_MAX(axis, sc_split_axis(theirs, own)) == 0 && c->evaluation.source->table;
         if (!padded)
-            refuse(placer->given, c->line,
-                   turned && sc_shape_equal(own, sc_view_shape(turned)) ? "add `.T` to transpose it"
-                   : axis >= 0 ? "take a part with `[FIRST:END]`, or each rank's own with `shard(NAME, COUNT, AXIS)`"
-                               : "check the names and the axes; `show --alignment` lists the weights with their shapes",
-                   "`%s` has the shape %s in the test, and this line gives %s", c->name, sc_shape_text(scratch, own),
-                   sc_shape_text(scratch, theirs));
+            refuse(
+                placer->given, c->line,
+                turned && sc_shape_equal(own, sc_view_shape(turned)) ? "add `.T` to transpose it"
+                : axis >= 0
+                    ? "take a part with `[FIRST:END]`, or each rank's own with `shard(NAME, COUNT, AXIS)`"
+                    : "check the names and the axes; `show --alignment` lists the weights with their shapes",
+                "`%s` has the shape %s in the test, and this line gives %s", c->name,
+                sc_shape_text(scratch, own), sc_shape_text(scratch, theirs));
         return;
     }
     if (piece->placement == SC_UNPLACED && whole) take(placer, piece, c->view);
@@ -206,16 +222,19 @@ static bool agree(sc_arena *scratch, const sc_weight_view *a, const sc_weight_vi
     return true;
 }
 
-static void consider(sc_given *given, sc_arena *scratch, const named_piece *one, const sc_map_line *line, claim *best) {
+static void consider(sc_given *given, sc_arena *scratch, const named_piece *one, const sc_map_line *line,
+                     claim *best) {
     claim c = {line, one->name, .evaluation = {&given->wholes, .shard = shard_number(one->piece)}};
     if (!sc_name_matches(scratch, line->name, one->name, &c.evaluation.match)) return;
     c.view = sc_map_evaluate(scratch, line->expression, &c.evaluation);
-    if (c.evaluation.missing && *c.evaluation.match.rest) return; /* a module may have weights that the other lacks */
+    if (c.evaluation.missing && *c.evaluation.match.rest)
+        return; /* a module may have weights that the other lacks */
     given->used[line - given->lines.items] = true;
     if (!best->line || closeness(&c) > closeness(best) || (closeness(&c) == closeness(best) && !c.view))
         *best = c;
     else if (closeness(&c) == closeness(best) && best->view && !agree(scratch, best->view, c.view))
-        refuse(given, line, "remove one of the two", "line %d gives `%s` another source", best->line->line, one->name);
+        refuse(given, line, "remove one of the two", "line %d gives `%s` another source", best->line->line,
+               one->name);
 }
 
 void sc_place_given(sc_placer *placer) {
@@ -235,8 +254,10 @@ static void check_sources(sc_arena *arena, sc_given *given, const sc_map_line *l
         if (names_any(*source, &given->names)) continue;
         const char *name = shown(arena, *source);
         refuse(given, line,
-               names_any(line->name, &given->names) ? sc_format(arena, "the test's name goes on the left; otherwise %s", nearest(arena, name, &given->names))
-                                                    : nearest(arena, name, &given->names),
+               names_any(line->name, &given->names)
+                   ? sc_format(arena, "the test's name goes on the left; otherwise %s",
+                               nearest(arena, name, &given->names))
+                   : nearest(arena, name, &given->names),
                "the reference has no weight `%s`", name);
     }
 }
@@ -258,12 +279,14 @@ static void check_against(sc_placer *placer, const sc_trace *test) {
         if (given->used[line - given->lines.items]) continue;
         const char *name = shown(arena, line->name);
         if (names_any(line->name, &names))
-            refuse(given, line, "give each weight a line of its own", "no weight in `%s` has a namesake in the reference's module", name);
+            refuse(given, line, "give each weight a line of its own",
+                   "no weight in `%s` has a namesake in the reference's module", name);
         refuse(given, line, nearest(arena, name, &names), "the test has no weight `%s`", name);
     }
 }
 
-sc_status sc_map_check(const char *path, const char *text, const sc_trace *ref, const sc_trace *test, sc_error *err) {
+sc_status sc_map_check(const char *path, const char *text, const sc_trace *ref, const sc_trace *test,
+                       sc_error *err) {
     if (!text) return SC_OK;
     SC_SCRATCH(scratch);
     sc_placer placer = sc_placer_new(scratch, sc_reference_build(scratch, ref));

@@ -1,5 +1,5 @@
-/* A stack of experts may alternate gate and up projections along its rows, so that no four values in a row are
- * the reference's. Its even and its odd columns are then sought by themselves. */
+/* A stack of experts may alternate gate and up projections along its rows, so that no four values in a row
+ * are the reference's. Its even and its odd columns are then sought by themselves. */
 #include "align/weights/place.h"
 
 bool sc_place_interleaved(sc_placer *placer, sc_piece *piece) {

@@ -5,18 +5,26 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { LARGEST_FILE = 1 << 20, MOST_LINES = 10000, LONGEST_NAME = 512, DEEPEST = 8, MOST_STEPS = 32, MOST_QUOTED = 30 };
+enum {
+    LARGEST_FILE = 1 << 20,
+    MOST_LINES = 10000,
+    LONGEST_NAME = 512,
+    DEEPEST = 8,
+    MOST_STEPS = 32,
+    MOST_QUOTED = 30
+};
 #define LARGEST_NUMBER ((int64_t)1 << 40)
-#define FORM "write `TEST_NAME = REFERENCE_NAME` on each line; docs/alignment.md lists what else a line can say"
+#define FORM                                                                                                 \
+    "write `TEST_NAME = REFERENCE_NAME` on each line; docs/alignment.md lists what else a line can say"
 
 typedef struct {
     sc_arena *arena;
     const char *at;
-    sc_evaluation *e;     /* its `wholes` are NULL while the text is only checked */
-    const char *unbound;  /* a wildcard that the test's name does not have */
-    sc_strings names;     /* that were read */
-    int stars;            /* in the last of them */
-    int depth, stacks;    /* of open brackets, and of the stacks among them */
+    sc_evaluation *e;    /* its `wholes` are NULL while the text is only checked */
+    const char *unbound; /* a wildcard that the test's name does not have */
+    sc_strings names;    /* that were read */
+    int stars;           /* in the last of them */
+    int depth, stacks;   /* of open brackets, and of the stacks among them */
     bool changed;
 } reader;
 
@@ -60,7 +68,8 @@ static size_t wildcard_length(const char *at) {
 static const char *wildcard(reader *r) {
     size_t length = wildcard_length(r->at);
     r->at += length;
-    return length > 2 ? sc_strndup(r->arena, r->at - length, length) : sc_format(r->arena, "{*%d}", ++r->stars);
+    return length > 2 ? sc_strndup(r->arena, r->at - length, length)
+                      : sc_format(r->arena, "{*%d}", ++r->stars);
 }
 
 static bool in_name(const char *at) {
@@ -71,12 +80,14 @@ static bool is_method(const char *at) {
     size_t length = 1;
     while (isalpha((unsigned char)at[length]) || at[length] == '_') length++;
     bool turns = (sc_starts_with(at, ".T") && length == 2) || (sc_starts_with(at, ".mT") && length == 3);
-    return *at == '.' && (at[length] == '(' || (turns && (at[length] == '.' ? is_method(at + length) : !in_name(at + length))));
+    return *at == '.' && (at[length] == '(' ||
+                          (turns && (at[length] == '.' ? is_method(at + length) : !in_name(at + length))));
 }
 
 /* What wrappers add to the names in a state_dict, and traces leave out. */
 static size_t wrapper_length(const char *at, bool first) {
-    static const char *const wrappers[] = {"module.", "_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."};
+    static const char *const wrappers[] = {"module.", "_orig_mod.", "_checkpoint_wrapped_module.",
+                                           "_fsdp_wrapped_module."};
     for (size_t i = !first; i < SC_COUNT(wrappers); i++)
         if (sc_starts_with(at, wrappers[i])) return strlen(wrappers[i]);
     return 0;
@@ -89,7 +100,8 @@ static const char *read_name(reader *r) {
         size_t index = *r->at == '[' ? wildcard_length(r->at + 1) + strspn(r->at + 1, "0123456789") : 0;
         if (name.size && index && sc_starts_with(r->at + 1 + index, "].") && !is_method(r->at + 2 + index)) {
             const char *end = r->at++ + index + 2; /* `layers[0].weight`, as in Python */
-            sc_text_printf(&name, ".%s", isdigit((unsigned char)*r->at) ? sc_strndup(r->arena, r->at, index) : wildcard(r));
+            sc_text_printf(&name, ".%s",
+                           isdigit((unsigned char)*r->at) ? sc_strndup(r->arena, r->at, index) : wildcard(r));
             r->at = end;
         } else if (wildcard_length(r->at)) {
             sc_text_add(&name, wildcard(r));
@@ -102,7 +114,8 @@ static const char *read_name(reader *r) {
         }
     }
     if (!name.size) expected(r, "a name");
-    if (name.size > LONGEST_NAME) fail(r, sc_format(r->arena, "a name is longer than %d characters", LONGEST_NAME));
+    if (name.size > LONGEST_NAME)
+        fail(r, sc_format(r->arena, "a name is longer than %d characters", LONGEST_NAME));
     return sc_strndup(r->arena, sc_text_string(&name), name.size - sc_ends_with(sc_text_string(&name), "."));
 }
 
@@ -130,7 +143,8 @@ bool sc_name_matches(sc_arena *arena, const char *pattern, const char *name, sc_
         size_t length = 1, most = strcspn(name, "."), fixed = strcspn(after, "{.");
         while (length < most && (!fixed || strncmp(name + length, after, fixed) != 0)) length++;
         if (!most) return false;
-        const char *wildcard = sc_strndup(arena, pattern, (size_t)(after - pattern)), *value = sc_strndup(arena, name, length);
+        const char *wildcard = sc_strndup(arena, pattern, (size_t)(after - pattern)),
+                   *value = sc_strndup(arena, name, length);
         bind(arena, out, wildcard, value);
         if (!sc_equal(value_of(out, wildcard), value)) return false;
         pattern = after;
@@ -161,7 +175,8 @@ static const sc_weight_view *named_view(reader *r) {
     sc_text_add(&name, r->e->match.rest);
     const sc_whole *whole = r->e->source = sc_table_get(r->e->wholes, sc_hash_string(name.data));
     if (!whole) r->e->missing = name.data;
-    return whole ? sc_view_of(r->arena, whole) : fail(r, sc_format(r->arena, "the reference has no weight `%s`", name.data));
+    return whole ? sc_view_of(r->arena, whole)
+                 : fail(r, sc_format(r->arena, "the reference has no weight `%s`", name.data));
 }
 
 /* Numbers. */
@@ -169,7 +184,9 @@ static const sc_weight_view *named_view(reader *r) {
 static bool take_number(reader *r, int64_t *out) {
     skip_space(r);
     char *end = NULL;
-    if (wildcard_length(r->at)) return sc_parse_integer(bound(r, wildcard(r)), out) || fail(r, "a wildcard that is an index stands for no number");
+    if (wildcard_length(r->at))
+        return sc_parse_integer(bound(r, wildcard(r)), out) ||
+               fail(r, "a wildcard that is an index stands for no number");
     if (!isdigit((unsigned char)r->at[*r->at == '-'])) return false;
     *out = strtoll(r->at, &end, 10);
     r->at = end;
@@ -192,7 +209,8 @@ static int64_t from_start(int64_t index, int64_t size) { return index < 0 ? inde
 
 /* Operations. A view is NULL after a problem, and while the text is only checked. */
 
-static const sc_weight_view *checked(reader *r, const sc_weight_view *result, const sc_weight_view *given, const char *start) {
+static const sc_weight_view *checked(reader *r, const sc_weight_view *result, const sc_weight_view *given,
+                                     const char *start) {
     r->changed = true;
     if (result || !given) return result;
     return fail(r, sc_format(r->arena, "`%.*s` is impossible for the shape %s", (int)(r->at - start), start,
@@ -202,15 +220,17 @@ static const sc_weight_view *checked(reader *r, const sc_weight_view *result, co
 static const sc_weight_view *indexed(reader *r, const sc_weight_view *view) {
     int64_t axis = 0;
     do {
-        int64_t size = view && axis < sc_view_shape(view)->axes ? sc_view_shape(view)->size[axis] : 0, first = 0,
-                end = size, step = 1;
+        int64_t size = view && axis < sc_view_shape(view)->axes ? sc_view_shape(view)->size[axis] : 0,
+                first = 0, end = size, step = 1;
         bool single = take_number(r, &first);
         if (take(r, ":")) {
             take_number(r, &end);
             if (take(r, ":")) take_number(r, &step);
-            view = sc_view_slice(r->arena, view, axis++, from_start(first, size), from_start(end, size), step);
+            view =
+                sc_view_slice(r->arena, view, axis++, from_start(first, size), from_start(end, size), step);
         } else {
-            view = single ? sc_view_select(r->arena, view, axis, from_start(first, size)) : expected(r, "an index");
+            view = single ? sc_view_select(r->arena, view, axis, from_start(first, size))
+                          : expected(r, "an index");
         }
     } while (take(r, ","));
     if (!take(r, "]")) expected(r, "`]`");
@@ -228,7 +248,8 @@ static const sc_weight_view *reshaped(reader *r, const sc_weight_view *view, sc_
 
 static const sc_weight_view *method(reader *r, const sc_weight_view *view) {
     enum { TURN, TRANSPOSE, PERMUTE, RESHAPE, VIEW, CONTIGUOUS };
-    static const char *const calls[] = {".t(", ".transpose(", ".permute(", ".reshape(", ".view(", ".contiguous("};
+    static const char *const calls[] = {".t(",       ".transpose(", ".permute(",
+                                        ".reshape(", ".view(",      ".contiguous("};
     int64_t axes = view ? sc_view_shape(view)->axes : 0;
     size_t call = TURN;
     sc_shape list = {0};
@@ -242,7 +263,8 @@ static const sc_weight_view *method(reader *r, const sc_weight_view *view) {
     if (call == RESHAPE || call == VIEW) return reshaped(r, view, list);
     for (int i = 0; i < list.axes; i++) list.size[i] = from_start(list.size[i], axes);
     if (call == PERMUTE) return list.axes == axes ? sc_view_permute(r->arena, view, list.size) : NULL;
-    if (list.axes) return list.axes == 2 ? sc_view_transpose(r->arena, view, list.size[0], list.size[1]) : NULL;
+    if (list.axes)
+        return list.axes == 2 ? sc_view_transpose(r->arena, view, list.size[0], list.size[1]) : NULL;
     return axes < 2 ? view : sc_view_transpose(r->arena, view, axes - 2, axes - 1);
 }
 
@@ -293,16 +315,22 @@ static const sc_weight_view *joined(reader *r, bool stacks) {
     const sc_weight_view *view = (stacks ? sc_view_stack : sc_view_cat)(r->arena, &parts, axis);
     sc_text shapes = {.arena = r->arena};
     for (size_t i = 0; !view && i < SC_MIN(parts.count, DEEPEST); i++)
-        sc_text_printf(&shapes, "%s%s", i ? ", " : "", sc_shape_text(r->arena, sc_view_shape(parts.items[i])));
-    return view ? view : fail(r, sc_format(r->arena, "the shapes %s cannot be joined along axis %lld", shapes.data, (long long)axis));
+        sc_text_printf(&shapes, "%s%s", i ? ", " : "",
+                       sc_shape_text(r->arena, sc_view_shape(parts.items[i])));
+    return view ? view
+                : fail(r, sc_format(r->arena, "the shapes %s cannot be joined along axis %lld", shapes.data,
+                                    (long long)axis));
 }
 
 static const sc_weight_view *shard(reader *r, const char *start) {
     const sc_weight_view *view = expression(r);
     if (!take(r, ",")) return expected(r, "the number of shards");
     sc_shape list = read_numbers(r);
-    int64_t count = list.size[0], axes = view ? sc_view_shape(view)->axes : 0, axis = from_start(list.size[1], axes),
-            size = axis >= 0 && axis < axes && count > 0 ? (sc_view_shape(view)->size[axis] + count - 1) / count : 0,
+    int64_t count = list.size[0], axes = view ? sc_view_shape(view)->axes : 0,
+            axis = from_start(list.size[1], axes),
+            size = axis >= 0 && axis < axes && count > 0
+                       ? (sc_view_shape(view)->size[axis] + count - 1) / count
+                       : 0,
             first = size ? r->e->shard % count * size : 0,
             end = size ? SC_MIN(first + size, sc_view_shape(view)->size[axis]) : 0;
     return checked(r, sc_view_slice(r->arena, view, axis, first, end, 1), view, start);
@@ -344,7 +372,8 @@ static void skip_between_lines(reader *r) {
 static sc_map_line read_line(reader *r) {
     static const char *const signs[] = {"=>", "->", "<-", "<=", "=", ":", ","};
     sc_map_line line = {.name = read_name(r)};
-    if (*r->at && strchr("[(.", *r->at)) fail(r, "the left side must be the plain name of a weight in the test");
+    if (*r->at && strchr("[(.", *r->at))
+        fail(r, "the left side must be the plain name of a weight in the test");
     for (size_t i = 0; i < SC_COUNT(signs) && !take(r, signs[i]);) i++;
     line.expression = r->at;
     r->names = (sc_strings){0};
@@ -369,8 +398,10 @@ sc_status sc_map_text_parse(sc_arena *arena, const char *text, sc_map_lines *out
         const sc_diag place = {.line = number, .hint = FORM};
         if (unevaluated.problem) return sc_fail(err, SC_ERR_USAGE, &place, "%s", unevaluated.problem);
         if (out->count == MOST_LINES)
-            return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.line = number, .hint = "let `*` stand for the numbers of layers and experts"}),
-                           "the map has more than %d lines", MOST_LINES);
+            return sc_fail(
+                err, SC_ERR_USAGE,
+                (&(sc_diag){.line = number, .hint = "let `*` stand for the numbers of layers and experts"}),
+                "the map has more than %d lines", MOST_LINES);
         SC_PUSH(arena, out, line);
     }
     return out->count ? SC_OK : sc_refuse(err, FORM, "the map names no weight");
@@ -384,15 +415,17 @@ static sc_bytes as_utf8(sc_arena *arena, sc_bytes file) {
     if (file.size < 2 || (bytes[0] && bytes[1] && bytes[0] + bytes[1] != 0xff + 0xfe)) return file;
     size_t high = bytes[0] != 0xfe && bytes[0];
     char *text = SC_NEW(arena, char, 2 * file.size), *end = text;
-    for (size_t i = 0; i + 1 < file.size; i += 2) end = sc_utf8_put(end, (uint32_t)bytes[i + high] << 8 | bytes[i + !high]);
+    for (size_t i = 0; i + 1 < file.size; i += 2)
+        end = sc_utf8_put(end, (uint32_t)bytes[i + high] << 8 | bytes[i + !high]);
     return (sc_bytes){text, (size_t)(end - text)};
 }
 
 static const char *plain_text(sc_arena *arena, const char *at) {
     /* The byte order mark, spaces that do not break or show, curly quotes, an arrow and old line ends. */
     static const char *const spellings[][2] = {
-        {"\ufeff", ""}, {"\u200b", ""}, {"\u00a0", " "}, {"\u2018", " "}, {"\u2019", " "}, {"\u201c", " "}, {"\u201d", " "},
-        {"\u2192", "->"}, {"\r\n", "\n"}, {"\r", "\n"}, {"\t", " "}, {"\"", " "}, {"'", " "}, {"`", " "}};
+        {"\ufeff", ""},  {"\u200b", ""},  {"\u00a0", " "},  {"\u2018", " "}, {"\u2019", " "},
+        {"\u201c", " "}, {"\u201d", " "}, {"\u2192", "->"}, {"\r\n", "\n"},  {"\r", "\n"},
+        {"\t", " "},     {"\"", " "},     {"'", " "},       {"`", " "}};
     sc_text text = {.arena = arena};
     while (*at) {
         size_t i = 0;
@@ -417,7 +450,8 @@ sc_status sc_map_text_read(sc_arena *arena, const char *path, const char **out, 
     if (file.size > LARGEST_FILE)
         return sc_fail_at(err, SC_ERR_USAGE, path, FORM, "a map may have at most %d bytes", LARGEST_FILE);
     file = as_utf8(arena, file);
-    if (file.size && memchr(file.data, 0, file.size)) return sc_fail_at(err, SC_ERR_USAGE, path, FORM, "this is no text file");
+    if (file.size && memchr(file.data, 0, file.size))
+        return sc_fail_at(err, SC_ERR_USAGE, path, FORM, "this is no text file");
     *out = plain_text(arena, file.size ? sc_strndup(arena, file.data, file.size) : "");
     sc_status status = sc_map_text_parse(arena, *out, &lines, err);
     if (status != SC_OK) (void)snprintf(err->file, sizeof err->file, "%s", path);

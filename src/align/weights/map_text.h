@@ -13,7 +13,8 @@ typedef struct {
 } sc_map_line;
 typedef SC_VEC(sc_map_line) sc_map_lines;
 
-/* Gives the file as plain UTF-8 with no quotes or comments, which is what a trace keeps. Lines keep their numbers. */
+/* Gives the file as plain UTF-8 with no quotes or comments, which is what a trace keeps. Lines keep their
+ * numbers. */
 sc_status sc_map_text_read(sc_arena *arena, const char *path, const char **out, sc_error *err);
 /* An error has its line, and the caller adds the file. */
 sc_status sc_map_text_parse(sc_arena *arena, const char *text, sc_map_lines *out, sc_error *err);
@@ -32,8 +33,8 @@ typedef struct {
     int64_t shard; /* the number of the rank, among those that split the weight */
 
     const sc_whole *source; /* filled in: the last that it names */
-    const char *missing; /* filled in: a name that the reference lacks */
-    const char *problem; /* filled in: why there is no result */
+    const char *missing;    /* filled in: a name that the reference lacks */
+    const char *problem;    /* filled in: why there is no result */
 } sc_evaluation;
 
 const sc_weight_view *sc_map_evaluate(sc_arena *arena, const char *expression, sc_evaluation *evaluation);

@@ -4,8 +4,9 @@
 enum { MOST_FUSED = 3 }; /* Q, K and V */
 
 size_t sc_unnumbered_length(const char *part) {
-    size_t length = strcspn(part, "."),
-           stem = sc_starts_with(part, "weight") ? strlen("weight") : sc_starts_with(part, "bias") ? strlen("bias") : 0;
+    size_t length = strcspn(part, "."), stem = sc_starts_with(part, "weight") ? strlen("weight")
+                                               : sc_starts_with(part, "bias") ? strlen("bias")
+                                                                              : 0;
     return stem + strspn(part + stem, "0123456789") == length ? stem : length;
 }
 
@@ -80,8 +81,8 @@ static bool repeats_an_expert(const sc_pairing *p, const sc_piece *piece) {
     return false;
 }
 
-/* One stream that fills a stack in one run, and a module for each expert in the other, gives rows of one length
- * the values of rows of another. */
+/* One stream that fills a stack in one run, and a module for each expert in the other, gives rows of one
+ * length the values of rows of another. */
 static bool runs_across_rows(const sc_pairing *p, const sc_piece *piece) {
     const sc_shape *own = &sc_piece_start(piece)->shape;
     SC_EACH (const sc_block, b, &piece->map) {
@@ -107,7 +108,8 @@ static bool start_from_same_weights(sc_pairing *p) {
             flawless &= is_complete(*piece);
             shifted = shifted || is_shifted(p, *piece) || repeats_an_expert(p, *piece);
             matrices += is_matrix(*piece);
-            matched += is_matrix(*piece) && (*piece)->map.count && (*piece)->placement == SC_BY_VALUE && !foreign;
+            matched +=
+                is_matrix(*piece) && (*piece)->map.count && (*piece)->placement == SC_BY_VALUE && !foreign;
         }
         one_rank_matches |= 2 * matched > matrices || matrices == 0;
     }
@@ -214,8 +216,8 @@ static void take_shard(sc_pairing *p, sc_piece *piece, const sc_whole *whole) {
     if (sc_piece_declared(piece)) {
         if (!sc_shape_equal(&parameter->whole, shape_of(whole))) return;
         piece->map = sc_map_declared(p->arena, whole->index, &parameter->whole, &parameter->start);
-        p->fillings[whole->index] =
-            (sc_filling){p->fillings[whole->index].filled + sc_map_count(&piece->map, -1), piece->record->rank};
+        p->fillings[whole->index] = (sc_filling){
+            p->fillings[whole->index].filled + sc_map_count(&piece->map, -1), piece->record->rank};
         return;
     }
     int axis = shard_axis(&parameter->whole, shape_of(whole));
@@ -231,7 +233,8 @@ static void take_shard(sc_pairing *p, sc_piece *piece, const sc_whole *whole) {
 }
 
 /* A fused piece against separate wholes: `count` open ones in a row, each cut into `shards`. */
-static bool take_fused(sc_pairing *p, sc_piece *piece, const sc_whole *const *open, int count, int64_t shards) {
+static bool take_fused(sc_pairing *p, sc_piece *piece, const sc_whole *const *open, int count,
+                       int64_t shards) {
     const sc_shape *part = &sc_piece_start(piece)->shape;
     for (int axis = 0; axis < 2 && part->axes == 2 && !sc_piece_declared(piece); axis++) {
         int64_t total = 0;
@@ -334,7 +337,8 @@ static void pair_matrix(sc_pairing *p, sc_piece *piece) {
             copy = sc_table_get(&p->by_values, values = sc_mix(values));
     }
     if (copy && has_own_number(p, piece->parameter->name, copy->parameter->name))
-        copy = sc_table_get(&p->by_values, values = sc_hash_pair(values, sc_hash_string(piece->parameter->name)));
+        copy = sc_table_get(&p->by_values,
+                            values = sc_hash_pair(values, sc_hash_string(piece->parameter->name)));
     const sc_whole *whole = copy ? NULL : by_name_or_role(p, piece);
     bool known_role = sc_table_get(&p->roles, sc_name_role(piece->parameter->name));
     if (whole)
@@ -376,11 +380,12 @@ static void unplace_constants(const sc_pieces *pieces) {
 }
 
 void sc_pair_the_rest(sc_placer *placer, sc_layout *layout, unsigned fusions) {
-    sc_pairing p = {.arena = placer->arena, .placer = placer,
-                 .reference = placer->reference,
-                 .layout = layout,
-                 .fusions = fusions,
-                 .fillings = SC_NEW(placer->arena, sc_filling, placer->reference->wholes.count)};
+    sc_pairing p = {.arena = placer->arena,
+                    .placer = placer,
+                    .reference = placer->reference,
+                    .layout = layout,
+                    .fusions = fusions,
+                    .fillings = SC_NEW(placer->arena, sc_filling, placer->reference->wholes.count)};
     SC_EACH (const sc_whole, whole, &p.reference->wholes) {
         sc_ids *alike = SC_TABLE_ITEM(p.arena, &p.roles, sc_name_role(whole->name), sc_ids);
         SC_PUSH(p.arena, alike, whole->index);

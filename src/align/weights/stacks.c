@@ -52,7 +52,8 @@ static fit fit_as(const expert *e, const sc_shape *stack, bool turned) {
     for (const member *m = e->items; m < e->items + e->count; m++) {
         if (m->shape->size[1] != columns) continue;
         if (m->shape->size[0] == rows) return (fit){{m}, turned};
-        for (const member *other = m + 1; 2 * m->shape->size[0] == rows && other < e->items + e->count; other++)
+        for (const member *other = m + 1; 2 * m->shape->size[0] == rows && other < e->items + e->count;
+             other++)
             if (sc_shape_equal(other->shape, m->shape)) return (fit){{m, other}, turned};
     }
     return (fit){{NULL}};
@@ -62,10 +63,12 @@ static fit fit_as(const expert *e, const sc_shape *stack, bool turned) {
  * first matrix, and the others to lie as that one does. */
 static fit fit_of(sc_pairing *p, const expert *e, const sc_shape *stack) {
     fit upright = fit_as(e, stack, false), turned = fit_as(e, stack, true);
-    bool turn = p->stacks ? p->stacks == SC_STACKS_TURNED : turned.parts[0] == e->items && upright.parts[0] != e->items;
+    bool turn = p->stacks ? p->stacks == SC_STACKS_TURNED
+                          : turned.parts[0] == e->items && upright.parts[0] != e->items;
     fit found = !upright.parts[0] || (turn && turned.parts[0]) ? turned : upright;
     if (found.parts[0]) p->stacks = found.turned ? SC_STACKS_TURNED : SC_STACKS_UPRIGHT;
-    if (found.parts[1] && p->fusions & SC_OTHER_QKV_SPLIT) return (fit){{found.parts[1], found.parts[0]}, found.turned};
+    if (found.parts[1] && p->fusions & SC_OTHER_QKV_SPLIT)
+        return (fit){{found.parts[1], found.parts[0]}, found.turned};
     return found;
 }
 
@@ -75,11 +78,13 @@ static void take(sc_pairing *p, sc_piece *piece, const sc_weight_view *view, con
     if (!view || !sc_shape_equal(sc_view_shape(view), &piece->parameter->whole)) return;
     piece->map = sc_view_map(p->arena, view, piece->parameter);
     piece->ambiguous |= SC_AMBIGUOUS_ORDER | (f->parts[1] ? SC_AMBIGUOUS_FUSION : 0);
-    SC_EACH (const sc_block, block, &piece->map) p->fillings[block->whole].filled += block->rows * block->columns;
+    SC_EACH (const sc_block, block, &piece->map)
+        p->fillings[block->whole].filled += block->rows * block->columns;
 }
 
 static const sc_whole *whole_of(const sc_pairing *p, const member *m, int64_t number) {
-    const char *name = sc_format(p->arena, "%.*s%lld%s", (int)m->before, m->name, (long long)number, m->after);
+    const char *name =
+        sc_format(p->arena, "%.*s%lld%s", (int)m->before, m->name, (long long)number, m->after);
     const sc_ids *named = sc_wholes_named(p->reference, name);
     return named->count ? &p->reference->wholes.items[named->items[0]] : NULL;
 }
@@ -100,7 +105,8 @@ static expert open_expert(const sc_pairing *p, const sc_piece *piece, int passed
     expert e = {0};
     member m;
     SC_EACH (const sc_whole, whole, &p->reference->wholes)
-        if (sc_is_open(p, piece, whole) && cut_name(whole->name, &whole->start.tensor.shape, &m) && passed-- <= 0)
+        if (sc_is_open(p, piece, whole) && cut_name(whole->name, &whole->start.tensor.shape, &m) &&
+            passed-- <= 0)
             add_if_own(&e, &m);
     return e;
 }
@@ -117,7 +123,9 @@ static void pair_stack(sc_pairing *p, sc_piece *piece) {
     if (!f.parts[0]) return;
     int64_t first = 0;
     const sc_whole *whole = NULL;
-    while (!sc_piece_declared(piece) && (whole = whole_of(p, f.parts[0], first)) && !sc_is_open(p, piece, whole)) first++;
+    while (!sc_piece_declared(piece) && (whole = whole_of(p, f.parts[0], first)) &&
+           !sc_is_open(p, piece, whole))
+        first++;
     sc_weight_views layers = {0};
     for (int64_t i = 0; i < stack->size[0]; i++) SC_PUSH(p->arena, &layers, layer_of(p, &f, first + i));
     take(p, piece, sc_view_stack(p->arena, &layers, 0), &f);
@@ -149,7 +157,8 @@ static bool deal_stack(sc_pairing *p, const member *own, const sc_whole *whole) 
     SC_EACH (sc_piece *const, piece, &p->placer->in_order)
         for (int i = 0; i < 2 && f.parts[i]; i++) {
             if (!is_waiting(*piece, own, &m) || !sc_equal(m.after, f.parts[i]->after)) continue;
-            const sc_weight_view *view = sc_view_select(p->arena, sc_view_of(p->arena, whole), 0, first + m.number);
+            const sc_weight_view *view =
+                sc_view_select(p->arena, sc_view_of(p->arena, whole), 0, first + m.number);
             int64_t rows = m.shape->size[0];
             if (f.turned) view = sc_view_transpose(p->arena, view, 0, 1);
             if (f.parts[1])
@@ -169,6 +178,7 @@ void sc_pair_stacked(sc_pairing *p, sc_piece *piece) {
     int chances = sc_names_an_expert(own.name) ? SC_LOOK_AHEAD : 1;
     SC_EACH (const sc_whole, whole, &p->reference->wholes) {
         if (piece->map.count || !chances) return;
-        if (sc_is_open(p, piece, whole)) chances -= whole->start.tensor.shape.axes != 3 || !deal_stack(p, &own, whole);
+        if (sc_is_open(p, piece, whole))
+            chances -= whole->start.tensor.shape.axes != 3 || !deal_stack(p, &own, whole);
     }
 }

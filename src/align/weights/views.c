@@ -16,7 +16,9 @@ const sc_shape *sc_view_shape(const sc_weight_view *view) { return &view->shape;
 
 static sc_weight_view *kept(sc_arena *arena, sc_weight_view view) { return SC_COPY(arena, &view, 1); }
 
-static bool has_axis(const sc_weight_view *view, int64_t axis) { return view && axis >= 0 && axis < view->shape.axes; }
+static bool has_axis(const sc_weight_view *view, int64_t axis) {
+    return view && axis >= 0 && axis < view->shape.axes;
+}
 
 static sc_weight_view *strided(sc_arena *arena, const sc_weight_view *of) {
     sc_weight_view *view = kept(arena, (sc_weight_view){STRIDED, of->shape, .of = of});
@@ -49,15 +51,18 @@ const sc_weight_view *sc_view_permute(sc_arena *arena, const sc_weight_view *vie
     return turned;
 }
 
-const sc_weight_view *sc_view_transpose(sc_arena *arena, const sc_weight_view *view, int64_t one, int64_t other) {
+const sc_weight_view *sc_view_transpose(sc_arena *arena, const sc_weight_view *view, int64_t one,
+                                        int64_t other) {
     int64_t order[SC_MAX_AXES];
-    for (int axis = 0; axis < SC_MAX_AXES; axis++) order[axis] = axis == one ? other : axis == other ? one : axis;
+    for (int axis = 0; axis < SC_MAX_AXES; axis++)
+        order[axis] = axis == one ? other : axis == other ? one : axis;
     return has_axis(view, one) && has_axis(view, other) ? sc_view_permute(arena, view, order) : NULL;
 }
 
-const sc_weight_view *sc_view_slice(sc_arena *arena, const sc_weight_view *view, int64_t axis, int64_t first, int64_t end,
-                             int64_t step) {
-    if (!has_axis(view, axis) || first < 0 || end <= first || end > view->shape.size[axis] || step < 1) return NULL;
+const sc_weight_view *sc_view_slice(sc_arena *arena, const sc_weight_view *view, int64_t axis, int64_t first,
+                                    int64_t end, int64_t step) {
+    if (!has_axis(view, axis) || first < 0 || end <= first || end > view->shape.size[axis] || step < 1)
+        return NULL;
     sc_weight_view *slice = strided(arena, view);
     slice->offset = first * slice->strides[axis];
     slice->shape.size[axis] = 1 + (end - first - 1) / step;
@@ -65,7 +70,8 @@ const sc_weight_view *sc_view_slice(sc_arena *arena, const sc_weight_view *view,
     return slice;
 }
 
-const sc_weight_view *sc_view_select(sc_arena *arena, const sc_weight_view *view, int64_t axis, int64_t index) {
+const sc_weight_view *sc_view_select(sc_arena *arena, const sc_weight_view *view, int64_t axis,
+                                     int64_t index) {
     const sc_weight_view *slice = sc_view_slice(arena, view, axis, index, index + 1, 1);
     sc_shape shape = {0};
     for (int i = 0; slice && i < slice->shape.axes; i++)
@@ -90,9 +96,11 @@ const sc_weight_view *sc_view_cat(sc_arena *arena, const sc_weight_views *parts,
 const sc_weight_view *sc_view_stack(sc_arena *arena, const sc_weight_views *parts, int64_t axis) {
     sc_weight_views layers = {0};
     SC_EACH (const sc_weight_view *const, part, parts) {
-        if (!*part || axis < 0 || axis > (*part)->shape.axes || (*part)->shape.axes == SC_MAX_AXES) return NULL;
+        if (!*part || axis < 0 || axis > (*part)->shape.axes || (*part)->shape.axes == SC_MAX_AXES)
+            return NULL;
         sc_shape shape = {(*part)->shape.axes + 1};
-        for (int i = 0; i < shape.axes; i++) shape.size[i] = i == axis ? 1 : (*part)->shape.size[i - (i > axis)];
+        for (int i = 0; i < shape.axes; i++)
+            shape.size[i] = i == axis ? 1 : (*part)->shape.size[i - (i > axis)];
         SC_PUSH(arena, &layers, sc_view_reshape(arena, *part, &shape));
     }
     return sc_view_cat(arena, &layers, axis);
@@ -120,7 +128,8 @@ static int follow(const sc_weight_view *view, line *l) {
     int64_t dense = 1;
     for (int axis = view->shape.axes; axis-- > 0; dense *= (*part)->shape.size[axis]) {
         int64_t stride = view->kind == JOINED ? dense : view->strides[axis];
-        if (step[axis]) l->count = SC_MIN(l->count, 1 + ((*part)->shape.size[axis] - 1 - at[axis]) / step[axis]);
+        if (step[axis])
+            l->count = SC_MIN(l->count, 1 + ((*part)->shape.size[axis] - 1 - at[axis]) / step[axis]);
         l->at += at[axis] * stride;
         l->step += step[axis] * stride;
     }
@@ -137,7 +146,8 @@ static void add_row(sc_arena *arena, sc_map *map, sc_block row) {
             b->row_stride = row.first - b->first;
             b->at_row_stride = row.at - b->at;
         }
-        if (row.first != b->first + b->rows * b->row_stride || row.at != b->at + b->rows * b->at_row_stride) continue;
+        if (row.first != b->first + b->rows * b->row_stride || row.at != b->at + b->rows * b->at_row_stride)
+            continue;
         b->rows++;
         return;
     }

@@ -174,7 +174,8 @@ static void report_other_values(holding *h, sc_arena *scratch) {
     sc_finding *finding = sc_find(h->out, SC_JOBS_DIFFER, SC_KIND_INIT_BY_LAYOUT, whole->name, 1,
                                   SC_PHASE_INIT, "the runs start from different weights");
     finding->error = error;
-    SC_EACH (const sc_whole, other, &h->facts->reference->wholes) /* one seed gives each rank the same experts */
+    SC_EACH (const sc_whole, other,
+             &h->facts->reference->wholes) /* one seed gives each rank the same experts */
         if (sc_names_an_expert(other->name)) finding->next = "load both runs from one checkpoint";
     sc_add_holders(h->facts, h->out, finding, whole->index);
 }

@@ -7,7 +7,8 @@ static const double OTHER_LENGTH = 0.25; /* rounding does not make most changes 
 static bool is_updated_blockwise(const sc_layout *layout, const sc_whole *whole, int step) {
     SC_EACH (sc_piece *const, piece, &layout->by_whole[whole->index]) {
         const sc_optimizer_group *group = sc_group_of(*piece, step);
-        if (group && group->blockwise && sc_tensor_count(sc_piece_start(*piece)) != sc_whole_count(whole)) return true;
+        if (group && group->blockwise && sc_tensor_count(sc_piece_start(*piece)) != sc_whole_count(whole))
+            return true;
     }
     return false;
 }
@@ -16,7 +17,8 @@ static void excuse_blockwise(const sc_facts *facts, sc_findings *out, const sc_w
     if (!is_updated_blockwise(&facts->layout, whole, step)) return;
     sc_finding *finding =
         sc_find(out, SC_JOBS_MAY_DIFFER, SC_KIND_HIDDEN_DEFAULT, whole->name, step, SC_PHASE_UPDATE,
-                "with `--muon-tp-mode blockwise` the optimizer works on each shard alone, so its update follows the layout");
+                "with `--muon-tp-mode blockwise` the optimizer works on each shard alone, so its update "
+                "follows the layout");
     finding->scope = (sc_scope){SC_IN(UPDATE), step, step};
     finding->next = "give both runs `--muon-tp-mode duplicated`, or `distributed`";
 }

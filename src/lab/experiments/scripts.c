@@ -40,7 +40,8 @@ static sc_status write_script(sc_arena *arena, const sc_experiment_plan *plan, c
     sc_text_add(&script, "set -euo pipefail\ncd \"$(dirname \"$0\")/..\"\nmkdir -p logs\n");
     if (plan->megatron) {
         sc_text_add(&script, "export NCCL_ALGO=Ring NCCL_PROTO=Simple CUBLAS_WORKSPACE_CONFIG=:4096:8\n");
-        sc_text_printf(&script, "%s \\\n    %s", sc_megatron_launcher(arena, rank_count(&run->flags), &run->flags),
+        sc_text_printf(&script, "%s \\\n    %s",
+                       sc_megatron_launcher(arena, rank_count(&run->flags), &run->flags),
                        sc_shell_quote(arena, plan->megatron->pretrain_gpt));
     } else {
         add_program(&script, plan);

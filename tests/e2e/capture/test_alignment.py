@@ -31,7 +31,8 @@ EXPERTS = """
     class Stacked(nn.Module):
         def __init__(self, gate, up, down):
             super().__init__()
-            self.gate_up, self.gate_up_bias = nn.Parameter(torch.cat([gate, up], 1)), nn.Parameter(torch.zeros(len(OWN), 48))
+            self.gate_up = nn.Parameter(torch.cat([gate, up], 1))
+            self.gate_up_bias = nn.Parameter(torch.zeros(len(OWN), 48))
             self.down, self.down_bias = nn.Parameter(down.clone()), nn.Parameter(torch.zeros(len(OWN), 16))
         def forward(self, x):
             gate, up = (x @ self.gate_up.mT + self.gate_up_bias[:, None]).chunk(2, -1)
@@ -40,7 +41,8 @@ EXPERTS = """
     class Interleaved(Stacked):
         def __init__(self, gate, up, down):
             super().__init__(gate, up, down)
-            self.gate_up.data, self.down.data = torch.stack([gate, up], 2).flatten(1, 2).mT.contiguous(), down.mT.contiguous()
+            self.gate_up.data = torch.stack([gate, up], 2).flatten(1, 2).mT.contiguous()
+            self.down.data = down.mT.contiguous()
         def forward(self, x):
             both = x @ self.gate_up + self.gate_up_bias[:, None]
             return (F.silu(both[..., ::2]) * both[..., 1::2]) @ self.down + self.down_bias[:, None]
@@ -159,7 +161,9 @@ def test_a_map_settles_what_shapes_cannot(bench, factor, expected):
     verdict = bench.check(ORIGINAL, PORTED.format(factor), "--steps", "2", "--map", "map.txt", ranks=1)
     assert answers(verdict) == expected, verdict
     (bench.folder / "map.txt").unlink()  # the trace keeps it
-    lines = [" ".join(line.split()) for line in bench.run([SHARDCHECK, "show", "--alignment", "out"]).stdout.splitlines()]
+    lines = [
+        " ".join(line.split()) for line in bench.run([SHARDCHECK, "show", "--alignment", "out"]).stdout.splitlines()
+    ]
     assert "1.turned [16, 16] 0 other map line 3 1.out.weight transposed" in lines
     assert "2.fused.bias [32] 0 other neighbours 2.b.bias, 2.a.bias" in lines
 
@@ -179,7 +183,10 @@ def matched(listing):
         ("---\n- 1.turned: 2.out.weight\n- 2.turned: 1.out.weight\n", "utf-8"),
         ("2.out.weight -> 1.turned\r1.out.weight \u2192 2.turned\r", "utf-8"),
         ("module.1.turned,_orig_mod.2.out.weight;\n2.turned,1.out.weight\n2.turned,1.out.weight\n", "utf-8"),
-        ("1.turned = torch.cat(\n  [2.out.weight[:8], 2.out.weight[8:]],\n  dim=0)\n2.turned = 1.out.weight.t().T", "utf-8"),
+        (
+            "1.turned = torch.cat(\n  [2.out.weight[:8], 2.out.weight[8:]],\n  dim=0)\n2.turned = 1.out.weight.t().T",
+            "utf-8",
+        ),
     ],
 )
 def test_a_map_may_be_typed_in_many_ways(ported, text, encoding):

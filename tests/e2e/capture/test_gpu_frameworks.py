@@ -78,7 +78,11 @@ MUON = """
 
 @pytest.mark.parametrize(
     ("mode", "factor", "answer", "said"),
-    [("blockwise", 1, "setup", "--muon-tp-mode"), ("duplicated", 1, "bug", "optimizer_sees_shard"), ("blockwise", 2, "bug", "2.up")],
+    [
+        ("blockwise", 1, "setup", "--muon-tp-mode"),
+        ("duplicated", 1, "bug", "optimizer_sees_shard"),
+        ("blockwise", 2, "bug", "2.up"),
+    ],
 )
 def test_blockwise_muon_excuses_only_its_update(bench, mode, factor, answer, said):
     verdict = bench.check(MUON.format(mode, 1), MUON.format(mode, factor))
@@ -94,7 +98,8 @@ GROUPED = """
         def __init__(self):
             super().__init__()
             self.local_expert_indices, self.config = [2, 3], types.SimpleNamespace(moe_router_fusion=True)
-            self.experts = nn.ModuleDict(dict(linear_fc1=nn.ParameterDict(dict(weight0=torch.eye(16), weight1=torch.eye(16)))))
+            grouped = nn.ParameterDict(dict(weight0=torch.eye(16), weight1=torch.eye(16)))
+            self.experts = nn.ModuleDict(dict(linear_fc1=grouped))
         def forward(self, x):
             return sum(x @ weight for weight in self.parameters())
 

@@ -97,7 +97,10 @@ ROUTER = """
 """
 
 
-@pytest.mark.parametrize("choose", ["scores.topk(1)", "torch.max(scores, dim=-1)", "(part[..., :1] for part in scores.sort(descending=True))"])
+@pytest.mark.parametrize(
+    "choose",
+    ["scores.topk(1)", "torch.max(scores, dim=-1)", "(part[..., :1] for part in scores.sort(descending=True))"],
+)
 def test_only_a_near_tie_follows_the_reference(bench, choose):
     reference = bench.record(ROUTER.format(lean=-3e-7, choose=choose), "--steer")
     for lean, expert in ((3e-7, 0), (0.1, 1)):

@@ -116,7 +116,10 @@ def main():
     config = configure(flags)
     stages = config.virtual_pipeline_model_parallel_size
     parallel_state.initialize_model_parallel(
-        flags.tensor_model_parallel_size, flags.pipeline_model_parallel_size, stages, expert_model_parallel_size=flags.expert_model_parallel_size
+        flags.tensor_model_parallel_size,
+        flags.pipeline_model_parallel_size,
+        stages,
+        expert_model_parallel_size=flags.expert_model_parallel_size,
     )
     model_parallel_cuda_manual_seed(1234 + 100 * parallel_state.get_pipeline_model_parallel_rank())
     chunks = [build_chunk(flags, config, stage) for stage in (range(stages) if stages else [None])]

@@ -56,7 +56,13 @@ def launched(failure):
         ),
         ("", "--expert-model-parallel-size 4", "", 4, "--expert-model-parallel-size 4"),
         ("--dp 2", SCHEDULE, SCHEDULE, 2, None),
-        ("--tp 2", "--distribute-saved-activations", "", 2, "--distribute-saved-activations --tensor-model-parallel-size 2"),
+        (
+            "--tp 2",
+            "--distribute-saved-activations",
+            "",
+            2,
+            "--distribute-saved-activations --tensor-model-parallel-size 2",
+        ),
         ("", NESTED_CONTEXT, "", 4, NESTED_CONTEXT),
         ("", DEEP_EP, "--moe-token-dispatcher-type alltoall", 2, DEEP_EP),
     ],
@@ -69,7 +75,9 @@ def test_the_reference_gets_the_flags_without_the_layout(check, tmp_path, layout
     assert launched(check("--ref", "stored", *words)) == (ranks, test or ref)
 
 
-@pytest.mark.parametrize(("flag", "limited"), [("--bf16", True), ("--use-megatron-fsdp", False), ("--use-torch-fsdp2", False)])
+@pytest.mark.parametrize(
+    ("flag", "limited"), [("--bf16", True), ("--use-megatron-fsdp", False), ("--use-torch-fsdp2", False)]
+)
 def test_only_fsdp_gets_more_than_one_connection(check, flag, limited):
     assert ("CUDA_DEVICE_MAX_CONNECTIONS" in check("--dp", "2", "--", "pretrain_gpt.py", flag)["progress"]) == limited
 

@@ -139,7 +139,11 @@ class Updates(Component):
             return
         optimizer, reduces = update.optimizer, compat.count_collectives() != self._collectives
         draws = randomness.mark(optimizer) != self._generators or randomness.rounds_stochastically(optimizer)
-        facts = {"reduces": reduces or None, "draws": draws or None, "blockwise": settings.is_blockwise(optimizer) or None}
+        facts = {
+            "reduces": reduces or None,
+            "draws": draws or None,
+            "blockwise": settings.is_blockwise(optimizer) or None,
+        }
         for group, event in self._groups:
             self.record.event("optimizer", event | facts | {"state_bits": settings.state_bits(optimizer, group)})
         self.record.stepped = True
