@@ -1,7 +1,6 @@
 """Finds the model that a module belongs to, and names its parts."""
 
 import contextlib
-import gc
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..compat import WRAPPED_NAMES, children, own_parameters
+from . import live
 
 
 def descendants(module: nn.Module) -> list[nn.Module]:
@@ -50,7 +50,7 @@ def class_name(module: nn.Module) -> str:
 
 def live_models() -> list[list[nn.Module]]:
     """Each module that no other holds, with its descendants; the largest first."""
-    modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
+    modules = live.instances(nn.Module)
     held = {id(child) for module in modules for _, child in children(module)}
     return sorted((descendants(module) for module in modules if id(module) not in held), key=len, reverse=True)
 

@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 from ...recorder import exits
 from .. import compat, patches
 from ..compat import Function
-from ..model import naming
+from ..model import live, naming
 from ..model.structure import Node
 from ..tensors import first_floating, has_values, overwrite, same, sample, walk
 from .activations import Activations
@@ -73,7 +73,7 @@ class Calls(Component):
         frames = stack.frames
         if _cannot_look() or not (frames or (self._is_model(module, args) and self.steps.open())):
             return original(module, *args, **kwargs)
-        frame = self._enter(module, args, kwargs) or Frame(None, None)
+        frame = (self._enter if frames else self._enter_outermost)(module, args, kwargs) or Frame(None, None)
         if rewiring := self._rewiring(frame, args, kwargs):
             args, kwargs = rewiring.args, rewiring.kwargs
         frames.append(frame)
@@ -93,6 +93,10 @@ class Calls(Component):
         if frame.input is None or not (frame.node and frame.node.children):
             return None
         return next(filter(None, (one.rewire(frame, args, kwargs) for one in self.interventions)), None)
+
+    def _enter_outermost(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
+        with live.one_search():
+            return self._enter(module, args, kwargs)
 
     @guarded
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:

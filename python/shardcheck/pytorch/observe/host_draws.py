@@ -1,7 +1,6 @@
 """Finds the passes that draw from NumPy's or Python's generators."""
 
 import functools
-import gc
 import hashlib
 import pickle
 import random
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import patches
+from ..model import live
 from ..patches import Function
 from .context import Component, Context, Pass
 
@@ -41,7 +41,8 @@ def _find(root: Any) -> list[_Generator]:
     found = [_of_python(one) for one in (random, *(value for value in held if type(value) is random.Random))]
     if numpy := sys.modules.get("numpy.random"):
         shared = numpy.get_state.__self__
-        others = (thing for thing in gc.get_objects() if type(thing) in (numpy.Generator, numpy.RandomState))
+        kinds = numpy.Generator, numpy.RandomState
+        others = (thing for thing in live.instances(*kinds) if type(thing) in kinds)
         found += [_of_numpy(numpy, one) for one in dict.fromkeys((shared, *others))]
     return found
 
