@@ -5,6 +5,10 @@
 #include "align/weights/outline.h"
 #include "record/recorder_state.h"
 
+#ifndef MAP_POPULATE
+#define MAP_POPULATE 0
+#endif
+
 enum { SKETCH_BYTES = SC_BUCKETS * sizeof(float) }; /* a piece that is no larger is kept as it is */
 
 bool sc_could_be_sketched(const sc_tensor *start, const sc_shape *whole) {
@@ -30,10 +34,12 @@ bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *st
     if (!(follows || may_outline(recorder)) || !sc_can_sketch(start->dtype) || bytes <= SKETCH_BYTES ||
         sc_is_constant(start))
         return false;
-    /* Shared, because alignment releases the pages that it has read, and private ones would be lost. */
-    void *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (copy == MAP_FAILED) return false;
-    steered->held = (sc_bytes){memcpy(copy, start->data, bytes), bytes};
+    if (!recorder->reference || recorder->placer.reference) { /* a twin neither places nor keeps them */
+        /* Shared, because alignment releases the pages that it has read, and private ones would be lost. */
+        void *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+        if (copy == MAP_FAILED) return false;
+        steered->held = (sc_bytes){memcpy(copy, start->data, bytes), bytes};
+    }
     sc_writer_put_type_and_shape(line, start);
     sc_json_put_hash(line, "hash", sc_trace_hash(start, false));
     sc_json_put_bool(line, "absent", true);

@@ -13,7 +13,6 @@ from torch import Tensor
 from . import compat
 
 SAMPLE_SIZE = 128
-SUMMED_AT_ONCE = 1 << 23
 MAX_NESTING = 3
 MAX_ITEMS = 64
 LARGEST_MADE_DENSE = 1 << 24  # values: a graph's adjacency matrix would fill the memory
@@ -171,9 +170,11 @@ def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     if values.numel() == 0:
         return (values.dtype,)
     # One value counts as contiguous with any stride.
-    bits = values.as_strided(values.shape, (1,)).view(torch.int16 if values.element_size() > 1 else torch.int8)
-    chunks = bits.split(SUMMED_AT_ONCE) if len(bits) > SUMMED_AT_ONCE else (bits,)  # a sum widens all its input first
-    found = [bits[:: max(1, len(bits) // SAMPLE_SIZE) | 1].long(), *(chunk.sum(0, keepdim=True) for chunk in chunks)]
+    bits = values.as_strided(values.shape, (1,)).view(torch.uint8)
+    if len(bits) % 8 or bits.storage_offset() % 8 or bits.data_ptr() % 8:
+        bits = torch.cat([bits, bits.new_zeros(8 - len(bits) % 8)])[: (len(bits) + 7) // 8 * 8]
+    words = bits.view(torch.int64)  # the sum of a narrower type would widen all its input first
+    found = words[:: max(1, len(words) // SAMPLE_SIZE) | 1], words.sum(0, keepdim=True)
     return values.dtype, len(values), torch.cat(found).tolist()  # one wait for a GPU
 
 
