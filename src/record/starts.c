@@ -36,7 +36,8 @@ bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *st
         return false;
     if (!recorder->reference || recorder->placer.reference) { /* a twin neither places nor keeps them */
         /* Shared, because alignment releases the pages that it has read, and private ones would be lost. */
-        void *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+        void *copy =
+            mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
         if (copy == MAP_FAILED) return false;
         steered->held = (sc_bytes){memcpy(copy, start->data, bytes), bytes};
     }
