@@ -59,6 +59,7 @@ static const char *twin_name(sc_arena *arena, int64_t number, const char *suffix
 /* With the plans that they will have if the reference goes as planned. */
 static void start_followers(sc_launcher *launcher, const char *suffix, const char *command, sc_plan plan,
                             int twins, sc_next_test next) {
+    if (plan.from_step == SC_EPOCH_END) return; /* they get the step that the reference finds */
     plan.reference = sc_format(launcher->arena, "%s/ref%s", launcher->workspace->folder, suffix);
     for (plan.twin = 1; plan.twin <= twins; plan.twin++)
         sc_launch_ahead(launcher, twin_name(launcher->arena, plan.twin, suffix), command, plan);

@@ -38,7 +38,7 @@ static bool ask_longer(const history *h, sc_request *out) {
     if (!plan->open_ended || plan->steps >= SC_LONGEST_WINDOW || round->verdict->answer == SC_BUG ||
         SC_MIN(round->baseline.trace->steps, round->test->steps) < plan->steps ||
         (round->request.purpose == SC_ROUND_LONGER && plan->steps < round->request.baseline.plan.steps) ||
-        !(sc_trace_is_warming_up(round->baseline.trace) || sc_trace_is_warming_up(round->test)))
+        !sc_runs_are_warming_up(round->baseline.trace, round->test))
         return false;
     *out = again(h, SC_ROUND_LONGER, "-longer");
     int steps = (int)SC_MIN(3 * plan->steps, SC_LONGEST_WINDOW);

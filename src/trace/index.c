@@ -284,9 +284,10 @@ static const char *on_pass(const reader *r) {
     sc_record *record = r->record;
     sc_pass pass = {.id = id_below(field(r, "pass"), record->passes.count + 1),
                     .step = r->step_number,
-                    .root = -1,
+                    .root = id_below(field(r, "replays"), record->modules.count),
                     .training = flag(r, "training") && !r->skipped,
                     .compiled = flag(r, "compiled")};
+    pass.has_gradient = pass.root >= 0 && pass.training; /* a graph shows no tensor by which to tell */
     if (pass.id < 0) return "pass ids must count up from 0";
     if (!sc_arithmetic_read(r->line, &pass.arithmetic)) return "unknown `compute` type";
     if ((size_t)pass.id == record->passes.count) SC_PUSH(r->arena, &record->passes, pass);

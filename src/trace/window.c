@@ -49,7 +49,9 @@ sc_graphs sc_trace_graphs(const sc_trace *trace) {
     for (const sc_record *record = trace->ranks; record < trace->ranks + trace->world; record++) {
         int replayed = 0;
         SC_EACH (const sc_step, step, &record->steps) {
-            graphs.most = SC_MAX(graphs.most, step->course.graph);
+            /* Signs of a warm-up say nothing once they have ceased. */
+            bool counts = step->course.graph > SC_GRAPH_DUE || step - record->steps.items + 1 >= trace->steps;
+            if (counts && step->course.graph > graphs.most) graphs.most = step->course.graph;
             if (step->course.graph_owner) graphs.owner = step->course.graph_owner;
             replayed += step->course.graph == SC_GRAPH_REPLAYED && step - record->steps.items < trace->steps;
         }
@@ -58,7 +60,9 @@ sc_graphs sc_trace_graphs(const sc_trace *trace) {
     return graphs;
 }
 
-bool sc_trace_is_warming_up(const sc_trace *trace) {
-    sc_graphs graphs = sc_trace_graphs(trace);
-    return trace->steps && graphs.most && graphs.most != SC_GRAPH_HIDDEN && graphs.replayed_steps < 2;
+bool sc_runs_are_warming_up(const sc_trace *ref, const sc_trace *test) {
+    sc_graphs a = sc_trace_graphs(ref), b = sc_trace_graphs(test);
+    unsigned most = SC_MAX(a.most, b.most), least = SC_MIN(most, SC_GRAPH_DUE);
+    return most && most != SC_GRAPH_HIDDEN &&
+           ((a.most >= least && a.replayed_steps < 2) || (b.most >= least && b.replayed_steps < 2));
 }

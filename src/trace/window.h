@@ -19,7 +19,7 @@ typedef struct {
 
 sc_graphs sc_trace_graphs(const sc_trace *trace);
 /* Whether more steps would reach a CUDA graph's replays: the second shows what the capture has frozen. */
-bool sc_trace_is_warming_up(const sc_trace *trace);
+bool sc_runs_are_warming_up(const sc_trace *ref, const sc_trace *test);
 bool sc_trace_has_epochs(const sc_trace *trace);
 bool sc_trace_reaches_epoch_end(const sc_trace *trace);
 

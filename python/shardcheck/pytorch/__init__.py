@@ -26,6 +26,7 @@ from .observe.carried import Carried
 from .observe.compiled import CompiledPasses
 from .observe.context import Context
 from .observe.gradients import Gradients
+from .observe.graphs import Graphs
 from .observe.optimizers import Updates
 from .observe.passes import Passes
 from .observe.randomness import Randomness
@@ -67,8 +68,8 @@ def _build(plan: Plan) -> None:
     passes = Passes(context, steps, weights, gradients, Batches(context), randomness.host)
     _calls = Calls(context, steps, weights, passes, activations, randomness)
     CompiledPasses(context, steps, passes, randomness)
-    Backwards(context, steps, weights, gradients, activations, randomness)
-    Updates(context, steps, weights)
+    backwards = Backwards(context, steps, weights, gradients, activations, randomness)
+    graphs = Graphs(context, passes, backwards, Updates(context, steps, weights), randomness)
 
     interventions = context.interventions
     if steps.skipping and not plan.watch_replicas:
@@ -89,6 +90,7 @@ def _build(plan: Plan) -> None:
         pins.switch_dropout_off(structure)
     if plan.norms_frozen:
         structure.on_first_use.append(noise.freeze_batch_norm)
+    interventions += [graphs]  # last, to see the starting weights as they are trained
 
     def when_opened() -> None:
         if not plan.segment:

@@ -118,6 +118,8 @@ def running_sequence_number() -> int:
     return 0 if node is None else int(sequence_number(node))
 
 
+ENGINE_GRAPH_MAKER = "_make_graphed_callables"  # Transformer Engine's; callers import the public one by name
+
 # Data loaders.
 
 LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"

@@ -4,9 +4,11 @@ A row's `hook` names the handler that its wrappers call, as `handler(original, *
 handler this run has connected are applied.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +37,8 @@ class Patch(NamedTuple):
 _F, _OPERATORS, _C10D = "torch.nn.functional", "torch torch.Tensor", "torch.distributed.distributed_c10d"
 _CLIPS, _FSDP = "torch.nn.utils torch.nn.utils.clip_grad", "torch.distributed.fsdp"
 _POLICIES = f"{_FSDP}.MixedPrecision {_FSDP}.MixedPrecisionPolicy"
+_GRAPHS = "torch.cuda.CUDAGraph torch.accelerator.Graph"
+_ENGINE_GRAPHS = "transformer_engine.pytorch.graph"
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _DRAWS = "rand rand_like randn randn_like normal bernoulli randint randint_like randperm multinomial"
@@ -105,12 +109,21 @@ PATCHES = (
     Patch("type_setting", "torch", "set_default_dtype", "a lifted run's tensors are made in fp32", TRACED),
     Patch("type_setting", _POLICIES, "__init__", "FSDP asserts that it gets them", TRACED, required=False, after=_FSDP),
     Patch("engine", "torch.autograd", compat.RUN_ENGINE, "backward is lifted too", TRACED, required=False),
+    Patch("graph_begin", _GRAPHS, "capture_begin", "nothing may be read from here on", TRACED, required=False),
+    Patch("graph_end", _GRAPHS, "capture_end", "until here", TRACED, required=False),
+    Patch("graph_replay", _GRAPHS, "replay", "it may be a whole step", required=False),
+    Patch("graphed", "torch.cuda torch.cuda.graphs", "make_graphed_callables", "its warm-up is no training"),
+    Patch("graphed", _ENGINE_GRAPHS, compat.ENGINE_GRAPH_MAKER, "the same", required=False, after=_ENGINE_GRAPHS),
     Patch("os_exit", "os", "_exit", "forked ranks leave through it, and run no atexit handler", TRACED),
     Patch("sys_exit", "sys", "exit", "an atexit handler cannot see the status", TRACED),
     Patch("process_start", "multiprocessing.process.BaseProcess", "start", "a launcher's passes are no rank's", TRACED),
 )
 
 compiled_depth = 0  # how many compiled functions are running
+has_compiled = False
+met_unknown_capture = False  # of a CUDA graph whose replays cannot be seen
+_in_graph: dict[str, Function] | None = None  # the handlers while one is captured
+_aside = 0
 _handlers: dict[str, Function] = {"script": compat.script_unwrapped}
 _applied: set[Patch] = set()
 _wrappers: dict[Function, Function] = {}  # by original, so that a function's two names still lead to one object
@@ -166,12 +179,18 @@ def _wrap(patch: Patch, owner: Any, target: str, given: tuple[Any, ...]) -> None
 def _wrapper(original: Function, hook: str, compiled: str, given: tuple[Any, ...]) -> Function:
     shielded = shield.Shielded(original)
 
+    def handle(*args: Any, **kwargs: Any) -> Any:
+        handler = graph_handler(hook) if stands_aside() else _handlers[hook]
+        return handler(*given, original, *args, **kwargs) if handler else original(*args, **kwargs)
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if compiled == SKIPPED and in_compiled_code():
             return original(*args, **kwargs)
         if compiled == HIDDEN and compiled_depth:
-            return _hidden(_handlers[hook], *given, original, *args, **kwargs)
+            return _hidden(handle, *args, **kwargs)
+        if compiled != TRACED and not in_compiled_code() and stands_aside():
+            return handle(*args, **kwargs)
         if compiled != TRACED and not in_compiled_code() and shield.on_fault:
             return shielded.call(_handlers[hook], given, args, kwargs)
         return _handlers[hook](*given, original, *args, **kwargs)
@@ -181,13 +200,48 @@ def _wrapper(original: Function, hook: str, compiled: str, given: tuple[Any, ...
     return wrapper
 
 
+def stands_aside() -> bool:
+    """Whether the usual handlers must do nothing, as while a CUDA graph is captured."""
+    global met_unknown_capture
+    if _in_graph is not None or _aside:
+        return True
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    met_unknown_capture |= capturing
+    return capturing
+
+
+def graph_handler(hook: str) -> Function | None:
+    return (_in_graph or {}).get(hook)
+
+
+def begin_graph(handlers: dict[str, Function]) -> None:
+    global _in_graph
+    _in_graph = handlers
+
+
+def end_graph() -> None:
+    global _in_graph
+    _in_graph = None
+
+
+@contextlib.contextmanager
+def standing_aside() -> Iterator[None]:
+    global _aside
+    _aside += 1
+    try:
+        yield
+    finally:
+        _aside -= 1
+
+
 def in_compiled_code() -> bool:
     return compat.is_compiling() or compiled_depth > 0
 
 
 def run_compiled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` with PyTorch's own `Module.__call__` in place."""
-    global compiled_depth
+    global compiled_depth, has_compiled
+    has_compiled = True
     while _unknown_to_compiler:  # it knows operators by their names, which now lead to our wrappers
         torch.compiler.allow_in_graph(_unknown_to_compiler.pop())
     compiled_depth += 1

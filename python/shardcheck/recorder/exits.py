@@ -39,9 +39,15 @@ def on_process_start(original: Function, process: Any) -> Any:
     """A launcher may try its model out before it starts the ranks."""
     starts_ranks = getattr(getattr(process, "_target", None), "__module__", "") == "torch.multiprocessing.spawn"
     if starts_ranks and _record and _record.is_open and _record.world == _record.step == 1 and not _record.stepped:
+        start_again()
+    return original(process)
+
+
+def start_again() -> None:
+    """What has been recorded was no part of the job."""
+    if _record is not None:
         _record.discard()
         _start_again()
-    return original(process)
 
 
 def _forget() -> None:

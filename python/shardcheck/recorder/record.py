@@ -128,6 +128,6 @@ class Record:
         """Remove this record, as if no pass had run."""
         self.abandon()
         self.call("free")
-        for name in ("jsonl", "step1.safetensors"):
+        for name in ("jsonl", *(f"step{step + 1}.safetensors" for step in range(self.step))):
             with contextlib.suppress(FileNotFoundError):
                 os.remove(f"{self.plan.folder}/rank{self.rank}.{name}")

@@ -11,7 +11,7 @@ static const char *switch_of(const char *owner) {
 static void check_run(const sc_facts *facts, sc_findings *out, const sc_trace *trace, const char *role) {
     sc_graphs graphs = sc_trace_graphs(trace);
     const char *off = sc_format(out->arena, "for the check, %s", switch_of(graphs.owner));
-    if (graphs.most == SC_GRAPH_HIDDEN) {
+    if (graphs.most == SC_GRAPH_HIDDEN || (!trace->steps && graphs.most == SC_GRAPH_DUE)) {
         sc_find(out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, NULL, trace->steps + 1, SC_PHASE_FORWARD,
                 "the %s replays a CUDA graph whose work could not be recorded", role)
             ->next = off;

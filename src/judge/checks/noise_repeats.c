@@ -1,7 +1,7 @@
 /* Do ranks with different samples draw the same noise for them? Pinning the noise would hide that. */
 #include "judge/checks/check.h"
 
-enum { READ_VALUES = 32 };
+enum { READ_VALUES = 32, FEWEST_DRAWN = 256 }; /* a smaller mask may repeat by chance */
 
 static size_t distinct_items(const sc_slot *slot) {
     size_t count = slot->items.count > 0;
@@ -41,6 +41,33 @@ static int rank_repeating(const sc_facts *facts, int step, const sc_slot *like) 
     return rank_sharing(facts, batch->keys, ours->rank_hashes);
 }
 
+/* The first value of a rank's that was drawn in training with a row for each sample; or NULL. */
+static const sc_entry *first_draw(const sc_trace *trace, int rank) {
+    const sc_step *step = sc_trace_step(trace, rank, 1);
+    SC_EACH (const sc_entry, entry, &step->entries)
+        if (entry->moment == SC_AT_DRAW && entry->output && entry->pass >= 0 && entry > step->entries.items &&
+            entry[-1].tensor.shape.axes == 1 && sc_tensor_count(&entry->tensor) >= FEWEST_DRAWN)
+            return entry;
+    return NULL;
+}
+
+/* Most trainers seed all ranks alike, and so share dropout's masks. That is no bug, but it is another job. */
+static void check_draws(const sc_facts *facts, sc_findings *out) {
+    uint64_t *hashes = SC_NEW(facts->arena, uint64_t, facts->test->world);
+    for (int rank = 0; rank < facts->test->world; rank++) {
+        const sc_entry *draw = first_draw(facts->test, rank);
+        hashes[rank] = draw ? draw->hash : 0;
+    }
+    int rank = rank_sharing(facts, facts->at[1].batch.keys, hashes);
+    const sc_entry *theirs = first_draw(facts->ref, 0);
+    if (!rank || facts->draws.same || !theirs || theirs->hash == hashes[rank]) return;
+    sc_finding *finding = sc_find(out, SC_JOBS_MAY_DIFFER, SC_KIND_NOISE_REPEATS, NULL, 1, SC_PHASE_FORWARD,
+                                  "ranks with different samples draw the same random numbers for them");
+    finding->scope.phases =
+        facts->ref->random_forward || facts->test->random_forward ? SC_IN(FORWARD) : SC_IN(LOSS);
+    sc_add_rank(out, finding, rank);
+}
+
 sc_outcome sc_check_noise_repeats(const sc_facts *facts, sc_findings *out) {
     if (facts->at[1].batch.groups < 2) return SC_NOT_TESTED;
     SC_EACH (const sc_slot, slot, &facts->at[1].batch.test) {
@@ -60,5 +87,6 @@ sc_outcome sc_check_noise_repeats(const sc_facts *facts, sc_findings *out) {
                     rank);
         return SC_FAILED;
     }
-    return SC_PASSED;
+    check_draws(facts, out);
+    return sc_outcome_of(out);
 }

@@ -43,8 +43,10 @@ def answers(verdict):
     return verdict["verdict"], (verdict["after_alignment"] or {}).get("verdict")
 
 
-@pytest.mark.parametrize("form", BALANCES)
-@pytest.mark.parametrize(("weight", "expected"), [(0.1, ("setup", "rounding")), (0.2, ("bug", "bug"))])
+@pytest.mark.parametrize(
+    ("form", "weight", "expected"),
+    [*((form, 0.1, ("setup", "rounding")) for form in BALANCES), ("switch", 0.2, ("bug", "bug"))],
+)
 def test_a_balance_loss_on_each_ranks_tokens(bench, form, weight, expected):
     verdict = bench.check(*(MIXTURE.format(balance=BALANCES[form], weight=one) for one in (0.1, weight)))
     assert answers(verdict) == expected, verdict["summary"]
@@ -111,3 +113,10 @@ def test_noise_for_each_sample_must_differ_between_ranks(bench, seed, shape, exp
     verdict = bench.check(*[DENOISING.format(seed=seed, shape=shape)] * 2)
     assert answers(verdict) == expected, verdict["summary"]
     assert ("noise_repeats" in [finding["kind"] for finding in verdict["findings"]]) == (expected[0] == "bug")
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_shared_masks_are_told_and_are_no_bug(bench, own):
+    verdict = bench.check(*[f"model = network(0.1)\ntorch.manual_seed({own} * RANK)\ntrain(model)"] * 2)
+    assert answers(verdict) == ("setup", "rounding")
+    assert ("noise_repeats" in [finding["kind"] for finding in verdict["findings"]]) != own

@@ -37,7 +37,8 @@ class LeadIn(Intervention):
         for group in update.optimizer.param_groups:
             for name in MOVERS:
                 own = group.get(name)
-                if isinstance(own, (float, Tensor)):
+                divides_by_it = name == "lr" and group.get("capturable")  # as Adam then does
+                if isinstance(own, (float, Tensor)) and not divides_by_it:
                     group[name] = zero = torch.zeros_like(own) if isinstance(own, Tensor) else 0.0
                     update.undo.callback(_restore, group, name, zero, own)
 

@@ -121,6 +121,13 @@ class Backwards(Component):
         self._end()
         return result
 
+    def replayed(self, losses: list[Tensor]) -> None:
+        """A CUDA graph has run backward from these."""
+        backward = Backward(losses, [None] * len(losses))
+        with backward.undo:
+            self._begin(backward)
+        self._end()
+
     @guarded
     def _begin(self, backward: Backward) -> None:
         progress = self.progress

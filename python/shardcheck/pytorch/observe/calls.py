@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
@@ -22,9 +21,8 @@ from .weights import Weights
 
 
 def _cannot_look() -> bool:
-    """Tensors have no values while the program is traced or transformed, and must not be read in a CUDA graph."""
-    without_values = compat.is_traced_or_transformed() or compat.tensors_are_fake()
-    return without_values or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    """Tensors have no values while the program is traced or transformed."""
+    return compat.is_traced_or_transformed() or compat.tensors_are_fake()
 
 
 def _replace(result: Any, old: Tensor, new: Tensor) -> tuple[Any, Tensor]:

@@ -71,6 +71,10 @@ class CompiledPasses(Component):
 
     def _call(self, source: Function, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frame = None
+        if patches.stands_aside():
+            run, handler = functools.partial(patches.run_compiled, function), patches.graph_handler("compiled")
+            models = reached_models(source, args, kwargs)
+            return handler(models[0], run, args, kwargs) if handler and models else run(*args, **kwargs)
         if not stack.frames and not self.record.is_over and not compat.in_backward():
             models = reached_models(source, args, kwargs)
             if models and self.steps.open():

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...recorder.record import Fields
-from .. import compat
+from .. import compat, patches
 from ..model.masters import Masters, Run
 from ..model.sources import Sources
 from ..model.structure import Node, Parameter, Structure
@@ -178,7 +178,7 @@ def guarded(method: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P
 
     @functools.wraps(method)
     def run(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
-        if not self.record.is_open:
+        if not self.record.is_open or patches.stands_aside():
             return None
         try:
             with compat.quiet():

@@ -79,11 +79,14 @@ class Gradients(Component):
             # A pipeline learns its shapes from a pass on uninitialised memory, which may give any gradient.
             can_overflow = progress.compute == torch.float16 or progress.loss_scale is not None
             overflow = skipped or (can_overflow and not all(bool(norm.isfinite()) for norm in norms.values()))
-            self.record.event("cleared", {"overflow": overflow or None, "before": progress.passes_before_backward})
-            if overflow:
-                progress.overflowed_at = self.record.step
-            self.by_hand.forget()
-            progress.accumulation = Accumulation()
+            self.drop(overflow)
+
+    def drop(self, overflow: bool = False) -> None:
+        self.record.event("cleared", {"overflow": overflow or None, "before": self.progress.passes_before_backward})
+        if overflow:
+            self.progress.overflowed_at = self.record.step
+        self.by_hand.forget()
+        self.progress.accumulation = Accumulation()
 
     def _vanished(self, norms: dict[Parameter, Tensor]) -> bool:
         had = False
@@ -96,7 +99,7 @@ class Gradients(Component):
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         given = argument(args, kwargs, 1, "max_norm")
         self._note_clip(given)
-        if given is not None and (max_norm := self._threshold(float(given))) is not None and max_norm != given:
+        if given is not None and (max_norm := self.threshold(float(given))) is not None and max_norm != given:
             args, kwargs = with_argument(args, kwargs, 1, "max_norm", max_norm)
         return original(*args, **kwargs)
 
@@ -108,11 +111,11 @@ class Gradients(Component):
     def _read_adapters_clip(self) -> None:
         for owner, name in (setting for adapter in self.adapters for setting in adapter.clip_settings()):
             given = float(getattr(owner, name) or 0)
-            if given > 0 and (max_norm := self._threshold(given)) not in (None, given):
+            if given > 0 and (max_norm := self.threshold(given)) not in (None, given):
                 setattr(owner, name, max_norm)
 
     @guarded
-    def _threshold(self, max_norm: float) -> float:
+    def threshold(self, max_norm: float) -> float:
         """Record the threshold, and return the one to use: in a pinned rerun, the reference's."""
         if max_norm != math.inf and not self.record.closing:  # an infinite one only measures the norm
             max_norm = float(self.record.pinned("clip").get("max_norm", max_norm))

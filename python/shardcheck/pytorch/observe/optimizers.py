@@ -75,6 +75,13 @@ class Updates(Component):
         self._after(update)
         return result
 
+    def replayed(self, optimizer: Optimizer) -> None:
+        """A CUDA graph has taken its step, so the weights must not be read again."""
+        update, self._groups, self.record.stepped = Update(optimizer), [], True
+        with update.undo:
+            self._before(update)
+        self._after(update)
+
     @guarded
     def _before(self, update: Update) -> None:
         if update.begun:

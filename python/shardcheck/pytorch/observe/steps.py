@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from .. import compat
+from .. import compat, patches
 from ..model import masters
 from ..record import rank_and_world
 from .by_hand import HandUpdates
@@ -98,6 +98,8 @@ class Steps(Component):
             self.record.note(text)
         elif self.record.step > 1:
             self.weights.read(self.structure.parameters)
+        if patches.met_unknown_capture:
+            self.record.event("graph", {"use": "hidden"})
         self._report_optimizers()
         self.seams.mark()
         self.ledger.write(self.record.step - 1)
