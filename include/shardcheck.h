@@ -34,8 +34,15 @@ typedef struct sc_error {
     char excerpt[4096]; /* the end of a command's output, or the line at fault */
 } sc_error;
 
-/* The four answers. Their values are the exit codes of the command. */
-typedef enum sc_answer { SC_ROUNDING = 0, SC_BUG = 1, SC_SETUP = 3, SC_INCONCLUSIVE = 4 } sc_answer;
+/* The answers. Their values are the exit codes of the command, except that an audit's `consistent` exits 0.
+ */
+typedef enum sc_answer {
+    SC_ROUNDING = 0,
+    SC_BUG = 1,
+    SC_SETUP = 3,
+    SC_INCONCLUSIVE = 4,
+    SC_CONSISTENT = 5
+} sc_answer;
 
 /* Receives text from the library. A NULL `write` drops it. */
 typedef struct sc_sink {
@@ -106,6 +113,28 @@ typedef struct sc_check_options {
  * reference, and `options` may be NULL. It installs no signal handler, and leaves no process behind. */
 SC_API sc_status sc_check(const char *ref, const char *test, const sc_check_options *options,
                           sc_verdict **out, sc_error *err);
+
+/* Start from SC_AUDIT_DEFAULTS. The fields that sc_check_options has too mean the same. */
+typedef struct sc_audit_options {
+    size_t size;
+    const char *output;
+    int64_t directions; /* in which to test the gradient; 0 for the usual number */
+    bool own_types;     /* do not lift 16-bit arithmetic to fp32 */
+    double timeout;
+    sc_sink progress;
+    const volatile int *interrupt;
+    const char *const *allow_write;
+    size_t allow_write_count;
+    bool no_guard;
+} sc_audit_options;
+/* clang-format off */
+#define SC_AUDIT_DEFAULTS {sizeof(sc_audit_options), "shardcheck-out", 0, false, 0, {NULL, NULL}, NULL, NULL, 0, false}
+/* clang-format on */
+
+/* Tests one shell command against itself, and answers SC_BUG, SC_CONSISTENT or SC_INCONCLUSIVE. The command's
+ * output goes to stderr. `options` may be NULL. */
+SC_API sc_status sc_audit(const char *command, const sc_audit_options *options, sc_verdict **out,
+                          sc_error *err);
 
 /* Set `size` to sizeof(sc_log_options), and leave at zero what you don't need. */
 typedef struct sc_log_options {

@@ -9,12 +9,24 @@ import os
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from .api import assert_same_job, check, compare, logs
+    from .api import assert_same_job, audit, check, compare, logs
     from .arrays import Pair, aligned
     from .library import Error
     from .verdict import Finding, Verdict
 
-__all__ = ["Error", "Finding", "Pair", "Verdict", "aligned", "assert_same_job", "check", "compare", "logs", "tap"]
+__all__ = [
+    "Error",
+    "Finding",
+    "Pair",
+    "Verdict",
+    "aligned",
+    "assert_same_job",
+    "audit",
+    "check",
+    "compare",
+    "logs",
+    "tap",
+]
 
 _Tensor = TypeVar("_Tensor")
 

@@ -1,4 +1,4 @@
-"""`check`, `compare` and `logs` as functions. Each gives a Verdict, or raises Error where the command exits 2."""
+"""`check`, `audit`, `compare` and `logs` as functions. Each gives a Verdict, or raises Error in place of exit 2."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .arrays import Pair, aligned
 from .library import Error, Path, encoded
 from .verdict import Finding, Verdict, take
 
-__all__ = ["Error", "Finding", "Pair", "Verdict", "aligned", "assert_same_job", "check", "compare", "logs"]
+__all__ = ["Error", "Finding", "Pair", "Verdict", "aligned", "assert_same_job", "audit", "check", "compare", "logs"]
 
 Command = str | Sequence[Path]
 
@@ -26,6 +26,16 @@ def _shell_line(command: Command | Path) -> bytes:
     if isinstance(command, (str, os.PathLike)):
         return encoded(command)
     return encoded(shlex.join([os.fspath(word) for word in command]))
+
+
+def _launch(function: str, interrupt: c_int, *arguments: object) -> Verdict:
+    handle = c_void_p()
+    with ThreadPoolExecutor(1) as worker:
+        try:  # on another thread, since Python handles Ctrl-C only between C calls
+            worker.submit(library.call, function, *arguments, byref(handle)).result()
+        finally:
+            interrupt.value = signal.SIGINT
+    return take(handle)
 
 
 def check(
@@ -57,8 +67,8 @@ def check(
     """
     if isinstance(from_step, str) and from_step != "epoch-end":
         raise Error(f"`from_step` cannot be {from_step!r}", "give a step's number, or 'epoch-end'")
-    interrupt, handle = c_int(0), c_void_p()
-    with tempfile.TemporaryDirectory(prefix="shardcheck-") as temporary, ThreadPoolExecutor(1) as worker:
+    interrupt = c_int(0)
+    with tempfile.TemporaryDirectory(prefix="shardcheck-") as temporary:
         options = library.CheckOptions(
             size=sizeof(library.CheckOptions),
             output=encoded(temporary if output is None else output),
@@ -82,12 +92,36 @@ def check(
             in_fp32=in_fp32,
             map=None if map is None else encoded(map),
         )
-        arguments = (_shell_line(ref), _shell_line(test), byref(options), byref(handle))
-        try:  # on another thread, since Python handles Ctrl-C only between C calls
-            worker.submit(library.call, "sc_check", *arguments).result()
-        finally:
-            interrupt.value = signal.SIGINT
-    return take(handle)
+        return _launch("sc_check", interrupt, _shell_line(ref), _shell_line(test), byref(options))
+
+
+def audit(
+    command: Command,
+    *,
+    output: Path | None = None,
+    directions: int | None = None,
+    own_types: bool = False,
+    timeout: float | None = None,
+    allow_write: Sequence[Path] = (),
+    guard: bool = True,
+    progress: Callable[[str], object] | None = None,
+) -> Verdict:
+    """Test one command against itself, with no reference. Its output goes to stderr; the rest is as in `check`."""
+    interrupt = c_int(0)
+    with tempfile.TemporaryDirectory(prefix="shardcheck-") as temporary:
+        options = library.AuditOptions(
+            size=sizeof(library.AuditOptions),
+            output=encoded(temporary if output is None else output),
+            directions=directions or 0,
+            own_types=own_types,
+            timeout=timeout or 0,
+            progress=library.sink(progress),
+            interrupt=pointer(interrupt),
+            allow_write=library.paths(allow_write),
+            allow_write_count=len(allow_write),
+            no_guard=not guard,
+        )
+        return _launch("sc_audit", interrupt, _shell_line(command), byref(options))
 
 
 def compare(ref: Path, test: Path, *, twins: Sequence[Path] = (), map: Path | None = None) -> Verdict:

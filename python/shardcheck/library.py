@@ -79,6 +79,21 @@ class CheckOptions(ctypes.Structure):
     )
 
 
+class AuditOptions(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("output", c_char_p),
+        ("directions", c_int64),
+        ("own_types", c_bool),
+        ("timeout", c_double),
+        ("progress", Sink),
+        ("interrupt", POINTER(c_int)),
+        ("allow_write", POINTER(c_char_p)),
+        ("allow_write_count", c_size_t),
+        ("no_guard", c_bool),
+    )
+
+
 class LogOptions(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from . import library
 
-Answer = Literal["rounding", "bug", "setup", "inconclusive"]
+Answer = Literal["rounding", "bug", "setup", "inconclusive", "consistent"]
 Phase = Literal["init", "input", "forward", "loss", "backward", "grad", "norm", "update"]
 Format = Literal["text", "json", "html", "junit", "markdown"]
 FORMATS: tuple[Format, ...] = ("text", "json", "html", "junit", "markdown")  # in the order of sc_report_format
@@ -44,10 +44,17 @@ class Resolution:
 
 
 @dataclass(frozen=True)
+class Probe:
+    name: str
+    outcome: Literal["passed", "failed", "not applicable"]
+    text: str  # what it showed, or why it does not apply
+
+
+@dataclass(frozen=True)
 class Verdict:
     verdict: Answer
     summary: str
-    evidence: Literal["tensors", "sketches", "logs"]
+    evidence: Literal["tensors", "sketches", "logs", "probes"]
     findings: tuple[Finding, ...]  # the first cause comes first
     coverage: float | None  # the part of the parameters that was compared
     unmatched: tuple[str, ...]
@@ -57,10 +64,11 @@ class Verdict:
     _reports: dict[Format, str] = field(repr=False, compare=False)
     resolution: Resolution | None = None  # where the runs agree
     uncompared: tuple[str, ...] = ()  # buffers and untrained weights that were not shown to agree
+    probes: tuple[Probe, ...] = ()  # of an audit
 
     def __bool__(self) -> bool:
-        """True only for `rounding`, so that `assert verdict` cannot pass by accident."""
-        return self.verdict == "rounding"
+        """True only for `rounding` and `consistent`, so that `assert verdict` cannot pass by accident."""
+        return self.verdict in ("rounding", "consistent")
 
     def __str__(self) -> str:
         return self.report()
@@ -92,6 +100,7 @@ def _verdict(document: dict[str, Any], reports: dict[Format, str]) -> Verdict:
         next=document["next"],
         after_alignment=_verdict(document["after_alignment"], reports) if document["after_alignment"] else None,
         _reports=reports,
+        probes=tuple(Probe(**item) for item in document.get("probes", ())),
         resolution=Resolution(**document["resolution"]) if document["resolution"] else None,
     )
 

@@ -1,4 +1,5 @@
 /* The public calls that run or compare two jobs. */
+#include "check/audit.h"
 #include "check/check.h"
 
 #include "base/progress.h"
@@ -7,6 +8,7 @@ typedef struct {
     sc_arena arena;
     const char *ref, *test;
     sc_check_options options;
+    sc_audit_options audit;
     sc_verdict *verdict;
 } request;
 
@@ -21,6 +23,12 @@ static sc_status compare(void *context, sc_error *err) {
     const sc_strings twins = {(const char **)self->options.stored_twins, self->options.stored_twin_count};
     return sc_compare_paths(&self->arena, self->ref, self->test, &twins, self->options.map, 0, &self->verdict,
                             err);
+}
+
+static sc_status audit(void *context, sc_error *err) {
+    request *self = context;
+    const sc_strings words = sc_shell_words(&self->arena, self->test);
+    return sc_audit_words(&self->arena, &words, &self->audit, &self->verdict, err);
 }
 
 static sc_status serve(sc_status (*work)(void *, sc_error *), request *self, sc_verdict **out,
@@ -60,4 +68,15 @@ sc_status sc_compare_mapped(const char *ref, const char *test, const char *const
 sc_status sc_compare(const char *ref, const char *test, const char *const *twins, size_t twin_count,
                      sc_verdict **out, sc_error *err) {
     return sc_compare_mapped(ref, test, twins, twin_count, NULL, out, err);
+}
+
+sc_status sc_audit(const char *command, const sc_audit_options *options, sc_verdict **out, sc_error *err) {
+    request self = {.ref = "", .test = command, .audit = SC_AUDIT_DEFAULTS};
+    if (out) *out = NULL;
+    if (options && (options->size < sizeof options->size || options->size > sizeof *options))
+        return sc_refuse(err, "start from SC_AUDIT_DEFAULTS, with this library's own header",
+                         "the options' size is wrong");
+    if (options) memcpy(&self.audit, options, options->size);
+    if (!self.audit.output) self.audit.output = ((sc_audit_options)SC_AUDIT_DEFAULTS).output;
+    return serve(audit, &self, out, err);
 }

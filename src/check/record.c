@@ -192,15 +192,16 @@ sc_status sc_recording_run(sc_arena *arena, const sc_recording *recording, sc_re
     SC_TRY(sc_workspace_open(arena, recording->output, true, &launcher.workspace, err));
     SC_TRY(join_launch(launcher.workspace, &kept, &job.plan.run, err));
     SC_TRY(sc_runtime_install(launcher.workspace, &launcher.runtime, err));
-    job.plan.stop = job.plan.steer;
+    job.plan.stop = job.plan.steer || job.plan.audit;
     job.plan.folder = launcher.workspace->folder;
-    sc_status status = job.plan.steer ? run_steered(&launcher, &job, err) : sc_job_run(&launcher, &job, err);
+    sc_status status = job.plan.stop ? run_steered(&launcher, &job, err) : sc_job_run(&launcher, &job, err);
     const char *note = tasks_note(launcher.workspace);
     if (note) (void)sc_file_write(note, job.plan.run, strlen(job.plan.run), 0666, NULL);
-    *out = (sc_recorded){.own_exit = job.own_exit};
+    *out = (sc_recorded){.own_exit = job.own_exit, .guard = sc_file_guard_summary(&launcher.guard)};
     SC_TRY(status);
     if (job.plan.watch_replicas) return SC_OK;
     SC_TRY(own_ranks(arena, &job, out, err));
+    if (job.plan.audit) return SC_OK;
     if (out->ranks.count && out->ranks.count < (size_t)out->world) return SC_OK;
     return sc_trace_open(arena, recording->output, &out->trace, err);
 }

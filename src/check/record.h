@@ -20,6 +20,7 @@ typedef struct {
     sc_trace *trace; /* NULL where other writers hold the rest of the ranks, and after a replica watch */
     sc_ids ranks;    /* then: those that this one recorded */
     int world;
+    const char *guard;    /* what it held back, or NULL */
     sc_own_exit own_exit; /* also after a failure */
 } sc_recorded;
 

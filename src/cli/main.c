@@ -12,7 +12,8 @@ enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
 #else
 #define LAB_COMMANDS(X) X(train) X(experiments)
 #endif
-#define COMMANDS(X) X(check) X(record) X(compare) X(show) X(logs) LAB_COMMANDS(X) X(completion) X(man)
+#define COMMANDS(X)                                                                                          \
+    X(check) X(audit) X(record) X(compare) X(show) X(logs) LAB_COMMANDS(X) X(completion) X(man)
 
 #define DECLARE(name) extern const sc_command sc_##name##_command;
 #define ADDRESS(name) &sc_##name##_command,

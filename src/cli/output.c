@@ -76,7 +76,7 @@ sc_status sc_cli_report_all(sc_call *call, sc_verdict *const *verdicts, size_t c
     else
         sc_report_text(&out, all, sc_cli_colour(STDOUT_FILENO));
     sc_emit(&call->out, sc_text_string(&out));
-    call->exit_code = (int)sc_gravest(all)->answer;
+    call->exit_code = sc_is_clean(sc_gravest(all)->answer) ? 0 : (int)sc_gravest(all)->answer;
     return written;
 }
 

@@ -1,3 +1,4 @@
+#include "audit/judge.h"
 #include "check/alignment.h"
 #include "cli/cli.h"
 #include "report/overview.h"
@@ -35,6 +36,11 @@ static sc_status run(sc_call *call, sc_error *err) {
     if (given->alignment || given->map) return show_alignment(call, given, err);
     if (call->operands.count != 1)
         return sc_refuse(err, "`shardcheck show shardcheck-out/ref`", "`show` needs one trace");
+    if (sc_holds_audit(call->arena, call->operands.items[0])) {
+        sc_verdict *verdict = NULL;
+        SC_TRY(sc_judge_audit(call->operands.items[0], &verdict, NULL, err));
+        return sc_cli_report(call, verdict, err);
+    }
     if (sc_holds_replica_logs(call->arena, call->operands.items[0]))
         return sc_cli_report_replicas(call, call->operands.items[0], err);
     sc_trace *trace = NULL;

@@ -105,6 +105,16 @@ void sc_report_json_keys(sc_text *out, const sc_verdict *verdict) {
     sc_json_put_string(out, "ref", verdict->ref);
     sc_json_put_string(out, "test", verdict->test);
     put_evidence(out, verdict);
+    if (!verdict->probes.count) return;
+    sc_json_open(out, "probes", '[');
+    SC_EACH (const sc_probe, probe, &verdict->probes) {
+        sc_json_open(out, NULL, '{');
+        sc_json_put_string(out, "name", probe->name);
+        sc_json_put_string(out, "outcome", sc_probe_outcome_name(probe->outcome));
+        sc_json_put_string(out, "text", probe->text);
+        sc_json_close(out, '}');
+    }
+    sc_json_close(out, ']');
 }
 
 void sc_report_json(sc_text *out, sc_verdicts verdicts) {

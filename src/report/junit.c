@@ -27,15 +27,14 @@ static void end(sc_text *out) { sc_text_add(out, "</testsuite>\n</testsuites>\n"
 
 void sc_report_junit(sc_text *out, sc_verdicts verdicts) {
     size_t failures = 0;
-    for (size_t i = 0; i < verdicts.count; i++) failures += verdicts.items[i]->answer != SC_ROUNDING;
+    for (size_t i = 0; i < verdicts.count; i++) failures += !sc_is_clean(verdicts.items[i]->answer);
     begin(out, verdicts.count, failures, 0);
     for (size_t i = 0; i < verdicts.count; i++) {
         const sc_verdict *verdict = verdicts.items[i];
         sc_text details = {.arena = out->arena};
         sc_report_text(&details, (sc_verdicts){&verdict, 1}, false);
-        add_case(out, verdict->test ? verdict->test : "test",
-                 verdict->answer == SC_ROUNDING ? NULL : "failure", sc_answer_name(verdict->answer),
-                 verdict->summary, &details);
+        add_case(out, verdict->test ? verdict->test : "test", sc_is_clean(verdict->answer) ? NULL : "failure",
+                 sc_answer_name(verdict->answer), verdict->summary, &details);
     }
     end(out);
 }

@@ -25,7 +25,8 @@ static const char STYLE[] =
     "section+section{margin-top:44px}\n"
     ".badge{display:inline-block;border:2px solid;border-radius:4px;padding:0 "
     "8px;font-weight:700;white-space:nowrap}\n"
-    ".rounding{color:var(--rounding)}.bug{color:var(--bug)}.setup{color:var(--setup)}.inconclusive{color:var("
+    ".rounding,.consistent{color:var(--rounding)}.bug{color:var(--bug)}.setup{color:var(--setup)}."
+    "inconclusive{color:var("
     "--inconclusive)}\n"
     "dl{display:grid;grid-template-columns:7.5em minmax(0,1fr);gap:3px "
     "14px;margin:0}dd{margin:0}dt,.soft,footer{color:var(--soft)}\n"
@@ -113,8 +114,11 @@ void sc_html_end(sc_text *out) {
 }
 
 const char *sc_html_badge(sc_arena *arena, sc_answer answer) {
-    static const char *const signs[] = {
-        [SC_ROUNDING] = "&#10003;", [SC_BUG] = "&#10007;", [SC_SETUP] = "&#8800;", [SC_INCONCLUSIVE] = "?"};
+    static const char *const signs[] = {[SC_ROUNDING] = "&#10003;",
+                                        [SC_BUG] = "&#10007;",
+                                        [SC_SETUP] = "&#8800;",
+                                        [SC_INCONCLUSIVE] = "?",
+                                        [SC_CONSISTENT] = "&#10003;"};
     return sc_format(arena, "<span class=\"badge %s\">%s %s</span>", sc_answer_name(answer), signs[answer],
                      sc_answer_label(answer));
 }

@@ -57,8 +57,11 @@ static void show_code(const screen *to, const sc_code *code) {
 }
 
 static void headline(const screen *to, const sc_verdict *verdict) {
-    static const char *const styles[] = {
-        [SC_ROUNDING] = "1;32", [SC_BUG] = "1;31", [SC_SETUP] = "1;33", [SC_INCONCLUSIVE] = "1;36"};
+    static const char *const styles[] = {[SC_ROUNDING] = "1;32",
+                                         [SC_BUG] = "1;31",
+                                         [SC_SETUP] = "1;33",
+                                         [SC_INCONCLUSIVE] = "1;36",
+                                         [SC_CONSISTENT] = "1;32"};
     paint(to, styles[verdict->answer], sc_answer_label(verdict->answer));
     sc_text_printf(to->out, ": %s\n", sc_printable(to->out->arena, verdict->summary, false));
 }

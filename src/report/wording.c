@@ -10,12 +10,14 @@ const char *sc_answer_label(sc_answer answer) {
     static const char *const labels[] = {[SC_ROUNDING] = "ROUNDING",
                                          [SC_BUG] = "BUG",
                                          [SC_SETUP] = "SETUP",
-                                         [SC_INCONCLUSIVE] = "INCONCLUSIVE"};
+                                         [SC_INCONCLUSIVE] = "INCONCLUSIVE",
+                                         [SC_CONSISTENT] = "CONSISTENT"};
     return labels[answer];
 }
 
 const sc_verdict *sc_gravest(sc_verdicts verdicts) {
-    static const int gravity[] = {[SC_ROUNDING] = 0, [SC_INCONCLUSIVE] = 1, [SC_SETUP] = 2, [SC_BUG] = 3};
+    static const int gravity[] = {
+        [SC_ROUNDING] = 0, [SC_INCONCLUSIVE] = 1, [SC_SETUP] = 2, [SC_BUG] = 3, [SC_CONSISTENT] = 0};
     const sc_verdict *gravest = verdicts.items[0];
     for (size_t i = 1; i < verdicts.count; i++)
         if (gravity[verdicts.items[i]->answer] > gravity[gravest->answer]) gravest = verdicts.items[i];
@@ -124,6 +126,11 @@ sc_report_rows sc_evidence_rows(sc_arena *arena, const sc_verdict *verdict) {
                     sc_format(arena, "%d later difference%s from it", first->consequences,
                               first->consequences == 1 ? " follows" : "s follow"));
     }
+    SC_EACH (const sc_probe, probe, &verdict->probes)
+        add_row(arena, &rows, probe->name,
+                strstr(verdict->summary, probe->text)
+                    ? sc_probe_outcome_name(probe->outcome)
+                    : sc_format(arena, "%s: %s", sc_probe_outcome_name(probe->outcome), probe->text));
     SC_EACH (const sc_fact, fact, &verdict->facts) add_row(arena, &rows, fact->label, fact->text);
     SC_EACH (const sc_share, share, &verdict->shares)
         add_row(arena, &rows, share == verdict->shares.items ? "loss gap" : "",

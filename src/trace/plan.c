@@ -20,6 +20,7 @@ static const struct {
               FIELD(steer, SWITCH),
               FIELD(from_step, COUNT),
               FIELD(watch_replicas, COUNT),
+              FIELD(audit, COUNT),
               FIELD(stir, SWITCH),
               FIELD(twin, COUNT),
               FIELD(of_test, SWITCH),

@@ -17,6 +17,7 @@ typedef struct {
     int64_t from_step;      /* the first of them; 0 is 1, and with SC_EPOCH_END the program finds it */
     bool open_ended;        /* `check` may take more steps; the program is not told */
     int64_t watch_replicas; /* record nothing, but hash the weights every so many steps; or 0 */
+    int64_t audit;          /* take the probes of `audit`, with so many directions; or 0 */
     bool stop;              /* end the program once they are recorded */
     bool has_peers;         /* other writers may record the rest of its ranks */
     bool steer;             /* lock step and an idle clip; else only watch */

@@ -46,7 +46,8 @@ sc_decision sc_verdict_decide(sc_verdict *verdict, bool complete) {
             SC_PUSH(&verdict->arena, &verdict->uncompared, finding->tensor);
     }
     sc_decision decision = sc_decide(&verdict->findings, complete);
-    verdict->answer = decision.answer;
+    verdict->answer =
+        decision.answer == SC_ROUNDING && verdict->probes.count ? SC_CONSISTENT : decision.answer;
     verdict->findings = decision.findings;
     return decision;
 }
@@ -71,6 +72,11 @@ const char *sc_answer_name(sc_answer answer) {
     static const char *const names[] = {[SC_ROUNDING] = "rounding",
                                         [SC_BUG] = "bug",
                                         [SC_SETUP] = "setup",
-                                        [SC_INCONCLUSIVE] = "inconclusive"};
+                                        [SC_INCONCLUSIVE] = "inconclusive",
+                                        [SC_CONSISTENT] = "consistent"};
     return names[answer];
+}
+
+const char *sc_probe_outcome_name(sc_outcome outcome) {
+    return outcome == SC_PASSED ? "passed" : outcome == SC_FAILED ? "failed" : "not applicable";
 }

@@ -56,6 +56,13 @@ typedef struct {
     sc_outcome outcome;
 } sc_check_outcome;
 
+/* One of an audit's. `text` says what it showed, or why it does not apply. */
+typedef struct {
+    const char *name;
+    sc_outcome outcome;
+    const char *text;
+} sc_probe;
+
 struct sc_verdict {
     sc_arena arena; /* owns everything below */
     sc_answer answer;
@@ -71,6 +78,7 @@ struct sc_verdict {
     sc_strings uncompared;    /* buffers and untrained weights that were not shown to agree */
     sc_resolution resolution; /* where the runs agree */
     SC_VEC(sc_check_outcome) checks;
+    SC_VEC(sc_probe) probes; /* of an audit, which has no reference and so cannot show `rounding` */
     SC_VEC(sc_reading) readings;
     SC_VEC(sc_curve_point) curve;
     sc_heat_map *heat_map;
@@ -90,5 +98,7 @@ SC_PRINTF(3, 4) void sc_verdict_fact(sc_verdict *verdict, const char *label, con
 SC_PRINTF(2, 3) void sc_verdict_note(sc_verdict *verdict, const char *text, ...); /* repeats are dropped */
 
 const char *sc_answer_name(sc_answer answer);
+const char *sc_probe_outcome_name(sc_outcome outcome);
+static inline bool sc_is_clean(sc_answer answer) { return answer == SC_ROUNDING || answer == SC_CONSISTENT; }
 
 #endif

@@ -22,6 +22,7 @@ LAYERS = (
     "pytorch.model",
     "pytorch.observe",
     "pytorch.intervene",
+    "pytorch.audit",
     "pytorch",
     "capture",
 )
@@ -31,6 +32,8 @@ SIGNALS = {"inject.imports", "inject.peers", "inject.signs", "inject.stopping", 
 OTHERS_PRIVATE = {
     "pytorch.adapters.megatron": {"_GLOBAL_ARGS", "_BaseDataParallel"},
     "pytorch.adapters.zero": {"_config", "_partition_all_parameters"},
+    "pytorch.audit.probes": {"_getframe"},
+    "pytorch.audit.tracker": {"_getframe", "_like"},
     "pytorch.intervene.loss_factor": {"_like"},  # the end of `zeros_like` and its kin
     "pytorch.observe.batches": {"_getframe"},
     "pytorch.patches": {"_exit"},

@@ -12,6 +12,8 @@ from ..inject import imports, peers
 from ..recorder import exits, segments, shield
 from ..recorder.plan import Plan
 from . import adapters, patches
+from .audit.probes import Probes
+from .audit.record import AuditRecord
 from .intervene import bypass, draws, lead_in, lift, loss_factor, noise, padding, pins, routing, stand_ins, start, twin
 from .intervene.balance import Balance
 from .model.masters import Masters
@@ -57,7 +59,7 @@ def tap(name: str, tensor: Tensor) -> Tensor:
 
 def _build(plan: Plan) -> None:
     global _calls
-    record = TensorRecord(plan)
+    record = AuditRecord(plan) if plan.audit else TensorRecord(plan)
     shield.on_fault = None if plan.stop or plan.steer else record.fail
     structure = Structure(record)
     context = Context(record, structure, Masters(record, structure), Sources(record))
@@ -80,6 +82,8 @@ def _build(plan: Plan) -> None:
         interventions += [stand_ins.StandIns(context), bypass.Bypass(context)]
         interventions += [carried := Carried(context, steps.seams, gradients)]
         interventions += [draws.Draws(context, randomness)]
+    if plan.audit:
+        interventions += [Probes(context)]
     if plan.in_fp32:
         interventions += [lift.Lift(context, passes)]
     if plan.pins:

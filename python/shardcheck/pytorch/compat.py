@@ -113,6 +113,18 @@ def open_engine() -> type:
     return _Engine
 
 
+def function_class(node: Any) -> type | None:
+    """The `autograd.Function` that made a node of the graph, if one did."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """The module's own, or on its weights' gradients."""
+    weights = (weight for weight in own_parameters(module).values() if weight is not None)
+    hooked = (getattr(w, name, None) for w in weights for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    return bool(vars(module).get("_backward_hooks") or vars(module).get("_backward_pre_hooks") or any(hooked))
+
+
 def running_sequence_number() -> int:
     node = torch._C._current_autograd_node()
     return 0 if node is None else int(sequence_number(node))
@@ -168,6 +180,7 @@ def switch_tf32_off() -> None:
 
 # Modes, tracing and compiling.
 
+without_function_modes = torch._C.DisableTorchFunction  # a context
 function_modes = overrides._get_current_function_mode_stack
 hide_from_compiler = torch._disable_dynamo
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", lambda: False)
@@ -211,6 +224,10 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
 def runs_compiled(module: nn.Module) -> bool:
     in_place = getattr(module, "_compiled_call_impl", None) is not None
     return in_place or is_compiled_wrapper(module) or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def force_eager() -> Any:

@@ -141,6 +141,11 @@ def connect(**handlers: Function) -> None:
     _handlers.update(handlers)
 
 
+def handler(hook: str) -> Function:
+    """For one who takes its place, and calls it in turn."""
+    return _handlers[hook]
+
+
 def apply() -> None:
     """Wrap the targets of all rows that are connected, and no longer wait for an import."""
     compat.list_device_constructors()

@@ -73,7 +73,8 @@ def _stored(tensor: Tensor) -> Tensor:
 def has_values(tensor: Tensor) -> bool:
     """False for meta, fake, lazy, nested, transformed and quantised tensors, and for those whose memory was freed."""
     if type(tensor) in PLAIN:
-        return _is_in_memory(tensor)
+        with compat.without_function_modes():  # each attribute would pass through the lift
+            return _is_in_memory(tensor)
     with compat.without_subclass_code():
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
             return False

@@ -11,6 +11,7 @@ class Plan:
     steps: int
     from_step: int = 1  # negative for the first epoch's end
     watch_replicas: int = 0
+    audit: int = 0
     stop: bool = False
     steer: bool = False
     stir: bool = False

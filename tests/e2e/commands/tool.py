@@ -40,7 +40,14 @@ def report(command, *words, **options):
     """The JSON document, after checking that the exit code fits it."""
     done = run(command, "--json", *words, **options)
     document = json.loads(done.stdout)
-    codes = {"rounding": 0, "bug": 1, "setup": 3, "inconclusive": 4, None: 2 if "failure" in document else 0}
+    codes = {
+        "rounding": 0,
+        "consistent": 0,
+        "bug": 1,
+        "setup": 3,
+        "inconclusive": 4,
+        None: 2 if "failure" in document else 0,
+    }
     works_only = command in ("record", "show") and "verdict" in document
     assert done.returncode == (0 if works_only else codes[document.get("verdict")]), done.stderr
     return document

@@ -43,6 +43,10 @@ def optimizers() -> list[Optimizer]:
     return [found for reference in _tracked if (found := reference()) is not None and not is_wrapper(found)]
 
 
+def any_wrapper() -> bool:
+    return any((found := reference()) is not None and is_wrapper(found) for reference in _tracked)
+
+
 @dataclass
 class Run:
     """`count` elements of a parameter from `first` on, which lie at `offset` in an optimizer's tensor."""

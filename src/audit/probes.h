@@ -1,0 +1,46 @@
+/* The probes of an audit, one a file. Each reads the run, and adds what it sees to a list of its own. */
+#ifndef SC_AUDIT_PROBES_H
+#define SC_AUDIT_PROBES_H
+
+#include "audit/run.h"
+#include "verdict/verdict.h"
+
+/* What finite differences showed. */
+typedef struct {
+    int step;
+    double factor;   /* of the whole gradient on the slope of the ranks' losses; NaN unless they agree */
+    bool *repeats;   /* by rank: its terms are a lower rank's, to the bit */
+    bool inexact;    /* some terms were taken for copies, but not to the bit */
+    int closer_look; /* directions that would place or settle a failure, or 0 */
+} sc_slopes;
+
+typedef struct {
+    const sc_audited *run;
+    sc_findings *out;
+    sc_slopes slopes; /* from the probe of the gradient on */
+    sc_text passed;   /* what the current probe has shown */
+    sc_text skipped;  /* and why it could show no more */
+} sc_probing;
+
+void sc_probe_copies(sc_probing *self);
+void sc_probe_gradient(sc_probing *self);
+void sc_probe_update(sc_probing *self);
+void sc_probe_dealing(sc_probing *self);
+void sc_probe_leaks(sc_probing *self);
+void sc_probe_repeat(sc_probing *self);
+
+/* Parts of the probe of copies. Each says whether it had anything to test. */
+bool sc_probe_weights(sc_probing *self);
+/* The first call that a replay did not repeat within rounding, or NULL. */
+const sc_json *sc_unrepeated_call(const sc_audited *run);
+/* A weight whose gradient was changed after backward by more than a reduction and one factor, or NULL. */
+const sc_held *sc_edited_gradient(const sc_audited *run, int step);
+
+SC_PRINTF(2, 3) void sc_add_clause(sc_text *text, const char *clause, ...);
+void sc_add_ranks(sc_findings *out, sc_finding *finding, const sc_audit_rank *a, const sc_audit_rank *b);
+bool sc_is_expert(const char *name);
+static inline const char *sc_holder_name(const sc_held *weight) {
+    return weight->layer && *weight->layer->name ? weight->layer->name : weight->name;
+}
+
+#endif

@@ -1,0 +1,138 @@
+"""`shardcheck audit` on real programs: faults are found with no reference, and what is meant is no bug."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import shardcheck
+from tests.e2e.commands.test_nodes import LOOPBACK, free_port
+from tests.e2e.commands.tool import ENGINE, failure, line, report, run, start
+from tests.support.harness.case import Shape
+from tests.support.harness.cases import BY_ID
+
+PROGRAM = Path(__file__).parent / "program.py"
+PROBES = ["copies", "gradient", "update", "dealing", "leaks", "repeat"]
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def audit(launcher):
+    return lambda styles, ranks=1, *flags: report("audit", *flags, "--", *launcher(ranks), PROGRAM, *styles.split())
+
+
+def outcomes(document):
+    assert [probe["name"] for probe in document["probes"]] == PROBES
+    return {probe["name"]: probe["outcome"] for probe in document["probes"]}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt-tp2-input_grad_not_reduced",
+        "mlp-tp2-bias_added_n_times",
+        "gpt-pp2-stage_grad_rescaled",
+        "gpt-zero2-grad_norm_partial",
+    ],
+)
+def test_a_planted_fault_is_found_and_placed(name, launcher):
+    case, shape = BY_ID[name], Shape(width=32)
+    document = report("audit", "--", *case.test.command(launcher, *shape.flags()))
+    first = document["findings"][0]
+    assert (document["verdict"], first["kind"]) == ("bug", case.kind), document["summary"]
+    assert case.accepts_place(first["phase"], first["tensor"], shape)
+
+
+@pytest.mark.parametrize(
+    ("styles", "ranks"),
+    [
+        ("detach straight_through dropout frozen_by_no_grad", 1),
+        ("rounding_function reversal injected_loss", 1),
+        ("capacity", 1),
+        ("bidirectional batch_norm sum bf16", 2),
+    ],
+)
+def test_what_is_meant_is_consistent(styles, ranks, audit):
+    document = audit(styles, ranks)
+    assert document["verdict"] == "consistent", document["summary"]
+    assert outcomes(document)["gradient"] == outcomes(document)["repeat"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("styles", "ranks", "words"),
+    [
+        ("hook", 1, "a hook may change gradients"),
+        ("mask_gradient", 1, "edits the gradient of `head.weight`"),
+        ("wrong_kernel", 1, "the backward of `Tanh`"),
+        ("summed_ranks", 2, "mean losses are added up"),
+        ("uneven", 2, "each rank divides by its own count"),
+        ("unseeded", 1, "cannot be replayed"),
+        ("one_step", 1, "needs two steps"),
+    ],
+)
+def test_what_may_be_meant_or_cannot_be_tested_is_inconclusive(styles, ranks, words, audit):
+    document = audit(styles, ranks)
+    assert document["verdict"] == "inconclusive" and words in document["summary"], document["summary"]
+
+
+@pytest.mark.parametrize(
+    ("styles", "ranks", "probe", "tensor", "words"),
+    [
+        ("peek", 1, "leaks", "attention", "later tokens"),
+        ("packed_leak", 1, "leaks", "attention", "documents see each other"),
+        ("never_cleared", 1, "gradient", "gradients", "the step before"),
+        ("same_rows", 2, "copies", "input", "the same samples"),
+    ],
+)
+def test_a_fault_fails_its_probe(styles, ranks, probe, tensor, words, audit):
+    document = audit(styles, ranks)
+    assert document["verdict"] == "bug" and words in document["summary"], document["summary"]
+    assert document["findings"][0]["tensor"] == tensor and outcomes(document)[probe] == "failed"
+
+
+def test_the_function_guards_files_and_gives_every_report(launcher):
+    verdict = shardcheck.audit([*launcher(1), PROGRAM, "save"], output="out")
+    assert verdict and verdict.verdict == "consistent" and not Path("model.pt").exists()
+    assert [probe.name for probe in verdict.probes] == PROBES
+    assert "cannot see" in str(verdict) and 'failures="0"' in verdict.report("junit")
+    assert all("CONSISTENT" in verdict.report(form) for form in ("text", "html", "markdown"))
+    index = Path("out/rank0.jsonl")
+    index.write_text(index.read_text().replace('"slope": ', '"slope": 1', 1))
+    assert "corrupt" in failure("show", "out")["message"]
+
+
+@pytest.mark.parametrize("folders", [["shared", "shared"], ["one", "other"]])
+def test_a_writer_for_each_rank(folders, launcher):
+    variables = LOOPBACK | {"MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    tasks = [
+        start(
+            "audit",
+            "--json",
+            "-o",
+            folder,
+            "--",
+            *launcher(1),
+            PROGRAM,
+            env=variables | {"RANK": str(rank)},
+            stderr=None,
+        )
+        for rank, folder in enumerate(folders)
+    ]
+    documents = [json.loads(task.communicate(timeout=200)[0]) for task in tasks]
+    if folders[0] == "one":
+        assert all("shardcheck show" in document["failure"]["hint"] for document in documents)
+        shutil.copy("other/rank1.jsonl", "one")
+        documents = [report("show", "one")]
+    assert all(set(outcomes(document).values()) == {"passed"} for document in documents)
+
+
+def test_bad_calls():
+    assert "after `--`" in failure("audit", "python", "train.py")["message"]
+    assert "--directions" in failure("audit", "--directions", 1, "--", "true")["message"]
+    assert "only PyTorch" in failure("audit", "--", ENGINE)["message"]
+    assert run("audit", "--", line("false", "now")).returncode == 2
