@@ -65,6 +65,7 @@ static void start_followers(sc_launcher *launcher, const char *suffix, const cha
         sc_launch_ahead(launcher, twin_name(launcher->arena, plan.twin, suffix), command, plan);
     plan.twin = 0;
     plan.pins = next.pins;
+    plan.map = next.map;
     if (next.focus) plan.focus = next.focus;
     if (next.name) sc_launch_ahead(launcher, next.name, next.command, plan);
 }

@@ -178,7 +178,8 @@ static sc_status record_again(experiment *self, const char *command, const sc_re
         SC_TRY(save_pins(launcher, request->ref_suffix + 1, request->ref_pins, &out->plan, err));
         sc_plan of_test = {0};
         SC_TRY(save_pins(launcher, request->name, request->pins.text, &of_test, err));
-        sc_next_test next = {request->test ? NULL : request->name, command, request->focus, of_test.pins};
+        sc_next_test next = {request->test ? NULL : request->name, command, request->focus, of_test.pins,
+                             self->map};
         SC_TRY(sc_baseline_record(launcher, request->ref_suffix, out->command, out->plan, twins, next, out,
                                   err));
         if (!twins) out->twins = request->baseline.twins;
@@ -288,8 +289,10 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
             .guard = {options->no_guard, {(const char **)options->allow_write, options->allow_write_count}},
             .timeout = options->timeout}};
     if (options->map) SC_TRY(sc_map_text_read(arena, options->map, &self.map, err));
+    self.first_test.map = self.map;
     SC_TRY(prepare(&self, ref, tests, err));
     SC_TRY(sc_map_check(options->map, self.map, self.baseline.trace, NULL, err));
+    self.baseline.plan.map = self.map;
     for (size_t i = 0; i < tests->count; i++) {
         bool only = tests->count == 1;
         self.current = i;

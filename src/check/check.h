@@ -27,8 +27,8 @@ sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *r
 
 /* The test that will be launched after a reference and its twins, and so may start beside them. */
 typedef struct {
-    const char *name, *command; /* NULL if there is none */
-    const char *focus, *pins;   /* for its plan */
+    const char *name, *command;     /* NULL if there is none */
+    const char *focus, *pins, *map; /* for its plan */
 } sc_next_test;
 
 /* Launches `ref`, `twin1`, ... each with `suffix` after its name. Of the plan, steps, stir, pins,

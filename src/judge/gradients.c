@@ -71,17 +71,31 @@ sc_status sc_gather_errors(sc_facts *facts, int step, double factor, sc_error *e
     return SC_OK;
 }
 
-static uint64_t hash_of_conditions(const sc_trace *trace, int step) {
+static uint64_t hash_of_conditions(const sc_trace *trace, int step, bool with_labels) {
     uint64_t hash = 0;
     for (int rank = 0; rank < trace->world; rank++)
         SC_EACH (const sc_entry, entry, &sc_trace_step(trace, rank, step)->entries) {
             bool batch = (entry->moment == SC_AT_INPUT && !sc_starts_with(entry->slot, "local:") &&
                           !sc_is_float(entry->tensor.dtype)) ||
-                         (entry->moment == SC_AT_LABEL && !sc_is_float(entry->tensor.dtype));
+                         (with_labels && entry->moment == SC_AT_LABEL && !sc_is_float(entry->tensor.dtype));
             if (entry->moment == SC_AT_WEIGHT || (batch && sc_entry_counts(trace, entry, false)))
                 hash += sc_mix(entry->hash);
         }
     return hash;
+}
+
+static int count_labels(const sc_trace *trace, int step) {
+    int count = 0;
+    for (int rank = 0; rank < trace->world; rank++)
+        SC_EACH (const sc_entry, entry, &sc_trace_step(trace, rank, step)->entries)
+            count += entry->moment == SC_AT_LABEL;
+    return count;
+}
+
+/* A twin runs eagerly, and so also records the labels that compiled code hides. */
+static bool same_conditions(const sc_trace *run, const sc_trace *twin, int step) {
+    bool with_labels = count_labels(twin, step) <= count_labels(run, step);
+    return hash_of_conditions(twin, step, with_labels) == hash_of_conditions(run, step, with_labels);
 }
 
 /* Floating inputs may be a frozen model's output, which a twin moves; only the first is surely data. */
@@ -95,7 +109,7 @@ static uint64_t first_input(const sc_trace *trace, int step) {
 
 bool sc_twin_holds(const sc_facts *facts, const sc_layout *twin, int step) {
     if (step > SC_MAX(sc_steps_taken(twin->trace), 1) || (!twin->trace->steps && facts->steps)) return false;
-    return hash_of_conditions(twin->trace, step) == hash_of_conditions(facts->ref, step) &&
+    return same_conditions(facts->ref, twin->trace, step) &&
            first_input(twin->trace, step) == first_input(facts->ref, step);
 }
 
@@ -130,7 +144,7 @@ static sc_status add_twin(sc_facts *facts, const sc_layout *twin, int step, sc_e
  * unless the test is known to compute more coarsely. */
 static sc_status add_test_twin(sc_facts *facts, int step, sc_error *err) {
     if (step > sc_steps_taken(facts->test_twin->trace) ||
-        hash_of_conditions(facts->test_twin->trace, step) != hash_of_conditions(facts->test, step))
+        !same_conditions(facts->test, facts->test_twin->trace, step))
         return SC_OK;
     measuring m = {facts, step, facts->test_twin, &facts->layout, 1};
     SC_TRY(measure_twin(&m, err));

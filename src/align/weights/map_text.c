@@ -11,6 +11,7 @@ enum {
     LONGEST_NAME = 512,
     DEEPEST = 8,
     MOST_STEPS = 32,
+    MOST_REPEATS = 1 << 16,
     MOST_QUOTED = 30
 };
 #define LARGEST_NUMBER ((int64_t)1 << 40)
@@ -77,11 +78,11 @@ static bool in_name(const char *at) {
 }
 
 static bool is_method(const char *at) {
-    size_t length = 1;
-    while (isalpha((unsigned char)at[length]) || at[length] == '_') length++;
-    bool turns = (sc_starts_with(at, ".T") && length == 2) || (sc_starts_with(at, ".mT") && length == 3);
-    return *at == '.' && (at[length] == '(' ||
-                          (turns && (at[length] == '.' ? is_method(at + length) : !in_name(at + length))));
+    const char *start = at;
+    while (sc_starts_with(at, ".T") || sc_starts_with(at, ".mT")) at = strchr(at, 'T') + 1;
+    if (*at != '.') return at > start && !in_name(at);
+    for (at++; isalpha((unsigned char)*at) || *at == '_';) at++;
+    return *at == '(';
 }
 
 /* What wrappers add to the names in a state_dict, and traces leave out. */
@@ -280,7 +281,7 @@ static void read_argument(reader *r, sc_weight_views *parts, bool repeats) {
         *r = start;
         r->e->problem = NULL;
         bind(r->arena, &r->e->match, wildcard, sc_format(r->arena, "%d", number));
-        view = expression(r);
+        view = number < MOST_REPEATS ? expression(r) : fail(r, "a wildcard stands for too many tensors");
         r->e->match.values.count = --r->e->match.wildcards.count;
         if (r->e->problem) break;
         SC_PUSH(r->arena, parts, view);

@@ -210,7 +210,9 @@ def test_a_map_may_be_typed_in_many_ways(ported, text, encoding):
         ("1.turned = cat(1.a.weight", "before the line's end", "TEST_NAME ="),
         ("1.turned = 1.out.weight * 2", "expected the line's end, not `* 2`", "TEST_NAME ="),
         ("1.turned = 1.out.weight.flip(0)", "`.T`, `.transpose`", "TEST_NAME ="),
-        ("1.turned = " + "cat(" * 5000, "nested too deeply", "TEST_NAME ="),
+        ("1.turned = stack(1.out.weight.contiguous({n}))", "too many tensors", "correct"),
+        ("1.turned = 1.out.weight" + ".T" * 100, "too many steps", "TEST_NAME ="),
+        ("1.turned = " + "cat(" * 20, "nested too deeply", "TEST_NAME ="),
     ],
 )
 def test_a_wrong_map_gets_its_line_and_a_remedy(ported, text, message, hint):
@@ -278,3 +280,19 @@ def test_any_expression_means_what_it_does_in_pytorch(bench):
     (bench.folder / "map.txt").write_text("".join(f"v{number} = {text}\n" for number, (text, _) in enumerate(views)))
     done = bench.run([SHARDCHECK, "show", "--alignment", *traces, "--map", "map.txt", "--json"])
     assert [row["same_values"] for row in json.loads(done.stdout)["weights"]] == [True] * len(views), done.stdout
+
+
+def test_a_map_holds_with_sketches(bench):
+    (bench.folder / "map.txt").write_text("1.turned = 1.weight.T")
+    program = """
+        class Turned(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.turned = nn.Parameter(torch.randn(128, 128) / 16)
+            def forward(self, x):
+                return x @ self.turned
+        train(nn.Sequential(nn.Embedding(33, 128), {}, nn.Tanh(), nn.Linear(128, 33)))
+    """
+    ref, test = program.format("nn.Linear(128, 128, bias=False)"), program.format("Turned()")
+    verdict = bench.check(ref, test, "--steps", "2", "--trace", "sketch", "--map", "map.txt", ranks=1)
+    assert answers(verdict) == "setup>rounding", verdict

@@ -136,3 +136,19 @@ def test_dropout_is_switched_off_in_every_form(bench):
     assert "drew False" in bench.plain(start + source)
     assert Record(trace).find(event="step")
     assert not Record(trace).find(event="random")
+
+
+def test_a_compiled_reference_may_hide_its_labels(bench):
+    source = """
+        class WithLoss(nn.Sequential):
+            def forward(self, x, labels):
+                return loss_of(super().forward(x), labels)
+        model = WithLoss(*network())
+        optimizer, call = torch.optim.SGD(model.parameters(), 0.1), {}
+        for x, y in batches():
+            call(x, y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    verdict = bench.check(source.format("torch.compile(model, backend='eager')"), source.format("model"), ranks=1)
+    assert verdict["verdict"] == "rounding", verdict["summary"]
