@@ -75,10 +75,10 @@ ENVIRONMENTS = {
 
 
 def installed(pin):
-    """The folder that holds this one release."""
-    folder = CACHE / pin.replace("==", "-")
+    """The folder that holds this one release. Libraries tell installed code from the user's by its name."""
+    folder = CACHE / pin.replace("==", "-") / "site-packages"
     if not folder.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             flags = ["--quiet", "--disable-pip-version-check", "--no-deps", "--no-build-isolation", "--no-compile"]
             subprocess.run(
