@@ -100,3 +100,11 @@ def test_activations_count_against_the_budget(command):
         assert ("again, with sketches" in done.stderr) == (megabytes == 8)
         sizes[megabytes] = sum(path.stat().st_size for path in Path(str(megabytes)).rglob("rank0.*"))
     assert sizes[8] < 8 << 20 < sizes[1024]
+
+
+def test_a_trace_with_too_many_files_to_map_is_still_verified():
+    report("check", "--ref", ENGINE, "--test", ENGINE_TP2)
+    damaged = OUT / "test" / "rank1.step2.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"\1\2\3\4")
+    failure = report("compare", OUT, OUT / "test", env={"SHARDCHECK_MAX_FILES": "0"})["failure"]
+    assert "do not match their hash" in failure["message"]

@@ -167,6 +167,37 @@ static void each_script_gets_its_launches_and_its_answer(void **state) {
     }
 }
 
+static void tell(void *context, sc_verdict *so_far) {
+    sc_text_printf(&((fake *)context)->launched, "%s! ", sc_answer_name(so_far->answer));
+}
+
+static void an_interrupt_keeps_only_an_answer_that_was_told(void **state) {
+    (void)state;
+    const outcome stop = {.status = SC_ERR_INTERRUPTED};
+    const struct {
+        outcome script[3];
+        bool sketched;
+        const char *launched;
+        int answer;
+    } stories[] = {{{bug, stop}, true, "test bug! ref-for-test-closer test-closer ", SC_BUG},
+                   {{vague, stop}, true, "test test-twin ", NONE},
+                   {{wide, stop}, false, "test ref-fp32 test-fp32 ", NONE},
+                   {{setup, vague, stop}, false, "test setup! test-pinned test-pinned-twin ", SC_SETUP},
+                   {{setup, wide, stop}, false, "test setup! test-pinned ref-fp32 test-fp32 ", SC_SETUP}};
+    for (size_t i = 0; i < SC_COUNT(stories); i++) {
+        fake f;
+        sc_error err;
+        set_up(&f, stories[i].sketched);
+        f.script = stories[i].script;
+        f.end = f.script + SC_COUNT(stories[i].script);
+        sc_rounds rounds = {&f.arena, "test", true, first_request(&f), .tell = tell};
+        sc_status status = sc_run_rounds(&rounds, run_fake, &f, &f.verdict, &err);
+        assert_string_equal(f.launched.data, stories[i].launched);
+        assert_int_equal(status == SC_OK ? (int)f.verdict->answer : NONE, stories[i].answer);
+        tear_down(&f);
+    }
+}
+
 static void an_interrupt_or_a_failed_first_launch_gives_no_verdict(void **state) {
     (void)state;
     fake f;
@@ -239,6 +270,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_script_gets_its_launches_and_its_answer),
         cmocka_unit_test(an_interrupt_or_a_failed_first_launch_gives_no_verdict),
+        cmocka_unit_test(an_interrupt_keeps_only_an_answer_that_was_told),
         cmocka_unit_test(a_closer_look_must_fit_the_limit_and_the_disk),
         cmocka_unit_test(a_bug_that_pinning_could_have_made_does_not_count)};
     return cmocka_run_group_tests(tests, NULL, NULL);

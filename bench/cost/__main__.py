@@ -1,9 +1,9 @@
 """What a `check` costs, over three plain steps of both commands: a small, deep Llama of transformers in bf16.
 
-    python bench/cost.py healthy     two micro-batches against one
-    python bench/cost.py bug         until a factor on one gradient is named and placed
-    python bench/cost.py disk        the same Llama at 134 million weights: the size of the output folder
-    python bench/cost.py resnet      `compare` on ResNet-18, two micro-batches against one
+    python -m bench.cost healthy     two micro-batches against one
+    python -m bench.cost bug         until a factor on one gradient is named and placed
+    python -m bench.cost disk        the same Llama at 134 million weights: the size of the output folder
+    python -m bench.cost resnet      `compare` on ResNet-18, two micro-batches against one
 
 Words after the first go to `check`. It uses the GPU if there is one.
 """
@@ -18,9 +18,9 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SHARDCHECK = HERE.parent / "build" / "shardcheck"
-LLAMA = f"{sys.executable} {HERE / 'cost_llama.py'}"
-RESNET = f"{sys.executable} {HERE / 'resnet.py'} --small --fp32"
+SHARDCHECK = HERE.parents[1] / "build" / "shardcheck"
+LLAMA = f"{sys.executable} {HERE / 'llama.py'}"
+RESNET = f"{sys.executable} -m bench.resnet --small --fp32"
 
 
 def timed(*commands: list[str | Path]) -> tuple[float, float, subprocess.CompletedProcess[str]]:
@@ -41,7 +41,9 @@ def check(folder: str, ref: str, test: str, verdict: str, *flags: str) -> tuple[
 
 
 def beside_plain(folder: str, test: str, verdict: str, flags: list[str]) -> None:
-    plain, plain_cpu, _ = timed(*([*shlex.split(command), "--steps", "3"] for command in (LLAMA, test)))
+    plain, plain_cpu, done = timed(*([*shlex.split(command), "--steps", "3"] for command in (LLAMA, test)))
+    if done.returncode:
+        sys.exit(done.stderr)
     seconds, cpu, launches = check(folder, LLAMA, test, verdict, *flags)
     print(f"plain: {plain:.1f} s, {plain_cpu:.1f} CPU s")
     print(f"check: {seconds:.1f} s, {cpu:.1f} CPU s, {launches} launches")
