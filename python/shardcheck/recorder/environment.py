@@ -32,7 +32,8 @@ LONGEST = 80
 def _version(name: str) -> str | None:
     with contextlib.suppress(Exception):  # a lazy module may run anything for a name that it lacks
         module = sys.modules[name]
-        version = vars(module).get("__version__")
+        # The lazy modules of Hugging Face keep it in `_objects`, and listing their names takes 0.2 s.
+        version = vars(module).get("__version__") or vars(module).get("_objects", {}).get("__version__")
         if version is None and "__version__" in dir(module):
             version = module.__version__
         return str(version)[:LONGEST] if isinstance(version, str) else None
