@@ -30,6 +30,7 @@ class Finding:
     next: str
     source: str | None = None  # "file.py:123", in the test's code
     collectives: str | None = None  # those that ran there, where one may be missing or extra
+    token: tuple[int, int] | None = None  # in a language model: the sequence, and the position in it
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ def _finding(item: dict[str, Any]) -> Finding:
     error, limit, factor = (None if item[key] is None else float(item[key]) for key in ("error", "limit", "factor"))
     place = (item["tensor"], item["step"], item["phase"], tuple(item["ranks"]))
     code = (item["source"], item.get("collectives"))
-    return Finding(item["class"], item["kind"], item["what"], *place, error, limit, factor, item["next"], *code)
+    token = (item["token"]["sequence"], item["token"]["position"]) if "token" in item else None
+    return Finding(item["class"], item["kind"], item["what"], *place, error, limit, factor, item["next"], *code, token)
 
 
 def _verdict(document: dict[str, Any], reports: dict[Format, str]) -> Verdict:

@@ -88,6 +88,7 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
                      .no_bypass = plan.no_bypass,
                      .in_fp32 = plan.in_fp32,
                      .resumes = plan.resumes,
+                     .follow = plan.follow,
                      .trace = plan.trace,
                      .focus = plan.focus,
                      .focus_step = plan.focus_step};

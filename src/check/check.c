@@ -308,6 +308,9 @@ sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests
             sc_launch_ahead(&self.launcher, test_name(arena, tests, i + 1), tests->items[i + 1],
                             self.baseline.plan);
         SC_TRY(sc_run_rounds(&rounds, run_round, &self, &verdicts[i], err));
+        const sc_round *last = rounds.count ? &rounds.items[rounds.count - 1] : NULL;
+        if (last && last->asks.other_rotary && !last->request.pins.text)
+            SC_TRY(sc_try_other_rotary(&self.launcher, &last->baseline, last->test, verdicts[i], err));
         sc_launcher_report(&self.launcher, verdicts[i]);
         if (rounds.cannot_lift) sc_note_failed_lift(verdicts[i], &self.lift_failure);
         if (i + 1 < tests->count) tell(&self, i + 1, true);

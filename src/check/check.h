@@ -52,6 +52,10 @@ typedef struct {
     void *context;
 } sc_listener;
 
+/* May name a bug's cause more closely, by launches that cannot change the answer. */
+sc_status sc_try_other_rotary(sc_launcher *launcher, const sc_baseline *baseline, const sc_trace *test,
+                              sc_verdict *verdict, sc_error *err);
+
 /* `ref` is a command, or a folder for sc_baseline_load(). `verdicts` has room for one for each test. */
 sc_status sc_check_all(sc_arena *arena, const char *ref, const sc_strings *tests,
                        const sc_check_options *options, sc_listener listener, sc_verdict **verdicts,

@@ -4,6 +4,7 @@
 #include "diagnose/diagnose.h"
 #include "judge/checks/check.h"
 #include "judge/draws.h"
+#include "judge/tokens.h"
 
 typedef struct {
     const sc_runs *runs;
@@ -50,6 +51,19 @@ static void diagnose(comparison *self, sc_facts *facts) {
     self->follow_up.test_twin |= no_signature && sc_may_be_kernel_noise(first);
 }
 
+static void ask_about_tokens(comparison *self, const sc_facts *facts) {
+    const sc_token_facts *all = facts->tokens;
+    sc_follow_up *asked = &self->follow_up;
+    sc_finding *mismatch = sc_earliest(&self->verdict->findings, SC_MISMATCH);
+    if (mismatch && all->proof)
+        asked->other_rotary = sc_name_token(&self->verdict->findings, facts, mismatch);
+    asked->same_prompts = all->cover != SC_OTHER_TEXT;
+    asked->other_choices = all->cover == SC_OTHER_CHOICES;
+    asked->follow = all->cover == SC_TEXT_PARTS && self->verdict->answer != SC_BUG;
+    for (size_t prefix = 1; all->twin && prefix < all->tree.count; prefix++)
+        asked->twin_follows |= !all->twin->at[prefix].count;
+}
+
 static bool only_too_wide(const sc_verdict *verdict) {
     bool wide = false;
     SC_EACH (const sc_finding, finding, &verdict->findings) {
@@ -91,7 +105,9 @@ static sc_status compare(void *context, sc_error *err) {
                              !facts.steering_failed && decision.answer != SC_BUG &&
                              decision.answer != SC_SETUP;
     if (facts.test->seam.next && self->follow_up.agreed) self->follow_up.seam_drift = sc_seam_drift(&facts);
+    self->follow_up.unstirred |= facts.stirred_apart;
     if (facts.origin) diagnose(self, &facts);
+    if (sc_judged_by_tokens(&facts)) ask_about_tokens(self, &facts);
     if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
     sc_summarise(verdict, &facts);
     sc_describe_evidence(verdict, &facts);

@@ -8,6 +8,11 @@
 /* What another round of launches could still settle. */
 typedef struct {
     bool unstirred;       /* stirring went wrong: run everything again without it */
+    bool same_prompts;    /* the runs were compared token by token, so their batches need no pins */
+    bool follow;          /* but what they generate parts */
+    bool twin_follows;    /* and so does the twin's */
+    bool other_choices;   /* and not by chance, which is a set-up difference */
+    bool other_rotary;    /* a fault spares only the first tokens, as a wrong rotary layout does */
     bool pinned;          /* a set-up difference may hide a bug */
     bool test_twin;       /* the difference is small enough to be the noise of the test's own kernels */
     bool other_precision; /* which the pinned rerun must take as given */

@@ -206,6 +206,7 @@ static bool values_contradict_names(sc_arena *arena, const sc_reference *referen
 
 sc_pinning sc_pin_test(sc_arena *arena, const sc_trace *source, const sc_trace *target, unsigned wanted,
                        unsigned fusions) {
+    if (source->opaque || target->opaque) return (sc_pinning){0};
     const sc_reference *reference = sc_reference_build(arena, source);
     sc_layout layout = sc_align(arena, reference, target, fusions);
     if (layout.foreign || values_contradict_names(arena, reference, &layout))

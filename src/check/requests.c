@@ -78,6 +78,15 @@ static bool ask_unstirred(const history *h, sc_request *out) {
     return h->unpinned->asks.unstirred && before->plan.stir && before->command;
 }
 
+static bool ask_following(const history *h, sc_request *out) {
+    *out = again(h, SC_ROUND_FOLLOWING, "-following");
+    out->why = "the generated texts part: again, with the test following the reference's tokens";
+    out->baseline.plan.follow = true;
+    if (h->unpinned->asks.twin_follows && out->baseline.command)
+        out->ref_suffix = sc_format(h->arena, "-for-%s", out->name);
+    return h->unpinned->asks.follow;
+}
+
 static bool ask_closer(const history *h, sc_request *out) {
     const sc_round *round = h->unpinned;
     const sc_trace *ref = round->baseline.trace;
@@ -107,6 +116,8 @@ static sc_request pinned(const history *h, sc_purpose purpose, const char *suffi
     sc_request request = again(h, purpose, suffix);
     request.role =
         sc_format(h->arena, "%s, pinned%s", request.role, fusions ? " with another fused layout" : "");
+    if (h->unpinned->asks.same_prompts) wanted &= ~(unsigned)SC_PIN_BATCHES;
+    request.baseline.plan.follow |= h->unpinned->asks.other_choices;
     request.pins = sc_pin_test(h->arena, request.baseline.trace, h->unpinned->test, wanted, fusions);
     request.fusions = fusions;
     return request;
@@ -119,7 +130,7 @@ static bool pin_all(const history *h, const sc_follow_up *asks, const char *suff
     if (out->pins.pinned & SC_PIN_BATCHES) out->baseline.unpinned = h->unpinned->test;
     out->baseline.across_precisions = asks->other_precision;
     if (!sc_pins_need_the_reference(asks, &out->pins)) {
-        if (out->pins.pinned || out->trusts_replay) return true;
+        if (out->pins.pinned || out->trusts_replay || asks->other_choices) return true;
         /* The same traces are judged again. */
         out->test = h->unpinned->test;
         out->name = h->unpinned->request.name;
@@ -215,7 +226,8 @@ sc_request sc_next_request(const sc_rounds *rounds) {
                   {ask_weights, SC_ROUND_LONGER},
                   {ask_with_weights, SC_ROUND_WEIGHTS},
                   {ask_unstirred, SC_ROUND_WITH_WEIGHTS},
-                  {ask_closer, SC_ROUND_UNSTIRRED},
+                  {ask_following, SC_ROUND_UNSTIRRED},
+                  {ask_closer, SC_ROUND_FOLLOWING},
                   {ask_pinned, SC_ROUND_CLOSER},
                   {ask_without_replay, SC_ROUND_PINNED},
                   {ask_other_layout, SC_ROUND_PINNED},

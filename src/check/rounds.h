@@ -14,6 +14,7 @@ typedef enum {
     SC_ROUND_WEIGHTS,      /* the reference again, with its starting weights */
     SC_ROUND_WITH_WEIGHTS, /* the test again: values may place what signs could not */
     SC_ROUND_UNSTIRRED,    /* all runs again, with constant weights left as they are */
+    SC_ROUND_FOLLOWING,    /* the test again, and twins if need be, generating the reference's tokens */
     SC_ROUND_CLOSER,       /* all runs again, with enough in full to place what sketches showed */
     SC_ROUND_PINNED,       /* the test as the reference's job */
     SC_ROUND_SHARE         /* one step with some causes pinned, for their share of the loss gap */

@@ -13,7 +13,7 @@ enum { EXIT_FAILED = 2, EXIT_SIGNALLED = 128 };
 #define LAB_COMMANDS(X) X(train) X(experiments)
 #endif
 #define COMMANDS(X)                                                                                          \
-    X(check) X(audit) X(record) X(compare) X(show) X(logs) LAB_COMMANDS(X) X(completion) X(man)
+    X(check) X(audit) X(record) X(compare) X(server) X(show) X(logs) LAB_COMMANDS(X) X(completion) X(man)
 
 #define DECLARE(name) extern const sc_command sc_##name##_command;
 #define ADDRESS(name) &sc_##name##_command,

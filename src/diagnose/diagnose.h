@@ -11,6 +11,10 @@ sc_heat_map *sc_heat_map_of(sc_arena *arena, const sc_origin *origin); /* may be
 void sc_advise(sc_findings *findings, const sc_facts *facts);
 /* Gives the findings their lines in the test's code. */
 void sc_find_sources(sc_findings *findings, const sc_facts *facts);
+/* The same for a mismatch in `facts->tokens`, in place. One that has an origin only gets its token.
+ * True if the fault is somewhere in how attention weighs tokens. */
+bool sc_name_token(sc_findings *list, const sc_facts *facts, sc_finding *mismatch);
+void sc_describe_tokens(sc_verdict *verdict, const struct sc_token_facts *all);
 /* Gives the findings their last form, with steps as the program counts them, and the verdict its summary. */
 void sc_summarise(sc_verdict *verdict, const sc_facts *facts);
 void sc_describe_evidence(sc_verdict *verdict, const sc_facts *facts);

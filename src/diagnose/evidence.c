@@ -3,6 +3,7 @@
 #include "judge/blocks.h"
 #include "judge/changes.h"
 #include "judge/resolution.h"
+#include "judge/tokens.h"
 
 static void add_curve(sc_verdict *verdict, const sc_facts *facts) {
     for (int step = 1; step <= facts->steps; step++) {
@@ -61,6 +62,10 @@ static void add_readings(sc_verdict *verdict, const sc_facts *facts) {
             add_reading(verdict, (sc_reading){sc_whole_at(facts, whole)->name, facts->ref->lead_in + 1,
                                               SC_PHASE_UPDATE, c->error / c->size, c->noise / c->size,
                                               c->limit / c->size});
+    }
+    if (sc_judged_by_tokens(facts)) {
+        sc_describe_tokens(verdict, facts->tokens);
+        return;
     }
     for (size_t i = 0; facts->inference && i < facts->inference->sites.count; i++) {
         const sc_site *site = &facts->inference->sites.items[i];
@@ -156,7 +161,7 @@ void sc_describe_evidence(sc_verdict *verdict, const sc_facts *facts) {
     add_readings(verdict, facts);
     if (verdict->answer == SC_ROUNDING) describe_rounding(verdict, facts);
     if ((verdict->answer == SC_ROUNDING || verdict->answer == SC_INCONCLUSIVE) && !facts->parted &&
-        !facts->origin)
+        !facts->origin && !(facts->tokens && facts->tokens->proof))
         sc_verdict_resolve(verdict, sc_resolution_of(facts));
     if (facts->blocks.step &&
         (verdict->answer == SC_ROUNDING || (facts->origin && sc_is_bypassed(facts->origin))))

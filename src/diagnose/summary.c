@@ -67,6 +67,9 @@ static const char *place_of(sc_arena *arena, const sc_finding *finding) {
 }
 
 static const char *summary_of(sc_arena *arena, const sc_finding *finding) {
+    if (finding->answer == SC_BUG && finding->token.known)
+        return sc_format(arena, "the runs first part at position %d of sequence %d, in %s",
+                         finding->token.position, finding->token.sequence, place_of(arena, finding));
     if (finding->answer == SC_BUG)
         return sc_format(arena, "the runs first part at step %lld, in %s", (long long)finding->step,
                          place_of(arena, finding));

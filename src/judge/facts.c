@@ -4,6 +4,7 @@
 #include "align/weights/sketch.h"
 #include "judge/gather.h"
 #include "judge/outputs.h"
+#include "judge/tokens.h"
 
 static sc_status refuse(sc_error *err, const sc_trace *trace, const char *why, const char *hint) {
     return sc_fail(err, SC_ERR_USAGE, (&(sc_diag){.file = trace->folder, .hint = hint}), "%s", why);
@@ -87,10 +88,21 @@ static bool updates_by_hand(sc_facts *facts, const sc_trace *trace) {
     return true;
 }
 
+/* Stirring waits for a pass with gradients. */
+static bool is_stirred(const sc_trace *trace) {
+    SC_EACH (const sc_parameter, parameter, &trace->ranks[0].parameters)
+        if (parameter->stirred) return true;
+    return false;
+}
+
 static void gather_inference(sc_facts *facts) {
     SC_EACH (const sc_layout, twin, &facts->twins)
         if (!facts->at[1].twin && sc_twin_holds(facts, twin, 1)) facts->at[1].twin = twin;
     facts->has_twin = facts->at[1].twin;
+    facts->stirred_apart = is_stirred(facts->ref) != is_stirred(facts->test);
+    const sc_token_facts *tokens = facts->tokens = sc_compare_tokens(facts);
+    bool of_layout = tokens && tokens->proof && facts->test->world > 1;
+    if (facts->opaque || (sc_judged_by_tokens(facts) && !tokens->other_outputs && !of_layout)) return;
     facts->inference = sc_compare_activations(facts, 1);
     facts->outputs = sc_compare_outputs(facts, facts->inference);
 }
@@ -105,6 +117,7 @@ sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts,
                         .seam_drift = runs->seam_drift,
                         .wanted_resolution = runs->wanted_resolution,
                         .sketched = ref->sketched || test->sketched,
+                        .opaque = ref->opaque || test->opaque,
                         .steered = ref->steer,
                         .steps = SC_MIN(ref->steps, test->steps)};
     facts->at = SC_NEW(arena, sc_step_facts, facts->steps + 3);
@@ -114,6 +127,7 @@ sc_status sc_facts_gather(sc_arena *arena, const sc_runs *runs, sc_facts *facts,
     gather_optimizer(facts, ref);
     gather_optimizer(facts, test);
     sc_gather_start(facts);
+    if (facts->opaque) facts->coverage = NAN;
     sc_gather_batches(facts);
     facts->draws = sc_compare_draws(ref, test, SC_MIN(facts->steps, facts->same_batch_steps));
     if (!ref->steps && !test->steps) gather_inference(facts);

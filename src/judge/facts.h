@@ -134,6 +134,9 @@ typedef struct sc_facts {
 
     const struct sc_activations *inference; /* of a program that only infers: see activations.h */
     const struct sc_outputs *outputs;       /* of the same: see outputs.h */
+    const struct sc_token_facts *tokens;    /* of the same, and before those two: see tokens.h */
+    bool opaque;                            /* a run is an engine's that declares no weights */
+    bool stirred_apart;                     /* they only infer, and only one was stirred */
     const struct sc_origin *origin;         /* costly, so NULL until a mismatch needs it: see origin.h */
 } sc_facts;
 

@@ -91,6 +91,9 @@ static const double
     TWIN_FLIPS = 4,        /* times those of the twin, which are one sample */
     LUCKY_FLIPS = 2,       /* near ties that a twin misses, */
     LUCKY_SHARE = 1.0 / 8, /* but no more of the values than this */
+    /* One token of a language model */
+    TOKEN_WIDENING = 2, /* the twin is one sample of its noise, and there are many tokens to be unlucky in */
+    POOLED_SHARE = 0.625, /* of a narrow type's multiple: over many tokens a twin's noise is known well */
     /* Updates by hand */
     NEAR_EPSILON =
         0.01, /* of the change: Adam makes much of the noise in the few gradients near its epsilon */
@@ -288,6 +291,19 @@ double sc_activation_limit(const sc_precision *p, double twin_error) {
 
 double sc_output_limit(const sc_precision *p, double twin_error, double final_noise, double values) {
     return few_values(values, 0) * fmax(sc_activation_limit(p, twin_error), p->multiple * final_noise);
+}
+
+double sc_token_limit(const sc_precision *p, const sc_token_noise *twin, double own) {
+    double noise = isnan(own) ? fmax(twin->largest, twin->typical) : fmax(own, twin->typical);
+    return TOKEN_WIDENING * few_values(twin->width, 0) * sc_activation_limit(p, twin->tokens ? noise : NAN);
+}
+
+/* A few features carry most of a token's noise, so one token counts as few values. */
+double sc_all_tokens_limit(const sc_precision *p, const sc_token_noise *twin) {
+    double widening = 1 + (TOKEN_WIDENING - 1) / sqrt(fmax(twin->tokens, 1));
+    if (p->narrow) widening *= POOLED_SHARE;
+    return widening * few_values(fmax(twin->tokens, 1) * twin->width, 0) *
+           sc_activation_limit(p, twin->typical);
 }
 
 /* The share of near ties is about the relative noise of what is chosen from. */

@@ -134,6 +134,14 @@ double sc_copies_limit(const sc_precision *precision, double size, double update
 double sc_activation_limit(const sc_precision *precision, double twin_error);
 /* Of any tensor that a model returns, given the noise of the final one. With no twin, its error is NaN. */
 double sc_output_limit(const sc_precision *precision, double twin_error, double final_noise, double values);
+/* A twin's relative errors in one layer, over the tokens that it shares with its run. */
+typedef struct {
+    double tokens, width;
+    double typical, largest; /* the former is a root mean square, and NaN with no twin */
+} sc_token_noise;
+/* For one token, given the twin's error there or NaN; and for the root mean square over all. */
+double sc_token_limit(const sc_precision *precision, const sc_token_noise *twin, double own);
+double sc_all_tokens_limit(const sc_precision *precision, const sc_token_noise *twin);
 /* The share of such a tensor's integers that near ties may flip, and whether so many flips prove a fault. */
 double sc_flips_limit(const sc_precision *precision, double twin_share, double final_noise, double values);
 bool sc_flips_prove(double limit, double flips, double values);

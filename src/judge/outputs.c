@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "align/activations/returned.h"
+#include "judge/tokens.h"
 
 typedef struct {
     const sc_facts *facts;
@@ -388,9 +389,13 @@ const sc_outputs *sc_compare_outputs(const sc_facts *facts, const sc_activations
                 unsure(*seen, "the test returns a tensor of its size under another name, with other values");
     weigh(&c, all);
     size_t kept = 0; /* what one model hands to the next is judged by what comes of it */
-    for (size_t i = 0; i < all->count; i++)
+    for (size_t i = 0; i < all->count; i++) {
+        if (sc_judged_by_tokens(facts) &&
+            sc_has_token_rows(facts->tokens->ref, c.ref.items[i].entries.items[0]))
+            continue;
         if (all->items[i].state == SC_OUTPUT_RIGHT || !is_handed_on(facts->ref, &c.ref.items[i]))
             all->items[kept++] = all->items[i];
+    }
     all->count = kept;
     return all;
 }

@@ -2,6 +2,7 @@
 
 #include "judge/activations.h"
 #include "judge/changes.h"
+#include "judge/tokens.h"
 
 /* Relative; infinite where the gradient is zero, if only in exact arithmetic. */
 static double error_limit(const sc_facts *facts, int step, int whole) {
@@ -51,6 +52,16 @@ static sc_resolution of_outputs(const sc_facts *facts) {
     return (sc_resolution){sc_module_name(facts->inference->sites.items[output].module), limit, limit, NAN};
 }
 
+static sc_resolution of_tokens(const sc_facts *facts) {
+    const sc_layer *scores = &facts->tokens->scores;
+    if (scores->compared) return (sc_resolution){scores->name, scores->limit, scores->limit, NAN};
+    SC_VEC(sc_reading) limits = {0};
+    SC_EACH (const sc_layer, layer, &facts->tokens->layers)
+        if (layer->decides && layer->compared)
+            SC_PUSH(facts->arena, &limits, (sc_reading){.tensor = layer->name, .limit = layer->limit});
+    return sc_resolution_among(facts->arena, limits.items, limits.count);
+}
+
 static sc_resolution of_changes(const sc_facts *facts) {
     SC_VEC(sc_reading) limits = {0};
     for (int whole = 0; whole < facts->wholes && facts->at[1].changes; whole++) {
@@ -64,6 +75,7 @@ static sc_resolution of_changes(const sc_facts *facts) {
 }
 
 sc_resolution sc_resolution_of(const sc_facts *facts) {
+    if (sc_judged_by_tokens(facts)) return of_tokens(facts);
     if (facts->inference) return of_outputs(facts);
     if (facts->no_gradients) return of_changes(facts);
     SC_VEC(sc_reading) limits = {0};

@@ -221,6 +221,7 @@ sc_status sc_job_run(sc_launcher *launcher, sc_job *job, sc_error *err) {
     job->started = false;
     job->ended_by_itself = ending == SC_ENDED;
     if (job->plan.scratch) sc_file_guard_collect(&launcher->guard, &job->guarded);
+    SC_TRY(sc_job_take_engine_record(launcher->arena, job, err));
     if (!job->plan.stop) sc_job_take_last_start(launcher, job);
     sc_job_clean_up(launcher, job);
     sc_progress_begin(); /* of reading what it recorded */

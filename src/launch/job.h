@@ -22,6 +22,9 @@ void sc_job_clean_up(const sc_launcher *launcher, const sc_job *job);
 /* Puts this writer's ranks from the folder of the last restart in place of the trace that was cut short. */
 void sc_job_take_last_start(const sc_launcher *launcher, const sc_job *job);
 
+/* Makes a record of ONNX Runtime the job's trace, unless it only served a PyTorch program. */
+sc_status sc_job_take_engine_record(sc_arena *arena, const sc_job *job, sc_error *err);
+
 /* Whether a steered job that has not begun its record has a stray process on this machine. */
 bool sc_job_has_stray(sc_arena *arena, const sc_job *job, const sc_process *process);
 

@@ -143,11 +143,11 @@ static sc_status nothing_recorded(sc_arena *arena, const sc_job *job, sc_error *
                             "%s recorded nothing: no Python process loaded the injected capture code",
                             job->role);
     if (!find_file(arena, job->signs, "torch"))
-        return sc_fail_with(err, SC_ERR_COMMAND,
-                            "name a command that trains a PyTorch model; a script that starts "
-                            "it must keep PYTHONPATH",
-                            "%s recorded nothing: it never imported PyTorch, and called no module",
-                            job->role);
+        return sc_fail_with(
+            err, SC_ERR_COMMAND,
+            "name a command that runs a PyTorch model or an ONNX Runtime session; a script that starts "
+            "it must keep PYTHONPATH",
+            "%s recorded nothing: it never imported PyTorch, and called no module", job->role);
     return sc_fail_with(err, SC_ERR_COMMAND,
                         "the program must call a `torch.nn.Module`, as in `model(x)`; a "
                         "launcher must pass PYTHONPATH on to its workers",

@@ -63,6 +63,9 @@ SC_API sc_status sc_recorder_route(sc_recorder *recorder, const char *fields, co
  * of the batch's rows: of shape (N) if the values have a row for each, else (1,N). */
 SC_API sc_status sc_recorder_draw(sc_recorder *recorder, const char *fields, const sc_tensor *samples,
                                   sc_tensor *values, bool *changed, sc_error *err);
+/* `ids` is int64: a sequence's tokens, then the one that the program likes best. If the reference went on
+ * from there, sets `known` and puts its next token in the last place. */
+SC_API sc_status sc_recorder_follow(sc_recorder *recorder, sc_tensor *ids, bool *known, sc_error *err);
 /* A pinned rerun's values for a `module`'s settings, a `parameter`'s optimizer settings at this step, the
  * `clip` (id 0), or a parameter's `padding` ({"axis": 0, "masked": [[first, count], ...]}: logits to set to
  * -inf), as JSON. NULL where nothing is pinned. The text lasts until the recorder is freed. */

@@ -9,6 +9,7 @@
 #include "record/route.h"
 #include "record/sketcher.h"
 #include "trace/plan.h"
+#include "trace/tokens.h"
 
 typedef struct {
     bool placed;
@@ -33,7 +34,9 @@ struct sc_recorder {
     const sc_treatment *treatments;
     sc_pins *pins;
     sc_routes routes;
-    sc_draws *draws; /* the reference's, of this step, once they are needed */
+    sc_draws *draws;      /* the reference's, of this step, once they are needed */
+    sc_prefixes prefixes; /* of the reference, once they are followed */
+    int *dealt;           /* how often each has been */
     double loss_factor;
     int batches; /* in this step */
     uint64_t nudges;

@@ -30,6 +30,12 @@ static void put_finding(sc_text *out, const sc_finding *finding) {
     sc_json_open(out, "ranks", '[');
     SC_EACH (const int, rank, &finding->ranks) sc_json_put_integer(out, NULL, *rank);
     sc_json_close(out, ']');
+    if (finding->token.known) {
+        sc_json_open(out, "token", '{');
+        sc_json_put_integer(out, "sequence", finding->token.sequence);
+        sc_json_put_integer(out, "position", finding->token.position);
+        sc_json_close(out, '}');
+    }
     put_measure(out, "error", finding->error);
     put_measure(out, "limit", finding->limit);
     put_measure(out, "factor", finding->factor);

@@ -42,7 +42,10 @@ static void add_ranks(sc_text *out, const sc_ranks *ranks) {
 const char *sc_finding_place(sc_arena *arena, const sc_finding *finding) {
     sc_text out = {.arena = arena};
     if (finding->tensor) sc_text_printf(&out, "`%s`, ", finding->tensor);
-    sc_text_printf(&out, "step %" PRId64 ", %s", finding->step, sc_phase_name(finding->phase));
+    if (finding->token.known)
+        sc_text_printf(&out, "sequence %d, position %d", finding->token.sequence, finding->token.position);
+    else
+        sc_text_printf(&out, "step %" PRId64 ", %s", finding->step, sc_phase_name(finding->phase));
     if (finding->ranks.count) {
         separate(&out);
         add_ranks(&out, &finding->ranks);

@@ -7,7 +7,7 @@
 
 const char *const sc_moment_names[SC_AT_COUNT] = {"start",     "weight",   "input",  "label", "forward",
                                                   "recompute", "backward", "loss",   "grad",  "route",
-                                                  "bands",     "head",     "output", "draw"};
+                                                  "bands",     "head",     "output", "draw",  "tokens"};
 
 typedef struct {
     sc_arena *arena;
@@ -414,6 +414,14 @@ static const char *on_program(const reader *r) {
     return NULL;
 }
 
+static const char *on_engine(const reader *r) {
+    r->trace->opaque |= flag(r, "opaque");
+    r->trace->unmoved |= flag(r, "unmoved");
+    if (field(r, "quantised")) r->trace->quantised = text(r, "quantised");
+    if (field(r, "unrecorded")) r->trace->unrecorded = text(r, "unrecorded");
+    return NULL;
+}
+
 void sc_index_remember(sc_arena *arena, sc_strings *list, const char *remark) {
     if (list->count < 20 && !sc_strings_hold(list, remark)) SC_PUSH(arena, list, sc_strdup(arena, remark));
 }
@@ -456,6 +464,7 @@ static const struct {
               {"awaits_seam", on_awaits_seam},
               {"line", on_line},
               {"call", on_call},
+              {"engine", on_engine},
               {"ledger", on_ledger},
               {"state", on_state},
               {"note", on_note},

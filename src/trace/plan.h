@@ -31,6 +31,8 @@ typedef struct {
     bool dropout_off;       /* and other noise is made constant */
     bool norms_frozen;      /* batch norms use their running statistics, and balance losses fixed ones */
     bool host_seeded;       /* every pass of a step starts NumPy's and Python's generators alike */
+    bool follow;            /* a program that generates takes the reference's tokens */
+    int64_t rotary;         /* 1 pairs neighbours where the model pairs halves, 2 the reverse; or 0 */
     bool in_fp32;           /* lift 16-bit and fp8 arithmetic */
     bool less_capture;      /* leave the calls inside a model alone */
     int64_t uncaptured;     /* unless 0: record nothing, and stop after the steps or so many seconds */

@@ -31,6 +31,7 @@ typedef enum {
     SC_AT_HEAD,
     SC_AT_OUTPUT,
     SC_AT_DRAW,
+    SC_AT_TOKENS,
     SC_AT_COUNT
 } sc_moment;
 extern const char *const sc_moment_names[SC_AT_COUNT];
@@ -154,7 +155,10 @@ typedef struct sc_trace {
     bool moved;            /* and changed some weights */
     bool steer, stir, pinned, dropout_off, norms_frozen, host_seeded, in_fp32;
     int64_t twin;
-    bool of_test; /* a twin of the test */
+    bool of_test;                       /* a twin of the test */
+    bool opaque;                        /* of an engine that declares no weights */
+    bool unmoved;                       /* a twin that found nothing to move */
+    const char *quantised, *unrecorded; /* see the `engine` event; or NULL */
     int format;
     bool sketched;      /* on any rank */
     bool outlined;      /* some starting values were not kept */

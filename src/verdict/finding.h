@@ -52,6 +52,12 @@ typedef struct {
     int from, line; /* the suspect ones; `source` names the last */
 } sc_code;
 
+/* In a language model: both count from 0, in the reference and without padding. */
+typedef struct {
+    bool known;
+    int sequence, position;
+} sc_finding_token;
+
 typedef struct {
     sc_effect effect;
     sc_scope scope;
@@ -61,6 +67,7 @@ typedef struct {
     int64_t step;
     sc_phase phase;
     sc_ranks ranks;
+    sc_finding_token token;
     double error, limit, factor; /* NaN where they do not apply */
     const char *what;            /* what was seen, as a clause */
     const char *next;            /* what to do about it */

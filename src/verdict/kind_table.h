@@ -103,6 +103,14 @@ SC_KIND(OVERFLOW_SKIP_NOT_SHARED, "overflow_skip_not_shared",
         "share the overflow flag, so that all ranks skip a step together")
 SC_KIND(OPTIMIZER_SEES_SHARD, "optimizer_sees_shard",
         "give the optimizer's rule the whole matrix, or reduce its statistics over the shards")
+SC_KIND(ROTARY_LAYOUT, "rotary_layout",
+        "pair the same features in the rotary code and in the query and key weights: halves, or neighbours")
+SC_KIND(STALE_WEIGHT, "stale_weight", "export or load this weight again, from the reference's checkpoint")
+SC_KIND(TOKEN_SHIFT, "token_shift", "pair each token with the log-probabilities from the position before it")
+SC_KIND(
+    RENORMALISED, "renormalised",
+    "return log-probabilities from before sampling (vLLM: `--logprobs-mode raw_logprobs`), or sample with "
+    "a top-p of 1")
 
 /* Bugs in resuming */
 SC_KIND(RESUME_WEIGHTS, "resume_weights",

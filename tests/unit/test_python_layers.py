@@ -13,6 +13,8 @@ PACKAGE = Path(__file__).resolve().parents[2] / "python" / "shardcheck"
 LAYERS = (
     "library",
     "recorder",
+    "onnx",
+    "servers",
     "pytorch.compat",
     "pytorch.tensors",
     "pytorch.placements",

@@ -57,6 +57,7 @@ def silence(scratch: str) -> None:
         COMET_AUTO_LOG_ENV_DETAILS="false",  # it would probe for a cloud, even offline
         COMET_ERROR_TRACKING_ENABLE="false",
         COMET_OFFLINE_DIRECTORY=scratch,
+        ORT_DISABLE_TELEMETRY="1",
         NEPTUNE_MODE="debug",
         CLEARML_OFFLINE_MODE="1",
     )

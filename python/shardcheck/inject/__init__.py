@@ -69,6 +69,12 @@ def _start_capture(plan: dict[str, Any]) -> None:
     capture.install()
 
 
+def _start_onnx(runtime: ModuleType) -> None:
+    from shardcheck import onnx
+
+    onnx.install(runtime)
+
+
 def _start(steered: bool) -> None:
     global _mark
     if os.path.exists(signs.path("stopped")):  # a later command of a script that the launcher cannot reach
@@ -89,6 +95,7 @@ def _start(steered: bool) -> None:
 
     after_import("torch", on_torch)
     turn.install()
+    after_import("onnxruntime", lambda runtime: _attempt("the capture code", lambda: _start_onnx(runtime), steered))
 
 
 def start(steered: bool) -> None:

@@ -14,7 +14,22 @@ from ..recorder.plan import Plan
 from . import adapters, patches
 from .audit.probes import Probes
 from .audit.record import AuditRecord
-from .intervene import bypass, draws, lead_in, lift, loss_factor, noise, padding, pins, routing, stand_ins, start, twin
+from .intervene import (
+    bypass,
+    draws,
+    following,
+    lead_in,
+    lift,
+    loss_factor,
+    noise,
+    padding,
+    pins,
+    rotary,
+    routing,
+    stand_ins,
+    start,
+    twin,
+)
 from .intervene.balance import Balance
 from .model.masters import Masters
 from .model.sources import Sources
@@ -88,6 +103,10 @@ def _build(plan: Plan) -> None:
         interventions += [lift.Lift(context, passes)]
     if plan.pins:
         interventions += [pins.PinnedSettings(context), padding.PaddedLogits(context)]
+    if plan.follow:
+        interventions += [following.Following(context)]
+    if plan.rotary:
+        interventions += [rotary.OtherRotary(context)]
     if plan.twin:
         interventions += [twin.Twin(context)]
     if plan.dropout_off:

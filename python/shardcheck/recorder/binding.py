@@ -44,6 +44,7 @@ RECORDER: Signatures = {
     "batch": (c_int, c_char_p, _TENSOR, _FLAG, _ERROR),
     "route": (c_int, c_char_p, _TENSOR, _TENSOR, _TENSOR, c_int, _FLAG, _ERROR),
     "draw": (c_int, c_char_p, _TENSOR, _TENSOR, _FLAG, _ERROR),
+    "follow": (c_int, _TENSOR, _FLAG, _ERROR),
     "pinned": (c_char_p, c_char_p, c_int),
     "end_step": (c_int, _ERROR),
     "close": (c_int, _ERROR),

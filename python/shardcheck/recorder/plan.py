@@ -25,6 +25,8 @@ class Plan:
     less_capture: bool = False
     reference: str | None = None
     of_test: bool = False
+    follow: bool = False
+    rotary: int = 0
     resumes: bool = False
     seams: int = 0
     segment: int = 0  # which no file holds: see segments.py

@@ -1,19 +1,21 @@
 """One rank's record, from its first pass to its closing mark. A front end adds the calls that take its tensors."""
 
 import contextlib
+import ctypes
 import json
 import os
 import traceback
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, ClassVar
 
 from ..inject import turn
 from ..library import Error
 from . import environment
-from .binding import RECORDER, Handle
+from .binding import DTYPES, RECORDER, Handle, describe
 from .plan import Plan
 
 Fields = dict[str, Any]  # of a line, as in docs/traces.md; those that are None are left out
+FOLLOWED_LEAD = 1000.0  # outlasts a temperature or a penalty, and fits fp16
 
 
 def encode(fields: Fields) -> bytes:
@@ -33,6 +35,11 @@ def report_failure(plan: Plan, rank: int, error: BaseException) -> None:
 
 
 class Record:
+    # A process may run two frameworks, each with a record.
+    latest: ClassVar["Record | None"] = None  # that of the last pass
+    has_trained: ClassVar[bool] = False
+    gives_way = False  # to a later pass of the other
+
     def __init__(self, plan: Plan) -> None:
         self.plan, self.rank, self.world = plan, 0, 1
         self.is_open = False
@@ -63,6 +70,10 @@ class Record:
 
     def event(self, event: str, fields: Fields) -> None:
         self.call("event", encode({"event": event, **fields}))
+        if event == "pass":
+            earlier, Record.latest = Record.latest, self
+            if earlier and earlier.is_open and earlier.gives_way and not self.gives_way:
+                self.event("engine", {"unrecorded": "it runs an ONNX Runtime session, and then a PyTorch model"})
 
     def note(self, text: str) -> None:
         self._say_once("note", text, {"text": text})
@@ -102,7 +113,19 @@ class Record:
         text = self.call("pinned", what.encode(), identifier) if self.plan.pins else None
         return {name: value for name, value in json.loads(text or "{}").items() if among is None or name in among}
 
+    def follow(self, scores: Any, ends: list[tuple[int, list[int]]]) -> None:
+        """Raise the logit of the reference's next token so far that any sampler takes it. `scores` is an array or a
+        tensor, by line and column; `ends` are those of `Sequences`."""
+        for line, (padding, ids) in enumerate(ends):
+            row = scores[line, -1 - padding if padding < scores.shape[1] else -1]
+            asked, known = (ctypes.c_int64 * (len(ids) + 1))(*ids, int(row.argmax())), ctypes.c_bool()
+            self.call("follow", describe(ctypes.addressof(asked), DTYPES.index("i64"), [len(asked)]), known)
+            if known and asked[-1] < len(row):
+                row[asked[-1]] = float(row.max()) + FOLLOWED_LEAD
+        self.note("the runs were made to generate the same tokens, so their samplers were not compared")
+
     def end_step(self) -> None:
+        Record.has_trained = True
         self.call("end_step")
         self.step, self._last_step = self.step + 1, self.call("last_step")
         self.stepped = False

@@ -1,4 +1,5 @@
 #include "judge/checks/check.h"
+#include "judge/tokens.h"
 
 static const struct {
     const char *name;
@@ -18,6 +19,8 @@ sc_outcome sc_outcome_of(const sc_findings *found) {
 
 static bool has(const sc_facts *facts, sc_needs needs) {
     switch (needs) {
+    case SC_WITH_WEIGHTS: return !facts->opaque;
+    case SC_BY_BATCHES: return !sc_judged_by_tokens(facts);
     case SC_IN_TRAINING: return facts->steps;
     case SC_IN_INFERENCE: return facts->inference;
     case SC_ON_AGREEMENT: return facts->compared_steps && !facts->parted;
@@ -54,6 +57,7 @@ bool sc_run_checks(sc_facts *facts, sc_verdict *verdict) {
     }
     for (size_t i = 0; i < SC_COUNT(checks); i++)
         if ((checks[i].run == sc_check_gradients || checks[i].run == sc_check_outputs ||
+             checks[i].run == sc_check_tokens ||
              (checks[i].run == sc_check_updates && facts->no_gradients)) &&
             verdict->checks.items[i].outcome == SC_PASSED)
             return true;

@@ -11,6 +11,8 @@
 /* The facts that a check needs. Without them it is not tested. */
 typedef enum {
     SC_ALWAYS,
+    SC_WITH_WEIGHTS, /* neither run is `opaque` */
+    SC_BY_BATCHES,   /* the runs are not compared token by token */
     SC_IN_TRAINING,  /* `steps` is not 0 */
     SC_IN_INFERENCE, /* `inference` is set */
     SC_ON_AGREEMENT, /* some steps were compared, and the runs have not `parted` */

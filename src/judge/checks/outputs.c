@@ -1,6 +1,7 @@
 /* For a program that only infers: are the model's outputs the reference's? */
 #include "judge/outputs.h"
 #include "judge/checks/check.h"
+#include "judge/tokens.h"
 
 enum { NAMES_SHOWN = 3 };
 
@@ -76,7 +77,7 @@ static void note(const sc_facts *facts, sc_findings *out, sc_output_state state,
 }
 
 sc_outcome sc_check_outputs(const sc_facts *facts, sc_findings *out) {
-    bool paired = first_outputs_pair_up(facts);
+    bool paired = !sc_judged_by_tokens(facts) && first_outputs_pair_up(facts);
     if (paired) check_final(facts, out);
     if (paired && sc_final_output(facts->inference) < 0) return SC_NOT_TESTED;
     if (sc_earliest(out, SC_MISMATCH)) return SC_FAILED;

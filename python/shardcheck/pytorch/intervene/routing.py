@@ -45,7 +45,12 @@ class Routing(Intervention):
         axis = argument(args, kwargs, 2 if name == "topk" else 1, "dim", None if name.endswith("max") else -1)
         if frame.call is None and name == "topk" and self.record.plan.less_capture:
             self.record.doubt("routing_unseen")
-        if frame.call is None or not frame.call.owner.training or type(scores) is not Tensor or type(axis) is not int:
+        owner = frame.call and frame.call.owner
+        if (
+            not (owner and (owner.training or owner.reads_tokens))
+            or type(scores) is not Tensor
+            or type(axis) is not int
+        ):
             return result
         if (
             not scores.is_floating_point()

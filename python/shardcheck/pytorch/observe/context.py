@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...recorder.record import Fields
+from ...recorder.tokens import Sequences
 from .. import compat, patches
 from ..model.masters import Masters, Run
 from ..model.sources import Sources
@@ -35,6 +36,8 @@ class Pass:
     detailed: bool = False  # its inner modules are recorded
     fresh: bool = False  # it starts from a batch: none of its arguments needs a gradient
     has_activation: bool = False  # some module with parameters has returned
+    reads_tokens: bool = False  # it may be a language model's that only infers
+    cache_seen: bool = False  # and the type of its cache is known
     event: Fields = field(default_factory=dict)
 
 
@@ -219,6 +222,9 @@ class Intervention(Component):
     def output(self, frame: Frame, output: Tensor) -> Tensor | None:
         """A module's first floating output, before it is recorded. Returns a tensor to take its place, or None."""
         return None
+
+    def scores(self, scores: Tensor, sequences: Sequences) -> None:
+        """A language model's logits, by line and column, have been recorded."""
 
     def before_backward(self, backward: Backward) -> None:
         """Before its losses are recorded."""

@@ -18,6 +18,7 @@ from .context import Component, Context, Pass, guarded
 from .gradients import Gradients
 from .host_draws import HostDraws
 from .steps import Steps
+from .tokens import Tokens
 from .weights import Weights
 
 # In calls of the first module with no backward between them.
@@ -37,7 +38,7 @@ class Passes(Component):
     ) -> None:
         super().__init__(context)
         self.steps, self.weights, self.gradients, self.batches = steps, weights, gradients, batches
-        self.host_draws = host
+        self.host_draws, self.tokens = host, Tokens(context)
         if not self.record.plan.in_fp32:
             patches.connect(fp8_product=self._fp8_product)
 
@@ -74,6 +75,8 @@ class Passes(Component):
         if (training or not progress.trained) and progress.rounds <= RECORDED_ROUNDS:
             self._record(current, device, compiled=module is None or self._runs_compiled(module))
             self.batches.record_inputs(current, arguments, at_entry)
+            if module is not None:
+                self.tokens.before_pass(current, root.module or module, args, kwargs)
         elif training:
             self.record.note(f"only the first {RECORDED_ROUNDS} forward passes of a step were recorded")
         if self.interventions:
@@ -103,8 +106,13 @@ class Passes(Component):
         self.record.event("pass", current.event)
 
     def note_type(self, current: Pass, output: Tensor) -> None:
-        """A model may enter autocast, or cast, inside its own forward."""
+        """A model may enter autocast, or cast, inside its own forward, or keep a narrower cache."""
         compute = precision.in_use(current.compute, output.dtype, output.device.type)
+        for dtype in self.tokens.cache_types(current):
+            compute = precision.coarser(compute, dtype)
+            if fp8 := precision.coarsest_fp8([dtype]):
+                self.record.event("pass", current.event | {"fp8": fp8})
+                current.event["fp8"] = fp8
         if compute == current.compute or self.record.closing:
             return
         current.compute = compute
@@ -143,6 +151,7 @@ class Passes(Component):
         self.host_draws.after_pass(current)
         if not record.closing:
             self.batches.remember_outputs(result)
+            self.tokens.after_pass(current, result)
         if current.training or record.closing:
             self.weights.read(current.root.all_parameters(), may_wait=True)
         awaited = (p for p in self.structure.parameters if p.holders and p.started and p.read_at != record.step)
