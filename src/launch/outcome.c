@@ -77,7 +77,8 @@ sc_breakage sc_job_breakage(sc_arena *arena, const sc_job *job, const sc_process
                *words = path ? sc_file_end(arena, path, SEARCHED_BYTES) : "";
     if (sc_starts_with(words, CAPTURE_FAILED)) return SC_CAPTURE_BROKE;
     if (path) return sc_starts_with(words, PROGRAM_FAILED) ? SC_PROGRAM_BROKE : SC_NOTHING_BROKE;
-    if (ending != SC_ENDED || !process->wait_status) return SC_NOTHING_BROKE;
+    if (ending != SC_ENDED || !process->wait_status || find_file(arena, job->signs, "failed"))
+        return SC_NOTHING_BROKE;
     bool met_capture = find_file(arena, job->plan.folder, ".jsonl") ||
                        strstr(sc_file_end(arena, job->log, SEARCHED_BYTES), "/shardcheck/pytorch/");
     return met_capture ? SC_PROGRAM_BROKE : SC_NOTHING_BROKE;

@@ -12,7 +12,9 @@ from ...recorder.plan import Plan
 from ...recorder.record import Fields
 from .. import compat
 from ..record import LABELS, TensorRecord
-from ..tensors import SUMMED_AT_ONCE, fingerprint, local
+from ..tensors import fingerprint, local
+
+SUMMED_AT_ONCE = 1 << 23  # a sum widens all its input first
 
 SUMS = 13  # a prime, so that no bucket is a column of a matrix
 SAMPLES = 32
