@@ -283,6 +283,10 @@ static void point_at_gradient(sc_arena *arena, const sc_facts *facts, sc_finding
     default:
         if (facts->origin && facts->origin->source == SC_FROM_FACTOR)
             point_at_loss(arena, facts, finding, true);
+        else if (facts->origin && 2 * facts->origin->at->wrong_gradients > facts->wholes &&
+                 finding->kind == SC_KIND_UNEXPLAINED && !facts->origin->by_sketches)
+            sc_point_at(arena, finding, on_any_rank(facts->test, "backward", finding->step),
+                        "the loss's backward");
         else if (subject.call)
             point_inside(arena, finding, &subject, false);
     }

@@ -139,8 +139,8 @@ static void add_verdict(sc_text *out, const sc_verdict *verdict, const char *id,
         sc_text_printf(out, "<p><a href=\"#%s\">After alignment</a>: %s %s</p>\n", aligned_id,
                        sc_html_badge(out->arena, verdict->after_alignment->answer),
                        sc_html_prose(out->arena, verdict->after_alignment->summary));
-    sc_html_heat_map(out, verdict->heat_map);
     sc_html_readings(out, verdict);
+    sc_html_heat_map(out, verdict->heat_map);
     sc_html_curves(out, verdict->curve.items, verdict->curve.count);
     add_findings(out, verdict, true, "Set-up differences");
     add_findings(out, verdict, false, "Other findings");

@@ -178,7 +178,7 @@ static size_t choose_callouts(const chart *c, const char *cause, size_t chosen[M
 static void add_callouts(sc_text *out, const chart *c, const size_t *chosen, size_t count) {
     sc_text names = {.arena = out->arena};
     for (size_t row = 0, low = 0, high = count; row < count; row++) {
-        bool right = x_of(c, chosen[high - 1]) > SC_CHART_LEFT + SC_CHART_WIDTH / 2;
+        bool right = x_of(c, chosen[high - 1]) > SC_CHART_LEFT + SC_CHART_WIDTH * (high < count ? 4 : 5) / 10;
         high -= right;
         size_t index = chosen[right ? high : low];
         low += !right;

@@ -27,11 +27,6 @@ KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"
 _signature = functools.cache(inspect.signature)
 
 
-@functools.cache
-def _ranks_of(group: Any) -> list[int]:
-    return dist.get_process_group_ranks(compat.process_group(group))
-
-
 def _other_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], first: Tensor | None) -> Fields:
     """The tensors that are not recorded, by name. Of integers, such as positions: the least, the most and the count."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
@@ -118,7 +113,7 @@ class CallSites(Component):
         given = dict(zip(_signature(original).parameters, args, strict=False)) | kwargs
         ranks: list[int] = []
         with contextlib.suppress(Exception):  # the call itself will say what is wrong with its group
-            ranks = _ranks_of(given.get("group"))
+            ranks = dist.get_process_group_ranks(compat.process_group(given.get("group")))
         if len(ranks) == 1:
             return
         sent = next((given[key] for key in given if key.startswith("input")), given.get("tensor", args[:1]))
