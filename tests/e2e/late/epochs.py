@@ -1,4 +1,4 @@
-"""A job of 36 samples in steps of 8, so the fifth step is half full and ends the epoch. It evaluates after step 2."""
+"""A job of 36 samples in steps of 8, so the fifth step is half full and ends the epoch. It evaluates twice."""
 
 import argparse
 import itertools
@@ -66,7 +66,7 @@ def train():
         optimizer.step()
         optimizer.zero_grad()
         print(loss.item())
-        if step == 2 and args.loop == "plain":
+        if step in (2, 4) and args.loop in ("plain", "ahead"):
             with torch.no_grad():
                 print([net(x).sum().item() for x, _ in data.DataLoader(samples, 18)])
 

@@ -1,5 +1,6 @@
 """`--from-step epoch-end`, and what only shows there."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -38,11 +39,13 @@ def test_the_report_says_whether_an_epoch_ended(job):
         assert any("no epoch ended" in note for note in verdict["notes"]) == told
 
 
-@pytest.mark.parametrize("flags", ["--accum 2", "--loop ahead --accum 2", "--workers 1"])
+@pytest.mark.parametrize("flags", ["--accum 2", "--loop ahead", "--workers 1"])
 def test_a_watched_job_foresees_the_end(job, flags):
     plain = succeed("-c", job(flags), program="bash").stdout
     assert succeed("record", "-o", "late", *EPOCH_END, "--", job(flags)).stdout == plain
     assert report("show", "late")["from_step"] == 4
+    events = map(json.loads, Path("late/rank0.jsonl").read_text().splitlines())
+    assert {line["step"]: line["number"] for line in events if line["event"] == "epoch"} == {1: 1, 2: 1, 3: 2}
 
 
 def test_where_it_cannot_the_message_says_why(job):

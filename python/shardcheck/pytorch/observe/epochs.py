@@ -4,6 +4,8 @@ An epoch is one iteration of the `DataLoader` that gave the latest batch before 
 mark its end, since trainers fetch ahead or stop one call short. Without a loader, a loop variable called `epoch` does.
 """
 
+from __future__ import annotations
+
 import contextlib
 import math
 import re
@@ -37,6 +39,13 @@ class _Iteration:
     taken: int = 0
     order: list[int] = field(default_factory=list)  # the first samples' indices
     ran_out: bool = False
+
+    def follows(self, other: _Iteration) -> bool:
+        """As its next epoch. An evaluation may come between the fetch of a batch and its pass, but has run out by then.
+        So has an epoch of a single step."""
+        if self.ran_out:
+            return other.ran_out and (self.dataset, self.batches) == (other.dataset, other.batches)
+        return other.ran_out or self.dataset == other.dataset
 
 
 def _length(thing: Any) -> int | None:
@@ -114,7 +123,7 @@ class Epochs(Component):
         if latest is not None and latest is not current:
             if current is None:
                 self._current, self._number, self._taken_at_first = latest, 1, latest.taken
-            elif current.ran_out or latest.dataset == current.dataset:
+            elif latest.follows(current):
                 self._before, self._current = current, latest
                 self._next_epoch(step, new_step)
         elif latest is None and new_step and (counter := next(_counters(), None)) is not None:
