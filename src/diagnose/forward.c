@@ -262,6 +262,11 @@ static void name_values(const sc_origin *o, sc_findings *out, size_t site, const
     if (!found.kind && tokens.what) found = tokens;
     sc_finding *finding = sc_name_site(o, out, sc_site_maker(maker), found.kind, found.what);
     if (scaled) finding->factor = p->multiple;
+    if (found.kind == SC_KIND_ATTENTION_MASK)
+        finding->next = "compare the masks: which of the later tokens, the padding and a packed row's other "
+                        "sequences each hides";
+    if (found.kind == SC_KIND_TOKEN_POSITIONS)
+        finding->next = "count positions from each sequence's first token, also within a packed row";
 }
 
 void sc_name_forward(const sc_origin *o, sc_findings *out) {

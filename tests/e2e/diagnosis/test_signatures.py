@@ -30,6 +30,11 @@ def test_a_slip_is_named(check, fault, both, test, steps, words, line):
     assert line in line_at(finding["source"])
 
 
+def test_a_gather_for_a_metric_is_not_blamed(check):
+    finding = check("habits", "", "--dp 2 --fault grad_wrong_divisor", "--steps", "2")
+    assert (finding["kind"], finding["factor"]) == ("grad_wrong_divisor", pytest.approx(0.5))
+
+
 def test_a_pattern_with_several_causes_is_only_described(check):
     finding = check("habits", "", "--fault short_sight")
     assert finding["kind"] == "unexplained"

@@ -50,6 +50,8 @@ def loss_of(args, model, tokens, mask):
             parts[dp.rank] = own
         features = torch.cat(parts) if planted("gather_drops_gradient") else gather(own, dp, 0)
         return (features @ features.T).logsumexp(1).mean()
+    if dp.size > 1:  # as for an accuracy
+        dist.all_gather([torch.empty_like(logits) for _ in range(dp.size)], logits)
     labels = tokens.roll(-1, 1) if planted("labels_shifted") else tokens
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
@@ -78,7 +80,7 @@ def main():
             if planted("accumulation_lost") and tokens.data_ptr() == rows.data_ptr():
                 optimizer.zero_grad()  # too early
         for weight in model.parameters() if dp.size > 1 else ():
-            weight.grad = dp.sum(weight.grad) / dp.size
+            weight.grad = dp.sum(weight.grad) / dp.size ** (1 + planted("grad_wrong_divisor"))
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), args.clip)
         scaler.step(optimizer)
