@@ -53,7 +53,7 @@ static void test_batches(sc_probing *self) {
 }
 
 /* Terms of a sum rightly share a mask, but have both signs. */
-static bool test_masks(sc_probing *self, const sc_audit_rank *a, const sc_audit_rank *b) {
+static void test_masks(sc_probing *self, const sc_audit_rank *a, const sc_audit_rank *b) {
     for (size_t id = 0; id < SC_MIN(a->layers.count, b->layers.count); id++) {
         const sc_layer *x = &a->layers.items[id], *y = &b->layers.items[id];
         if (!(sc_number_in(x->out_json, "zeros") - sc_number_in(x->in_json, "zeros") >= FEWEST_DROPPED) ||
@@ -75,9 +75,8 @@ static bool test_masks(sc_probing *self, const sc_audit_rank *a, const sc_audit_
                                  : "ranks with different samples draw the same dropout mask in `%s`",
                     x->name);
         sc_add_ranks(self->out, finding, a, b);
-        if (finding->effect != SC_NOTE || !same_batch) return true;
+        if (finding->effect != SC_NOTE || !same_batch) return;
     }
-    return false;
 }
 
 static int overflows(const sc_audit_rank *rank, int step) {

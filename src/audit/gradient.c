@@ -123,6 +123,7 @@ static const char *excuse(const fit *self) {
     static const char *const doubts[][2] = {
         {"hook", "a hook may change gradients during backward"},
         {"written", "the forward changes a tensor behind autograd's back"},
+        {"hidden", "the forward may stop a gradient where that cannot be followed"},
         {"recomputed", "a reentrant checkpoint hides any stop-gradient inside it"},
         {"function", "a function with a backward of its own could not be followed"},
         {"models", "several models share the step's backward passes"}};

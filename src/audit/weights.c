@@ -69,6 +69,10 @@ static bool equal_again(const sc_audited *run, const sc_held *a, const sc_held *
 }
 
 static const char *excuse_for(const parting *found) {
+    SC_EACH_EVENT (event, found->a->rank, "optimizer")
+        if (sc_true_in(event->json, "reduces") &&
+            found->a->at[found->step + 1].hash == found->b->at[found->step + 1].hash)
+            return "the optimizer reduces the gradients itself";
     if (found->a->rank->stage == SC_UNKNOWN_STAGE && found->b->rank->stage == SC_UNKNOWN_STAGE)
         return "these are two stages of a pipeline from one seed";
     if (sc_is_expert(found->a->name) && found->step == 1) return "these are two experts from one seed";

@@ -65,6 +65,8 @@ static sc_status look_closer(sc_recording *recording, int directions, sc_verdict
             ->next =
             "a second launch did not confirm it: audit again, and look for a race if it comes and goes";
         sc_verdict_decide(*verdict, false);
+        (*verdict)->summary =
+            sc_format(&(*verdict)->arena, "only one of two launches showed this: %s", (*verdict)->summary);
         sc_verdict_free(closer);
     } else {
         sc_verdict_free(*verdict);

@@ -41,6 +41,7 @@ CHANGES = {
     "rounding_function": function("Round", lambda x: (8 * x).round() / 8, lambda g, x: g * (x.abs() < 1)),
     "reversal": function("Reverse", lambda x: x.view_as(x), lambda g, x: -0.5 * g),
     "injected_loss": lambda x: Inject.apply(x, x.square().mean()),
+    "gumbel": lambda x: x + F.gumbel_softmax(x, hard=True),
     "dropout": lambda x: F.dropout(x, 0.2),
     "wrong_kernel": function("Tanh", torch.tanh, lambda g, x: g * (1 - x.tanh())),
     "unseeded": lambda x: (

@@ -67,6 +67,7 @@ def test_what_is_meant_is_consistent(styles, ranks, audit):
     ("styles", "ranks", "words"),
     [
         ("hook", 1, "a hook may change gradients"),
+        ("gumbel", 1, "cannot be followed"),
         ("mask_gradient", 1, "edits the gradient of `head.weight`"),
         ("wrong_kernel", 1, "the backward of `Tanh`"),
         ("summed_ranks", 2, "mean losses are added up"),

@@ -363,6 +363,8 @@ class Probes(Intervention):
         for replay in self.slopes.replays:
             found |= replay.tracker.doubts
             for module in naming.descendants(replay.root):
+                if isinstance(module, torch.jit.ScriptModule):
+                    found.add("hidden")
                 if compat.has_backward_hooks(module):
                     found.add("hook")
                 if isinstance(module, nn.parallel.DistributedDataParallel) and compat.has_communication_hook(module):

@@ -24,7 +24,7 @@ from ..observe.context import Backward
 from ..tensors import has_values, overwrite, same, sample
 from .record import AuditRecord, total, wide
 from .replay import Replay
-from .tracker import Site, Tracker
+from .tracker import Site, Tracker, own_function
 
 STEP, NARROW_STEP = 0.01, 0.08  # of a weight's typical value
 SMALLEST_VECTOR, ZERO_MATRIX = 0.1, 0.02  # typical values for weights that start near zero
@@ -123,8 +123,7 @@ class Slopes:
                 earlier is not None and self._owner(earlier) not in (owner, None) for earlier, _ in edges
             ):
                 backward.undo.callback(node.register_hook(functools.partial(self._sent, owner, edges)).remove)
-            kind = compat.function_class(node)
-            if owner and kind and (not kind.__module__.startswith("torch.") or "Checkpoint" in kind.__name__):
+            if owner and (kind := own_function(node)):
                 self._watch_function(backward, owner, node, kind.__name__)
 
     def _sent(self, owner: Replay | None, edges: Any, sent: Any, _received: Any) -> None:

@@ -6,6 +6,7 @@ for a constant, so a replay with moved weights gets its first value back.
 
 import math
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Container
@@ -25,6 +26,7 @@ Site = tuple[Any, ...]  # a call of a module, a kind of operation, and which of 
 Edge = tuple[Any, int]
 # They move weights about without a gradient, and mean no stop-gradient by it.
 FRAMEWORKS = (os.path.join("torch", "distributed"), os.path.join("nn", "parallel"), os.sep + "deepspeed" + os.sep)
+HIDES_A_CUT = re.compile("gumbel_softmax|fake_quant")  # operations with a straight-through estimator inside
 BOUNDARY = os.path.join(os.path.dirname(__file__), "probes.py")  # where each module's call passes through
 
 
@@ -35,6 +37,13 @@ class Cuts:
     # For the output of a straight-through function: its input, the first values of both, and the slope.
     lines: dict[Site, tuple[Site, Tensor, Tensor, Tensor]] = field(default_factory=dict)
     held: bool = False  # else they are being collected
+
+
+def own_function(node: Any) -> type | None:
+    """The function that made a node, if its backward is not PyTorch's own, or runs the program's code."""
+    kind = compat.function_class(node)
+    own = kind and (not kind.__module__.startswith("torch.") or re.search("Checkpoint|Generated", kind.__name__))
+    return kind if own else None
 
 
 def _in_framework() -> bool:
@@ -116,8 +125,10 @@ class Tracker(TorchFunctionMode):
             if site is None and (node, tensor.output_nr) in self.sites:
                 return
             site = self.sites[node, tensor.output_nr] = site or self._next(self._calls[-1], node.name())
-            if (kind := compat.function_class(node)) and not kind.__module__.startswith("torch."):
+            if kind := own_function(node):
                 self.functions.add(kind)
+            if "CppNode" in node.name():
+                self.doubts.add("function")
         if site in self.wanted and has_values(tensor):
             if self.cuts and (line := self.cuts.lines.get(site)) and line[0] in self.values:
                 source, x, y, slope = line
@@ -126,10 +137,11 @@ class Tracker(TorchFunctionMode):
             self.values[site] = local(tensor).clone()
 
     def note_collectives(self) -> None:
-        function, count = compat.next_sequence_number() - 1, compat.count_collectives()
+        count = compat.count_collectives()
+        function = compat.next_sequence_number() - 1 if compat.in_function_forward() else -1
         if count != self._collectives:
             self.communicating.add(function if self._function < 0 else self._function)
-        self._collectives, self._function = count, function if compat.in_function_forward() else -1
+        self._collectives, self._function = count, function
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -146,6 +158,8 @@ class Tracker(TorchFunctionMode):
                 self.see(tensor)
             kinked = local(live[0]).clone() if self.cuts and live and name in ("relu", "relu_") else None
         result = func(*args, **kwargs)
+        if self.cuts is None:
+            self.note_collectives()
         if not live:
             return result
         with compat.without_function_modes(), compat.quiet():
@@ -155,6 +169,8 @@ class Tracker(TorchFunctionMode):
                 self.see(tensor)
             if name == "register_hook" and not _in_framework():
                 self.doubts.add("hook")
+            if HIDES_A_CUT.search(name) or (name == "backward" and not compat.in_function_forward()):
+                self.doubts.add("hidden")
             if self.cuts is None or compat.in_function_forward():
                 return result
             if name == "embedding" and result.requires_grad:
