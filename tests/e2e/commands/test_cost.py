@@ -37,7 +37,9 @@ def script(early="", late=""):
     return lambda *words: line(sys.executable, "train.py", *words)
 
 
-def test_later_launches_import_beside_the_reference_and_then_wait_in_their_own_guard():
+@pytest.mark.parametrize("level", ["overlay", "landlock", "redirect"])
+def test_later_launches_import_beside_the_reference_and_then_wait_in_their_own_guard(level, monkeypatch):
+    monkeypatch.setenv("SHARDCHECK_GUARD", level)
     python = script(late=SEE_THE_OTHERS_WAIT + "assert Path('mine').read_text() == 'real'; Path('mine').write_text('')")
     Path("mine").write_text("real")
     before = snapshot(Path())
