@@ -172,12 +172,22 @@ static uint64_t depths_that_end_alike(const mention *own, const mentions *list) 
     return depths;
 }
 
+/* A model that is given labels returns its loss first, and otherwise its logits. */
+static bool only_the_test_returns_a_loss(const mention *own, const mentions *list) {
+    bool loss = false;
+    SC_EACH (const mention, m, list) {
+        if (sc_shape_last(&m->entry->tensor.shape) == sc_shape_last(&own->entry->tensor.shape)) return false;
+        loss |= !m->entry->tensor.shape.axes;
+    }
+    return loss && own->identity->depth == 0;
+}
+
 static void find_counterparts(sc_arena *arena, sc_site *site, const mention *own, const sc_table *test) {
     sc_table seen = {0};
     sc_ids depths = {0};
     SC_EACH (const uint64_t, key, &own->identity->keys) {
         const mentions *list = sc_table_get(test, sc_hash_pair(*key, own->position));
-        if (!list) continue;
+        if (!list || only_the_test_returns_a_loss(own, list)) continue;
         uint64_t fitting = site->output ? depths_that_end_alike(own, list) : UINT64_MAX;
         SC_EACH (const mention, m, list) {
             if (!(fitting & depth_bit(m))) continue;
