@@ -55,24 +55,25 @@ def forget(files: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def read(files: list[Path]) -> float:
-    buffer, started = bytearray(1 << 20), time.perf_counter()
+def read(files: list[Path]) -> tuple[float, float]:
+    """Seconds on the clock, and on a core."""
+    buffer, started, used = bytearray(1 << 20), time.perf_counter(), time.process_time()
     for path in files:
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
-    return time.perf_counter() - started
+    return time.perf_counter() - started, time.process_time() - used
 
 
-def compare(ref: Path, test: Path) -> tuple[float, float]:
-    """Seconds, and the peak of the largest process in MB."""
+def compare(ref: Path, test: Path) -> tuple[float, float, float]:
+    """The same, and the peak of the largest process in MB."""
     started, environment = time.perf_counter(), os.environ | {"SHARDCHECK_PYTHON": sys.executable}
     child = subprocess.Popen([SHARDCHECK, "compare", ref, test], stdout=subprocess.DEVNULL, env=environment)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = status
     if status:
         sys.exit(f"`compare` did not say rounding for {test}")
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
 def main() -> int:
@@ -93,7 +94,7 @@ def main() -> int:
         subprocess.run([sys.executable, __file__, form, "--write", path, f"--gigabytes={args.gigabytes}"], check=True)
         return path
 
-    print("| Test | GB in both | Reading, s | `compare`, s | Its speed | Peak, MB |\n|---|---|---|---|---|---|")
+    print("| Test | GB in both | Reading, s (CPU) | `compare`, s (CPU) | Its speed | Peak, MB |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory(dir=args.folder) as outer:
         ref = make("reference", outer)
         for form in args.forms:
@@ -104,10 +105,11 @@ def main() -> int:
                     forget(files if args.cold else [])
                     reading = read(files)
                     forget(files if args.cold else [])
-                    rounds.append((reading, *compare(ref, test)))
-                reading, seconds, peak = map(statistics.median, zip(*rounds, strict=True))
+                    rounds.append((*reading, *compare(ref, test)))
+                reading, reading_used, seconds, used, peak = map(statistics.median, zip(*rounds, strict=True))
                 size = sum(path.stat().st_size for path in files) / 1e9
-            print(f"| {form} | {size:.1f} | {reading:.1f} | {seconds:.1f} | {reading / seconds:.0%} | {peak:.0f} |")
+            times = f"{reading:.1f} ({reading_used:.1f}) | {seconds:.1f} ({used:.1f})"
+            print(f"| {form} | {size:.1f} | {times} | {reading / seconds:.0%} | {peak:.0f} |", flush=True)
             missed |= peak >= 500 or seconds > 2 * reading
     return int(missed)
 

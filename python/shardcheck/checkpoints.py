@@ -19,6 +19,7 @@ import re
 import shutil
 import struct
 import sys
+import tarfile
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -168,6 +169,8 @@ def _leaves(value: Any, name: str, inside: tuple[int, ...] = ()) -> Iterator[tup
     if not isinstance(value, (Mapping, list, tuple)) or id(value) in inside:
         yield name, value
         return
+    if not value:  # so that every branch counts against the limit on entries
+        yield name, None
     for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
         yield from _leaves(item, f"{name}.{key}" if name else str(key), (*inside, id(value)))
 
@@ -221,6 +224,8 @@ def _pt(path: str, file: IO[bytes], archive: zipfile.ZipFile | None, spill: IO[b
     members = archive.infolist() if archive else []
     if any(member.filename.endswith("/constants.pkl") for member in members):
         raise Refusal("this is a TorchScript program, and loading it would run it", "save its `state_dict()`")
+    if not archive and tarfile.is_tarfile(path):  # before 2.6, PyTorch ran code from these despite `weights_only`
+        raise Refusal("this is a tar archive, which cannot be loaded safely", "save it again with `torch.save`")
     torch, addresses = _torch(), set()
     stored = [member for member in members if member.filename.split("/")[1:-1] == ["data"] and member.file_size]
     mapped = bool(stored) and all(member.compress_type == zipfile.ZIP_STORED for member in members)

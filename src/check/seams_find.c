@@ -13,6 +13,7 @@ enum {
 typedef struct {
     sc_arena *arena;
     sc_strings programs;
+    int launches;     /* one after another */
     int repeats;      /* of a Python program that was started before */
     int mentions;     /* of resuming */
     bool alternative; /* the next program is in another branch than the last */
@@ -20,13 +21,30 @@ typedef struct {
 
 static void read_lines(reading *r, const char *text, bool is_script);
 
-static void read_script(reading *r, const char *path) {
+static const char *text_of(sc_arena *arena, const char *path) {
     sc_bytes file;
-    if (sc_file_map(r->arena, path, &file, NULL) != SC_OK || file.size > LONGEST_SCRIPT) return;
+    bool read = sc_file_map(arena, path, &file, NULL) == SC_OK && file.size <= LONGEST_SCRIPT;
+    return read ? sc_strndup(arena, file.data, file.size) : "";
+}
+
+/* torchrun's `--max-restarts` and a schedule with restarts say nothing of the kind. */
+static bool speaks_of_resuming(const char *text) {
+    return strcasestr(text, "resum") || strcasestr(text, "reload") || strcasestr(text, "preempt") ||
+           (strcasestr(text, "restart") && !strcasestr(text, "restarts"));
+}
+
+/* A Python program that trains nothing itself, and starts others. */
+static bool drives_a_resume(sc_arena *arena, const char *path) {
+    const char *text = text_of(arena, path);
+    return (strstr(text, "subprocess") || strstr(text, "os.system")) && strcasestr(text, "resum") &&
+           !strstr(text, "import torch") && !strstr(text, "from torch") && !strstr(text, "transformers");
+}
+
+static void read_script(reading *r, const char *path) {
     reading inner = *r;
-    read_lines(&inner, sc_strndup(r->arena, file.data, file.size), true);
+    read_lines(&inner, text_of(r->arena, path), true);
     /* A script that starts one job may only offer to resume. */
-    if (inner.programs.count < r->programs.count + 2) inner.mentions = r->mentions;
+    if (inner.launches < r->launches + 2) inner.mentions = r->mentions;
     *r = inner;
 }
 
@@ -38,7 +56,7 @@ static void read_command(reading *r, char *command, bool is_script) {
         if (!*word) continue;
         first = first ? first : word;
         const char *name = strrchr(word, '/') && word[0] != '-' ? strrchr(word, '/') : word;
-        r->mentions += strcasestr(name, "resum") != NULL;
+        r->mentions += speaks_of_resuming(name);
         r->alternative |= sc_equal(word, "else") || sc_equal(word, "elif");
         if (!is_script && sc_ends_with(word, ".sh")) read_script(r, word);
         if (!program && (sc_ends_with(word, ".py") || sc_equal(last, "-m")) && !strchr(word, '=') &&
@@ -47,6 +65,8 @@ static void read_command(reading *r, char *command, bool is_script) {
         last = word;
     }
     if (!program) return;
+    r->mentions += drives_a_resume(r->arena, program);
+    r->launches += !r->alternative;
     r->repeats += !r->alternative && sc_strings_hold(&r->programs, program);
     r->alternative = false;
     SC_PUSH(r->arena, &r->programs, program);

@@ -17,9 +17,9 @@ sc_carried sc_carried_of(sc_arena *arena, const sc_json *line) {
 }
 
 bool sc_event_lasts(const char *event) {
-    static const char *const lasting[] = {"program",     "environment", "lead_in", "module",
-                                          "parameter",   "placed",      "start",   "pass",
-                                          "keeps_shape", "note",        "unsure",  "unreadable"};
+    static const char *const lasting[] = {"program", "environment", "lead_in", "module",      "parameter",
+                                          "placed",  "start",       "pass",    "keeps_shape", "note",
+                                          "unsure",  "unreadable",  "line",    "call"};
     return sc_strings_hold(SC_STRINGS_OF(lasting), event);
 }
 

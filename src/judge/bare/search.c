@@ -190,6 +190,7 @@ typedef struct {
     const sc_reference *reference;
     sc_tensor *wholes;
     sc_parts *parts; /* by whole */
+    bool *differs;   /* the same */
 } search;
 
 static sc_item *item_of(const search *s, int whole) {
@@ -247,9 +248,12 @@ static void place(search *s, sc_placer *placer, sc_piece *piece) {
     }
     if (item->settled && coarsest) {
         describe_place(s, piece, item->stored);
-        size_t compared = s->self->compared;
+        size_t compared = s->self->compared, identical = s->self->identical;
         sc_judge_pair(s->self, (sc_pair){coarsest, item->stored, &piece->map, s->wholes});
+        SC_EACH (const sc_block, block, &piece->map)
+            s->differs[block->whole] |= s->self->identical == identical;
         s->self->compared = compared; /* the reference's tensors count once they are covered */
+        s->self->identical = identical;
     }
     sc_tensor_release(sc_piece_start(piece));
     SC_EACH (const sc_block, block, &piece->map) {
@@ -266,6 +270,7 @@ static sc_status search_pieces(sc_comparison *self, sc_error *err) {
     if (!s.test.items.count) return SC_OK;
     s.reference = sc_reference_build(scratch, &s.ref.trace);
     s.wholes = SC_NEW(scratch, sc_tensor, s.reference->wholes.count);
+    s.differs = SC_NEW(scratch, bool, s.reference->wholes.count);
     s.parts = SC_NEW(scratch, sc_parts, s.reference->wholes.count);
     SC_EACH (const sc_whole, whole, &s.reference->wholes) s.wholes[whole->index] = whole->start.tensor;
     sc_placer placer = sc_placer_new(scratch, s.reference);
@@ -279,6 +284,7 @@ static sc_status search_pieces(sc_comparison *self, sc_error *err) {
             (double)sc_parts_cover(mask, &s.parts[whole->index], whole, NULL) / (double)sc_whole_count(whole);
         item->settled = item->found == 1;
         self->compared += item->settled;
+        self->identical += item->settled && !s.differs[whole->index];
     }
     return SC_OK;
 }

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 parser = argparse.ArgumentParser()
-for name in ("stop", "save", "rebuild", "crash"):
+for name in ("stop", "save", "rebuild", "reload", "crash"):
     parser.add_argument(f"--{name}", type=int, default=0)
 for name in ("resume", "dropout", "norm", "scaler", "masters", "average", "constant"):
     parser.add_argument(f"--{name}", action="store_true")
@@ -67,6 +67,9 @@ class Job:
             self.called = nn.parallel.DistributedDataParallel(self.model)
         self.weights = list(self.model.parameters())
         self.masters = [weight.detach().float().requires_grad_() for weight in self.weights if args.masters]
+        self.make_optimizer()
+
+    def make_optimizer(self):
         self.optimizer = torch.optim.AdamW(self.masters or self.weights, 1e-2)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda at: 1 if args.constant else 0.9**at)
         self.scaler = torch.amp.GradScaler("cpu", 256, growth_interval=2, enabled=args.scaler)
@@ -154,10 +157,14 @@ if args.resume:
     job.load()
 while job.step < (args.stop or args.steps):
     job.train()
-    if job.step in (args.stop, args.save, args.rebuild, args.crash):
+    if job.step in (args.stop, args.save, args.rebuild, args.reload, args.crash):
         job.save()
     if job.step == args.crash:
         sys.exit("preempted")
+    if job.step == args.reload:
+        args.reload = 0
+        job.make_optimizer()
+        job.load()
     if job.step == args.rebuild:
         args.rebuild, job = 0, Job()
         job.load()

@@ -1,5 +1,6 @@
 """A test that stops and resumes, against a reference that trains straight on."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,23 @@ def test_a_seam_out_of_reach_is_never_rounding(train):
     assert cause(check(train("--steps 50"), "sh job.sh", "--from-step", 39)) == ("bug", "resume_optimizer_state", 41)
     assert cause(check(train(), train("--rebuild 3")))[:2] == ("inconclusive", "seam_not_compared")
     assert cause(check(train(), train("--rebuild 5 --lose batch"), "--seams", 1)) == ("bug", "resume_batch", 6)
+
+
+def test_other_ways_to_resume_late(train):
+    assert check(train(), train("--reload 5"), "--twins", 0)["verdict"] == "rounding"
+    found = check("shardcheck-out", train("--reload 5 --lose optimizer"), "-o", "same-model")
+    assert cause(found) == ("bug", "resume_optimizer_state", 6)
+    parts = train("--stop 4"), train("--resume --lose batch")
+    Path("drive.py").write_text(f"import subprocess\nfor part in {parts}: subprocess.run(part, shell=True)")
+    assert cause(check("shardcheck-out", line(sys.executable, "drive.py"), "-o", "driven")) == (
+        "bug",
+        "resume_batch",
+        5,
+    )
+
+
+@pytest.mark.parametrize("script", ["{job} && python evaluate.py", "if false; then {job} --resume; else {job}; fi"])
+def test_a_command_that_never_resumes_is_checked_as_usual(train, script):
+    Path("job.sh").write_text(script.format(job=train("--steps 50")))
+    assert check(train("--steps 50"), "sh job.sh", "--twins", 0)["verdict"] == "rounding"
+    assert not Path("shardcheck-out/test-seams").exists()

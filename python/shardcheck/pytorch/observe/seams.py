@@ -72,7 +72,8 @@ class Seams(Component):
         trained = record.joins and (record.stepped or record.step > 1) and (record.is_open or record.plan.seams)
         if trained and len(optimizer.param_groups) == 1 and self.progress.update is None:
             tensors = optimizer.param_groups[0]["params"]
-            if tensors and not any(self.masters.runs(tensor) for tensor in tensors):
+            # A new optimizer for the same model is a seam only where one is expected: it may be a second one.
+            if tensors and (record.plan.seams or not any(self.masters.runs(tensor) for tensor in tensors)):
                 self._cut(optimizer)
         return result
 
