@@ -230,11 +230,11 @@ static int first_other_batch(const sc_facts *facts) {
 
 /* Only a generator that was the reference's before the seam, and that the steps draw from, can be at fault.
  */
-static bool check_random_state(const seam *s) {
+static bool check_random_state(const seam *s, bool other_data) {
     const sc_facts *facts = s->facts;
     bool draws = sc_first_random_pass(facts->ref, NULL);
     SC_EACH (const sc_pass, pass, &facts->ref->ranks[0].passes) draws |= pass->host_state != 0;
-    bool acts = first_other_batch(facts) || (draws && facts->parted);
+    bool acts = other_data || (draws && facts->parted);
     const sc_carried *idle = NULL;
     for (int rank = 0; s->as_reference && rank < facts->test->world; rank++)
         SC_EACH (const sc_carried, ours, &sc_trace_step(facts->test, rank, 1)->carried) {
@@ -252,8 +252,7 @@ static bool check_random_state(const seam *s) {
                 s->out,
                 report(s, SC_KIND_RESUME_RANDOM_STATE, NULL, 1, SC_PHASE_INPUT,
                        sc_format(facts->arena, "%s random state is not the reference's, so the steps %s",
-                                 ours->name,
-                                 first_other_batch(facts) ? "read other data" : "draw other numbers")),
+                                 ours->name, other_data ? "read other data" : "draw other numbers")),
                 rank);
             return false;
         }
@@ -337,8 +336,8 @@ sc_outcome sc_check_seam(const sc_facts *facts, sc_findings *out) {
     check_state(&s);
     if (!s.before->pinned) { /* pins do not reach past a seam */
         check_schedule(&s);
-        bool named = reads_out_of_turn(&s);
-        if (check_random_state(&s) && !named) check_batch(&s);
+        bool other_data = !reads_out_of_turn(&s) && first_other_batch(facts);
+        if (check_random_state(&s, other_data) && other_data) check_batch(&s);
     }
     if (facts->at[1].update.wrong && facts->same_start && !s.same_layout)
         sc_find(out, SC_LIKELY_CAUSE, SC_KIND_RESUME_OPTIMIZER_STATE,

@@ -59,7 +59,7 @@ def test_trainer_restores_its_generators_too_late(command):
 def test_lightning(command):
     pytest.importorskip("lightning")
     job = command("with_lightning.py")
-    assert check(job, resumed(job), "--steps", 5)["verdict"] == "rounding"
+    assert check(job, resumed(job), "--steps", 6)["verdict"] == "rounding"
     assert check("shardcheck-out", f"{job} --stop 2 --again", "-o", "again")["verdict"] == "rounding"
     for lost in ("moments", "schedule"):
         found = check("shardcheck-out", resumed(job, flags=f"--lose {lost}"), "-o", lost)

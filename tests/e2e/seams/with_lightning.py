@@ -39,7 +39,8 @@ class Model(lightning.LightningModule):
 
 def fit(steps, checkpoint):
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"), False)
-    model, trainer = Model(), lightning.Trainer(accelerator="cpu", max_steps=steps, **quiet)
+    end = {"max_steps": steps} if steps % 2 else {"max_epochs": steps // 2}
+    model, trainer = Model(), lightning.Trainer(accelerator="cpu", **end, **quiet)
     trainer.fit(model, torch.utils.data.DataLoader(DATA, 8), ckpt_path=checkpoint)
     trainer.save_checkpoint("saved.ckpt")
     print(hashlib.sha256(repr([weight.tolist() for weight in model.parameters()]).encode()).hexdigest())
