@@ -34,7 +34,7 @@ for x, y in batches():
 """
 BALANCES = {
     "switch": "(F.one_hot(chosen, 4).float().mean(0) * scores.mean(0)).sum()",
-    "counts": "torch.dot(scores.sum(0), counts.float()) / len(scores) ** 2",
+    "counts": "torch.sum(scores.sum(dim=0) * counts) / len(scores) ** 2",
     "importance": "(lambda sums: sums.var() / sums.mean() ** 2)(scores.sum(0))",
 }
 

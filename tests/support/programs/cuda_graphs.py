@@ -115,6 +115,7 @@ vars(torch.cuda).update(
     current_device=lambda: 0,
     default_generators=(torch.Generator(),),
     manual_seed_all=nothing,
+    get_device_name=lambda *_: "a stand-in",
     get_rng_state=lambda *_: torch.zeros(16, dtype=torch.uint8),
     synchronize=nothing,
     empty_cache=nothing,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import compat, patches
 from ..compat import Function
+from ..observe import precision
 from ..observe.context import Backward, Context, Intervention, guarded
 from ..record import LABELS
 from ..tensors import local
@@ -101,6 +102,7 @@ class Balance(Intervention):
         if compat.in_backward() or self.record.closing:
             return
         rows = local(values).reshape(-1, values.shape[-1]).cpu().double()
-        fields = {"module": self._routers[values.shape[-1]], "dtype": LABELS.get(values.dtype, "fp32")}
+        dtype = precision.coarser(torch.float32, values.dtype)
+        fields = {"module": self._routers[values.shape[-1]], "dtype": LABELS[dtype]}
         for row in rows[rows.sum(1) > 0]:
             self.record.event("load", fields | {"shares": (row / row.sum()).tolist()})
