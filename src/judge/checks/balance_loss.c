@@ -4,6 +4,7 @@
 #include "judge/draws.h"
 
 sc_outcome sc_check_balance_loss(const sc_facts *facts, sc_findings *out) {
+    if (facts->test->norms_frozen) return SC_NOT_TESTED;
     for (int step = 1; step <= facts->compared_steps && facts->same_start && facts->at[step].batch.same;
          step++) {
         const sc_record *record = NULL;

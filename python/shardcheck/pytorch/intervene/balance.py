@@ -22,8 +22,9 @@ SEARCHED_NODES = 16  # between a sum and its product: casts, divisions, a sum ov
 
 def _at_fixed_shares(values: Tensor) -> Tensor:
     """Uneven ones, since the scores' total has no gradient."""
-    ramp = torch.arange(1, values.shape[-1] + 1, device=values.device, dtype=torch.float64)
-    return values.detach().double().sum(-1, keepdim=True) * ramp / ramp.sum()
+    wide = torch.promote_types(values.dtype, torch.float32)
+    ramp = torch.arange(1, values.shape[-1] + 1, device=values.device, dtype=wide)
+    return values.detach().sum(-1, keepdim=True, dtype=wide) * (ramp / ramp.sum())
 
 
 def _has_shares(values: Tensor) -> bool:
