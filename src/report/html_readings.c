@@ -211,7 +211,7 @@ static void add_axis(sc_text *out, const chart *c) {
         sc_chart_text(out, x_of(c, i), BOTTOM + 20, "middle", "wide",
                       short_name(out->arena, name_in(c, i), SHORT_LABEL / 2));
     for (int narrow = each; narrow < 2; narrow++) {
-        size_t most = narrow ? SHORT_LABEL / 2 : LONGEST_LABEL;
+        size_t most = narrow ? SHORT_LABEL / 2 - 2 : LONGEST_LABEL;
         const char *style = narrow ? "narrow" : "wide";
         sc_chart_text(out, SC_CHART_LEFT, BOTTOM + 20, "start", style,
                       short_name(out->arena, name_in(c, 0), most));

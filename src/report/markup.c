@@ -63,9 +63,10 @@ static const char STYLE[] =
     ".heat4{--heat:#f3873f}.heat5{--heat:#fdc763}.heat6{--heat:#fffbd0}}\n"
     "@media(max-width:970px){.chart{--k:.74}}@media(max-width:750px){.chart{--k:.52}.wide{display:none}"
     ".narrow{display:inline}dl{grid-template-columns:minmax(0,1fr);gap:0}dt{margin-top:6px;font-size:13px}"
-    "main{padding:12px}header{padding:12px}h1{font-size:18px}table{font-size:13px}}\n"
+    "main{padding:12px}header{padding:12px}h1{font-size:18px}table{font-size:13px;display:block;overflow-x:"
+    "auto;overflow-wrap:normal}}\n"
     "@media(max-width:560px){.chart{--k:.4}}@media(max-width:440px){.chart{--k:.34}}"
-    "@media(max-width:375px){.chart{--k:.28}}\n";
+    "@media(max-width:385px){.chart{--k:.32}}@media(max-width:355px){.chart{--k:.27}}\n";
 
 const char *sc_markup(sc_arena *arena, const char *text) {
     static const char special[] = "&<>\"'";
