@@ -29,6 +29,10 @@ def wait() -> None:
         time.sleep(POLL_SECONDS)
 
 
+def _is_script(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>"
+
+
 def _import_follows(frame: FrameType) -> bool:
     later = (one.opname for one in dis.get_instructions(frame.f_code) if one.offset > frame.f_lasti)
     work = [name for name in later if name not in ("IMPORT_FROM", "STORE_NAME")]
@@ -51,9 +55,8 @@ def _wait_after_imports() -> None:
         try:
             return original(*args, **kwargs)
         finally:
-            frame = sys._getframe(1)
-            at_top = frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>"
-            if at_top and not _import_follows(frame):
+            frame = sys._getframe().f_back  # none where the interpreter itself imports, as for `-m`
+            if frame and _is_script(frame) and not _import_follows(frame):
                 if not _starts_ranks_on_free_ports(frame):
                     wait()
             elif builtins.__import__ is original and _must_wait():

@@ -34,7 +34,7 @@ if sys.argv[2:] and not Path("shardcheck-out/ref/rank0.jsonl").exists():
 
 def script(early="", late=""):
     Path("train.py").write_text(SCRIPT.format(early=early, late=late))
-    return lambda *words: line(sys.executable, "train.py", *words)
+    return lambda *words: line(sys.executable, *(("-m", "train") if words[1:] else ("train.py",)), *words)
 
 
 @pytest.mark.parametrize("level", ["overlay", "landlock", "redirect"])
