@@ -200,7 +200,9 @@ static sc_shape read_numbers(reader *r) {
     bool bracketed = take(r, "(") || take(r, "[");
     do {
         if (take(r, "dim") || take(r, "axis")) take(r, "=");
-    } while (list.axes < SC_MAX_AXES && take_number(r, &list.size[list.axes]) && ++list.axes && take(r, ","));
+        if (list.axes == SC_MAX_AXES || !take_number(r, &list.size[list.axes])) break;
+        list.axes++;
+    } while (take(r, ","));
     if ((bracketed && !take(r, ")") && !take(r, "]")) || !take(r, ")")) expected(r, "a number or `)`");
     r->depth--;
     return list;

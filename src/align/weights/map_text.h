@@ -37,7 +37,7 @@ typedef struct {
     const char *problem;    /* filled in: why there is no result */
 } sc_evaluation;
 
-const sc_weight_view *sc_map_evaluate(sc_arena *arena, const char *expression, sc_evaluation *evaluation);
+const sc_weight_view *sc_map_evaluate(sc_arena *arena, const char *text, sc_evaluation *evaluation);
 
 const char *sc_shape_text(sc_arena *arena, const sc_shape *shape); /* "[64, 32]" */
 

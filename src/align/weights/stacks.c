@@ -122,10 +122,8 @@ static void pair_stack(sc_pairing *p, sc_piece *piece) {
     }
     if (!f.parts[0]) return;
     int64_t first = 0;
-    const sc_whole *whole = NULL;
-    while (!sc_piece_declared(piece) && (whole = whole_of(p, f.parts[0], first)) &&
-           !sc_is_open(p, piece, whole))
-        first++;
+    const sc_whole *whole = sc_piece_declared(piece) ? NULL : whole_of(p, f.parts[0], first);
+    while (whole && !sc_is_open(p, piece, whole)) whole = whole_of(p, f.parts[0], ++first);
     sc_weight_views layers = {0};
     for (int64_t i = 0; i < stack->size[0]; i++) SC_PUSH(p->arena, &layers, layer_of(p, &f, first + i));
     take(p, piece, sc_view_stack(p->arena, &layers, 0), &f);

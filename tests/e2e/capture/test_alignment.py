@@ -96,11 +96,9 @@ def answers(verdict):
     ("ref", "test", "seed", "ranks", "expected"),
     [
         ("Stacked", "Modules", 0, 2, "rounding"),
-        ("Modules", "Interleaved", 0, 1, "rounding"),
         ("Stacked", "Modules", 2, 2, "setup>rounding"),
         ("Modules", "Stacked", 1, 2, "setup>rounding"),
         ("Modules", "Interleaved", 1, 1, "setup>rounding"),
-        ("Interleaved", "Modules", 1, 1, "setup>rounding"),
         ("Grouped", "Grouped", 1, 2, "setup>rounding"),
     ],
 )

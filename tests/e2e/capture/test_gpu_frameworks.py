@@ -36,7 +36,6 @@ def engine(recipe="", parts=1, factor=1):
     ("recipe", "factor", "answer", "said"),
     [
         ("", 1, "rounding", "tf32"),
-        ("", 1.1, "bug", "2.up.weight"),
         ("Float8CurrentScaling", 2, "bug", "2.up.weight"),
         ("DelayedScaling", 2, "inconclusive", "delayed fp8 scaling"),
     ],

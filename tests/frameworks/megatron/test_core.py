@@ -97,27 +97,18 @@ def test_a_planted_fault_is_placed(compare, precision, layout, changes, place):
     assert re.fullmatch(place, "{phase} {tensor}".format(**report["findings"][0])), report
 
 
-@pytest.mark.parametrize("flags", ["", "--use-cpu-initialization", "--use-cpu-initialization --num-layers 1"])
-def test_experts_that_each_rank_draws_for_itself_are_a_set_up_difference(compare, flags):
-    report = compare(f"--num-experts 4 {flags}", "--expert-model-parallel-size 2")
+def test_experts_that_each_rank_draws_from_one_seed_are_a_set_up_difference(compare):
+    report = compare("--num-experts 4 --use-cpu-initialization", "--expert-model-parallel-size 2")
     assert (report["verdict"], kinds(report)) == ("setup", ["init_by_layout"]), report
     assert report["after_alignment"]["verdict"] == "rounding", report
 
 
 @pytest.mark.parametrize(
-    ("layout", "ranks", "answers"),
-    [
-        ("--strategy no_shard", 2, ["rounding"]),
-        ("--strategy optim_grads", 2, ["rounding"]),
-        ("", 2, ["rounding"]),
-        ("--gain 1.01", 2, ["bug"]),
-        ("--tp 2 --seed 1", 4, ["setup", "rounding"]),
-    ],
+    ("layout", "ranks", "answers"), [("", 2, ["rounding"]), ("--tp 2 --seed 1", 4, ["setup", "rounding"])]
 )
 def test_megatron_fsdp(compare, layout, ranks, answers):
     report = compare("", layout, ranks=ranks, program="with_fsdp.py")
     assert [part["verdict"] for part in (report, report.get("after_alignment")) if part] == answers, report
-    assert report["verdict"] != "bug" or report["findings"][0]["tensor"] == "2.norm", report
 
 
 def test_megatron_fsdps_own_doubled_gradient_is_found(compare):

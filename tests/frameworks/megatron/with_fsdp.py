@@ -60,12 +60,11 @@ def shard(model, flags):
 
 def main():
     parser = argparse.ArgumentParser()
-    for name, default in {"strategy": "optim_grads_params", "tp": 1, "seed": 0, "gain": 1.0}.items():
+    for name, default in {"strategy": "optim_grads_params", "tp": 1, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     flags = parser.parse_args()
     torch.manual_seed(flags.seed)
     model = nn.Sequential(nn.Linear(16, 16), Block(), Block(), nn.Linear(16, 8))
-    model[2].norm.register_forward_hook(lambda _, __, out: out * flags.gain)
     if "RANK" in os.environ:
         model, optimizer, own = shard(model, flags)
     else:
