@@ -49,11 +49,9 @@ static const char *asking(const sc_launcher *launcher, const sc_server_check *gi
 
 sc_status sc_check_server(sc_arena *arena, const sc_server_check *given, sc_verdict **out, sc_error *err) {
     SC_TRY(refuse_misuse(given, err));
-    /* Both programs are ours, and write nothing but their traces. */
     sc_launcher launcher __attribute__((cleanup(sc_ahead_drop))) = {.arena = arena,
                                                                     .progress = given->progress,
                                                                     .interrupt = given->interrupt,
-                                                                    .guard.off = true,
                                                                     .timeout = given->timeout,
                                                                     .planned = LAUNCHES};
     SC_TRY(sc_workspace_open(arena, given->output, false, &launcher.workspace, err));

@@ -36,8 +36,9 @@ static double spread_of(const double *values, int64_t width) {
     return square > 0 ? sqrt(square / count) : 1;
 }
 
-sc_score_gap sc_compare_scores(const sc_row *ref, const sc_row *test) {
-    if (!ref->values.data || !test->values.data || ref->ids.data) return (sc_score_gap){NAN, NAN, NAN, NAN};
+/* `slack` is how far all of the test's may be off together. */
+static sc_score_gap compare(const sc_row *ref, const sc_row *test, double slack) {
+    if (!ref->values.data || !test->values.data || ref->ids.data) return (sc_score_gap){NAN, NAN, NAN};
     SC_SCRATCH(scratch);
     int64_t width = sc_tensor_count(&ref->values), cut = 0;
     const double *theirs = log_softmax(scratch, &ref->values),
@@ -56,10 +57,18 @@ sc_score_gap sc_compare_scores(const sc_row *ref, const sc_row *test) {
             count++;
         }
     }
-    if (!count) return (sc_score_gap){cut ? 1 : NAN, NAN, NAN, NAN, cut};
-    double spread = spread_of(theirs, width), offset = sum / count, nats = sqrt(square / count);
-    return (sc_score_gap){isfinite(nats) ? fmax(nats / spread, cut > 0) : INFINITY, nats, offset,
-                          sqrt(fmax(nats * nats - offset * offset, 0)) / spread, cut};
+    if (!count) return (sc_score_gap){cut ? 1 : NAN, NAN, NAN};
+    double spread = spread_of(theirs, width), offset = sum / count,
+           rest = sqrt(fmax(square / count - offset * offset, 0)),
+           nats = hypot(rest, fmax(fabs(offset) - slack, 0));
+    return (sc_score_gap){isfinite(square) ? fmax(nats / spread, cut > 0) : INFINITY, offset, rest / spread};
+}
+
+/* A server normalises by itself, and llama.cpp adds the probabilities up one by one in fp32. Each that is
+ * under the sum's last place is lost, which no twin shows. */
+sc_score_gap sc_compare_scores(const sc_row *ref, const sc_row *test) {
+    double terms = test->ids.data ? (double)sc_tensor_count(&ref->values) : 0;
+    return compare(ref, test, terms * sc_dtypes[SC_F32].roundoff);
 }
 
 sc_score_gap sc_compare_scores_like(const sc_row *ref, const sc_row *dense, const sc_row *like) {
@@ -72,7 +81,7 @@ sc_score_gap sc_compare_scores_like(const sc_row *ref, const sc_row *dense, cons
         if (id >= 0 && id < (double)sc_tensor_count(&dense->values))
             ((double *)some.values.data)[i] = all[(int64_t)id];
     }
-    return sc_compare_scores(ref, &some);
+    return compare(ref, &some, 0);
 }
 
 double sc_row_error(const sc_row *ref, const sc_row *test) {

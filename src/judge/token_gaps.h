@@ -4,13 +4,12 @@
 
 #include "align/activations/keyed.h"
 
-/* Of log-probabilities, so a number that is added to a whole row of logits does not count. */
+/* Of log-probabilities, so a number that is added to a whole row of logits does not count. With a
+ * token that only the test rules out, the error is at least 1. */
 typedef struct {
     double error;  /* the root mean square, over the spread of the reference's logits; NaN if none compare */
-    double nats;   /* the same, as it is */
     double offset; /* the mean of the test's less the reference's */
     double rest;   /* the error without that */
-    int64_t cut;   /* tokens that only the test rules out; with any, the error is at least 1 */
 } sc_score_gap;
 
 /* The reference must score every token. The test's `ids`, if it has any, choose among them. */

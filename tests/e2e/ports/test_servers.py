@@ -42,7 +42,6 @@ def ask(tmp_path_factory):
     [
         ("vllm/few/v1", "rounding", "only the top 5 log-probabilities"),
         ("sglang/right", "rounding", "the log-probabilities after 30"),
-        ("llamacpp/right", "rounding", "taken to be fp16"),
         ("llamacpp/q4", "setup", "quantised (4.5 bits a weight)"),
         ("llamacpp/rotary", ("rotary_layout", MODEL, 0, 1), "with neighbours paired"),
         ("sglang/shift", ("token_shift", MODEL, 0, 1), "the one before it"),

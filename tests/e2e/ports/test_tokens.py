@@ -1,4 +1,7 @@
-"""A language model that only infers is compared token by token, however it lays its tokens out."""
+"""A language model that only infers is compared token by token, however it lays its tokens out.
+
+tests/golden has stored pairs for the other causes.
+"""
 
 import pytest
 
@@ -20,18 +23,13 @@ SAMPLE, GREEDY, BEAMS = "--generate sample", "--generate greedy", "--generate be
         (GREEDY, f"--read cache {SAMPLE}", "setup>rounding"),
         ("", "--read cache --fault stale", "setup>rounding"),
         # The shortest sequence is the first to decode, after 3 tokens.
-        ("", "--read cache --fault positions", ("token_positions", ATTENTION, 1, 3)),
         (BF16, f"--read cache --fault positions {BF16}", ("token_positions", ATTENTION, 1, 3)),
         ("", "--read cache --cache-type fp16 --fault positions", ("token_positions", ATTENTION, 1, 3)),
         ("", "--read own-cache --fault angles", ("token_positions", ATTENTION, 0, 6)),
-        ("", "--fault permuted", ("rotary_layout", ATTENTION, 0, 1)),
         ("", "--fault interleaved", ("rotary_layout", ATTENTION, 0, 1)),
         ("", "--fault scale", ("unexplained", ATTENTION, 0, 1)),
         ("", "--read cache --fault mask", ("attention_mask", ATTENTION, 1, 3)),
-        ("", "--read padded --fault mask", ("attention_mask", ATTENTION, 1, 0)),
         ("", "--read packed --fault mask", ("attention_mask", ATTENTION, 1, 0)),
-        ("", "--fault shift", ("token_shift", "Model", 0, 0)),
-        ("", "--fault top_p", ("renormalised", "Model", 0, 0)),
     ],
 )
 def test_the_answer(check, ref, test, answer):
