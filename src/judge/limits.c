@@ -94,6 +94,7 @@ static const double
     /* One token of a language model */
     TOKEN_WIDENING = 2, /* the twin is one sample of its noise, and there are many tokens to be unlucky in */
     POOLED_SHARE = 0.625, /* of a narrow type's multiple: over many tokens a twin's noise is known well */
+    STRAY_TOKENS = 0.02,  /* of a layer's tokens; SmolLM2 in bf16 showed 1 in 64, in one layer of 395 */
     /* Updates by hand */
     NEAR_EPSILON =
         0.01, /* of the change: Adam makes much of the noise in the few gradients near its epsilon */
@@ -304,6 +305,12 @@ double sc_all_tokens_limit(const sc_precision *p, const sc_token_noise *twin) {
     if (p->narrow) widening *= POOLED_SHARE;
     return widening * few_values(fmax(twin->tokens, 1) * twin->width, 0) *
            sc_activation_limit(p, twin->typical);
+}
+
+/* In a trained model a token now and then lies where one layer makes much of a last bit, in the test and not
+ * in the twin. A fault meets many. */
+bool sc_wrong_tokens_prove(double wrong, double tokens) {
+    return wrong > LUCKY_FLIPS + STRAY_TOKENS * tokens;
 }
 
 /* The share of near ties is about the relative noise of what is chosen from. */

@@ -142,6 +142,7 @@ typedef struct {
 /* For one token, given the twin's error there or NaN; and for the root mean square over all. */
 double sc_token_limit(const sc_precision *precision, const sc_token_noise *twin, double own);
 double sc_all_tokens_limit(const sc_precision *precision, const sc_token_noise *twin);
+bool sc_wrong_tokens_prove(double wrong, double tokens); /* in an inner layer */
 /* The share of such a tensor's integers that near ties may flip, and whether so many flips prove a fault. */
 double sc_flips_limit(const sc_precision *precision, double twin_share, double final_noise, double values);
 bool sc_flips_prove(double limit, double flips, double values);

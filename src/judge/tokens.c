@@ -81,7 +81,8 @@ static sc_token_noise pool_noise(const sc_token_facts *all, const sc_layer *laye
  * the reference holds it, and must be right for all. That matters in a narrow type, where a fault can fade
  * into the noise of the layers after it. */
 static bool could_prove(const sc_token_facts *all, const sc_layer *layer) {
-    return layer->precision->narrow && layer->twin.tokens && sc_is_product(all, layer);
+    return layer->precision->narrow && layer->twin.tokens &&
+           sc_wrong_tokens_prove(layer->wrong, layer->compared) && sc_is_product(all, layer);
 }
 
 static void measure(const sc_token_facts *all, sc_layer *layer, sc_token_gap *gaps) {

@@ -146,7 +146,7 @@ static sc_status nothing_recorded(sc_arena *arena, const sc_job *job, sc_error *
     if (!find_file(arena, job->signs, "torch"))
         return sc_fail_with(
             err, SC_ERR_COMMAND,
-            "name a command that runs a PyTorch model or an ONNX Runtime session; a script that starts "
+            "name a command that trains a PyTorch model, or runs ONNX Runtime; a script that starts "
             "it must keep PYTHONPATH",
             "%s recorded nothing: it never imported PyTorch, and called no module", job->role);
     return sc_fail_with(err, SC_ERR_COMMAND,
