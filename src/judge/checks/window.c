@@ -3,7 +3,7 @@
 #include "judge/checks/check.h"
 
 sc_outcome sc_check_window(const sc_facts *facts, sc_findings *out) {
-    if (sc_trace_has_epochs(facts->ref) && !sc_trace_reaches_epoch_end(facts->ref))
+    if (facts->ref->steer && sc_trace_has_epochs(facts->ref) && !sc_trace_reaches_epoch_end(facts->ref))
         SC_NOTE_THAT(
             out, "no epoch ended in these steps, so a short last batch and the next epoch's order were not "
                  "tested; `--from-step epoch-end` goes there");

@@ -87,7 +87,9 @@ class Epochs(Component):
     def _iteration(self, iterator: Any) -> _Iteration:
         if iterator not in self._iterations:
             dataset, sampler = compat.source_of_batches(iterator)
-            sizes = (None, None) if isinstance(dataset, data.IterableDataset) else (_length(dataset), _length(sampler))
+            may_ask = self.record.plan.steer or self.record.plan.from_step < 0  # a sampler's `len` may shuffle
+            sized = may_ask and not isinstance(dataset, data.IterableDataset)
+            sizes = (_length(dataset), _length(sampler)) if sized else (None, None)
             self._iterations[iterator] = _Iteration(id(dataset), *sizes, _shuffles(sampler))
         return self._iterations[iterator]
 
