@@ -60,6 +60,11 @@ static double largest_gradient(const sc_audit_rank *rank, int step) {
     return largest;
 }
 
+/* Ranks with one batch each compute their copy, and its rounding. Others get theirs from a reduction. */
+static double negligible(const sc_held *a, const sc_held *b, int step) {
+    return a->rank->batch[step] == b->rank->batch[step] ? NEGLIGIBLE * largest_gradient(a->rank, step) : 0;
+}
+
 static bool equal_again(const sc_audited *run, const sc_held *a, const sc_held *b, int step) {
     for (int later = step + 1; later <= run->steps + 1; later++)
         if (a->at[later].hash == b->at[later].hash && a->at[later].hash &&
@@ -93,7 +98,7 @@ static parting first_parting(const sc_audited *run, const sc_held *a, const sc_h
                 same_bits &= x->digest.hash == y->digest.hash;
                 double gap = sc_digest_gap(&x->digest, &y->digest),
                        smaller = fmin(x->digest.norm, y->digest.norm);
-                if (gap > sc_copy_limit(run) && smaller > NEGLIGIBLE * largest_gradient(a->rank, step) &&
+                if (gap > sc_copy_limit(run) && smaller > negligible(a, b, step) &&
                     !equal_again(run, a, b, step))
                     return (parting){a, b, step, gap, x, y};
             }

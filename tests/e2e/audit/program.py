@@ -89,6 +89,8 @@ class Model(nn.Module):
     def forward(self, tokens, position_ids):
         with torch.set_grad_enabled("frozen_by_no_grad" not in STYLES):
             x = self.embed(tokens)
+        if "moves_a_weight" in STYLES:
+            self.head.weight.data = self.head.weight.data.to(x.device)
         x = x + self.attention(x, position_ids)
         for style in sorted(STYLES & CHANGES.keys()):
             x = CHANGES[style](x)

@@ -53,7 +53,7 @@ def test_a_planted_fault_is_found_and_placed(name, launcher):
     [
         ("detach straight_through dropout frozen_by_no_grad", 1),
         ("rounding_function reversal injected_loss", 1),
-        ("capacity", 1),
+        ("capacity moves_a_weight", 1),
         ("bidirectional batch_norm sum bf16", 2),
     ],
 )

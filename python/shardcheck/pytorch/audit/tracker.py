@@ -27,6 +27,7 @@ Edge = tuple[Any, int]
 # They move weights about without a gradient, and mean no stop-gradient by it.
 FRAMEWORKS = (os.path.join("torch", "distributed"), os.path.join("nn", "parallel"), os.sep + "deepspeed" + os.sep)
 HIDES_A_CUT = re.compile("gumbel_softmax|fake_quant")  # operations with a straight-through estimator inside
+DATA: Any = Tensor.data
 BOUNDARY = os.path.join(os.path.dirname(__file__), "probes.py")  # where each module's call passes through
 
 
@@ -53,6 +54,10 @@ def _in_framework() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _is_own_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not _in_framework()
 
 
 def _tensors(values: tuple[Any, ...]) -> list[Tensor]:
@@ -148,7 +153,7 @@ class Tracker(TorchFunctionMode):
         if compat.is_compiling() or self._busy or patches.compiled_depth > self._compiled_depth:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name == "__get__" and func != Tensor.data.__get__:  # type: ignore[attr-defined]
+        if name == "__get__" and func != DATA.__get__:
             return func(*args, **kwargs)
         with compat.without_function_modes(), compat.quiet():
             live = [tensor for tensor in _tensors((*args, *kwargs.values())) if tensor.requires_grad]
@@ -156,6 +161,8 @@ class Tracker(TorchFunctionMode):
                 self.note_collectives()
             for tensor in live:
                 self.see(tensor)
+            if func == DATA.__set__ and self.cuts and self.cuts.held and _is_own_weight(args[0]):
+                return None  # `weight.data = weight.data.to(...)` would put the held values back
             kinked = local(live[0]).clone() if self.cuts and live and name in ("relu", "relu_") else None
         result = func(*args, **kwargs)
         if self.cuts is None:
