@@ -37,7 +37,13 @@ CASES = [
     ("llama_fp32", "--dtype fp32", "llama float32", "-ctk f32 -ctv f32 -fa off", ("rounding",)),
     ("llama_fp16_cache", "", "llama float32", "", ("rounding",)),
     ("llama_fp16", "", "llama float16", "", ("rounding",)),
-    ("llama_unpermuted", "--dtype fp16", "llama float16 unpermuted", "", ("bug", "rotary_layout", "LlamaForCausalLM", 1)),
+    (
+        "llama_unpermuted",
+        "--dtype fp16",
+        "llama float16 unpermuted",
+        "",
+        ("bug", "rotary_layout", "LlamaForCausalLM", 1),
+    ),
 ]
 
 

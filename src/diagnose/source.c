@@ -1,6 +1,7 @@
 #include "diagnose/source.h"
 
 #include "diagnose/diagnose.h"
+#include "judge/tokens.h"
 
 enum { LINES_BEFORE = 24, LINES_AFTER = 2, WIDEST_LINE = 200 }; /* that a report may show */
 enum { SHORT_FUNCTION = 4 };                                    /* lines: it only wraps a collective */
@@ -257,6 +258,22 @@ static void point_at_activation(sc_arena *arena, const sc_facts *facts, sc_findi
     }
 }
 
+/* A prompt and the tokens after it are often read from different lines, so the wrong token's own pass counts.
+ */
+static void point_at_token(sc_arena *arena, const sc_facts *facts, sc_finding *finding, sc_called subject) {
+    const sc_token_facts *all = facts->tokens;
+    const sc_series *series = all && all->proof && all->origin ? all->origin->test : NULL;
+    const sc_token *place = series ? sc_first_wrong_place(all) : NULL;
+    const sc_entry *entry = place ? series->by_pass[place->pass] : NULL;
+    if (!entry || !subject.call || subject.record->rank != entry->rank) return;
+    sc_called near = sc_called_module(facts->test, entry->rank, entry->module, series->call - 1, entry->pass);
+    subject = sc_called_module(facts->test, entry->rank, subject.module->id, 0, entry->pass);
+    if (near.call && near.module != subject.module)
+        point_before(arena, finding, &near);
+    else
+        point_inside(arena, finding, &subject, false);
+}
+
 static void point_at_making(sc_arena *arena, sc_finding *finding, const sc_called *subject) {
     if (subject->call)
         point(arena, finding, &subject->call->made, first_own(&subject->call->made), INT32_MAX,
@@ -296,6 +313,8 @@ static void locate(sc_arena *arena, const sc_facts *facts, sc_finding *finding) 
     const sc_trace *test = facts->test;
     sc_called subject = subject_of(facts, finding);
     if (finding->kind == SC_KIND_AUX_LOSS_SCALE) point_at_loss(arena, facts, finding, true);
+    if (finding->token.known && finding->phase == SC_PHASE_FORWARD && !facts->origin)
+        point_at_token(arena, facts, finding, subject);
     switch (finding->phase) {
     case SC_PHASE_INIT: point_at_making(arena, finding, &subject); break;
     case SC_PHASE_INPUT:
