@@ -11,6 +11,7 @@ import runpy
 import sys
 
 import torch
+import torch._dynamo  # it lists the functions that are replaced below
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
