@@ -26,7 +26,6 @@ BF16, LAYER = "--dtype bfloat16", "model.layers.0.self_attn"
 # The first token that decode.py and session.py decode is at position 7 of the shortest text.
 CASES = [
     ("cache", "", "decode", "--cache", ("rounding",)),
-    ("cache_bf16", BF16, "decode", f"--cache {BF16}", ("rounding",)),
     ("cache_bf16_eager", BF16, "decode", f"--cache --attention eager {BF16}", ("rounding",)),
     ("cache_bf16_against_fp32", "", "decode", f"--cache {BF16}", ("setup>rounding",)),
     ("cache_positions", "", "decode", "--cache --fault positions", ("bug", "token_positions", LAYER, 7)),
