@@ -92,7 +92,7 @@ static void test_total(sc_probing *self, const weighting *found) {
         measuring -= sc_events_of(rank, "weighting")->count && !slopes->repeats[rank->index];
     bool is_sum =
         sc_near(on_a_token, 1, EXACT) || sc_near(first->weight / found->factor / found->scale, 1, EXACT);
-    if (!found->alone || measuring || slopes->inexact || is_sum || isnan(total)) return;
+    if (!found->alone || measuring || slopes->inexact || is_sum) return;
     double near = self->run->narrow ? 0.05 : EXACT, ranks = found->ranks, parts = (double)found->shares.count,
            micro = parts / ranks;
     sc_finding *finding = NULL;
@@ -160,7 +160,7 @@ void sc_probe_dealing(sc_probing *self) {
         if (!test_means(self, &found, step)) return;
         SC_EACH (const share, one, &found.shares)
             even &= sc_near(one->weight, found.shares.items[0].weight, UNEVEN);
-        if (step == self->slopes.step) test_total(self, &found);
+        if (step == self->slopes.step && !isnan(self->slopes.factor)) test_total(self, &found);
     }
     if (most > 1 && even)
         sc_add_clause(&self->passed, "every label has the same weight in all %zu parts of a step", most);

@@ -26,23 +26,35 @@ static bool in_one_place(const sc_held *a, const sc_held *b) {
     return sc_equal(sc_text_in(a->json, "place"), sc_text_in(b->json, "place"));
 }
 
-/* Shards of a constant start equal too. But no layout splits the norm at a block's entrance, nor one that all
- * heads share. */
+/* Shards of a constant start equal too. But no layout splits the norm at a block's entrance, its like in the
+ * same block, or one that all heads share. */
 static bool normalises_a_stream(const sc_held *weight) {
     const sc_layer *layer = weight->layer;
-    if (!layer || (size_t)layer->parent >= weight->rank->layers.count || !layer->in.hash) return false;
+    if (!layer || (size_t)layer->parent >= weight->rank->layers.count || !layer->in.hash ||
+        !sc_mentions(layer->class_name, (const char *[]){"layernorm", "rmsnorm", NULL}))
+        return false;
     const sc_layer *block = &weight->rank->layers.items[layer->parent];
-    bool on_heads = sc_number_in(layer->in_json, "axes") == 4 && sc_number_in(block->in_json, "axes") == 3 &&
-                    !is_matrix(weight) &&
-                    sc_mentions(block->class_name, (const char *[]){"attention", "attn", NULL});
-    return sc_mentions(layer->class_name, (const char *[]){"layernorm", "rmsnorm", NULL}) &&
-           (on_heads || (block->in.hash == layer->in.hash && block->out.count == block->in.count));
+    if (sc_mentions(block->class_name, (const char *[]){"attention", "attn", NULL}) &&
+        sc_number_in(layer->in_json, "axes") == 4 && sc_number_in(block->in_json, "axes") == 3)
+        return !is_matrix(weight);
+    SC_EACH (const sc_held, other, &weight->rank->weights)
+        if (other->layer && other->layer->parent == layer->parent &&
+            other->layer->in.hash == block->in.hash &&
+            sc_equal(other->layer->class_name, layer->class_name) &&
+            other->start.count == weight->start.count)
+            return block->out.count == block->in.count && layer->in.count == block->in.count &&
+                   (other->layer == layer || !sc_mentions(layer->name, (const char *[]){"q_", "k_", NULL}));
+    return false;
+}
+
+/* A stage that gets its input through an attribute, as Megatron's do, shows only by its names. */
+static bool on_other_stages(const sc_held *a, const sc_held *b) {
+    return a->rank != b->rank && (a->rank->stage != b->rank->stage || !sc_equal(a->name, b->name));
 }
 
 static bool are_copies(const sc_held *a, const sc_held *b) {
-    if (a->rank->stage != b->rank->stage) return a->random && (is_embedding(a) || is_embedding(b));
-    return a->rank != b->rank && sc_equal(a->name, b->name) && in_one_place(a, b) &&
-           (a->random || normalises_a_stream(a));
+    if (on_other_stages(a, b)) return a->random && (is_embedding(a) || is_embedding(b));
+    return a->rank != b->rank && in_one_place(a, b) && (a->random || normalises_a_stream(a));
 }
 
 static bool mostly_zero(const sc_gradient_run *piece) {
@@ -81,7 +93,7 @@ static const char *excuse_for(const parting *found) {
     if (found->a->rank->stage == SC_UNKNOWN_STAGE && found->b->rank->stage == SC_UNKNOWN_STAGE)
         return "these are two stages of a pipeline from one seed";
     if (sc_is_expert(found->a->name) && found->step == 1) return "these are two experts from one seed";
-    bool tied = found->a->rank->stage != found->b->rank->stage;
+    bool tied = on_other_stages(found->a, found->b);
     if (found->of_a && !tied && mostly_zero(found->of_a) && mostly_zero(found->of_b))
         return "each rank uses only its own part of it";
     return NULL;
@@ -103,8 +115,7 @@ static parting first_parting(const sc_audited *run, const sc_held *a, const sc_h
                     return (parting){a, b, step, gap, x, y};
             }
         const sc_digest *x = &a->at[step + 1], *y = &b->at[step + 1];
-        bool one_idle =
-            a->rank->stage != b->rank->stage && !(a->gradients[step].count && b->gradients[step].count);
+        bool one_idle = on_other_stages(a, b) && !(a->gradients[step].count && b->gradients[step].count);
         same_bits &= !one_idle;
         if (!same_bits || !x->hash || !y->hash ||
             !(sc_digest_gap(x, y) > PARTED * sc_digest_gap(x, &a->start)))
@@ -155,7 +166,7 @@ static sc_finding *name_gradients(sc_findings *out, sc_effect effect, const part
     }
     const char *what = sc_format(
         out->arena, "`%s` starts equal on two ranks, but they give it different gradients", a->name);
-    if (a->rank->stage != b->rank->stage)
+    if (on_other_stages(a, b))
         return sc_find(out, effect, SC_KIND_TIED_GRAD_NOT_SYNCED, a->name, step, SC_PHASE_GRAD, "%s", what);
     if (a->rank->batch[step] != b->rank->batch[step])
         return sc_find(out, effect, SC_KIND_DP_GRAD_NOT_SYNCED, a->name, step, SC_PHASE_GRAD, "%s", what);

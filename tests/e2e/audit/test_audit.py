@@ -72,7 +72,7 @@ def test_what_is_meant_is_consistent(styles, ranks, audit):
         ("wrong_kernel", 1, "the backward of `Tanh`"),
         ("summed_ranks", 2, "mean losses are added up"),
         ("uneven", 2, "each rank divides by its own count"),
-        ("unseeded", 1, "cannot be replayed"),
+        ("unseeded", 2, "cannot be replayed"),
         ("one_step", 1, "needs two steps"),
     ],
 )

@@ -74,13 +74,17 @@ def _generators(modules: list[nn.Module]) -> Iterator[tuple[Callable[[], Any], C
             yield functools.partial(getattr, bits, "state"), functools.partial(setattr, bits, "state")
 
 
+def _stands_for_a_weight(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and not value.is_leaf)
+
+
 def _attributes(module: nn.Module) -> dict[str, tuple[Any, list[Any] | None]]:
     """Modes, counters, carried state, lists of auxiliary losses, and the `forward` that Lightning swaps in for a call.
     Private names and views of weights are a framework's own business."""
     return {
         name: (value, value.copy() if type(value) is list else None)
         for name, value in vars(module).items()
-        if (not name.startswith("_") or type(value) is str) and not (isinstance(value, Tensor) and value.requires_grad)
+        if (not name.startswith("_") or type(value) is str) and not _stands_for_a_weight(value)
     }
 
 
