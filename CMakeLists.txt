@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.16)
-project(shardcheck VERSION 0.1.0 LANGUAGES C)
+project(shardcheck VERSION 0.2.0 LANGUAGES C)
 
 option(SHARDCHECK_TESTS "Build the C tests and the benchmarks" ON)
 option(SHARDCHECK_LAB "Build the `train` and `experiments` commands" ON)

@@ -8,18 +8,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from .tool import ROOT, SHARDCHECK, line, succeed
+from .tool import ROOT, SHARDCHECK, succeed, write_launchers
 
 
 @pytest.fixture(autouse=True)
 def _project(_in_own_folder, tmp_path, launcher, monkeypatch):
     shutil.copytree(ROOT / "tests" / "support" / "programs", tmp_path, dirs_exist_ok=True)
     shutil.copy("mlp.py", "train.py")
-    Path("bin").mkdir()
-    client = line(*launcher(1)[:-1])
-    for name, script in (("python", f'exec {client} 1 "$@"'), ("torchrun", f'shift; exec {client} "$@"')):
-        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
-        Path("bin", name).chmod(0o755)
+    write_launchers(tmp_path / "bin", launcher)
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{SHARDCHECK.parent}:{os.environ['PATH']}")
 
 

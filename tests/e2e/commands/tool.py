@@ -63,6 +63,15 @@ def line(*words):
     return shlex.join(map(str, words))
 
 
+def write_launchers(folder, launcher):
+    """A `python` and a `torchrun` that go through the fork server."""
+    folder.mkdir()
+    client = line(*launcher(1)[:-1])
+    for name, script in (("python", f'exec {client} 1 "$@"'), ("torchrun", f'shift; exec {client} "$@"')):
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -20,8 +20,9 @@ def _project(_in_own_folder, tmp_path, launcher, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}:{SHARDCHECK.parent}:{os.environ['PATH']}")
 
 
-def follow(page):
-    (command,) = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+def follow(page, about=""):
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+    (command,) = (block for block in blocks if about in block)
     return succeed("-ec", command, program="bash").stdout
 
 
@@ -42,7 +43,7 @@ def test_what_changed_is_shown_and_no_secret_is_recorded(monkeypatch):
     for name, value in secrets.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("MKL_CBWR", raising=False)
-    assert "  changed     MKL_CBWR: unset -> COMPATIBLE\n" in follow("environment.md")
+    assert "  changed     MKL_CBWR: unset -> COMPATIBLE\n" in follow("commands.md", "MKL_CBWR")
     assert not [path for path in Path("shardcheck-out").rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
 
     Path("train.py").write_text(f"import kernels\n{Path('train.py').read_text()}")
