@@ -1,5 +1,6 @@
 /* Faults in how weight gradients are reduced, kept or clipped, where the activations' gradients are right. */
 #include "diagnose/signatures.h"
+#include "verdict/advice.h"
 
 enum { MOST_TIED = 2 };                /* wrong gradients, if only a tied weight is at fault */
 static const double SAME_COUNT = 0.02, /* between the factor and the number of micro-batches */
@@ -134,6 +135,7 @@ void sc_name_factor(const sc_origin *o, sc_findings *out) {
                 sc_format(o->facts->arena, "%s are %.5g times the reference's",
                           from_loss ? "the loss and all gradients" : "this gradient and all others", factor));
     if (from_loss) finding->phase = SC_PHASE_LOSS;
+    if (from_loss && !undivided) finding->next = SC_FACTOR_IN_LOSS;
     sc_add_factor(o->facts, out, finding);
 }
 

@@ -17,7 +17,8 @@ static const struct {
     "the loss must divide by `num_items_in_batch`, with `average_tokens_across_devices=True`; if the model " \
     "ignores that argument, set `model.accepts_loss_kwargs = False`"
 
-/* A row of SC_KIND_HIDDEN_DEFAULT is for the clipping threshold. */
+/* A row of SC_KIND_HIDDEN_DEFAULT is for the clipping threshold, and one of SC_KIND_GRAD_WRONG_DIVISOR for a
+ * factor on the loss. */
 static const struct {
     framework which;
     sc_kind kind;
@@ -35,6 +36,8 @@ static const struct {
     {TRAINER, SC_KIND_GLOBAL_BATCH, "`per_device_train_batch_size` and `gradient_accumulation_steps`"},
     {TRAINER, SC_KIND_MEAN_OF_MEANS, TOKEN_COUNT},
     {TRAINER, SC_KIND_LOSS_NOT_DIVIDED, TOKEN_COUNT},
+    {TRAINER, SC_KIND_GRAD_WRONG_DIVISOR,
+     "if the model ignores `num_items_in_batch`, set `model.accepts_loss_kwargs = False`"},
     {TRAINER, SC_KIND_AUX_LOSS_SCALE,
      "it takes the whole loss to be divided by `num_items_in_batch`; `model.accepts_loss_kwargs = False` "
      "makes it "
@@ -68,8 +71,9 @@ bool sc_advise_for(sc_findings *findings, const char *package) {
     if (known == SC_COUNT(packages)) return false;
     SC_EACH (sc_finding, finding, findings)
         for (size_t i = 0; i < SC_COUNT(rows); i++) {
-            const char *usual =
-                rows[i].kind == SC_KIND_HIDDEN_DEFAULT ? SC_ONE_THRESHOLD : sc_kind_advice(rows[i].kind);
+            const char *usual = rows[i].kind == SC_KIND_HIDDEN_DEFAULT       ? SC_ONE_THRESHOLD
+                                : rows[i].kind == SC_KIND_GRAD_WRONG_DIVISOR ? SC_FACTOR_IN_LOSS
+                                                                             : sc_kind_advice(rows[i].kind);
             if (rows[i].which == packages[known].which && sc_equal(finding->next, usual))
                 finding->next =
                     sc_format(findings->arena, "%s (%s: %s)", usual, names[rows[i].which], rows[i].words);

@@ -5,6 +5,7 @@
 #include "verdict/finding.h"
 
 #define SC_MEGATRON_LM "megatron."
+#define SC_FACTOR_IN_LOSS "find where the loss gets this factor, before backward"
 #define SC_ONE_THRESHOLD "clip at the same threshold in both runs"
 
 /* `package` is one through which the program trains, such as "transformers.trainer". False if it is of no
