@@ -163,7 +163,7 @@ class Probes(Intervention):
     @guarded
     def _count_labels(self, result: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         target, ignored = argument(args, kwargs, 1, "target"), argument(args, kwargs, 4, "ignore_index", -100)
-        node = result.grad_fn
+        node: Any = result.grad_fn
         if target.is_floating_point() or node is None or not has_values(target) or "shardcheck" in node.metadata:
             return
         node.metadata["shardcheck"] = True  # a tensor subclass calls the function a second time
