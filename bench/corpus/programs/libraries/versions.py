@@ -5,8 +5,9 @@ import os
 import sys
 
 if "--last" in sys.argv:
-    holders = [p for p in sys.path if os.path.isdir(os.path.join(p, "transformers"))]
-    sys.path = [p for p in sys.path if p not in holders[:-1]]
+    for package in ("transformers", "huggingface_hub", "tokenizers"):
+        holders = [p for p in sys.path if os.path.isdir(os.path.join(p, package))]
+        sys.path = [p for p in sys.path if p not in holders[:-1]]
 
 import torch
 import transformers
