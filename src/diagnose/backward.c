@@ -85,13 +85,21 @@ static bool weight_has_the_factor(const sc_origin *o, double factor) {
     return !(own > 0) || fabs(log(own)) > fabs(log(factor)) / 4;
 }
 
+/* A factor on one branch of several makes their sum wrong, so no weight's gradient has it. */
+static bool scales_one_branch(const sc_origin *o, size_t site) {
+    size_t next = site + 1;
+    while (next < o->sites.count && o->seen[next].type != SC_WRONG && !sc_is_scaled(o, next)) next++;
+    return sc_gradient_given_to(&o->sites, &o->sites.items[site]) && next < o->sites.count &&
+           o->seen[next].type == SC_WRONG;
+}
+
 void sc_name_backward(const sc_origin *o, sc_findings *out) {
     size_t site = (size_t)o->site;
     if (o->seen[site].type == SC_WRONG)
         name_wrong(o, out, site);
     else if (!sc_is_scaled(o, site))
         name_terms(o, out);
-    else if (weight_has_the_factor(o, o->seen[site].factor / o->base_factor))
+    else if (scales_one_branch(o, site) || weight_has_the_factor(o, o->seen[site].factor / o->base_factor))
         name_scaled(o, out, site);
     else {
         sc_name_gradient(o, out);
