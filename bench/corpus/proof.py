@@ -37,7 +37,7 @@ def run_plainly(line, mode, launcher, variables):
         done = subprocess.run(
             words, cwd=scratch, env=variables, capture_output=True, text=True, check=True, timeout=600
         )
-        ranks = [torch.load(file) for file in Path(scratch).glob("*.pt")]
+        ranks = [torch.load(file) for file in Path(scratch).glob("*.gradients")]
     if mode == "printed":
         numbers = re.findall(r"-?\d+\.?\d*(?:e[-+]?\d+)?", done.stdout.splitlines()[-1])
         return {mode: torch.tensor([float(number) for number in numbers], dtype=torch.float64)}

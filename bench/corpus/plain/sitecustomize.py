@@ -43,4 +43,4 @@ if os.environ["CORPUS_PROOF"] == "fp64":
 F.dropout, F.scaled_dot_product_attention = lambda x, *args, **kwargs: x, attention
 torch.nn.utils.clip_grad_norm_ = clip
 register_optimizer_step_pre_hook(step)
-atexit.register(lambda: torch.save(seen, os.path.join(os.environ["CORPUS_GRADIENTS"], f"{os.getpid()}.pt")))
+atexit.register(lambda: torch.save(seen, os.path.join(os.environ["CORPUS_GRADIENTS"], f"{os.getpid()}.gradients")))
