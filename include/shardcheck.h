@@ -128,7 +128,7 @@ typedef struct sc_audit_options {
     bool no_guard;
 } sc_audit_options;
 /* clang-format off */
-#define SC_AUDIT_DEFAULTS {sizeof(sc_audit_options), "shardcheck-out", 0, false, 0, {NULL, NULL}, NULL, NULL, 0, false}
+#define SC_AUDIT_DEFAULTS {sizeof(sc_audit_options), "shardcheck-audit", 0, false, 0, {NULL, NULL}, NULL, NULL, 0, false}
 /* clang-format on */
 
 /* Tests one shell command against itself, and answers SC_BUG, SC_CONSISTENT or SC_INCONCLUSIVE. The command's

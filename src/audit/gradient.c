@@ -190,7 +190,7 @@ static sc_finding *place(const fit *self, sc_effect effect) {
             sc_holder_name(weight), step, SC_PHASE_BACKWARD,
             alone
                 ? "backward is right until it reaches `%s`, and from there on the gradient is not the loss's"
-                : "the gradient is not the loss's, in or before `%s`",
+                : "the gradient is not the loss's, in or before the module `%s`",
             sc_holder_name(weight));
     if (finding->kind == SC_KIND_UNEXPLAINED)
         finding->next = "check the backward of this module and of what reads its output: each collective "

@@ -77,7 +77,8 @@ static void test_kind(sc_probing *self, size_t index) {
     }
     if (tested) sc_add_clause(&self->passed, "%s", kinds[index].apart);
     if (!tested && index == FUTURE)
-        sc_add_clause(&self->skipped, "no pass was seen to predict the next tokens of its input");
+        sc_add_clause(&self->skipped,
+                      "the causal mask was not tested, as this is no model of the next token");
 }
 
 void sc_probe_leaks(sc_probing *self) {

@@ -12,7 +12,7 @@ typedef struct {
 static const options defaults = {.audit = SC_AUDIT_DEFAULTS};
 
 static const sc_flag flags[] = {{"-o", "DIR", SC_FLAG_STRING, offsetof(options, audit.output),
-                                 "where the records go; all nodes may share it (default shardcheck-out)"},
+                                 "where the records go; all nodes may share it (default shardcheck-audit)"},
                                 {"--directions", "N", SC_FLAG_INTEGER, offsetof(options, audit.directions),
                                  "in which to test the gradient, at four forward passes each (default 6)"},
                                 {"--own-types", NULL, SC_FLAG_SWITCH, offsetof(options, audit.own_types),
