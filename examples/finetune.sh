@@ -1,6 +1,6 @@
 #!/bin/sh
 # Checks the fine-tuning example: healthy, then with its planted bug. It downloads DistilGPT2 (350 MB) once,
-# and keeps about 7 GB of traces in build/example.
+# and keeps its traces in build/example.
 set -u
 program="$(dirname "$0")/finetune.py"
 parallel="torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 $program"

@@ -126,10 +126,15 @@ def audit(
 
 def compare(ref: Path, test: Path, *, twins: Sequence[Path] = (), map: Path | None = None) -> Verdict:
     """Judge two traces, or two checkpoints. Unless SHARDCHECK_PYTHON names another, this Python reads pickled ones."""
-    os.environ.setdefault("SHARDCHECK_PYTHON", sys.executable)
     handle = c_void_p()
     given = library.paths(twins), c_size_t(len(twins)), None if map is None else encoded(map)
-    library.call("sc_compare_mapped", encoded(ref), encoded(test), *given, byref(handle))
+    named = "SHARDCHECK_PYTHON" in os.environ
+    os.environ.setdefault("SHARDCHECK_PYTHON", sys.executable)
+    try:
+        library.call("sc_compare_mapped", encoded(ref), encoded(test), *given, byref(handle))
+    finally:
+        if not named:
+            os.environ.pop("SHARDCHECK_PYTHON", None)
     return take(handle)
 
 

@@ -81,7 +81,7 @@ static sc_status compare(void *context, sc_error *err) {
     verdict->ref = sc_strdup(&verdict->arena, facts.ref->folder);
     verdict->test = sc_strdup(&verdict->arena, facts.test->folder);
     sc_decision decision = sc_verdict_decide(verdict, sc_run_checks(&facts, verdict));
-    const sc_loss_gap *last = &facts.at[facts.compared_steps].loss;
+    const sc_step_facts *last = &facts.at[facts.compared_steps];
     bool host_draws = sc_other_host_draws(&facts), noise = host_draws ||
                                                            sc_first_random_pass(facts.ref, NULL) ||
                                                            sc_first_random_pass(facts.test, NULL);
@@ -95,7 +95,8 @@ static sc_status compare(void *context, sc_error *err) {
             /* Also in fp32, whose products may be coarser than they say. */
             .too_wide = only_too_wide(verdict) && facts.coarsest.type != SC_F64,
             .unseeded = facts.twins.count && !facts.has_twin,
-            .same_loss = last->known && !last->wrong && !facts.arithmetic->narrow,
+            .same_loss = last->loss.known && !last->loss.wrong && !last->wrong_factor &&
+                         last->batch.stale_count == 1 && !facts.arithmetic->narrow,
             .noise = noise,
             .replayable = facts.draws.replayable && !host_draws,
             .sampled = facts.draws.other_sample && facts.draws.same_prompts,

@@ -181,7 +181,8 @@ def test_inference_is_recorded_in_less_and_less_detail(bench):
             for x, _ in batches(300):
                 model(x)
     """)
-    assert len(record.find(phase="forward", module="1.up", role="out")) == 8
+    # Eight passes, and in a language model 512 more tokens, of which a pass has 48.
+    assert len(record.find(phase="forward", module="1.up", role="out")) == 8 + 11
     assert len(record.find(phase="forward", module="", role="out")) == 256
     assert record.lines[-1]["event"] == "close"
 

@@ -23,7 +23,7 @@ def test_a_healthy_pair_and_a_fault(check, idiom, precision):
         ("stacked", "", "other-seed", "init_by_layout", "rounding"),
         ("fused", "", "other-seed", "init_by_layout", "rounding"),
         ("bare", "summed-loss", "larger-batch", "global_batch", "inconclusive"),
-        ("copied", "noise", "", "dropout_streams", "rounding"),
+        ("copied", "noise", "", "noise_repeats", "rounding"),
         ("copied", "no-seed", "", "init_by_layout", "rounding"),
         ("copied", "dropout", "", "dropout_streams", "rounding"),
         ("copied", "unseeded-masks", "", "dropout_streams", "rounding"),
