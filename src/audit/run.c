@@ -83,10 +83,10 @@ static sc_status read_lines(sc_arena *arena, const char *folder, sc_audit_rank *
             "the record of rank %d is not here", rank->index);
     SC_TRY(sc_file_map(arena, path, &file, err));
     uint64_t hash = 0;
-    for (const char *at = file.data, *end;
-         file.size && (end = memchr(at, '\n', file.size - (size_t)(at - file.data))); at = end + 1) {
+    for (const char *at = file.data, *end; file.size; at = end + 1) {
+        end = memchr(at, '\n', file.size - (size_t)(at - file.data));
         sc_json *line = NULL;
-        if (sc_json_parse(arena, at, (size_t)(end - at), &line, NULL, NULL) != SC_OK) break;
+        if (!end || sc_json_parse(arena, at, (size_t)(end - at), &line, NULL, NULL) != SC_OK) break;
         if (sc_equal(sc_text_in(line, "event"), "close") &&
             sc_index_hash(sc_json_get(line, "hash")) == hash) {
             *mark = line;

@@ -217,7 +217,7 @@ static void test_formula(sc_probing *self) {
 static bool never_moves(const sc_audited *run, const sc_held *weight) {
     for (int step = 2; step <= run->steps + 1; step++)
         if (weight->at[step].hash && weight->at[step].hash != weight->at[1].hash) return false;
-    return weight->at[run->steps].hash && run->steps > 2;
+    return run->steps > 2 && weight->at[SC_MIN(run->steps, SC_AUDIT_STEPS)].hash;
 }
 
 static bool master_moves(const sc_audit_rank *rank, const sc_held *weight) {

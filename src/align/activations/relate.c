@@ -331,8 +331,8 @@ sc_relation sc_relate(sc_relater *relater, const sc_site *site, double tolerance
                             sc_activation_scale(relater->reference->layout.trace, site->ref.items[0])),
                  tolerance};
     SC_SCRATCH(searches);
-    sc_row_index index = {&a.ref, searches};
-    a.index = &index;
+    a.index = SC_NEW(searches, sc_row_index, 1);
+    *a.index = (sc_row_index){&a.ref, searches};
     sc_relation best = {.ref = a.ref, .error = INFINITY, .factor = 1};
     SC_EACH (const sc_counterpart, counterpart, &site->test) {
         sc_relation relation = relate_counterpart(&a, counterpart);
