@@ -44,7 +44,7 @@ test-python: all $(VENV)/.installed
 	$(IN_VENV) OMP_NUM_THREADS=1 python -m pytest -n $(JOBS) --dist worksteal --durations 10
 
 # The capture on the oldest PyTorch that we support. Not in CI: its own environment is a second download of 2.5 GB.
-# It has no `fully_shard`, no selective checkpoints, and no loss scaling on a CPU.
+# It has no `fully_shard`, selective checkpoints or public DTensor, and on a CPU no loss scaling or capturable optimizer.
 OLDEST_VENV ?= build-oldest
 $(OLDEST_VENV)/.installed:
 	$(PYTHON) -m venv $(OLDEST_VENV)
@@ -52,7 +52,8 @@ $(OLDEST_VENV)/.installed:
 	touch $@
 
 test-oldest: all $(OLDEST_VENV)/.installed
-	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python -m pytest tests/e2e/capture -k 'not fsdp and not selective and not overflow_is_no_step'
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python -m pytest tests/e2e/capture --ignore tests/e2e/capture/test_graphs.py \
+		-k 'not fsdp and not selective and not overflow_is_no_step and not blockwise_muon'
 
 demo:
 	@MAKE="$(MAKE)" sh examples/demo.sh

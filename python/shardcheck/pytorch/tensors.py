@@ -146,7 +146,7 @@ def first_floating(value: Any) -> Tensor | None:
     if type(value) is Tensor:
         return value if is_continuous(value) and has_values(value) else None
     real = next((t for _, t in walk(value) if t.is_floating_point() and has_values(t)), None)
-    return next((t for _, t in walk(value) if t.is_complex() and has_values(t)), None) if real is None else real
+    return next((t for _, t in walk(value) if t.dtype.is_complex and has_values(t)), None) if real is None else real
 
 
 def sample(tensor: Tensor, size: int = SAMPLE_SIZE) -> Tensor:
