@@ -48,7 +48,7 @@ static bool reads_no_weights(const sc_layer *layer) {
 }
 
 static bool is_forgiven(const sc_token_facts *all, const sc_layer *layer) {
-    if (layer->decides) return false;
+    if (layer->decides || layer->places) return false;
     if (reads_no_weights(layer) || sc_is_permuted(all, layer, all->wrong)) return true;
     const sc_layer *outer = layer->ref->output ? NULL : sc_layer_of(all, layer->ref->module, 1, true);
     for (outer = outer ? outer : enclosing(all, layer); outer; outer = enclosing(all, outer))
@@ -62,7 +62,7 @@ const sc_layer *sc_first_wrong_layer(const sc_token_facts *all) {
     SC_EACH (const sc_layer, layer, &all->layers) {
         sc_token_gap gap = sc_gap_at(all, layer, all->wrong);
         /* A fault may stay within a layer's limit in this token, and not in others. */
-        if (sc_gap_is_right(gap) && !(layer->decides && layer->wrong)) {
+        if (sc_gap_is_right(gap) && !layer->places && !(layer->decides && layer->wrong)) {
             any_right = true;
             unseen = NULL;
         } else if (gap.place && !is_forgiven(all, layer)) {
@@ -79,9 +79,9 @@ const char *sc_origin_maker(const sc_token_facts *all) {
     const sc_layer *layer = all->origin;
     if (!layer->ref || layer->ref->returned) return layer->name;
     const sc_layer *input = sc_layer_of(all, layer->ref->module, layer->ref->call, false);
-    bool came_in =
-        !layer->ref->output || (input && input->wrong && (layer->decides || !is_clean(all, input)) &&
-                                !sc_is_permuted(all, input, all->wrong));
+    bool came_in = !layer->ref->output ||
+                   (input && input->wrong && (layer->decides || layer->places || !is_clean(all, input)) &&
+                    !sc_is_permuted(all, input, all->wrong));
     const sc_layer *outer = came_in ? enclosing(all, layer) : NULL;
     return outer && outer->ref->module->parent >= 0 ? outer->name : layer->name;
 }

@@ -81,8 +81,7 @@ static sc_token_noise pool_noise(const sc_token_facts *all, const sc_layer *laye
  * the reference holds it, and must be right for all. That matters in a narrow type, where a fault can fade
  * into the noise of the layers after it. */
 static bool could_prove(const sc_token_facts *all, const sc_layer *layer) {
-    return layer->precision->narrow && layer->twin.tokens &&
-           sc_wrong_tokens_prove(layer->wrong, layer->compared) && sc_is_product(all, layer);
+    return layer->precision->narrow && layer->twin.tokens && layer->wrong > 1 && sc_is_product(all, layer);
 }
 
 static void measure(const sc_token_facts *all, sc_layer *layer, sc_token_gap *gaps) {
@@ -117,7 +116,8 @@ static void measure(const sc_token_facts *all, sc_layer *layer, sc_token_gap *ga
             if (comes_before(tree, prefix, layer->first_wrong)) layer->first_wrong = prefix;
         }
     if (layer->decides || !first_sure || !could_prove(all, layer)) return;
-    layer->decides = layer->test->key == layer->ref->key ? right > 0 : right_later >= FEWEST_RIGHT;
+    layer->places = layer->test->key == layer->ref->key ? right > 0 : right_later >= FEWEST_RIGHT;
+    layer->decides = layer->places && sc_wrong_tokens_prove(layer->wrong, layer->compared);
     if (layer->decides) layer->first_wrong = first_sure;
 }
 

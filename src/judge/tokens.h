@@ -24,6 +24,7 @@ typedef struct {
     sc_token_gap worst;  /* for its limit */
     double error, limit; /* over all tokens */
     bool decides;        /* a wrong token here proves a fault */
+    bool places;         /* a fault that is proved later began here, even if too few tokens show it here */
 } sc_layer;
 
 /* How the test's tokens fall short of the reference's. */
