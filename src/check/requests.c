@@ -119,6 +119,7 @@ static sc_request pinned(const history *h, sc_purpose purpose, const char *suffi
     if (h->unpinned->asks.same_prompts) wanted &= ~(unsigned)SC_PIN_BATCHES;
     request.baseline.plan.follow |= h->unpinned->asks.other_choices;
     request.pins = sc_pin_test(h->arena, request.baseline.trace, h->unpinned->test, wanted, fusions);
+    request.wanted = wanted;
     request.fusions = fusions;
     return request;
 }
@@ -173,9 +174,7 @@ static bool ask_other_layout(const history *h, sc_request *out) {
         !sc_layout_may_be_wrong(h->results.best_pinned->verdict))
         return false;
     for (unsigned fusions = h->last->request.fusions + 1; fusions < SC_FUSION_CHOICES; fusions++) {
-        *out = pinned(h, SC_ROUND_PINNED, sc_format(h->arena, "-pinned%u", fusions),
-                      SC_PIN_ALL &
-                          ~(h->unpinned->asks.sampled && first->request.trusts_replay ? SC_PIN_BATCHES : 0U),
+        *out = pinned(h, SC_ROUND_PINNED, sc_format(h->arena, "-pinned%u", fusions), first->request.wanted,
                       fusions);
         out->baseline = first->baseline;
         bool tried = false;

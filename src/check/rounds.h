@@ -31,9 +31,9 @@ typedef struct {
     bool twin;               /* launches a twin of `test` */
     const char *focus;       /* the test's, if not the plan's */
     sc_pinning pins;
-    unsigned fusions;
-    bool trusts_replay;   /* if that leaves a difference, there is a surer way to pin it */
-    bool replaces_replay; /* this is that way */
+    unsigned wanted, fusions; /* as given to sc_pin_test() */
+    bool trusts_replay;       /* if that leaves a difference, there is a surer way to pin it */
+    bool replaces_replay;     /* this is that way */
 } sc_request;
 
 typedef struct {

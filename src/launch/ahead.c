@@ -12,12 +12,6 @@ enum { MOST_WAITING = 3 };
 /* Bytes of free memory. Importing PyTorch and transformers takes under 1 GB a process. */
 static const double ENOUGH_TO_START = 8e9, ENOUGH_TO_WAIT = 4e9;
 
-static bool is_one_of(const char *word, const char *const *words, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (sc_equal(word, words[i])) return true;
-    return false;
-}
-
 /* Only Python can be made to wait, so the command must be one Python program and nothing else. */
 static bool can_wait(sc_arena *arena, const char *command) {
     static const char *const launchers[] = {"torchrun", "accelerate", "deepspeed"}, *const harmless[] = {
@@ -28,10 +22,10 @@ static bool can_wait(sc_arena *arena, const char *command) {
     while (word && strchr(word, '=')) word = strtok_r(NULL, " \t", &rest);
     if (!word) return false;
     const char *program = strrchr(word, '/') ? strrchr(word, '/') + 1 : word;
-    if (is_one_of(program, launchers, SC_COUNT(launchers))) return true;
+    if (sc_strings_hold(SC_STRINGS_OF(launchers), program)) return true;
     if (!sc_starts_with(program, "python") || program[strspn(program, "python0123456789.")]) return false;
     do word = strtok_r(NULL, " \t", &rest);
-    while (is_one_of(word, harmless, SC_COUNT(harmless)));
+    while (sc_strings_hold(SC_STRINGS_OF(harmless), word));
     return word && *word != '-'; /* other flags may keep our code out */
 }
 

@@ -13,10 +13,17 @@ from typing import Any
 import numpy as np
 
 from ..recorder.arrays import ArrayRecord, is_array
-from ..recorder.tokens import DETAILED_TOKENS, Arguments, Sequences, first_scored, role_of
+from ..recorder.tokens import (
+    DETAILED_ROUNDS,
+    DETAILED_TOKENS,
+    RECORDED_ROUNDS,
+    Arguments,
+    Sequences,
+    first_scored,
+    role_of,
+)
 from .graph import Graph
 
-DETAILED_PASSES, RECORDED_PASSES = 8, 256  # as for PyTorch
 FINE_TO_COARSE = ("fp64", "fp32", "fp16", "bf16")
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 Arrays = dict[str, Any]
@@ -126,7 +133,7 @@ class Sessions:
     def ran(self, session: Any, model: Model, feeds: Arrays, outputs: Arrays) -> None:
         """Record a call. A steered run may change the logits in `outputs`."""
         record, number = self.record, self._passes
-        if number == RECORDED_PASSES:
+        if number == RECORDED_ROUNDS:
             return
         self._passes += 1
         inputs = session.get_inputs()
@@ -141,9 +148,9 @@ class Sessions:
         own = outputs = {name: array for name, array in outputs.items() if is_array(array)}
         given = _arguments(arrays)
         scores = _scores(given, outputs) if given else None
-        if number < DETAILED_PASSES and given:
+        if number < DETAILED_ROUNDS and given:
             self._detailed_until = self._sequences.count + len(given.ids) * len(given.ids[0]) + DETAILED_TOKENS
-        detailed = number < DETAILED_PASSES or (scores is not None and self._sequences.count < self._detailed_until)
+        detailed = number < DETAILED_ROUNDS or (scores is not None and self._sequences.count < self._detailed_until)
         wanted = list(model.values) if detailed else []
         if record.plan.twin:
             moved = self._moved(model, feeds, compute)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 Table = list[list[int]]  # a row for each line of the batch
 NONE = -1
+# In calls of the first module with no backward between them.
+DETAILED_ROUNDS = 8
+RECORDED_ROUNDS = 256
 # Layers are recorded in the first few passes of any model, and in a language model's until it has read so many more.
 DETAILED_TOKENS = 512
 REMEMBERED_CACHES = 4096

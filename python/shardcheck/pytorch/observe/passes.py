@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...recorder import exits
+from ...recorder.tokens import DETAILED_ROUNDS, RECORDED_ROUNDS
 from .. import compat, patches
 from ..compat import Function
 from ..model import naming
@@ -21,9 +22,6 @@ from .steps import Steps
 from .tokens import Tokens
 from .weights import Weights
 
-# In calls of the first module with no backward between them.
-DETAILED_ROUNDS = 8
-RECORDED_ROUNDS = 256
 ARGUMENT_NESTING = 4
 
 
