@@ -24,6 +24,25 @@ def test_forked_ranks_compute_what_torchrun_does(launcher, tmp_path):
     assert (tmp_path / "forked").read_text() == (tmp_path / "real").read_text()
 
 
+# Linux may list a thread for a moment after it was joined.
+WAIT_FOR_GLOO = """
+import atexit, os, subprocess, time
+
+@atexit.register
+def wait():
+    while not subprocess.call(f"grep -qs gloo /proc/{os.getpid()}/task/*/comm", shell=True):
+        time.sleep(0.1)
+    print("alone")
+"""
+
+
+def test_no_thread_of_gloo_is_left_to_race_with_the_exit(launcher, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WAIT_FOR_GLOO)
+    command = BY_ID["gpt-tp2-healthy"].test.command(launcher)
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, text=True, timeout=60)
+    assert printed.count("alone") == 2
+
+
 def test_start_and_exit_are_like_python(launcher, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import atexit; print('start'); atexit.register(print, 'end')")
     path = script(

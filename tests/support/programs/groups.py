@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if imported later, its default arguments keep the default group alive
 
 
 class Group:
@@ -70,8 +71,11 @@ def join(args):
 
 
 def leave():
+    """A group's threads end with its last reference. One that frees a tensor while Python exits aborts the process."""
     if dist.is_initialized():
         dist.barrier()
+        for group in (world, tp, cp, dp, pp, ep, replicas, expert_replicas):
+            group.handle = None
         dist.destroy_process_group()
 
 

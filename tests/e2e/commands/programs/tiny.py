@@ -5,6 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if imported later, its default arguments keep gloo's threads alive
 from torch import nn
 
 flags = argparse.ArgumentParser()
