@@ -58,6 +58,8 @@
 #define SC_IDLE_LOSS 0x1p-16         /* the factor on the loss that keeps any usual clip from acting */
 #define SC_IDLE_LOSS_SCALED 0x1p-6   /* in fp16 with a loss scale, where small gradients underflow */
 #define SC_IDLE_LOSS_FP16 0x1p-2     /* and without one */
+#define SC_CLIP_EXCESS 2.0 /* of the last step's expected norm over the threshold: batches differ */
+#define SC_LARGEST_LOSS 16.0 /* to get there; a threshold that is further off is not meant to be reached */
 
 /* Replaying a choice of experts */
 #define SC_TOKEN_REACH 4096          /* roundoffs that a token may have moved: far less than to any other token */

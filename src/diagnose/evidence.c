@@ -152,7 +152,8 @@ static void describe_rounding(sc_verdict *verdict, const sc_facts *facts) {
     else if (facts->at[1].clip_acts && !(facts->blocks.step && !facts->at[facts->blocks.step].clip_acts))
         sc_verdict_note(verdict, "the clip acted in every step, and would hide a factor on all gradients");
     else if (!facts->at[facts->steps].clip_acts && !isnan(sc_trace_step(facts->ref, 0, 1)->max_norm))
-        sc_verdict_note(verdict, "the gradient norm stayed under the threshold, so clipping was not tested");
+        sc_verdict_note(verdict, "the gradient norm stayed under the threshold, so clipping was not tested: "
+                                 "lower the threshold in both runs");
 }
 
 void sc_describe_evidence(sc_verdict *verdict, const sc_facts *facts) {
@@ -168,6 +169,12 @@ void sc_describe_evidence(sc_verdict *verdict, const sc_facts *facts) {
         sc_verdict_fact(verdict, "blocks",
                         "each of %d ran alone in one more step, which leaves less noise; %d differed",
                         facts->blocks.count, sc_wrong_blocks(facts));
+    const sc_step *parting = facts->parted ? sc_trace_step(facts->ref, 0, facts->compared_steps) : NULL;
+    if (parting && parting->loss_factor > 1)
+        sc_verdict_note(verdict,
+                        "this step's loss was multiplied by %g so that the clip would act: a normal run "
+                        "differs only where its gradient norm passes the threshold",
+                        parting->loss_factor);
     if (facts->ref->lead_in > facts->ref->seam.after)
         sc_verdict_note(verdict, "nothing before step %lld was compared%s",
                         (long long)facts->ref->lead_in - facts->ref->seam.after + 1,

@@ -50,7 +50,7 @@ static bool name_short_window(const sc_origin *o, sc_findings *out) {
 static bool name_early_clip(const sc_origin *o, sc_findings *out) {
     const sc_call_site *clip = sc_call_within_window(o->facts->test->ranks, "clip", o->step);
     bool may_act =
-        sc_trace_step(o->facts->test, 0, o->step)->loss_factor == 1 && (o->step > 1 || o->at->clip_acts);
+        sc_trace_step(o->facts->test, 0, o->step)->loss_factor >= 1 && (o->step > 1 || o->at->clip_acts);
     if (!clip || !may_act || o->source < SC_FROM_GRADIENT || sc_is_bypassed(o)) return false;
     sc_finding *finding =
         name_all(o, out, "grad_norm", SC_PHASE_NORM, SC_KIND_CLIP_BEFORE_SUM,

@@ -80,7 +80,7 @@ double sc_copies_add_up(const sc_origin *o, int whole) {
 /* Gradients that are never cleared would have shown at step 2 already. */
 static bool begins_with_the_clip(const sc_origin *o) {
     const sc_step *step = sc_trace_step(o->facts->test, 0, o->step);
-    return o->step > 2 && step->loss_factor == 1 && o->facts->test->steer && o->facts->test->world > 1 &&
+    return o->step > 2 && step->loss_factor >= 1 && o->facts->test->steer && o->facts->test->world > 1 &&
            (o->at->clip_acts || step->max_value > 0) && 2 * o->at->wrong_gradients > o->facts->wholes;
 }
 

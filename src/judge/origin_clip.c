@@ -84,7 +84,7 @@ static double exact_threshold(double estimate, double factor, double tolerance) 
 sc_clipping sc_clipping_of(const sc_facts *facts, int step) {
     const sc_step_facts *at = &facts->at[step];
     const sc_step *ours = sc_trace_step(facts->test, 0, step), *theirs = sc_trace_step(facts->ref, 0, step);
-    bool after_idle_step = step > 1 && ours->loss_factor == 1;
+    bool after_idle_step = step > 1 && ours->loss_factor >= 1;
     if (!after_idle_step && !at->clip_acts) return (sc_clipping){0};
     int world = facts->test->world;
     lengths l = {SC_NEW(facts->arena, double, world), SC_NEW(facts->arena, sc_diff, world), INFINITY,

@@ -34,7 +34,7 @@ static double factor_limit(const sc_facts *facts, int step) {
                                .along_share = facts->along_share,
                                .batch_recut = facts->ref->world > 1 || sc_batch_is_recut(facts, step),
                                .clip_may_act =
-                                   at->clip_acts || sc_trace_step(facts->test, 0, step)->loss_factor == 1};
+                                   at->clip_acts || sc_trace_step(facts->test, 0, step)->loss_factor >= 1};
     for (int other = 1; other <= facts->steps; other++)
         if (facts->at[other].twin && !facts->at[other].clip_acts)
             seen.twin_factor = fmax(seen.twin_factor, fabs(common_factor(facts, other, true) - 1));
@@ -67,7 +67,7 @@ bool sc_factor_is_off(const sc_facts *facts, int step) {
     const sc_step_facts *at = &facts->at[step];
     double stale = at->batch.stale_count;
     /* A clip takes away all of a stale count's factor if it acts in both runs, and some if it acts in one. */
-    bool may_clip = at->clip_acts || sc_trace_step(facts->test, 0, step)->loss_factor == 1,
+    bool may_clip = at->clip_acts || sc_trace_step(facts->test, 0, step)->loss_factor >= 1,
          partly_clipped = may_clip && at->factor > fmin(stale, 1) && at->factor < fmax(stale, 1);
     return !clips_alone(facts, step) && !partly_clipped && !(fabs(at->factor - 1) <= at->factor_limit) &&
            !(fabs(at->factor / stale - 1) <= at->factor_limit);

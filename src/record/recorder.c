@@ -1,8 +1,9 @@
+#include <math.h>
+#include <stdlib.h>
+
 #include "align/weights/given.h"
 #include "record/recorder_state.h"
 #include "trace/index.h"
-
-#include <stdlib.h>
 
 static const char *failure_path(sc_arena *arena, const sc_recorder *recorder, int rank) {
     return sc_format(arena, "%s/rank%d.failed", recorder->plan.folder, rank);
@@ -121,6 +122,10 @@ static sc_status write_event(void *context, sc_error *err) {
         sc_json_put_hash(
             line, "hash",
             sc_source_hash(call->recorder->plan.folder, sc_json_string(sc_json_get(fields, "path"), "")));
+    if (sc_equal(event, "clip"))
+        call->recorder->clip_margin = sc_json_number(sc_json_get(fields, "max_norm"), 0) *
+                                      call->recorder->loss_factor /
+                                      sc_json_number(sc_json_get(fields, "backward_norm"), NAN);
     sc_arithmetic pass;
     if (sc_arithmetic_read(fields, &pass))
         call->recorder->narrow |= pass.fp8 || sc_coarser(pass.type, SC_F32) != SC_F32;

@@ -42,9 +42,9 @@ SC_API sc_status sc_recorder_start(sc_recorder *recorder, int parameter, int64_t
 SC_API sc_status sc_recorder_stand_in(sc_recorder *recorder, int parameter, int64_t first,
                                       sc_tensor *gradient, sc_error *err);
 
-/* What to multiply the loss by at this step: the idle clip and a twin's odd factor; 1 if the run only
- * watches. Tensors are recorded as they come, and the judge divides it out. `loss_scaled`: the program scales
- * its loss too. */
+/* What to multiply the loss by at this step: the idle clip, or at the last step the acting one, and a twin's
+ * odd factor; 1 if the run only watches. Tensors are recorded as they come, and the judge divides it out.
+ * `loss_scaled`: the program scales its loss too. */
 SC_API double sc_recorder_loss_factor(sc_recorder *recorder, sc_dtype compute, bool loss_scaled);
 /* For a twin: moves each value by one unit in the last place of `compute`, up or down by a private stream. */
 SC_API void sc_recorder_nudge(sc_recorder *recorder, sc_tensor *activation, sc_dtype compute);

@@ -38,7 +38,8 @@ struct sc_recorder {
     sc_prefixes prefixes; /* of the reference, once they are followed */
     int *dealt;           /* how often each has been */
     double loss_factor;
-    int batches; /* in this step */
+    double clip_margin, last_factor; /* the threshold over the latest norm; what that asks of the last loss */
+    int batches;                     /* in this step */
     uint64_t nudges;
     bool narrow;                         /* some pass computed in 16 bits or fewer */
     bool takes_bypassed_step, *bypassed; /* by module, of those known when the blocks were chosen */

@@ -127,6 +127,15 @@ bool sc_recorder_follows_parts(const sc_recorder *recorder) {
     return !recorder->reference || recorder->reference->format > 2;
 }
 
+/* A norm that is a little under the threshold will pass it sooner or later, so the clip is made to act now.
+ * The ranks of a parallel reference each know a part of the norm, and could not agree on a factor. */
+static double last_factor(sc_recorder *recorder) {
+    double needed = SC_CLIP_EXCESS * recorder->clip_margin;
+    bool enlarges = recorder->world == 1 && !recorder->reference && needed > 1 && needed <= SC_LARGEST_LOSS;
+    if (!recorder->last_factor) recorder->last_factor = enlarges ? exp2(ceil(log2(needed))) : 1;
+    return recorder->last_factor;
+}
+
 double sc_recorder_loss_factor(sc_recorder *recorder, sc_dtype compute, bool loss_scaled) {
     /* Exact in bf16. Below 1, so that a twin does not overflow where the reference did not. */
     static const double odd_factors[] = {0.6875, 0.8125, 0.59375, 0.90625};
@@ -134,11 +143,12 @@ double sc_recorder_loss_factor(sc_recorder *recorder, sc_dtype compute, bool los
     int step = sc_writer_step(recorder->writer);
     if (!plan->steer) return 1;
     double idle = compute != SC_F16 ? SC_IDLE_LOSS : loss_scaled ? SC_IDLE_LOSS_SCALED : SC_IDLE_LOSS_FP16;
-    recorder->loss_factor = step != plan->steps ? idle : 1;
+    recorder->loss_factor = step != plan->steps ? idle : compute == SC_F16 ? 1 : last_factor(recorder);
     const sc_trace *reference = recorder->reference;
     /* Any type can take fp16's factor, and a clip that it leaves acting then acts in both runs. */
     if (reference && step <= sc_steps_taken(reference) &&
-        (sc_trace_compute(reference) == compute || sc_trace_compute(reference) == SC_F16))
+        (sc_trace_compute(reference) == compute || sc_trace_compute(reference) == SC_F16 ||
+         sc_trace_step(reference, 0, step)->loss_factor > 1))
         recorder->loss_factor = sc_trace_step(reference, 0, step)->loss_factor;
     if (plan->twin) recorder->loss_factor *= odd_factors[(size_t)(plan->twin - 1) % SC_COUNT(odd_factors)];
     return recorder->loss_factor;

@@ -6,7 +6,7 @@ enum { NAMES_SHOWN = 3 };
 /* Gradients that ignore the scale of a loss that we made tiny may be nothing but a term that the program adds
  * to them, such as weight decay. */
 static bool may_be_swamped(const sc_facts *facts, int step) {
-    return sc_trace_step(facts->ref, 0, step)->loss_factor != 1 && step < facts->steps &&
+    return sc_trace_step(facts->ref, 0, step)->loss_factor < 1 && step < facts->steps &&
            facts->at[step].clip_acts;
 }
 

@@ -115,7 +115,7 @@ double sc_optimizer_step(sc_rank *rank) {
         return NAN;
     }
     set_hyper(rank);
-    sc_watch_optimizer(rank);
+    sc_watch_optimizer(rank, norm);
     rank->updates++;
     SC_EACH (sc_weight *, weight, &rank->weights) {
         double factor = rank->seams->clip_factor(rank, *weight, norm) / rank->loss_scale;

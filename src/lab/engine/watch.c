@@ -391,7 +391,7 @@ static void record_group(const sc_rank *rank, bool vectors) {
     send_event(watch);
 }
 
-void sc_watch_optimizer(sc_rank *rank) {
+void sc_watch_optimizer(sc_rank *rank, double norm) {
     if (holds_weights(rank))
         SC_EACH (sc_weight *, weight, &rank->weights) (*weight)->hyper.lr = (*weight)->hyper.weight_decay = 0;
     if (!recording(rank)) return;
@@ -399,7 +399,9 @@ void sc_watch_optimizer(sc_rank *rank) {
     const sc_json *clip = pinned(watch, "clip", 0);
     rank->clip = sc_json_number(clip, sc_json_number(sc_json_get(clip, "max_norm"), rank->clip));
     if (rank->clip > 0 && isfinite(rank->clip)) {
-        say(watch, "{\"event\":\"clip\",\"max_norm\":%.17g}", rank->clip);
+        say(watch, "{\"event\":\"clip\",\"max_norm\":%.17g", rank->clip);
+        if (isfinite(norm)) say(watch, ",\"backward_norm\":%.17g", norm);
+        say(watch, "}");
         send_event(watch);
     }
     SC_EACH (sc_weight *, weight, &rank->weights) pin_hyper(watch, *weight);

@@ -35,7 +35,7 @@ double sc_watch_loss(sc_rank *rank, double loss);
 
 void sc_watch_overflow(sc_rank *rank);
 /* May replace the optimizer's settings and the clipping threshold. */
-void sc_watch_optimizer(sc_rank *rank);
+void sc_watch_optimizer(sc_rank *rank, double norm);
 /* `factor` is what the gradient is yet to be multiplied by. Both may be replaced. */
 void sc_watch_grad(sc_rank *rank, const sc_weight *weight, double *factor);
 void sc_watch_step(sc_rank *rank);

@@ -110,3 +110,31 @@ def test_a_doubt_excuses_only_what_its_cause_can_change(bench, fault, step, answ
     assert (verdict["verdict"], verdict["findings"][0]["step"]) == (answer, 1), verdict["summary"]
     assert ("no loss" in verdict["summary"]) == (answer == "inconclusive")
     assert [line["cause"] for line in Record(bench.folder / "out" / "test").find(event="unsure")] == ["no_loss"]
+
+
+# Its gradient norm stays a little under 1.
+CLIPPED = """
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+
+    @optimizer.register_step_pre_hook
+    def clip(*_):
+        weights, threshold = list(model.parameters()), {threshold}
+        {clip}
+
+    train(model, optimizer)
+"""
+KNOWN_CLIP = "nn.utils.clip_grad_norm_(weights, threshold)"
+HAND_CLIP = "f = threshold / torch.stack([w.grad.norm() for w in {}]).norm(); [w.grad.mul_(min(f, 1)) for w in weights]"
+
+
+@pytest.mark.parametrize(
+    ("threshold", "counted", "answer"),
+    [(1.0, "weights", "rounding"), (1.0, "weights[1:]", "bug"), (100.0, "weights[1:]", "rounding")],
+)
+def test_a_clip_that_the_norm_comes_near_is_made_to_act(bench, threshold, counted, answer):
+    ref, test = (CLIPPED.format(threshold=threshold, clip=clip) for clip in (KNOWN_CLIP, HAND_CLIP.format(counted)))
+    verdict = bench.check(ref, test, ranks=1)
+    assert verdict["verdict"] == answer, verdict
+    assert ("clipping was not tested" in str(verdict["notes"])) == (threshold == 100)
+    assert ("so that the clip would act" in str(verdict["notes"])) == (answer == "bug")

@@ -119,8 +119,16 @@ class Gradients(Component):
         """Record the threshold, and return the one to use: in a pinned rerun, the reference's."""
         if max_norm != math.inf and not self.record.closing:  # an infinite one only measures the norm
             max_norm = float(self.record.pinned("clip").get("max_norm", max_norm))
-            self.record.event("clip", {"max_norm": max_norm})
+            self.record.event("clip", {"max_norm": max_norm, "backward_norm": self._norm_before_last_step()})
         return max_norm
+
+    def _norm_before_last_step(self) -> float | None:
+        """It waits for the device, so it is read only at the step from which the last one's factor is chosen."""
+        norms = self.progress.accumulation.norms.values()
+        if self.record.step != self.record.plan.steps - 1 or self.record.world > 1:
+            return None
+        norm = math.hypot(*map(float, norms)) / (self.progress.loss_scale or 1)
+        return norm if math.isfinite(norm) else None
 
     def _clip_values(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         given = argument(args, kwargs, 1, "clip_value")
