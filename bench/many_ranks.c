@@ -3,15 +3,20 @@
  *
  * With 80 layers the model has the 720 weights of a 70B Llama, only narrower: a sketch's size does not depend
  * on its tensor's. The test is 8 tensor-parallel ranks by 8 stages by REPLICAS. Both go through the real
- * recorder. */
+ * recorder. A rank takes 3 MB, so past 16 replicas the stages without a batch link to the first one's
+ * tensors. */
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/hash.h"
 #include "record/recorder.h"
 #include "trace/plan.h"
+#include "trace/trace.h"
 
 enum { WIDTH = 256, SHARDS = 8, STAGES = 8, STEPS = 3, LENGTH = 32, READINGS = 2 * STEPS + 1 };
+enum { RECORDED_REPLICAS = 16 };
 
 static const struct {
     const char *name;
@@ -22,7 +27,7 @@ enum { EACH_LAYER = SC_COUNT(weights) };
 
 typedef struct {
     sc_arena arena;
-    const char *plan;
+    const char *folder, *plan;
     int shards, stages, replicas, shard, stage, count, rows, faulty_rank;
     sc_tensor
         *readings; /* of each weight: its value before each step and after the last, then its gradients */
@@ -126,6 +131,28 @@ static void record_rank(job *j, int replica) {
     sc_recorder_free(j->recorder);
 }
 
+/* The index is the first replica's with another rank, and so with another hash. */
+static void link_rank(job *j, int replica) {
+    SC_SCRATCH(scratch);
+    int from = rank_of(j, 0), to = rank_of(j, replica);
+    for (int step = 1; step <= STEPS + 1; step++) {
+        const char *path = sc_trace_step_path(scratch, j->folder, to, step);
+        if (link(sc_trace_step_path(scratch, j->folder, from, step), path) != 0)
+            must(sc_fail_errno(&error, "link the file", path));
+    }
+    sc_bytes index;
+    must(sc_file_map(scratch, sc_trace_index_path(scratch, j->folder, from), &index, &error));
+    const char *own = sc_strndup(scratch, index.data, index.size), *rank = strstr(own, "\"rank\"");
+    char *text = sc_format(scratch, "%.*s\"rank\": %d%s", (int)(rank - own), own, to, strchr(rank, ','));
+    uint64_t hash = 0;
+    char *line = text;
+    for (char *end = strchr(line, '\n') + 1; *end; line = end, end = strchr(line, '\n') + 1)
+        hash = sc_hash_pair(hash, sc_hash_bytes(line, (size_t)(end - line)));
+    char *closing = strstr(line, "\"hash\"");
+    snprintf(closing, strlen(closing) + 1, "\"hash\": \"%016" PRIx64 "\"}\n", hash);
+    must(sc_file_write(sc_trace_index_path(scratch, j->folder, to), text, strlen(text), 0666, &error));
+}
+
 static int number(const char *word) { return word ? (int)strtol(word, NULL, 10) : -1; }
 
 static sc_status record_all(void *context, sc_error *err) {
@@ -138,7 +165,8 @@ static sc_status record_all(void *context, sc_error *err) {
         &(sc_plan){words[1], "simulated", STEPS, .steer = true, .reference = words[4], .trace = "sketch"},
         err));
     for (int part = 0; part < (test ? SHARDS * STAGES : 1); part++) {
-        job j = {.plan = plan,
+        job j = {.folder = words[1],
+                 plan,
                  1,
                  1,
                  1,
@@ -151,7 +179,8 @@ static sc_status record_all(void *context, sc_error *err) {
         j.readings = SC_NEW(&j.arena, sc_tensor, j.count * READINGS);
         for (int i = 0; i < j.count * READINGS; i++)
             j.readings[i] = reading_of(&j, i / READINGS, i % READINGS);
-        for (int replica = 0; replica < j.replicas; replica++) record_rank(&j, replica);
+        for (int replica = 0; replica < j.replicas; replica++)
+            (j.stage && replica >= RECORDED_REPLICAS ? link_rank : record_rank)(&j, replica);
         sc_arena_free(&j.arena);
     }
     sc_arena_free(&arena);

@@ -28,7 +28,7 @@ static bool is_data(const sc_batch_pins *pins, const sc_slot *slot) {
 }
 
 static int64_t rows_of(const sc_entry *entry) {
-    return entry->tensor.shape.axes ? entry->tensor.shape.size[0] : 0;
+    return entry->tensor->shape.axes ? entry->tensor->shape.size[0] : 0;
 }
 
 static int64_t total_rows(const sc_slot *slot) {
@@ -39,8 +39,8 @@ static int64_t total_rows(const sc_slot *slot) {
 
 static bool same_rows(const sc_slot *a, const sc_slot *b) {
     const sc_entry *x = a->entries.items[0], *y = b->entries.items[0];
-    return x->tensor.dtype == y->tensor.dtype &&
-           sc_tensor_count(&x->tensor) * rows_of(y) == sc_tensor_count(&y->tensor) * rows_of(x);
+    return x->tensor->dtype == y->tensor->dtype &&
+           sc_tensor_count(x->tensor) * rows_of(y) == sc_tensor_count(y->tensor) * rows_of(x);
 }
 
 static bool is_loose_input(const sc_slot *slot, const sc_batch *other, const sc_slot *like) {
@@ -60,7 +60,7 @@ static const sc_slot *counterpart(const step_batches *step, const sc_slot *slot)
 }
 
 static int64_t width_of(const sc_entry *entry) {
-    return entry->tensor.shape.axes == 2 ? entry->tensor.shape.size[1] : 0;
+    return entry->tensor->shape.axes == 2 ? entry->tensor->shape.size[1] : 0;
 }
 
 /* The program pads each batch to its longest row, so it can take the source's rows at their own width. */
@@ -79,7 +79,7 @@ static const sc_slot *source_of(const sc_batch_pins *pins, const step_batches *s
         total_rows(slot) % total_rows(source))
         return NULL;
     const sc_entry *theirs = source->entries.items[0], *ours = slot->entries.items[0];
-    bool repadded = theirs->tensor.dtype == ours->tensor.dtype && width_of(theirs) &&
+    bool repadded = theirs->tensor->dtype == ours->tensor->dtype && width_of(theirs) &&
                     total_rows(slot) == total_rows(source) && pads_by_batch(pins, slot);
     return (same_rows(source, slot) || repadded) && ours->classes >= theirs->classes ? source : NULL;
 }
@@ -129,7 +129,7 @@ static bool label_a_whole_pass(const sc_batch *batch, const sc_slot *labels) {
         const sc_entry *input = slot->entries.items[0];
         if (slot->moment != SC_AT_INPUT || slot->local) continue;
         return count == rows_of(input) ||
-               (slot->integer && count >= sc_tensor_count(&input->tensor) - rows_of(input));
+               (slot->integer && count >= sc_tensor_count(input->tensor) - rows_of(input));
     }
     return false;
 }

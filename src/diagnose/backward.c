@@ -39,7 +39,7 @@ static void name_wrong(const sc_origin *o, sc_findings *out, size_t site) {
     bool router = false;
     SC_EACH (const sc_entry, entry, &own->record->steps.items[o->step - 1].entries)
         router |= entry->moment == SC_AT_ROUTE && sc_equal(entry->slot, "scores") &&
-                  sc_shape_last(&entry->tensor.shape) == sc_shape_last(&own->ref.items[0]->tensor.shape);
+                  sc_shape_last(&entry->tensor->shape) == sc_shape_last(&own->ref.items[0]->tensor->shape);
     const sc_activation *seen = &o->seen[site];
     /* Under sequence parallelism a rank that skips the sum keeps its own term of its own rows: a part of the
      * right value. */

@@ -90,8 +90,8 @@ static const sc_whole *miscut_fused_weight(const sc_origin *o, size_t site, cons
         size_t next = site;
         while (sc_is_forward(o, next + 1) && (o->sites.items[next].whole < 0 || o->sites.items[next].output))
             next++;
-        bool narrows = sc_shape_last(&o->sites.items[next].ref.items[0]->tensor.shape) <
-                       sc_shape_last(&earlier->ref.items[0]->tensor.shape);
+        bool narrows = sc_shape_last(&o->sites.items[next].ref.items[0]->tensor->shape) <
+                       sc_shape_last(&earlier->ref.items[0]->tensor->shape);
         return narrows && (map->count == 1 || p->likeness < HALF) && own < sc_whole_count(whole) &&
                        o->seen[i].type == SC_SLICES
                    ? whole
@@ -135,8 +135,8 @@ static bool name_weight_layout(const sc_origin *o, sc_findings *out, size_t site
 
 /* Of the reference's first tensor, in the test's. */
 static double share_held(const sc_site *site) {
-    return (double)sc_tensor_count(&site->test.items[0].entries.items[0]->tensor) /
-           (double)sc_tensor_count(&site->ref.items[0]->tensor);
+    return (double)sc_tensor_count(site->test.items[0].entries.items[0]->tensor) /
+           (double)sc_tensor_count(site->ref.items[0]->tensor);
 }
 
 /* A layer with weights that returns the rows which it got in another order, or -1. No layout does that. */

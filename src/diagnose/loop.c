@@ -158,7 +158,7 @@ static const sc_call_site *gather_without_backward(const sc_record *record, bool
 
 static double first_loss(const sc_origin *o, int rank) {
     SC_EACH (const sc_entry, entry, &sc_trace_step(o->facts->test, rank, o->step)->entries)
-        if (entry->moment == SC_AT_LOSS) return sc_tensor_at(&entry->tensor, 0);
+        if (entry->moment == SC_AT_LOSS) return sc_tensor_at(entry->tensor, 0);
     return NAN;
 }
 

@@ -39,15 +39,15 @@ const char *sc_uncompared_arguments(const sc_origin *o) {
 }
 
 static int64_t length_of(const sc_slot *tokens) {
-    const sc_shape *shape = tokens ? &tokens->entries.items[0]->tensor.shape : NULL;
+    const sc_shape *shape = tokens ? &tokens->entries.items[0]->tensor->shape : NULL;
     return shape && shape->axes == 2 && tokens->integer ? shape->size[1] : 0;
 }
 
 static bool is_packed(const sc_origin *o) {
     const sc_step_batch *batch = &o->at->batch;
     return length_of(batch->input) && length_of(batch->test_input) > length_of(batch->input) &&
-           batch->test_input->entries.items[0]->tensor.shape.size[0] <
-               batch->input->entries.items[0]->tensor.shape.size[0];
+           batch->test_input->entries.items[0]->tensor->shape.size[0] <
+               batch->input->entries.items[0]->tensor->shape.size[0];
 }
 
 /* Padding and another cut of the batch rightly move the last position, but not the first. */
@@ -90,7 +90,7 @@ static bool only_these_are_right(const split *s) {
 /* Whether a mask of the reference's batch varies within this sequence. */
 static bool is_padded(const sc_origin *o, int64_t sequence, int64_t length) {
     SC_EACH (const sc_slot, slot, &o->at->batch.ref) {
-        const sc_tensor *mask = &slot->entries.items[0]->tensor;
+        const sc_tensor *mask = slot->entries.items[0]->tensor;
         if (!strstr(slot->name, "mask") || !mask->data || length_of(slot) != length ||
             sequence >= mask->shape.size[0])
             continue;
@@ -103,7 +103,7 @@ static bool is_padded(const sc_origin *o, int64_t sequence, int64_t length) {
 static sc_signature of_tokens(const sc_origin *o) {
     const sc_relation *relation = &o->relation;
     const sc_site *site = &o->sites.items[o->site];
-    const sc_shape *shape = &site->ref.items[0]->tensor.shape;
+    const sc_shape *shape = &site->ref.items[0]->tensor->shape;
     int64_t length = length_of(o->at->batch.input), test_length = length_of(o->at->batch.test_input),
             first_wrong = length;
     if (site->ref.count != 1 || shape->axes != 3 || shape->size[1] != length || length < 2 || !test_length)

@@ -15,15 +15,15 @@ static sc_activation limit_of(const sc_facts *facts, int step, const sc_site *si
     for (size_t i = 0; i < site->ref.count; i++) {
         const sc_entry *entry = site->ref.items[i];
         bool paired = site->twin.count == site->ref.count &&
-                      sc_shape_equal(&site->twin.items[i]->tensor.shape, &entry->tensor.shape);
-        sc_values ref = {entry->tensor, sc_activation_scale(facts->ref, entry), true}, twin = ref;
+                      sc_shape_equal(&site->twin.items[i]->tensor->shape, &entry->tensor->shape);
+        sc_values ref = {*entry->tensor, sc_activation_scale(facts->ref, entry), true}, twin = ref;
         if (paired)
-            twin = (sc_values){site->twin.items[i]->tensor,
+            twin = (sc_values){*site->twin.items[i]->tensor,
                                sc_activation_scale(facts->at[step].twin->trace, site->twin.items[i]), true};
         sc_diff diff = sc_values_measure(&ref, &twin);
         sc_diff_add(&total, &diff);
     }
-    const sc_precision *precision = sc_tensor_precision(facts->arithmetic, site->ref.items[0]->tensor.dtype);
+    const sc_precision *precision = sc_tensor_precision(facts->arithmetic, site->ref.items[0]->tensor->dtype);
     double limit =
         site->twin.count
             ? sc_with_drift(facts, step,
@@ -98,11 +98,11 @@ static column_sums sum_outputs(const sc_entries *entries, int64_t width) {
     bool comparable = true;
     SC_EACH (const sc_entry *const, listed, entries) {
         const sc_entry *entry = *listed, *first = sc_table_get(&first_holder, entry->hash);
-        comparable &= entry->sketch && sc_shape_last(&entry->tensor.shape) == width;
+        comparable &= entry->sketch && sc_shape_last(&entry->tensor->shape) == width;
         if (!comparable || (first && first->rank != entry->rank)) continue;
         sc_table_put(&scratch, &first_holder, entry->hash, (void *)entry);
         sc_sketch_add_stored(&sums.sketch, entry, 0, 1);
-        sums.rows += sc_tensor_count(&entry->tensor) / width;
+        sums.rows += sc_tensor_count(entry->tensor) / width;
     }
     sc_arena_free(&scratch);
     if (!comparable) sums.rows = 0;
@@ -117,7 +117,7 @@ static double error_of(const column_sums *ref, const column_sums *test, double s
 
 /* The test's outputs may be rows of the reference's, terms of a sum, or copies that round differently. */
 static sc_activation compare_sums(const sc_facts *facts, const sc_site *site) {
-    int64_t width = sc_shape_last(&site->ref.items[0]->tensor.shape);
+    int64_t width = sc_shape_last(&site->ref.items[0]->tensor->shape);
     column_sums ref = sum_outputs(&site->ref, width), twin = sum_outputs(&site->twin, width);
     sc_activation seen = {
         .error = INFINITY,
@@ -136,7 +136,7 @@ static sc_activation compare_sums(const sc_facts *facts, const sc_site *site) {
 sc_activations *sc_compare_sketched_outputs(const sc_facts *facts, int step) {
     sc_activations *all = new_activations(facts, step);
     SC_EACH (const sc_site, site, &all->sites)
-        if (!site->backward && site->output && sc_tensor_count(&site->ref.items[0]->tensor) > 1)
+        if (!site->backward && site->output && sc_tensor_count(site->ref.items[0]->tensor) > 1)
             all->seen[site - all->sites.items] = compare_sums(facts, site);
     return all;
 }

@@ -34,8 +34,8 @@ static const sc_slot *nearest_input(const sc_batch *batch, const sc_slot *like) 
 }
 
 static bool is_cut_along_rows(const sc_slot *ref, const sc_slot *test) {
-    const sc_shape *theirs = &ref->entries.items[0]->tensor.shape,
-                   *ours = &test->entries.items[0]->tensor.shape;
+    const sc_shape *theirs = &ref->entries.items[0]->tensor->shape,
+                   *ours = &test->entries.items[0]->tensor->shape;
     return ours->axes > 1 && theirs->axes > 1 && ours->size[1] < theirs->size[1] &&
            test->items.count == ref->items.count;
 }
@@ -45,8 +45,8 @@ static double unmasked_labels(const sc_batch *batch) {
     SC_EACH (const sc_slot, slot, batch) {
         double masked = 0;
         SC_EACH (const sc_entry *const, entry, &slot->entries)
-            for (int64_t i = 0; slot->integer && i < sc_tensor_count(&(*entry)->tensor); i++)
-                masked += sc_tensor_at(&(*entry)->tensor, i) < 0;
+            for (int64_t i = 0; slot->integer && i < sc_tensor_count((*entry)->tensor); i++)
+                masked += sc_tensor_at((*entry)->tensor, i) < 0;
         if (masked > 0 && (count == 0 || slot->moment == SC_AT_LABEL))
             count = (double)slot->items.count - masked;
     }

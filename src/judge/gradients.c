@@ -50,7 +50,7 @@ static sc_status measure_whole(void *context, size_t index, sc_error *err) {
     sc_gradient *out = &m->out[index];
     *out = (sc_gradient){.size = sqrt(size2), .diff = diff, .error = sc_distance(&diff)};
     if (in_ref && parts.count) {
-        sc_dtype own = parts.items[0].entry->tensor.dtype;
+        sc_dtype own = parts.items[0].entry->tensor->dtype;
         out->stored = sc_coarser(own, ref.tensor.dtype) == own ? ref.tensor.dtype : own;
     }
     if (m->with_copies) out->copies_gap = sc_copies_gap(&scratch, &parts, whole, NULL);
@@ -76,8 +76,8 @@ static uint64_t hash_of_conditions(const sc_trace *trace, int step, bool with_la
     for (int rank = 0; rank < trace->world; rank++)
         SC_EACH (const sc_entry, entry, &sc_trace_step(trace, rank, step)->entries) {
             bool batch = (entry->moment == SC_AT_INPUT && !sc_starts_with(entry->slot, "local:") &&
-                          !sc_is_float(entry->tensor.dtype)) ||
-                         (with_labels && entry->moment == SC_AT_LABEL && !sc_is_float(entry->tensor.dtype));
+                          !sc_is_float(entry->tensor->dtype)) ||
+                         (with_labels && entry->moment == SC_AT_LABEL && !sc_is_float(entry->tensor->dtype));
             if (entry->moment == SC_AT_WEIGHT || (batch && sc_entry_counts(trace, entry, false)))
                 hash += sc_mix(entry->hash);
         }

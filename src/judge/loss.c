@@ -24,12 +24,12 @@ sc_loss sc_loss_of(const sc_trace *trace, int step, const uint64_t *batch_keys) 
         bool any = false;
         SC_EACH (const sc_entry, entry, &sc_trace_step(trace, rank, step)->entries) {
             if (entry->moment != SC_AT_LOSS || !sc_entry_counts(trace, entry, false)) continue;
-            double term = sc_tensor_at(&entry->tensor, 0) / entry->scale;
+            double term = sc_tensor_at(entry->tensor, 0) / entry->scale;
             sum += term;
             any = true;
             loss.smallest_term = fmin(loss.smallest_term, term);
             loss.largest_term = fmax(loss.largest_term, term);
-            loss.roundoff = fmax(loss.roundoff, sc_dtypes[entry->tensor.dtype].roundoff);
+            loss.roundoff = fmax(loss.roundoff, sc_dtypes[entry->tensor->dtype].roundoff);
         }
         if (!any) continue;
         if (!ranks++) {
@@ -54,19 +54,19 @@ static double expected_spread(const sc_facts *facts, int step) {
     const sc_entry *gradient = NULL, *values[2] = {NULL, NULL};
     SC_EACH (const sc_entry, entry, &ref->entries)
         if (!gradient && entry->moment == SC_AT_BACKWARD && entry->output &&
-            sc_tensor_count(&entry->tensor) > 1 && sc_entry_counts(facts->ref, entry, false))
+            sc_tensor_count(entry->tensor) > 1 && sc_entry_counts(facts->ref, entry, false))
             gradient = entry;
     for (int i = 0; gradient && i < 2; i++)
         SC_EACH (const sc_entry, entry, &(i ? other : ref)->entries)
             if (entry->moment == SC_AT_FORWARD && entry->output && entry->call == gradient->call &&
-                sc_shape_equal(&entry->tensor.shape, &gradient->tensor.shape))
+                sc_shape_equal(&entry->tensor->shape, &gradient->tensor->shape))
                 values[i] = entry;
     if (!values[0] || !values[1]) return 0;
     sc_values theirs = sc_entry_values(values[0]), moved = sc_entry_values(values[1]),
               slope = sc_entry_values(gradient);
     double scale = 1;
     SC_EACH (const sc_entry, entry, &ref->entries) scale = entry->moment == SC_AT_LOSS ? entry->scale : scale;
-    double spread2 = sc_values_measure(&theirs, &moved).diff2 / (double)sc_tensor_count(&gradient->tensor) *
+    double spread2 = sc_values_measure(&theirs, &moved).diff2 / (double)sc_tensor_count(gradient->tensor) *
                      sc_values_measure(&slope, &slope).ref2;
     return sqrt(spread2 * sc_micro_batches(facts->ref, step)) / (ref->loss_factor * scale);
 }

@@ -18,7 +18,7 @@ typedef struct {
 
 static bool is_sum_of_shards(const sc_part *part, const sc_whole *whole) {
     return part->values.sketch && SC_MIN(sc_map_count(&part->piece->map, whole->index),
-                                         sc_tensor_count(&part->entry->tensor)) < sc_whole_count(whole);
+                                         sc_tensor_count(part->entry->tensor)) < sc_whole_count(whole);
 }
 
 /* Shards that are clipped by different factors add up to a sketch that is no multiple of the right one, so

@@ -18,25 +18,25 @@ typedef struct {
 
 static bool same_shapes(const sc_entries *a, const sc_entries *b) {
     for (size_t i = 0; a->count == b->count && i < a->count; i++)
-        if (!sc_shape_equal(&a->items[i]->tensor.shape, &b->items[i]->tensor.shape)) return false;
+        if (!sc_shape_equal(&a->items[i]->tensor->shape, &b->items[i]->tensor->shape)) return false;
     return a->count == b->count;
 }
 
 static int64_t count_values(const sc_entries *entries) {
     int64_t count = 0;
-    SC_EACH (const sc_entry *const, entry, entries) count += sc_tensor_count(&(*entry)->tensor);
+    SC_EACH (const sc_entry *const, entry, entries) count += sc_tensor_count((*entry)->tensor);
     return count;
 }
 
 /* Of their rows; 0 if they differ in it. */
 static int64_t width_of(const sc_entries *entries) {
-    int64_t width = sc_shape_last(&entries->items[0]->tensor.shape);
+    int64_t width = sc_shape_last(&entries->items[0]->tensor->shape);
     SC_EACH (const sc_entry *const, entry, entries)
-        if (sc_shape_last(&(*entry)->tensor.shape) != width || !sc_tensor_count(&(*entry)->tensor)) return 0;
+        if (sc_shape_last(&(*entry)->tensor->shape) != width || !sc_tensor_count((*entry)->tensor)) return 0;
     return width;
 }
 
-static bool are_integers(const sc_entries *entries) { return !sc_is_float(entries->items[0]->tensor.dtype); }
+static bool are_integers(const sc_entries *entries) { return !sc_is_float(entries->items[0]->tensor->dtype); }
 
 static sc_diff measure(sc_tensor ref, sc_tensor test, double scale) {
     return sc_values_measure(&(sc_values){ref, 1, false}, &(sc_values){test, scale, false});
@@ -45,8 +45,8 @@ static sc_diff measure(sc_tensor ref, sc_tensor test, double scale) {
 static sc_diff measure_in_place(const sc_entries *ref, const sc_entries *test) {
     sc_diff total = {0};
     for (size_t i = 0; i < ref->count; i++) {
-        if (!sc_tensor_count(&ref->items[i]->tensor)) continue;
-        sc_diff diff = measure(ref->items[i]->tensor, test->items[i]->tensor, 1);
+        if (!sc_tensor_count(ref->items[i]->tensor)) continue;
+        sc_diff diff = measure(*ref->items[i]->tensor, *test->items[i]->tensor, 1);
         sc_diff_add(&total, &diff);
     }
     return total;
@@ -62,17 +62,17 @@ static sc_tensor sorted(sc_arena *scratch, const sc_entries *entries) {
     double *values = all.data;
     size_t count = 0;
     SC_EACH (const sc_entry *const, entry, entries)
-        for (int64_t i = sc_tensor_count(&(*entry)->tensor); i-- > 0;)
-            values[count++] = sc_tensor_at(&(*entry)->tensor, i);
+        for (int64_t i = sc_tensor_count((*entry)->tensor); i-- > 0;)
+            values[count++] = sc_tensor_at((*entry)->tensor, i);
     if (count) qsort(values, count, sizeof *values, by_value);
     return all;
 }
 
 static sc_tensor summed(sc_arena *scratch, const sc_entries *entries) {
-    sc_tensor sum = sc_tensor_new(scratch, SC_F64, &entries->items[0]->tensor.shape);
+    sc_tensor sum = sc_tensor_new(scratch, SC_F64, &entries->items[0]->tensor->shape);
     SC_EACH (const sc_entry *const, entry, entries)
         for (int64_t i = sc_tensor_count(&sum); i-- > 0;)
-            ((double *)sum.data)[i] += sc_tensor_at(&(*entry)->tensor, i);
+            ((double *)sum.data)[i] += sc_tensor_at((*entry)->tensor, i);
     return sum;
 }
 
@@ -94,13 +94,13 @@ static bool fits(sc_output *seen, sc_diff diff) {
 
 static bool have_shape(const sc_entries *entries, const sc_shape *shape) {
     SC_EACH (const sc_entry *const, entry, entries)
-        if (!sc_shape_equal(&(*entry)->tensor.shape, shape)) return false;
+        if (!sc_shape_equal(&(*entry)->tensor->shape, shape)) return false;
     return true;
 }
 
 /* As a loss or a count is: each part of the batch gives a tensor of the whole's shape. */
 static bool is_statistic(const sc_entries *ref, const sc_entries *test) {
-    const sc_shape *shape = &ref->items[0]->tensor.shape;
+    const sc_shape *shape = &ref->items[0]->tensor->shape;
     return ref->count != test->count && sc_shape_count(shape) && have_shape(ref, shape) &&
            have_shape(test, shape);
 }
@@ -124,8 +124,8 @@ static sc_output as_statistic(const comparison *c, const sc_entries *ref, const 
 static double flips_in_place(const sc_entries *ref, const sc_entries *test) {
     double flips = 0;
     for (size_t i = 0; i < ref->count; i++)
-        for (int64_t at = sc_tensor_count(&ref->items[i]->tensor); at-- > 0;)
-            flips += sc_tensor_at(&ref->items[i]->tensor, at) != sc_tensor_at(&test->items[i]->tensor, at);
+        for (int64_t at = sc_tensor_count(ref->items[i]->tensor); at-- > 0;)
+            flips += sc_tensor_at(ref->items[i]->tensor, at) != sc_tensor_at(test->items[i]->tensor, at);
     return flips;
 }
 
@@ -178,9 +178,9 @@ static sc_relation by_rows(comparison *c, const sc_returned *ref, const sc_entri
 }
 
 static bool has_rows_of(const sc_entry *own, const sc_entry *other) {
-    const sc_shape *shape = &own->tensor.shape;
-    return other && shape->axes > 1 && shape->axes == other->tensor.shape.axes &&
-           !memcmp(shape->size, other->tensor.shape.size, (size_t)(shape->axes - 1) * sizeof *shape->size);
+    const sc_shape *shape = &own->tensor->shape;
+    return other && shape->axes > 1 && shape->axes == other->tensor->shape.axes &&
+           !memcmp(shape->size, other->tensor->shape.size, (size_t)(shape->axes - 1) * sizeof *shape->size);
 }
 
 static sc_output of_floats(comparison *c, const sc_returned *returned, const sc_entries *test,
@@ -208,7 +208,7 @@ static sc_output of_floats(comparison *c, const sc_returned *returned, const sc_
     if (!fits(&seen, measure(sorted(c->scratch, ref), sorted(c->scratch, test), 1)))
         return seen.is_scalar ? unsure(seen, "it differs, but each call has another part of the batch")
                               : with_state(seen, SC_OUTPUT_WRONG);
-    bool has_rows = ref->items[0]->tensor.shape.axes > 1 && width_of(ref) && width_of(ref) == width_of(test);
+    bool has_rows = ref->items[0]->tensor->shape.axes > 1 && width_of(ref) && width_of(ref) == width_of(test);
     return has_rows && rows.type == SC_WRONG ? unsure(seen, "it holds the right values, in other places")
                                              : with_state(seen, SC_OUTPUT_RIGHT);
 }
@@ -232,7 +232,7 @@ static sc_output with_limit(const comparison *c, const sc_returned *ref) {
                       .factor = NAN,
                       .integers = are_integers(&ref->entries),
                       .last = ref->last,
-                      .is_scalar = sc_tensor_count(&first->tensor) == 1};
+                      .is_scalar = sc_tensor_count(first->tensor) == 1};
     const sc_returned *twin = sc_same_slot(&c->twin, ref);
     double count = fmax((double)count_values(&ref->entries), 1), noise = NAN;
     if (twin && same_shapes(&ref->entries, &twin->entries) && seen.integers) {
@@ -241,7 +241,7 @@ static sc_output with_limit(const comparison *c, const sc_returned *ref) {
         sc_diff diff = measure_in_place(&ref->entries, &twin->entries);
         noise = facts->twin_scale * sc_diff_error(&diff);
     }
-    const sc_precision *precision = sc_tensor_precision(facts->arithmetic, first->tensor.dtype);
+    const sc_precision *precision = sc_tensor_precision(facts->arithmetic, first->tensor->dtype);
     seen.limit = seen.integers ? sc_flips_limit(precision, noise, c->noise, count)
                                : sc_output_limit(precision, noise, c->noise, count);
     seen.noise = seen.limit / precision->multiple;
@@ -249,7 +249,7 @@ static sc_output with_limit(const comparison *c, const sc_returned *ref) {
 }
 
 static bool looks_alike(const sc_entries *a, const sc_entries *b) {
-    const sc_shape *x = &a->items[0]->tensor.shape, *y = &b->items[0]->tensor.shape;
+    const sc_shape *x = &a->items[0]->tensor->shape, *y = &b->items[0]->tensor->shape;
     return are_integers(a) == are_integers(b) && x->axes == y->axes &&
            (count_values(a) == count_values(b) || is_statistic(a, b));
 }

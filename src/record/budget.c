@@ -8,8 +8,8 @@
 bool sc_weights_exceed_budget(const sc_recorder *recorder) {
     double bytes = 0;
     SC_EACH (const sc_parameter, parameter, &recorder->record.parameters)
-        if (sc_could_be_sketched(&parameter->start.tensor, &parameter->whole))
-            bytes += (double)sc_tensor_bytes(&parameter->start.tensor);
+        if (sc_could_be_sketched(parameter->start.tensor, &parameter->whole))
+            bytes += (double)sc_tensor_bytes(parameter->start.tensor);
     return bytes * recorder->world * (double)(2 * recorder->plan.steps + 1) > sc_full_trace_limit();
 }
 

@@ -79,6 +79,7 @@ sc_status sc_recorder_open(const char *plan_path, int rank, int world, sc_record
     sc_recorder *recorder = malloc(sizeof *recorder);
     if (!recorder) return sc_fail(err, SC_ERR_MEMORY, NULL, "out of memory");
     *recorder = (sc_recorder){.rank = rank, .world = world, .record.rank = rank, .loss_factor = 1};
+    recorder->keeper = (sc_keeper){&recorder->arena, &recorder->arena};
     sc_status status = sc_recorder_run(open_record, &(sc_recorder_call){recorder, plan_path}, err);
     if (status == SC_OK)
         *out = recorder;
@@ -104,8 +105,8 @@ static sc_status parse_fields(sc_recorder *recorder, const char *fields, sc_json
 static sc_status end_and_keep(sc_recorder *recorder, const sc_text *line, sc_error *err) {
     SC_TRY(sc_writer_end(recorder->writer, err));
     sc_json *json = NULL;
-    SC_TRY(sc_json_parse(&recorder->arena, line->data, line->size, &json, NULL, err));
-    const char *problem = sc_index_apply(&recorder->arena, &recorder->own, &recorder->record, json);
+    SC_TRY(sc_json_parse(&recorder->scratch, line->data, line->size, &json, NULL, err));
+    const char *problem = sc_index_apply(&recorder->keeper, &recorder->own, &recorder->record, json);
     return problem ? sc_fail(err, SC_ERR_USAGE, &(sc_diag){.excerpt = line->data},
                              "the capture declared something invalid: %s", problem)
                    : SC_OK;
@@ -184,7 +185,7 @@ static sc_status write_parameter(void *context, sc_error *err) {
     sc_tensor value = *call->tensor;
     const char *name = sc_json_string(sc_json_get(fields, "name"), "");
     steered.pinned =
-        sc_pins_map(recorder->pins, &(sc_parameter){.id = (int)id, .name = name, .start.tensor = value});
+        sc_pins_map(recorder->pins, &(sc_parameter){.id = (int)id, .name = name, .start.tensor = &value});
     if (steered.pinned.count) { /* the record holds the start that the run really has */
         value = sc_tensor_new(&recorder->scratch, value.dtype, &value.shape);
         memcpy(value.data, call->tensor->data, sc_tensor_bytes(&value));

@@ -8,6 +8,7 @@
 #include "align/weights/steer.h"
 #include "record/route.h"
 #include "record/sketcher.h"
+#include "trace/keeper.h"
 #include "trace/plan.h"
 #include "trace/tokens.h"
 
@@ -26,6 +27,7 @@ struct sc_recorder {
     int rank, world;
     bool failed;
     sc_writer *writer;
+    sc_keeper keeper;
     sc_trace own;     /* only what the index reader asks for */
     sc_record record; /* its modules and parameters */
     SC_VEC(sc_steered_parameter) parameters;

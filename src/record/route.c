@@ -57,7 +57,7 @@ static bool route_at(const sc_step *step, size_t index, const token *own, token 
     if (index + 2 >= step->entries.count || entries[0].moment != SC_AT_ROUTE ||
         !sc_equal(entries[0].slot, "scores"))
         return false;
-    *out = (token){&entries[0].tensor, &entries[1].tensor, &entries[2].tensor, 0};
+    *out = (token){entries[0].tensor, entries[1].tensor, entries[2].tensor, 0};
     return sc_shape_last(&out->scores->shape) == sc_shape_last(&own->scores->shape) &&
            sc_shape_last(&out->choices->shape) == sc_shape_last(&own->choices->shape) &&
            row_count(out->choices) == row_count(out->scores);

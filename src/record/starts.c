@@ -69,7 +69,9 @@ static sc_status write_start(sc_recorder *recorder, int id, sc_error *err) {
     sc_steered_parameter *steered = &recorder->parameters.items[id];
     sc_parameter parameter = recorder->record.parameters.items[id];
     if (!steered->held.data) return SC_OK;
-    parameter.start.tensor.data = (void *)steered->held.data;
+    sc_tensor values = {(void *)steered->held.data, parameter.start.tensor->dtype,
+                        parameter.start.tensor->shape};
+    parameter.start.tensor = &values;
     SC_SCRATCH(scratch);
     sc_tensor outline;
     bool outlined =
@@ -79,7 +81,7 @@ static sc_status write_start(sc_recorder *recorder, int id, sc_error *err) {
     if (outlined) sc_json_put_bool(line, "outline", true);
     SC_TRY(sc_writer_put_tensor(recorder->writer,
                                 sc_format(scratch, "%s:%s", outlined ? "outline" : "start", parameter.name),
-                                outlined ? &outline : &parameter.start.tensor, err));
+                                outlined ? &outline : &values, err));
     return sc_writer_end(recorder->writer, err);
 }
 

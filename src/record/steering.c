@@ -12,7 +12,7 @@ static sc_steering steer_alone(sc_recorder *recorder, const sc_piece *piece) {
     sc_treatment *treatment = SC_NEW(&recorder->arena, sc_treatment, 1);
     *treatment = sc_treatment_of(parameter->name, &parameter->whole, piece->constant, recorder->plan.stir,
                                  recorder->reference ? recorder->reference->format : SC_TRACE_FORMAT);
-    treatment->stirred &= sc_is_float(parameter->start.tensor.dtype);
+    treatment->stirred &= sc_is_float(parameter->start.tensor->dtype);
     return (sc_steering){sc_map_declared(&recorder->arena, 0, &parameter->whole, &parameter->start),
                          treatment};
 }
@@ -40,7 +40,7 @@ static sc_status place(void *context, sc_error *err) {
     sc_record_blank(&recorder->scratch, &recorder->record, &(sc_bytes){0});
     SC_EACH (sc_parameter, parameter, &recorder->record.parameters) {
         const char *held = recorder->parameters.items[parameter->id].held.data;
-        if (held) parameter->start.tensor.data = (void *)held;
+        if (held) sc_entry_point_at(&parameter->start, held);
     }
     sc_pieces pieces = sc_pieces_of(&recorder->scratch, &recorder->own, &recorder->record);
     SC_EACH (sc_piece *, piece, &pieces) {
@@ -71,7 +71,7 @@ sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter
     size_t id = (size_t)call->parameter;
     if (id >= recorder->parameters.count || call->first < 0 ||
         call->first + sc_tensor_count(call->values) >
-            sc_tensor_count(&recorder->record.parameters.items[id].start.tensor))
+            sc_tensor_count(recorder->record.parameters.items[id].start.tensor))
         return sc_fail(err, SC_ERR_USAGE, NULL,
                        "the capture steered elements that parameter %d does not have", call->parameter);
     *out = &recorder->parameters.items[id];

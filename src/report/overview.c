@@ -34,7 +34,7 @@ typedef struct {
 static census count_record(const sc_record *record) {
     census counts = {0};
     SC_EACH (const sc_parameter, parameter, &record->parameters)
-        counts.weights += sc_tensor_count(&parameter->start.tensor);
+        counts.weights += sc_tensor_count(parameter->start.tensor);
     SC_EACH (const sc_step, step, &record->steps)
         SC_EACH (const sc_entry, entry, &step->entries)
             if (entry->moment < SC_AT_COUNT) counts.tensors[entry->moment]++;
@@ -47,8 +47,8 @@ static bool step_loss(const sc_step *step, double *sum) {
     *sum = 0;
     for (size_t i = step->first_kept; i < step->entries.count; i++) {
         const sc_entry *entry = &step->entries.items[i];
-        if (entry->moment != SC_AT_LOSS || sc_tensor_count(&entry->tensor) != 1) continue;
-        *sum += sc_tensor_at(&entry->tensor, 0) / entry->scale;
+        if (entry->moment != SC_AT_LOSS || sc_tensor_count(entry->tensor) != 1) continue;
+        *sum += sc_tensor_at(entry->tensor, 0) / entry->scale;
         found = true;
     }
     return found;
@@ -90,10 +90,10 @@ static void rank_text(sc_text *out, const sc_trace *trace, const sc_record *reco
 static void entry_text(sc_text *out, const sc_record *record, const sc_entry *entry) {
     const char *role = entry_role(entry);
     sc_text_printf(out, "%4d %4d  %-9s %-3s %-4s %s [", record->rank, entry->step,
-                   sc_moment_names[entry->moment], role ? role : "", sc_dtypes[entry->tensor.dtype].label,
+                   sc_moment_names[entry->moment], role ? role : "", sc_dtypes[entry->tensor->dtype].label,
                    sc_printable(out->arena, entry_name(record, entry), false));
-    for (int axis = 0; axis < entry->tensor.shape.axes; axis++)
-        sc_text_printf(out, "%s%" PRId64, axis ? ", " : "", entry->tensor.shape.size[axis]);
+    for (int axis = 0; axis < entry->tensor->shape.axes; axis++)
+        sc_text_printf(out, "%s%" PRId64, axis ? ", " : "", entry->tensor->shape.size[axis]);
     sc_text_add(out, "]\n");
 }
 
@@ -146,7 +146,7 @@ static void put_tensor(sc_text *out, const char *name, const sc_tensor *tensor) 
 
 static void entry_json(sc_text *out, const sc_record *record, const sc_entry *entry) {
     sc_json_open(out, NULL, '{');
-    put_tensor(out, entry_name(record, entry), &entry->tensor);
+    put_tensor(out, entry_name(record, entry), entry->tensor);
     sc_json_put_integer(out, "step", entry->step);
     sc_json_put_string(out, "phase", sc_moment_names[entry->moment]);
     sc_json_put_string(out, "role", entry_role(entry));
@@ -161,7 +161,7 @@ static void rank_json(sc_text *out, const sc_trace *trace, const sc_record *reco
     sc_json_open(out, "parameters", '[');
     SC_EACH (const sc_parameter, parameter, &record->parameters) {
         sc_json_open(out, NULL, '{');
-        put_tensor(out, parameter->name, &parameter->start.tensor);
+        put_tensor(out, parameter->name, parameter->start.tensor);
         sc_json_close(out, '}');
     }
     sc_json_close(out, ']');

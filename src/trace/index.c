@@ -3,42 +3,15 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "trace/sketches.h"
+#include "trace/index_line.h"
 
 const char *const sc_moment_names[SC_AT_COUNT] = {"start",     "weight",   "input",  "label", "forward",
                                                   "recompute", "backward", "loss",   "grad",  "route",
                                                   "bands",     "head",     "output", "draw",  "tokens"};
 
-typedef struct {
-    sc_arena *arena;
-    sc_trace *trace;
-    sc_record *record;
-    const sc_json *line;
-    sc_step *step;
-    int step_number;
-    bool skipped; /* the line is from before the steps that are read */
-} reader;
-
-static const sc_json *field(const reader *r, const char *key) {
-    const sc_json *value = sc_json_get(r->line, key);
-    return value && value->type != SC_JSON_NULL ? value : NULL;
-}
-
-static const char *text(const reader *r, const char *key) {
-    const char *value = sc_json_string(field(r, key), "");
-    return *value ? sc_strdup(r->arena, value) : "";
-}
-
-static bool flag(const reader *r, const char *key) { return sc_json_true(field(r, key)); }
-
-/* An id below `count`; -1 if there is none. */
-static int id_below(const sc_json *value, size_t count) {
-    int64_t id = sc_json_integer(value, -1);
-    return id >= 0 && (uint64_t)id < count ? (int)id : -1;
-}
-
 static sc_ids read_ids(const reader *r, const char *key) {
-    sc_ids ids = {0};
+    size_t listed = field(r, key) ? field(r, key)->count : 0;
+    sc_ids ids = {listed ? SC_NEW(r->arena, int, listed) : NULL, 0, listed};
     SC_JSON_EACH (item, field(r, key))
         if (id_below(item, INT32_MAX) >= 0) SC_PUSH(r->arena, &ids, id_below(item, INT32_MAX));
     return ids;
@@ -46,176 +19,6 @@ static sc_ids read_ids(const reader *r, const char *key) {
 
 uint64_t sc_index_hash(const sc_json *hexadecimal) {
     return strtoull(sc_json_string(hexadecimal, ""), NULL, 16);
-}
-
-bool sc_index_shape(const sc_json *sizes, sc_shape *out) {
-    *out = (sc_shape){0};
-    if (!sizes || sizes->type != SC_JSON_ARRAY || sizes->count > SC_MAX_AXES) return false;
-    double count = 1;
-    SC_JSON_EACH (size, sizes) {
-        out->size[out->axes++] = sc_json_integer(size, -1);
-        if (sc_json_integer(size, -1) < 0) return false;
-        count *= fmax(size->number, 1);
-    }
-    return count < 0x1p44;
-}
-
-static bool ranges_fit(const sc_json *ranges, const sc_shape *part, const sc_shape *whole) {
-    if (ranges->type != SC_JSON_ARRAY || ranges->count != (uint32_t)whole->axes) return false;
-    int axis = 0;
-    int64_t count = 1;
-    SC_JSON_EACH (list, ranges) {
-        int64_t size = 0;
-        SC_JSON_EACH (range, list) {
-            if (range->count != 2) return false;
-            int64_t first = sc_json_integer(range->first, -1),
-                    length = sc_json_integer(range->first->next, -1);
-            if (first < 0 || length < 0 || (length && first + length > whole->size[axis])) return false;
-            size += length;
-            if (size > whole->size[axis]) return false;
-        }
-        count *= size;
-        axis++;
-    }
-    return count == sc_shape_count(part);
-}
-
-static const char *read_entry(const reader *r, sc_entry *entry) {
-    const sc_record *record = r->record;
-    const char *role = sc_json_string(field(r, "role"), "");
-    *entry = (sc_entry){.hash = sc_index_hash(field(r, "hash")),
-                        .file = sc_json_integer(field(r, "file"), -1),
-                        .offset = sc_json_integer(field(r, "offset"), -1),
-                        .rank = record->rank,
-                        .step = r->step_number,
-                        .parameter = id_below(field(r, "parameter"), record->parameters.count),
-                        .module = id_below(field(r, "module"), record->modules.count),
-                        .pass = id_below(field(r, "pass"), record->passes.count),
-                        .call = id_below(field(r, "call"), INT32_MAX),
-                        .output = sc_equal(role, "out"),
-                        .early = flag(r, "early"),
-                        .slot = text(r, field(r, "slot") ? "slot" : "role"),
-                        .first = sc_json_integer(field(r, "first"), -1),
-                        .classes = sc_json_integer(field(r, "classes"), 0),
-                        .scale = sc_json_number(field(r, "scale"), 1),
-                        .backward_norm = sc_json_number(field(r, "backward_norm"), NAN),
-                        .partial = field(r, "partial"),
-                        .ranges = field(r, "ranges"),
-                        .settings = field(r, "settings")};
-    if (field(r, "slot") && field(r, "slot")->type == SC_JSON_NUMBER)
-        entry->slot = sc_strdup(r->arena, field(r, "slot")->text);
-    if (!sc_dtype_parse(sc_json_string(field(r, "dtype"), NULL), &entry->tensor.dtype))
-        return "unknown `dtype`";
-    if (!sc_index_shape(field(r, "shape"), &entry->tensor.shape)) return "invalid `shape`";
-    return entry->scale > 0 && isfinite(entry->scale) ? sc_entry_read_sketch(entry, r->line)
-                                                      : "`scale` is not positive";
-}
-
-static const char *check_parameter_tensor(const reader *r, const sc_entry *entry) {
-    if (entry->parameter < 0) return "unknown `parameter`";
-    const sc_parameter *parameter = &r->record->parameters.items[entry->parameter];
-    int64_t count = sc_tensor_count(&entry->tensor), own = sc_tensor_count(&parameter->start.tensor);
-    if (entry->ranges)
-        return ranges_fit(entry->ranges, &entry->tensor.shape, &parameter->whole)
-                   ? NULL
-                   : "`ranges` do not fit the parameter";
-    bool fits = entry->first >= 0 ? entry->first + count <= own : count == own;
-    return fits ? NULL : "the tensor's size does not fit its parameter";
-}
-
-static const char *on_tensor(const reader *r) {
-    sc_entry entry;
-    const char *problem = read_entry(r, &entry);
-    if (problem) return problem;
-    entry.moment = SC_AT_WEIGHT;
-    const char *phase = sc_json_string(field(r, "phase"), "");
-    while (entry.moment < SC_AT_COUNT && !sc_equal(sc_moment_names[entry.moment], phase)) entry.moment++;
-    switch (entry.moment) {
-    case SC_AT_WEIGHT:
-    case SC_AT_BANDS:
-    case SC_AT_GRAD: problem = check_parameter_tensor(r, &entry); break;
-    case SC_AT_FORWARD:
-    case SC_AT_RECOMPUTE:
-    case SC_AT_HEAD:
-    case SC_AT_OUTPUT:
-    case SC_AT_BACKWARD:
-        problem = entry.module < 0 || entry.pass < 0 ? "unknown `module` or `pass`" : NULL;
-        break;
-    case SC_AT_INPUT: problem = entry.pass < 0 ? "unknown `pass`" : NULL; break;
-    case SC_AT_LOSS: problem = sc_tensor_count(&entry.tensor) == 1 ? NULL : "a loss is one number"; break;
-    default: break; /* a later version's tensor is kept, so that its bytes are still checked */
-    }
-    if (problem) return problem;
-    if (entry.moment == SC_AT_BACKWARD) r->record->passes.items[entry.pass].has_gradient = true;
-    if (entry.moment == SC_AT_FORWARD) r->record->passes.items[entry.pass].root = entry.module;
-    SC_PUSH(r->record->growing ? r->record->growing : r->arena, &r->step->entries, entry);
-    return NULL;
-}
-
-/* A parameter that is declared again in another shape leaves earlier tensors that no longer fit it. */
-static void forget_tensors_of(sc_record *record, int parameter) {
-    SC_EACH (sc_step, step, &record->steps)
-        SC_EACH (sc_entry, entry, &step->entries)
-            if (entry->parameter == parameter) entry->moment = SC_AT_COUNT;
-}
-
-static const char *on_parameter(const reader *r) {
-    sc_record *record = r->record;
-    sc_parameter parameter = {.id = id_below(field(r, "id"), record->parameters.count + 1),
-                              .name = text(r, "name"),
-                              .trainable = flag(r, "trainable"),
-                              .gathered = flag(r, "gathered"),
-                              .split = field(r, "split")};
-    if (parameter.id < 0) return "parameter ids must count up from 0";
-    sc_entry *start = &parameter.start;
-    const char *problem = read_entry(r, start);
-    if (problem) return problem;
-    start->parameter = parameter.id;
-    parameter.whole = start->tensor.shape;
-    if ((start->ranges || start->first >= 0) && !sc_index_shape(field(r, "whole"), &parameter.whole))
-        return "invalid `whole`";
-    if (start->ranges && !ranges_fit(start->ranges, &start->tensor.shape, &parameter.whole))
-        return "`ranges` do not fit `whole`";
-    if (start->first >= 0 &&
-        start->first + sc_tensor_count(&start->tensor) > sc_shape_count(&parameter.whole))
-        return "`first` does not fit `whole`";
-    if ((size_t)parameter.id == record->parameters.count)
-        SC_PUSH(record->growing ? record->growing : r->arena, &record->parameters, parameter);
-    else
-        forget_tensors_of(record, parameter.id);
-    record->parameters.items[parameter.id] = parameter;
-    return NULL;
-}
-
-/* What follows a `parameter` whose values were `absent`. */
-static const char *on_start(const reader *r) {
-    int id = id_below(field(r, "parameter"), r->record->parameters.count);
-    if (id < 0) return "unknown `parameter`";
-    sc_parameter *parameter = &r->record->parameters.items[id];
-    if (flag(r, "outline")) {
-        parameter->outline = SC_NEW(r->arena, sc_entry, 1);
-        const char *problem = read_entry(r, parameter->outline);
-        return problem || !parameter->outline->absent ? problem : "an outline has no bytes";
-    }
-    parameter->start.absent = false;
-    parameter->start.file = sc_json_integer(field(r, "file"), -1);
-    parameter->start.offset = sc_json_integer(field(r, "offset"), -1);
-    return NULL;
-}
-
-static const char *on_placed(const reader *r) {
-    int id = id_below(field(r, "parameter"), r->record->parameters.count);
-    if (id < 0) return "unknown `parameter`";
-    sc_parameter *parameter = &r->record->parameters.items[id];
-    parameter->stirred = flag(r, "stirred");
-    parameter->key = sc_index_hash(field(r, "key"));
-    parameter->sketched = flag(r, "sketched");
-    if (field(r, "map") && !parameter->map.count) {
-        parameter->map.capacity = field(r, "map")->count;
-        parameter->map.items = SC_NEW(r->arena, int64_t, parameter->map.capacity);
-    }
-    SC_JSON_EACH (number, field(r, "map")) SC_PUSH(r->arena, &parameter->map, sc_json_integer(number, -1));
-    return field(r, "file") ? on_start(r) : NULL; /* format 1 has no `start` event */
 }
 
 static const char *on_sketching(const reader *r) {
@@ -229,14 +32,13 @@ static const char *on_module(const reader *r) {
     sc_record *record = r->record;
     int id = id_below(field(r, "id"), record->modules.count + 1);
     if (id < 0) return "module ids must count up from 0";
-    if ((size_t)id == record->modules.count)
-        SC_PUSH(record->growing ? record->growing : r->arena, &record->modules, (sc_module){id});
+    if ((size_t)id == record->modules.count) SC_PUSH(growing(r), &record->modules, (sc_module){id});
     sc_module *module = &record->modules.items[id];
     module->parent = id_below(field(r, "parent"), (size_t)id);
     module->name = text(r, "name");
     module->class_name = text(r, "class");
     module->parameters = read_ids(r, "parameters");
-    module->settings = field(r, "settings");
+    module->settings = kept(r, "settings");
     return NULL;
 }
 
@@ -330,7 +132,7 @@ static const char *on_cleared(const reader *r) {
 
 static const char *on_optimizer(const reader *r) {
     sc_optimizer_group group = {.class_name = text(r, "class"),
-                                .settings = field(r, "settings"),
+                                .settings = kept(r, "settings"),
                                 .parameters = read_ids(r, "parameters"),
                                 .reduces = flag(r, "reduces"),
                                 .blockwise = flag(r, "blockwise"),
@@ -402,7 +204,7 @@ static const char *on_call(const reader *r) {
 }
 
 static const char *on_environment(const reader *r) {
-    r->trace->environment = r->line;
+    r->trace->environment = sc_keep_json(r->keeper, r->line);
     return NULL;
 }
 
@@ -446,9 +248,9 @@ static const char *on_unsure(const reader *r) {
 static const struct {
     const char *event;
     const char *(*apply)(const reader *r);
-} events[] = {{"tensor", on_tensor},
-              {"parameter", on_parameter},
-              {"placed", on_placed},
+} events[] = {{"tensor", sc_on_tensor},
+              {"parameter", sc_on_parameter},
+              {"placed", sc_on_placed},
               {"module", on_module},
               {"pass", on_pass},
               {"random", on_random},
@@ -472,7 +274,7 @@ static const struct {
               {"unreadable", on_unreadable},
               {"sketching", on_sketching},
               {"lead_in", on_lead_in},
-              {"start", on_start},
+              {"start", sc_on_start},
               {"replayed", on_replayed},
               {"clip_values", on_clip_values},
               {"keeps_shape", on_keeps_shape},
@@ -481,17 +283,9 @@ static const struct {
               {"bypass_follows", on_bypass_follows},
               {"no_bypass", on_no_bypass}};
 
-bool sc_index_keeps(const sc_json *line) {
-    if (sc_equal(sc_json_string(sc_json_get(line, "event"), NULL), "environment")) return true;
-    SC_JSON_EACH (value, line)
-        if (sc_equal(value->key, "settings") || sc_equal(value->key, "ranges") ||
-            sc_equal(value->key, "partial") || sc_equal(value->key, "split"))
-            return true;
-    return false;
-}
-
-const char *sc_index_apply(sc_arena *arena, sc_trace *trace, sc_record *record, const sc_json *line) {
-    reader r = {.arena = arena, .trace = trace, .record = record, .line = line};
+const char *sc_index_apply(sc_keeper *keeper, sc_trace *trace, sc_record *record, const sc_json *line) {
+    sc_arena *arena = keeper->arena;
+    reader r = {.arena = arena, .keeper = keeper, .trace = trace, .record = record, .line = line};
     r.step_number = id_below(field(&r, "step"), SC_MAX_STEPS + 2);
     if (r.step_number < 1) return "`step` is missing, or past the limit of 1,000";
     r.skipped = r.step_number <= trace->seam.skipped;
@@ -504,17 +298,4 @@ const char *sc_index_apply(sc_arena *arena, sc_trace *trace, sc_record *record, 
     for (size_t i = 0; i < SC_COUNT(events); i++)
         if (sc_equal(events[i].event, event)) return events[i].apply(&r);
     return sc_course_add(arena, &r.step->course, event, line, record->modules.count);
-}
-
-bool sc_index_resolve(sc_entry *entry, const sc_step_files *files) {
-    sc_tensor stored = sc_entry_stored(entry);
-    if (entry->absent && !entry->sketch_rows) return entry->moment == SC_AT_START;
-    if (entry->file < 1 || (uint64_t)entry->file > files->count || entry->offset < 0) return false;
-    const sc_bytes *file = &files->items[entry->file - 1];
-    if ((uint64_t)entry->offset + sc_tensor_bytes(&stored) > file->size) return false;
-    if (entry->absent)
-        entry->sketch = file->data + entry->offset;
-    else
-        entry->tensor.data = (void *)(file->data + entry->offset);
-    return true;
 }

@@ -2,12 +2,11 @@
 #ifndef SC_TRACE_INDEX_H
 #define SC_TRACE_INDEX_H
 
+#include "trace/keeper.h"
 #include "trace/trace.h"
 
-/* Whether sc_index_apply() keeps pointers into this line's JSON. */
-bool sc_index_keeps(const sc_json *line);
 /* Returns what is wrong with the line, or NULL. Tensors have no data yet. */
-const char *sc_index_apply(sc_arena *arena, sc_trace *trace, sc_record *record, const sc_json *line);
+const char *sc_index_apply(sc_keeper *keeper, sc_trace *trace, sc_record *record, const sc_json *line);
 /* Points an entry at its data. False if that lies outside the files. */
 bool sc_index_resolve(sc_entry *entry, const sc_step_files *files);
 /* Adds a note, unless the list has it or is full. */

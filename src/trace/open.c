@@ -10,6 +10,7 @@
 
 typedef struct {
     sc_arena *arena;
+    sc_keeper *keeper;
     sc_arena rank_scratch, line_scratch;
     sc_trace *trace;
     sc_record *record;
@@ -17,7 +18,6 @@ typedef struct {
     sc_bytes *zeros;
     long line;
     uint64_t hash;
-
     bool closed;
 } opener;
 
@@ -108,7 +108,10 @@ static void mark_rehearsals(sc_arena *scratch, sc_record *record) {
         pass->rehearsal = pass->root >= 0 && trained[pass->root + 1] && !pass->has_gradient;
 }
 
-static void keep_lists(sc_arena *arena, sc_record *record) {
+static void keep_record(sc_keeper *keeper, sc_record *record) {
+    sc_arena *arena = keeper->arena;
+    sc_own_entries entries = sc_record_entries(record->growing, record);
+    SC_EACH (sc_entry *const, entry, &entries) (*entry)->tensor = sc_keep_tensor(keeper, (*entry)->tensor);
     record->parameters.items = SC_COPY(arena, record->parameters.items, record->parameters.count);
     record->parameters.capacity = record->parameters.count;
     record->modules.items = SC_COPY(arena, record->modules.items, record->modules.count);
@@ -130,20 +133,15 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
         return damaged(o, "the closing mark does not fit the record", err);
     SC_JSON_EACH (promise, sc_json_get(line, "files")) SC_TRY(map_step_file(o, promise, err));
     bool inside = true;
-    SC_EACH (sc_parameter, parameter, &record->parameters) {
-        inside &= sc_index_resolve(&parameter->start, &o->record->files);
-        if (parameter->outline) inside &= sc_index_resolve(parameter->outline, &o->record->files);
-        o->trace->outlined |= parameter->outline != NULL;
-    }
+    sc_own_entries entries = sc_record_entries(&o->rank_scratch, record);
+    SC_EACH (sc_entry *const, entry, &entries) inside &= sc_index_resolve(*entry, &record->files);
+    SC_EACH (sc_parameter, parameter, &record->parameters) o->trace->outlined |= parameter->outline != NULL;
     SC_EACH (sc_module, module, &record->modules)
         drop_unknown_ids(&module->parameters, record->parameters.count);
-    SC_EACH (sc_step, step, &record->steps) {
-        SC_EACH (sc_entry, entry, &step->entries) inside &= sc_index_resolve(entry, &o->record->files);
+    SC_EACH (sc_step, step, &record->steps)
         SC_EACH (sc_optimizer_group, group, &step->groups)
             drop_unknown_ids(&group->parameters, record->parameters.count);
-    }
     o->trace->steps = SC_MIN(o->trace->steps, (int)steps);
-    keep_lists(o->arena, record);
     sc_record_blank(o->arena, record, o->zeros);
     mark_rehearsals(&o->rank_scratch, record);
     o->closed = true;
@@ -158,8 +156,7 @@ static sc_status read_line(opener *o, const char *text, size_t size, sc_error *e
     if (sc_json_parse(&o->line_scratch, text, size, &line, NULL, &syntax) != SC_OK)
         return damaged(o, syntax.message, err);
     if (o->line == 1) SC_TRY(read_opening(o, line, err));
-    if (sc_index_keeps(line)) SC_TRY(sc_json_parse(o->arena, text, size, &line, NULL, err));
-    const char *problem = sc_index_apply(o->arena, o->trace, o->record, line);
+    const char *problem = sc_index_apply(o->keeper, o->trace, o->record, line);
     if (problem) return damaged(o, problem, err);
     if (sc_equal(sc_json_string(sc_json_get(line, "event"), NULL), "close"))
         return read_closing(o, line, err);
@@ -194,7 +191,7 @@ static sc_status read_record(opener *o, sc_error *err) {
     const char *at = index.data, *end = at + index.size;
     for (const char *newline = memchr(at, '\n', index.size); newline;
          newline = memchr(at, '\n', (size_t)(end - at))) {
-        if (++o->line % 16 == 0) sc_arena_free(&o->line_scratch);
+        if (++o->line % 32 == 0) sc_arena_free(&o->line_scratch);
         SC_TRY(read_line(o, at, (size_t)(newline + 1 - at), err));
         at = newline + 1;
     }
@@ -213,8 +210,8 @@ static sc_status read_record(opener *o, sc_error *err) {
 static sc_status open_rank(opener o, sc_error *err) {
     o.record->growing = &o.rank_scratch;
     sc_status status = read_record(&o, err);
-    if (status == SC_OK && o.pool) status = sc_record_verify(o.trace, o.record, err);
-    if (status == SC_OK && o.pool) status = sc_pool_take(o.pool, o.record, err);
+    if (status == SC_OK && o.pool) status = sc_pool_take(o.pool, o.trace, o.record, err);
+    if (status == SC_OK) keep_record(o.keeper, o.record);
     o.record->growing = NULL;
     sc_arena_free(&o.line_scratch);
     sc_arena_free(&o.rank_scratch);
@@ -240,11 +237,14 @@ static sc_status open_share(void *context, size_t index, sc_error *err) {
     share *s = (share *)context + index;
     int first = 1 + (int)index * RANKS_IN_A_SHARE, end = SC_MIN(first + RANKS_IN_A_SHARE, s->trace.world);
     sc_bytes zeros = {0};
+    SC_SCRATCH(scratch);
+    sc_keeper keeper = {&s->arena, scratch};
     sc_progress("reading ranks", (size_t)first, (size_t)s->trace.world);
     for (int rank = first; rank < end && s->status == SC_OK; rank++) {
         s->trace.ranks[rank].rank = rank;
-        s->status = open_rank((opener){&s->arena, .trace = &s->trace, &s->trace.ranks[rank], s->pool, &zeros},
-                              &s->error);
+        s->status = open_rank(
+            (opener){&s->arena, &keeper, .trace = &s->trace, &s->trace.ranks[rank], s->pool, &zeros},
+            &s->error);
     }
     return SC_OK;
 }
@@ -305,7 +305,9 @@ sc_status sc_trace_open_from(sc_arena *arena, const char *folder, int skipped, s
     *trace = (sc_trace){.folder = sc_strdup(arena, folder), .framework = "", .device = "", .steps = INT_MAX};
     trace->seam.skipped = skipped;
     sc_record first = {0};
-    SC_TRY(open_rank((opener){arena, .trace = trace, &first, .zeros = &(sc_bytes){0}}, err));
+    SC_SCRATCH(scratch);
+    SC_TRY(open_rank(
+        (opener){arena, &(sc_keeper){arena, scratch}, .trace = trace, &first, .zeros = &(sc_bytes){0}}, err));
     trace->ranks = SC_NEW(arena, sc_record, trace->world);
     trace->ranks[0] = first;
     SC_TRY(open_other_ranks(arena, trace, err));

@@ -22,7 +22,6 @@ struct sc_pool {
     SC_VEC(sc_bytes) windows;
     uint64_t window_start, window_end, written;
     sc_text waiting; /* small tensors, to be written together */
-    sc_record *record;
 };
 
 static void close_pool(void *context) {
@@ -83,38 +82,43 @@ static sc_status append(sc_pool *pool, const void *data, size_t size, const char
     return SC_OK;
 }
 
-static sc_status take(sc_pool *pool, sc_entry *entry, sc_error *err) {
-    if (entry->absent && !entry->sketch) return SC_OK;
-    sc_tensor stored = sc_entry_stored(entry);
-    uint64_t key = sc_hash_pair(entry->hash, sc_tensor_bytes(&stored));
-    const char *kept = sc_table_get(&pool->by_hash, key);
-    if (!kept) {
-        SC_TRY(append(pool, stored.data, sc_tensor_bytes(&stored), &kept, err));
-        sc_table_put(&pool->arena, &pool->by_hash, key, (void *)kept);
+typedef struct {
+    sc_pool *pool;
+    sc_own_entries entries;
+    bool verified; /* else only what the pool has already is taken */
+} taking;
+
+static sc_status take(void *context, sc_error *err) {
+    const taking *t = context;
+    SC_EACH (sc_entry *const, listed, &t->entries) {
+        sc_entry *entry = *listed;
+        if (!entry->file || (entry->absent && !entry->sketch)) continue;
+        sc_tensor stored = sc_entry_stored(entry);
+        uint64_t key = sc_hash_pair(entry->hash, sc_tensor_bytes(&stored));
+        const char *kept = sc_table_get(&t->pool->by_hash, key);
+        if (!kept && !t->verified) continue;
+        if (!kept) {
+            SC_TRY(append(t->pool, stored.data, sc_tensor_bytes(&stored), &kept, err));
+            sc_table_put(&t->pool->arena, &t->pool->by_hash, key, (void *)kept);
+        }
+        sc_entry_store_at(entry, kept);
+        entry->file = 0;
     }
-    if (entry->absent)
-        entry->sketch = kept;
-    else
-        entry->tensor.data = (void *)kept;
-    return SC_OK;
+    return drain(t->pool, err);
 }
 
-static sc_status take_all(void *context, sc_error *err) {
-    sc_pool *pool = context;
-    SC_EACH (sc_parameter, parameter, &pool->record->parameters) {
-        SC_TRY(take(pool, &parameter->start, err));
-        if (parameter->outline) SC_TRY(take(pool, parameter->outline, err));
-    }
-    SC_EACH (sc_step, step, &pool->record->steps)
-        SC_EACH (sc_entry, entry, &step->entries) SC_TRY(take(pool, entry, err));
-    pool->record->files = (sc_step_files){0};
-    return drain(pool, err);
-}
-
-sc_status sc_pool_take(sc_pool *pool, sc_record *record, sc_error *err) {
-    pthread_mutex_lock(&pool->lock);
-    pool->record = record;
-    sc_status status = sc_guard(take_all, pool, err); /* running out of memory must not skip the unlock */
-    pthread_mutex_unlock(&pool->lock);
+static sc_status take_in_turn(taking t, sc_error *err) {
+    pthread_mutex_lock(&t.pool->lock);
+    sc_status status = sc_guard(take, &t, err); /* running out of memory must not skip the unlock */
+    pthread_mutex_unlock(&t.pool->lock);
     return status;
+}
+
+sc_status sc_pool_take(sc_pool *pool, const sc_trace *trace, sc_record *record, sc_error *err) {
+    sc_own_entries entries = sc_record_entries(record->growing, record);
+    SC_TRY(take_in_turn((taking){pool, entries, false}, err));
+    SC_TRY(sc_record_verify(trace, record, err));
+    SC_TRY(take_in_turn((taking){pool, entries, true}, err));
+    record->files = (sc_step_files){0};
+    return SC_OK;
 }

@@ -9,7 +9,8 @@ typedef struct sc_pool sc_pool;
 
 /* It lasts as long as the arena. */
 sc_status sc_pool_open(sc_arena *arena, sc_pool **out, sc_error *err);
-/* Points a verified record's tensors into the pool, after which its own files are not needed. */
-sc_status sc_pool_take(sc_pool *pool, sc_record *record, sc_error *err);
+/* Points the tensors of a record that is being read into the pool, after which its own files are not needed.
+ * Those that are new to the pool are verified. The others' bytes are never read. */
+sc_status sc_pool_take(sc_pool *pool, const sc_trace *trace, sc_record *record, sc_error *err);
 
 #endif

@@ -28,14 +28,15 @@ static char *segment_folder(sc_arena *arena, const char *folder, int number) {
 }
 
 /* The weights that step 1 reads become the starting ones. */
-static void start_at_first_step(sc_trace *trace) {
+static void start_at_first_step(sc_arena *arena, sc_trace *trace) {
     for (sc_record *record = trace->ranks; record < trace->ranks + trace->world; record++) {
         SC_EACH (sc_parameter, parameter, &record->parameters) parameter->stirred = false;
         SC_EACH (const sc_entry, entry, &record->steps.items[0].entries) {
             if (entry->moment != SC_AT_WEIGHT || entry->absent || entry->first >= 0 || entry->ranges)
                 continue;
             sc_entry *start = &record->parameters.items[entry->parameter].start;
-            start->tensor = (sc_tensor){entry->tensor.data, entry->tensor.dtype, start->tensor.shape};
+            sc_tensor values = {entry->tensor->data, entry->tensor->dtype, start->tensor->shape};
+            start->tensor = SC_COPY(arena, &values, 1);
             start->hash = entry->hash;
             start->file = entry->file;
             start->offset = entry->offset;
@@ -75,7 +76,7 @@ sc_status sc_open_segments(sc_arena *arena, sc_trace *first, sc_error *err) {
         next->seam.before = last;
         last->seam.next = next;
         first->bytes += next->bytes;
-        start_at_first_step(next);
+        start_at_first_step(arena, next);
         for (int rank = 0; rank < next->world; rank++)
             continue_ledger(&last->ranks[rank < last->world ? rank : 0], &next->ranks[rank]);
     }
@@ -96,7 +97,7 @@ sc_status sc_reference_after(sc_arena *arena, const sc_trace *whole, int steps, 
     rest->seam = (sc_seam){steps, steps, .before = whole};
     for (sc_record *record = rest->ranks; record < rest->ranks + rest->world; record++)
         record->ledger.after = SC_MAX(record->ledger.after - steps, 0);
-    start_at_first_step(rest);
+    start_at_first_step(arena, rest);
     return SC_OK;
 }
 

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/system.h"
-#include "trace/index.h"
 
 void sc_sketch_store(const sc_sketch *sketch, int buckets, float *row) {
     for (int i = 0; i < buckets; i++) {
@@ -25,33 +24,23 @@ void sc_sketch_add_stored(sc_sketch *sum, const sc_entry *entry, int row, double
 }
 
 sc_tensor sc_entry_stored(const sc_entry *entry) {
-    if (!entry->absent) return entry->tensor;
+    if (!entry->absent) return *entry->tensor;
     return (sc_tensor){
         (void *)entry->sketch, SC_F32, {2, {entry->sketch_rows, entry->buckets + SC_DIGEST_FLOATS}}};
 }
 
-const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line) {
-    const sc_json *of = sc_json_get(line, "sketch_of");
-    const sc_shape *stored = &entry->tensor.shape;
-    entry->absent = of || sc_json_true(sc_json_get(line, "absent"));
-    if (!of) return NULL;
-    int64_t buckets = sc_shape_last(stored) - SC_DIGEST_FLOATS;
-    if (entry->tensor.dtype != SC_F32 || stored->axes != 2 || stored->size[0] < 1 ||
-        stored->size[0] > INT32_MAX ||
-        (buckets != SC_BUCKETS && buckets != SC_ACTIVATION_BUCKETS && buckets != SC_BAND_BUCKETS))
-        return "a sketch has an unknown form";
-    entry->sketch_rows = (int32_t)stored->size[0];
-    entry->buckets = (int32_t)buckets;
-    bool known = sc_dtype_parse(sc_json_string(sc_json_get(of, "dtype"), NULL), &entry->tensor.dtype) &&
-                 sc_index_shape(sc_json_get(of, "shape"), &entry->tensor.shape);
-    return known ? NULL : "invalid `sketch_of`";
+void sc_entry_store_at(sc_entry *entry, const char *bytes) {
+    if (entry->absent)
+        entry->sketch = bytes;
+    else
+        sc_entry_point_at(entry, bytes);
 }
 
 static void blank(sc_arena *arena, sc_entry *entry, sc_bytes *zeros) {
-    size_t bytes = sc_tensor_bytes(&entry->tensor);
+    size_t bytes = sc_tensor_bytes(entry->tensor);
     if (!entry->absent) return;
     if (!zeros->data || bytes > zeros->size) *zeros = (sc_bytes){sc_zeros(arena, 2 * bytes), 2 * bytes};
-    entry->tensor.data = (void *)zeros->data;
+    sc_entry_point_at(entry, zeros->data);
 }
 
 void sc_record_blank(sc_arena *arena, sc_record *record, sc_bytes *zeros) {
@@ -67,7 +56,7 @@ double sc_trace_full_bytes(const sc_trace *trace) {
             SC_EACH (const sc_entry, entry, &step->entries) {
                 int copies = entry->moment == SC_AT_FORWARD ? 3 : 1; /* with inputs and gradients */
                 bytes += entry->absent && entry->moment != SC_AT_BANDS
-                             ? copies * (double)sc_tensor_bytes(&entry->tensor)
+                             ? copies * (double)sc_tensor_bytes(entry->tensor)
                              : 0;
             }
     return bytes;

@@ -17,8 +17,12 @@ void sc_sketch_add_stored(sc_sketch *sum, const sc_entry *entry, int row, double
 
 /* What the file holds for an entry: its tensor, its sketch, or an empty tensor. */
 sc_tensor sc_entry_stored(const sc_entry *entry);
-/* Reads the keys `sketch_of` and `absent`. Returns what is wrong with them, or NULL. */
-const char *sc_entry_read_sketch(sc_entry *entry, const sc_json *line);
+/* These two change an entry's tensor, so they are for a record that is not yet shared. The second says where
+ * the bytes of sc_entry_stored() are. */
+static inline void sc_entry_point_at(sc_entry *entry, const void *values) {
+    ((sc_tensor *)entry->tensor)->data = (void *)values;
+}
+void sc_entry_store_at(sc_entry *entry, const char *bytes);
 /* Points the entries whose values were not kept at `zeros`, which it maps or enlarges as needed. */
 void sc_record_blank(sc_arena *arena, sc_record *record, sc_bytes *zeros);
 

@@ -10,17 +10,17 @@ static int64_t integer_at(const sc_tensor *tensor, int64_t index) {
 }
 
 static bool is_part(const sc_entry *entry, const char *slot) {
-    return entry->moment == SC_AT_TOKENS && entry->pass >= 0 && entry->tensor.data &&
-           entry->tensor.shape.axes == 3 && sc_equal(entry->slot, slot);
+    return entry->moment == SC_AT_TOKENS && entry->pass >= 0 && entry->tensor->data &&
+           entry->tensor->shape.axes == 3 && sc_equal(entry->slot, slot);
 }
 
 /* `first` is the number of the rank's first place. */
 static bool add_places(sc_arena *arena, sc_tokens *all, const sc_entry *entry, int64_t first) {
-    const int64_t *size = entry->tensor.shape.size;
+    const int64_t *size = entry->tensor->shape.size;
     if (size[2] != PLACE_FIELDS) return false;
     for (int64_t i = 0; i < size[0] * size[1]; i++) {
         int64_t field[PLACE_FIELDS];
-        for (int j = 0; j < PLACE_FIELDS; j++) field[j] = integer_at(&entry->tensor, i * PLACE_FIELDS + j);
+        for (int j = 0; j < PLACE_FIELDS; j++) field[j] = integer_at(entry->tensor, i * PLACE_FIELDS + j);
         int64_t previous = field[1] < 0 ? -1 : first + field[1];
         if (previous >= (int64_t)all->places.count || (previous >= 0 && all->places.items[previous].id < 0))
             return false;
@@ -33,9 +33,9 @@ static bool add_places(sc_arena *arena, sc_tokens *all, const sc_entry *entry, i
 }
 
 static bool add_scores(sc_token_pass *pass, const sc_entry *entry) {
-    const int64_t *size = entry->tensor.shape.size;
+    const int64_t *size = entry->tensor->shape.size;
     pass->scores = entry;
-    return sc_is_float(entry->tensor.dtype) && size[0] == pass->lines && size[2] > 0 && entry->first >= 0 &&
+    return sc_is_float(entry->tensor->dtype) && size[0] == pass->lines && size[2] > 0 && entry->first >= 0 &&
            entry->first <= pass->columns - size[1];
 }
 
@@ -49,7 +49,8 @@ static bool add_rank(sc_arena *arena, sc_tokens *all, const sc_step *step) {
         } else if (is_part(entry, "scores")) {
             if (!pass || pass->scores || !add_scores(pass, entry)) return false;
         } else if (is_part(entry, "ids")) {
-            if (!pass || !pass->scores || !sc_shape_equal(&entry->tensor.shape, &pass->scores->tensor.shape))
+            if (!pass || !pass->scores ||
+                !sc_shape_equal(&entry->tensor->shape, &pass->scores->tensor->shape))
                 return false;
             pass->ids = entry;
         }
@@ -81,15 +82,15 @@ sc_tokens sc_samples_of(sc_arena *arena, const sc_trace *trace) {
     sc_tokens all = {0};
     for (int rank = 0, latest = -1; rank < trace->world && !trace->steps; rank++, latest = -1)
         SC_EACH (const sc_entry, entry, &sc_trace_step(trace, rank, 1)->entries) {
-            if (entry->moment != SC_AT_INPUT || entry->pass == latest || !entry->tensor.data ||
-                !entry->tensor.shape.axes || !sc_tensor_count(&entry->tensor) ||
+            if (entry->moment != SC_AT_INPUT || entry->pass == latest || !entry->tensor->data ||
+                !entry->tensor->shape.axes || !sc_tensor_count(entry->tensor) ||
                 sc_starts_with(entry->slot, "local:"))
                 continue;
             latest = entry->pass;
-            int64_t lines = entry->tensor.shape.size[0];
+            int64_t lines = entry->tensor->shape.size[0];
             for (int64_t line = 0; line < lines; line++)
                 SC_PUSH(arena, &all.places,
-                        (sc_token){(int)all.passes.count, line, 0, name_of_sample(&entry->tensor, line), -1,
+                        (sc_token){(int)all.passes.count, line, 0, name_of_sample(entry->tensor, line), -1,
                                    -1, -1});
             SC_PUSH(arena, &all.passes, (sc_token_pass){rank, entry->pass, lines, 1});
         }

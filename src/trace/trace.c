@@ -77,6 +77,17 @@ sc_arithmetic sc_trace_arithmetic(const sc_trace *trace) {
 
 sc_dtype sc_trace_compute(const sc_trace *trace) { return sc_trace_arithmetic(trace).type; }
 
+sc_own_entries sc_record_entries(sc_arena *arena, const sc_record *record) {
+    sc_own_entries all = {0};
+    SC_EACH (sc_parameter, parameter, &record->parameters) {
+        SC_PUSH(arena, &all, &parameter->start);
+        if (parameter->outline) SC_PUSH(arena, &all, parameter->outline);
+    }
+    SC_EACH (const sc_step, step, &record->steps)
+        SC_EACH (sc_entry, entry, &step->entries) SC_PUSH(arena, &all, entry);
+    return all;
+}
+
 enum { WORTH_RELEASING = 64 << 10 }; /* bytes; the pages of smaller tensors go with their rank's */
 
 typedef struct {
@@ -89,8 +100,7 @@ typedef struct {
 static void queue_entry(verification *v, const sc_entry *entry) {
     sc_tensor stored = sc_entry_stored(entry);
     uint64_t key = sc_hash_pair(sc_hash_pair((uintptr_t)stored.data, sc_tensor_bytes(&stored)), entry->hash);
-    if ((entry->absent && !entry->sketch) || !sc_table_add(&v->arena, &v->seen, key)) return;
-    SC_PUSH(&v->arena, &v->entries, entry);
+    if (sc_table_add(&v->arena, &v->seen, key)) SC_PUSH(&v->arena, &v->entries, entry);
 }
 
 static sc_status verify_entry(void *context, size_t index, sc_error *err) {
@@ -109,11 +119,9 @@ static sc_status verify_entry(void *context, size_t index, sc_error *err) {
 sc_status sc_record_verify(const sc_trace *trace, const sc_record *record, sc_error *err) {
     if (!record->files.count) return SC_OK; /* it was verified on its way into a pool */
     verification v = {.trace = trace};
-    SC_EACH (const sc_parameter, parameter, &record->parameters)
-        queue_entry(&v,
-                    parameter->outline && parameter->start.absent ? parameter->outline : &parameter->start);
-    SC_EACH (const sc_step, step, &record->steps)
-        SC_EACH (const sc_entry, entry, &step->entries) queue_entry(&v, entry);
+    sc_own_entries all = sc_record_entries(&v.arena, record);
+    SC_EACH (sc_entry *const, entry, &all)
+        if ((*entry)->file && (!(*entry)->absent || (*entry)->sketch)) queue_entry(&v, *entry);
     sc_status status = sc_parallel_for(v.entries.count, 0, verify_entry, &v, err);
     sc_arena_free(&v.arena);
     return status;

@@ -39,11 +39,12 @@ extern const char *const sc_moment_names[SC_AT_COUNT];
 typedef SC_VEC(int) sc_ids;
 typedef SC_VEC(sc_bytes) sc_step_files; /* the data section of each step's file */
 
-/* One recorded tensor. */
+/* One recorded tensor. A large job has millions, so it is kept small. */
 typedef struct {
-    sc_tensor tensor;
+    const sc_tensor *tensor; /* shared with the entries that have the same */
     uint64_t hash;
-    int64_t file, offset;
+    int64_t offset;
+    int file; /* 0 once its bytes are in a pool */
     sc_moment moment;
     int rank, step;
     int parameter, module, pass, call; /* -1 where they do not apply */
@@ -51,10 +52,10 @@ typedef struct {
     bool early;
     bool absent;                  /* its values were not kept: see trace/sketches.h */
     int32_t sketch_rows, buckets; /* a row for each whole that it lies in */
-    const char *sketch;           /* or NULL */
-    const char *slot;             /* or a route's role */
-    int64_t first;                /* -1 unless the tensor is a run of its parameter */
-    int64_t classes;
+    int classes;
+    const char *sketch; /* or NULL */
+    const char *slot;   /* or a route's role */
+    int64_t first;      /* -1 unless the tensor is a run of its parameter */
     double scale, backward_norm;
     const sc_json *partial, *ranges, *settings;
 } sc_entry;
@@ -132,7 +133,7 @@ typedef struct {
     bool sketched;
     const char *index_path;
     sc_step_files files;
-    sc_arena *growing; /* while it is read: for lists that are then moved, without their spare room */
+    sc_arena *growing; /* while it is read: for the lists and tensors that are then moved */
     SC_VEC(sc_module) modules;
     SC_VEC(sc_parameter) parameters;
     SC_VEC(sc_pass) passes;
@@ -186,6 +187,9 @@ sc_status sc_trace_verify(const sc_trace *trace, sc_error *err);
 sc_status sc_record_verify(const sc_trace *trace, const sc_record *record, sc_error *err);
 /* Gives back the pages that reading a rank's tensors has mapped. They can be read again. */
 void sc_record_release(const sc_record *record);
+/* Lists all of a record's entries: starting values and outlines too. */
+typedef SC_VEC(sc_entry *) sc_own_entries;
+sc_own_entries sc_record_entries(sc_arena *arena, const sc_record *record);
 
 char *sc_trace_index_path(sc_arena *arena, const char *folder, int rank);
 char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step);

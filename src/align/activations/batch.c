@@ -6,7 +6,7 @@
 
 uint64_t sc_slot_key(const sc_trace *trace, const sc_entry *entry, bool loose) {
     uint64_t key = sc_hash_pair(sc_hash_string(entry->slot),
-                                2 * (uint64_t)entry->moment + sc_is_float(entry->tensor.dtype));
+                                2 * (uint64_t)entry->moment + sc_is_float(entry->tensor->dtype));
     const sc_record *record = &trace->ranks[entry->rank];
     int root = entry->moment == SC_AT_INPUT ? record->passes.items[entry->pass].root : -1;
     return loose || root < 0 ? key : sc_hash_pair(key, sc_name_role(record->modules.items[root].name));
@@ -22,7 +22,7 @@ static sc_slot *slot_for(sc_arena *arena, sc_batch *batch, const sc_trace *trace
                       .name = entry->slot,
                       .moment = entry->moment,
                       .local = sc_starts_with(entry->slot, "local:"),
-                      .integer = !sc_is_float(entry->tensor.dtype),
+                      .integer = !sc_is_float(entry->tensor->dtype),
                       .rank_hashes = SC_NEW(arena, uint64_t, trace->world)});
     return &batch->items[batch->count - 1];
 }
@@ -56,7 +56,7 @@ static void keep_distinct_ranks(sc_arena *arena, sc_slot *slot) {
         if (first && first->rank != (*entry)->rank) continue;
         sc_table_put(arena, &first_rank, hash, (void *)*entry);
         slot->entries.items[kept++] = *entry;
-        add_items(arena, slot, &(*entry)->tensor);
+        add_items(arena, slot, (*entry)->tensor);
     }
     slot->entries.count = kept;
     if (slot->items.count) qsort(slot->items.items, slot->items.count, sizeof(uint64_t), by_value);
@@ -97,7 +97,7 @@ static size_t run_of(const sc_slot *slot, size_t *at, uint64_t item) {
 
 static bool rows_differ_in_length(const sc_slot *ref, const sc_slot *test) {
     SC_EACH (const sc_entry *const, entry, &test->entries)
-        if (sc_shape_last(&(*entry)->tensor.shape) != sc_shape_last(&ref->entries.items[0]->tensor.shape))
+        if (sc_shape_last(&(*entry)->tensor->shape) != sc_shape_last(&ref->entries.items[0]->tensor->shape))
             return true;
     return false;
 }

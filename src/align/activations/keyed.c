@@ -78,19 +78,19 @@ static int64_t row_number(const sc_keyed *run, const sc_shape *shape, const sc_t
     if (size[0] == columns && size[1] == lines) return place->column * lines + place->line;
     if (size[0] == 1 && size[1] == columns) return place->column;
     int64_t column = pass->scores ? place->column - pass->scores->first : -1;
-    bool as_scores = pass->scores && size[0] == lines && size[1] == pass->scores->tensor.shape.size[1];
+    bool as_scores = pass->scores && size[0] == lines && size[1] == pass->scores->tensor->shape.size[1];
     return as_scores && column >= 0 && column < size[1] ? place->line * size[1] + column : -1;
 }
 
 static int64_t width_in(const sc_keyed *run, int pass, const sc_entry *entry) {
     const sc_token_pass *of = &run->tokens.passes.items[pass];
-    const sc_shape *shape = &entry->tensor.shape;
+    const sc_shape *shape = &entry->tensor->shape;
     sc_token scored = {pass, 0, of->scores ? of->scores->first : 0};
     bool sure = false;
-    if (!entry->tensor.data || row_number(run, shape, &scored, &sure) < 0) return 0;
-    return run->by_sample                     ? sc_shape_count(shape) / of->lines
-           : sc_is_float(entry->tensor.dtype) ? sc_shape_last(shape)
-                                              : 0;
+    if (!entry->tensor->data || row_number(run, shape, &scored, &sure) < 0) return 0;
+    return run->by_sample                      ? sc_shape_count(shape) / of->lines
+           : sc_is_float(entry->tensor->dtype) ? sc_shape_last(shape)
+                                               : 0;
 }
 
 static uint64_t key_of(const sc_module *module, const char *slot, int call, bool output) {
@@ -122,7 +122,7 @@ static void add_entry(sc_arena *arena, sc_keyed *run, int pass, const sc_entry *
                               output,
                               returned,
                               width,
-                              entry->tensor.dtype,
+                              entry->tensor->dtype,
                               SC_NEW(arena, const sc_entry *, run->tokens.passes.count)};
         SC_PUSH(arena, &run->series, series);
     }
@@ -171,7 +171,7 @@ bool sc_has_token_rows(const sc_keyed *run, const sc_entry *entry) {
 }
 
 static sc_tensor row_of(const sc_entry *entry, int64_t row, int64_t width) {
-    const sc_tensor *all = &entry->tensor;
+    const sc_tensor *all = entry->tensor;
     return (sc_tensor){
         (char *)all->data + (size_t)(row * width) * sc_dtypes[all->dtype].size, all->dtype, {1, {width}}};
 }
@@ -181,7 +181,7 @@ sc_row sc_row_at(const sc_keyed *run, const sc_series *series, const sc_token *p
     const sc_entry *entry = series ? series->by_pass[place->pass] : pass->scores;
     sc_row row = {0};
     if (!entry) return row;
-    const sc_shape *shape = &entry->tensor.shape;
+    const sc_shape *shape = &entry->tensor->shape;
     int64_t column = place->column - entry->first, number = series ? row_number(run, shape, place, &row.sure)
                                                             : column >= 0 && column < shape->size[1]
                                                                 ? place->line * shape->size[1] + column

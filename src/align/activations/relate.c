@@ -167,7 +167,7 @@ static sc_overlay overlay(const attempt *a, const sc_entry *entry, int turn, con
             keep_better(a, &best, columns, in_order(relater->arena, best.rows.count));
     for (size_t i = 0; i < SC_MIN(candidates.count, (size_t)2 * SC_REMEMBERED_MAPS) && !best.right; i++)
         keep_better(a, &best, &candidates.items[i],
-                    search(a, &best.rows, values == &entry->tensor ? entry->hash : 0, &candidates.items[i]));
+                    search(a, &best.rows, values == entry->tensor ? entry->hash : 0, &candidates.items[i]));
     bool in_place = best.right && best.row_map[best.rows.count / 2] == best.rows.count / 2 &&
                     best.row_map[SC_MIN(1, best.rows.count - 1)] <= 1;
     best.reordered =
@@ -256,7 +256,7 @@ static const size_t *next_with_same_work(const attempt *a, const sc_counterpart 
     sc_table latest = {0};
     for (size_t i = c->entries.count; i-- > 0;) {
         const sc_entry *entry = c->entries.items[i];
-        const sc_shape *shape = &entry->tensor.shape;
+        const sc_shape *shape = &entry->tensor->shape;
         uint64_t work =
             sc_hash_pair(sc_hash_bytes(shape->size, (size_t)shape->axes * sizeof *shape->size),
                          sc_hash_pair((uint64_t)c->turns.items[i], a->relater->data_keys[entry->rank]));
@@ -268,9 +268,9 @@ static const size_t *next_with_same_work(const attempt *a, const sc_counterpart 
 }
 
 static sc_tensor sum_of(sc_arena *arena, const sc_entries *terms) {
-    const sc_tensor *first = &terms->items[0]->tensor;
+    const sc_tensor *first = terms->items[0]->tensor;
     sc_tensor sum = sc_tensor_new(arena, first->dtype == SC_F64 ? SC_F64 : SC_F32, &first->shape);
-    SC_EACH (const sc_entry *const, term, terms) sc_tensor_add(&sum, &(*term)->tensor);
+    SC_EACH (const sc_entry *const, term, terms) sc_tensor_add(&sum, (*term)->tensor);
     return sum;
 }
 
@@ -307,7 +307,7 @@ static size_t relate_sums(const attempt *a, const sc_counterpart *c, size_t most
 static sc_relation relate_counterpart(const attempt *a, const sc_counterpart *c) {
     sc_relation relation = {.ref = a->ref};
     for (size_t i = 0; i < c->entries.count; i++) {
-        sc_overlay one = overlay(a, c->entries.items[i], c->turns.items[i], &c->entries.items[i]->tensor);
+        sc_overlay one = overlay(a, c->entries.items[i], c->turns.items[i], c->entries.items[i]->tensor);
         SC_PUSH(a->relater->arena, &relation.overlays, one);
     }
     summarise(a, &relation);
@@ -325,7 +325,7 @@ static sc_relation relate_counterpart(const attempt *a, const sc_counterpart *c)
 
 sc_relation sc_relate(sc_relater *relater, const sc_site *site, double tolerance) {
     sc_tensor *tensors = SC_NEW(relater->arena, sc_tensor, site->ref.count);
-    for (size_t i = 0; i < site->ref.count; i++) tensors[i] = site->ref.items[i]->tensor;
+    for (size_t i = 0; i < site->ref.count; i++) tensors[i] = *site->ref.items[i]->tensor;
     attempt a = {relater, site,
                  sc_rows_of(relater->scratch, tensors, site->ref.count,
                             sc_activation_scale(relater->reference->layout.trace, site->ref.items[0])),
@@ -338,7 +338,7 @@ sc_relation sc_relate(sc_relater *relater, const sc_site *site, double tolerance
         sc_relation relation = relate_counterpart(&a, counterpart);
         if (relation.type > best.type || (relation.type == best.type && relation.error < best.error))
             best = relation;
-        SC_EACH (const sc_entry *const, entry, &counterpart->entries) sc_tensor_release(&(*entry)->tensor);
+        SC_EACH (const sc_entry *const, entry, &counterpart->entries) sc_tensor_release((*entry)->tensor);
     }
     for (size_t i = 0; i < site->ref.count; i++) sc_tensor_release(&tensors[i]);
     return best;

@@ -66,7 +66,7 @@ const sc_returned *sc_namesake(const sc_returns *among, const sc_returns *siblin
 
 bool sc_in_one_list(const sc_returned *a, const sc_returned *b) {
     const char *x = a->slot, *y = b->slot;
-    const sc_tensor *one = &a->entries.items[0]->tensor, *other = &b->entries.items[0]->tensor;
+    const sc_tensor *one = a->entries.items[0]->tensor, *other = b->entries.items[0]->tensor;
     bool numbered = false;
     while (*x && *y) {
         size_t ours = strspn(x, "0123456789"), theirs = strspn(y, "0123456789");

@@ -115,7 +115,7 @@ static mentions mentions_of(sc_arena *arena, const sc_layout *layout, int step_n
             if ((entry->moment != SC_AT_FORWARD && entry->moment != SC_AT_BACKWARD) ||
                 !sc_entry_counts(layout->trace, entry, false))
                 continue;
-            if (!sc_is_float(entry->tensor.dtype) || !sc_tensor_count(&entry->tensor)) continue;
+            if (!sc_is_float(entry->tensor->dtype) || !sc_tensor_count(entry->tensor)) continue;
             int *occurrence = SC_TABLE_ITEM(
                 arena, &occurrences, sc_hash_pair((uint64_t)entry->module, (uint64_t)entry->call), int);
             if (!*occurrence && entry->moment == SC_AT_BACKWARD) *occurrence = 1;
@@ -176,8 +176,9 @@ static uint64_t depths_that_end_alike(const mention *own, const mentions *list) 
 static bool only_the_test_returns_a_loss(const mention *own, const mentions *list) {
     bool loss = false;
     SC_EACH (const mention, m, list) {
-        if (sc_shape_last(&m->entry->tensor.shape) == sc_shape_last(&own->entry->tensor.shape)) return false;
-        loss |= !m->entry->tensor.shape.axes;
+        if (sc_shape_last(&m->entry->tensor->shape) == sc_shape_last(&own->entry->tensor->shape))
+            return false;
+        loss |= !m->entry->tensor->shape.axes;
     }
     return loss && own->identity->depth == 0;
 }
@@ -243,7 +244,7 @@ static void link_enclosing(sc_sites *sites) {
     }
 }
 
-static int64_t size_of(const sc_site *site) { return sc_tensor_count(&site->ref.items[0]->tensor); }
+static int64_t size_of(const sc_site *site) { return sc_tensor_count(site->ref.items[0]->tensor); }
 
 static void mark_losses(sc_sites *sites) {
     const sc_site *last = NULL;
@@ -256,7 +257,7 @@ static void mark_losses(sc_sites *sites) {
             site->is_loss |=
                 later->module == site->module && later->output && site->output &&
                 SC_LOSS_SHRINKS * size_of(later) <= size_of(last) &&
-                size_of(later) <= size_of(last) / sc_shape_last(&last->ref.items[0]->tensor.shape);
+                size_of(later) <= size_of(last) / sc_shape_last(&last->ref.items[0]->tensor->shape);
     }
 }
 

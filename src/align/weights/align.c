@@ -99,7 +99,7 @@ static void place_by_gradient(choice *c) {
 /* The first step with a gradient that is not zero. */
 static int first_gradient_step(const sc_piece *piece) {
     SC_EACH (const sc_entry *const, entry, &piece->tensors)
-        if ((*entry)->moment == SC_AT_GRAD && ((*entry)->sketch || !sc_is_constant(&(*entry)->tensor)))
+        if ((*entry)->moment == SC_AT_GRAD && ((*entry)->sketch || !sc_is_constant((*entry)->tensor)))
             return (*entry)->step;
     return 0;
 }
@@ -109,11 +109,12 @@ static void refine(choice *c) {
     c->step = first_gradient_step(piece);
     if (!c->step || (piece->given && piece->placement != SC_BY_GUESS)) return;
     if (!piece->map.count && piece->constant) place_by_gradient(c);
+    SC_SCRATCH(scratch);
     sc_table seen = {0};
     for (size_t i = 0; i < piece->map.count; i++) {
         int whole = piece->map.items[i].whole;
         if (!sc_table_get(&seen, (uint64_t)whole)) choose_by_gradient(c, whole);
-        sc_table_put(c->arena, &seen, (uint64_t)piece->map.items[SC_MIN(i, piece->map.count - 1)].whole,
+        sc_table_put(scratch, &seen, (uint64_t)piece->map.items[SC_MIN(i, piece->map.count - 1)].whole,
                      piece);
     }
 }

@@ -46,9 +46,9 @@ static uint64_t key_of(const sc_draw *draw, int64_t row) {
 static bool draw_at(const sc_step *step, size_t index, sc_draw *out) {
     const sc_entry *samples = &step->entries.items[index], *values = samples + 1;
     if (index + 1 >= step->entries.count || samples->moment != SC_AT_DRAW || samples->output ||
-        values->moment != SC_AT_DRAW || !values->output || !samples->tensor.data || !values->tensor.data)
+        values->moment != SC_AT_DRAW || !values->output || !samples->tensor->data || !values->tensor->data)
         return false;
-    *out = (sc_draw){values->slot, &samples->tensor, &values->tensor};
+    *out = (sc_draw){values->slot, samples->tensor, values->tensor};
     return true;
 }
 

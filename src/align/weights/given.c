@@ -213,7 +213,7 @@ static void place(sc_placer *placer, sc_piece *piece, const claim *c) {
 static bool agree(sc_arena *scratch, const sc_weight_view *a, const sc_weight_view *b) {
     const sc_shape *shape = sc_view_shape(a);
     if (!sc_shape_equal(shape, sc_view_shape(b))) return false;
-    const sc_parameter all = {.start = {.tensor.shape = *shape, .first = -1}, .whole = *shape};
+    const sc_parameter all = {.start = {&(sc_tensor){.shape = *shape}, .first = -1}, .whole = *shape};
     sc_map one = sc_view_map(scratch, a, &all), other = sc_view_map(scratch, b, &all);
     for (int64_t i = 0, count = sc_shape_count(shape); i < count; i += 1 + count / SC_KEY_SAMPLES) {
         sc_place x = sc_map_find(&one, i), y = sc_map_find(&other, i);

@@ -8,9 +8,10 @@ bool sc_place_interleaved(sc_placer *placer, sc_piece *piece) {
     for (int side = 0; side < 2; side++) {
         SC_SCRATCH(scratch);
         sc_parameter parameter = *piece->parameter;
-        sc_tensor *half = &parameter.start.tensor;
+        sc_tensor *half = SC_COPY(scratch, values, 1);
         half->shape.size[2] /= 2;
         *half = sc_tensor_new(scratch, half->dtype, &half->shape);
+        parameter.start.tensor = half;
         sc_block every_second = sc_block_run(0, 0, side, sc_tensor_count(half));
         every_second.at_column_stride = 2;
         sc_map_gather(&(sc_map){&every_second, 1, 1}, 0, values, half);

@@ -46,7 +46,7 @@ sc_pieces sc_pieces_of(sc_arena *arena, const sc_trace *trace, const sc_record *
     sc_pieces pieces = {SC_NEW(arena, sc_piece *, record->parameters.count), 0, record->parameters.count};
     SC_EACH (const sc_parameter, parameter, &record->parameters) {
         sc_piece *piece = SC_NEW(arena, sc_piece, 1);
-        const sc_tensor *start = &parameter->start.tensor;
+        const sc_tensor *start = parameter->start.tensor;
         *piece = (sc_piece){.record = record,
                             .parameter = parameter,
                             .constant = !parameter->start.absent && sc_is_constant(start),

@@ -83,7 +83,7 @@ bool sc_layout_copy(sc_arena *arena, const sc_reference *reference, const sc_lay
 
 bool sc_is_constant(const sc_tensor *tensor);
 static inline const sc_tensor *sc_piece_start(const sc_piece *piece) {
-    return &piece->parameter->start.tensor;
+    return piece->parameter->start.tensor;
 }
 static inline bool sc_piece_declared(const sc_piece *piece) {
     return piece->parameter->start.ranges || piece->parameter->start.first >= 0;

@@ -48,7 +48,7 @@ static void walk_ranges(range_walk *walk, const sc_json *list, int axis, int64_t
 
 sc_map sc_map_declared(sc_arena *arena, int whole, const sc_shape *shape, const sc_entry *part) {
     range_walk walk = {.arena = arena, .whole = whole, .shape = shape};
-    int64_t count = sc_tensor_count(&part->tensor);
+    int64_t count = sc_tensor_count(part->tensor);
     if (count && part->ranges && shape->axes)
         walk_ranges(&walk, part->ranges->first, 0, 0);
     else if (count)

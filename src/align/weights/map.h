@@ -68,7 +68,7 @@ static inline void sc_tensor_release(const sc_tensor *mapped) {
 /* Compares two tensors of one size. */
 sc_diff sc_values_measure(const sc_values *ref, const sc_values *test);
 static inline sc_values sc_entry_values(const sc_entry *entry) {
-    return (sc_values){entry->tensor, 1, true, .stored = entry->sketch ? entry : NULL};
+    return (sc_values){*entry->tensor, 1, true, .stored = entry->sketch ? entry : NULL};
 }
 
 #endif

@@ -47,7 +47,7 @@ static size_t edge_count(const sc_shape *whole) {
 /* Sets the keys of a whole's first row, and after them of its first column, that a declared part has. */
 static void write_edges(const sc_parameter *parameter, uint16_t *keys) {
     SC_SCRATCH(scratch);
-    const sc_tensor *values = &parameter->start.tensor;
+    const sc_tensor *values = parameter->start.tensor;
     int64_t width = sc_row_length(&parameter->whole);
     sc_map map = sc_map_declared(scratch, 0, &parameter->whole, &parameter->start);
     SC_EACH (const sc_block, b, &map)
@@ -62,16 +62,16 @@ static void write_edges(const sc_parameter *parameter, uint16_t *keys) {
 
 static size_t outline_bytes(const sc_parameter *parameter) {
     return edge_count(&parameter->whole) * sizeof(uint16_t) +
-           sign_bytes(sc_tensor_count(&parameter->start.tensor));
+           sign_bytes(sc_tensor_count(parameter->start.tensor));
 }
 
 bool sc_outline_make(sc_arena *arena, const sc_parameter *parameter, sc_tensor *out) {
-    int64_t count = sc_tensor_count(&parameter->start.tensor), changes = 0;
+    int64_t count = sc_tensor_count(parameter->start.tensor), changes = 0;
     if (sc_row_length(&parameter->whole) < SC_NARROWEST_OUTLINED) return false;
     *out = sc_tensor_new(arena, SC_U8, &(sc_shape){1, {(int64_t)outline_bytes(parameter)}});
     uint8_t *signs = (uint8_t *)out->data + edge_count(&parameter->whole) * sizeof(uint16_t);
     write_edges(parameter, out->data);
-    write_signs(&parameter->start.tensor, signs);
+    write_signs(parameter->start.tensor, signs);
     for (int64_t at = 0; at + 1 < count; at += AT_ONCE)
         changes += __builtin_popcountll(signs_from(signs, at, AT_ONCE) ^ signs_from(signs, at + 1, AT_ONCE));
     return SC_SIGN_CHANGES * changes > count;
@@ -81,8 +81,8 @@ bool sc_outline_make(sc_arena *arena, const sc_parameter *parameter, sc_tensor *
 static const uint8_t *stored_outline(const sc_parameter *parameter) {
     const sc_entry *outline = parameter->outline;
     bool fits =
-        outline && parameter->start.absent && sc_tensor_bytes(&outline->tensor) == outline_bytes(parameter);
-    return fits ? outline->tensor.data : NULL;
+        outline && parameter->start.absent && sc_tensor_bytes(outline->tensor) == outline_bytes(parameter);
+    return fits ? outline->tensor->data : NULL;
 }
 
 const sc_edges *sc_whole_edges(const sc_reference *reference, const sc_whole *whole) {
@@ -93,7 +93,7 @@ const sc_edges *sc_whole_edges(const sc_reference *reference, const sc_whole *wh
     size_t count = edge_count(shape);
     uint16_t *keys = SC_NEW(reference->arena, uint16_t, count), *own = SC_NEW(scratch, uint16_t, count);
     if (!whole->outlined)
-        write_edges(&(sc_parameter){.start = {whole->start.tensor, .first = -1}, .whole = *shape}, keys);
+        write_edges(&(sc_parameter){.start = {&whole->start.tensor, .first = -1}, .whole = *shape}, keys);
     if (!whole->outlined && whole->start.mapped) sc_tensor_release(&whole->start.tensor);
     SC_EACH (sc_piece *const, piece, &reference->layout.by_whole[whole->index]) {
         const sc_parameter *parameter = (*piece)->parameter;
@@ -121,7 +121,7 @@ static void copy_signs(uint8_t *to, int64_t at, const uint8_t *from, int64_t fir
 static const uint8_t *signs_of_piece(sc_arena *arena, const sc_parameter *parameter) {
     const uint8_t *stored = stored_outline(parameter);
     return stored ? stored + edge_count(&parameter->whole) * sizeof(uint16_t)
-                  : sc_signs_of(arena, &parameter->start.tensor);
+                  : sc_signs_of(arena, parameter->start.tensor);
 }
 
 const uint8_t *sc_whole_signs(const sc_reference *reference, const sc_whole *whole) {

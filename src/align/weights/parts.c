@@ -21,11 +21,10 @@ static sc_values summed(sc_arena *scratch, const sc_layout *layout, const sc_pie
                         const sc_entry *entry) {
     if (!entry->partial || entry->partial->count < 2) return sc_entry_values(entry);
     sc_tensor sum =
-        sc_tensor_new(scratch, entry->tensor.dtype == SC_F64 ? SC_F64 : SC_F32, &entry->tensor.shape);
+        sc_tensor_new(scratch, entry->tensor->dtype == SC_F64 ? SC_F64 : SC_F32, &entry->tensor->shape);
     SC_JSON_EACH (rank, entry->partial) {
         const sc_entry *term = counterpart(layout, piece, entry, sc_json_integer(rank, -1));
-        if (term && sc_tensor_count(&term->tensor) == sc_tensor_count(&sum))
-            sc_tensor_add(&sum, &term->tensor);
+        if (term && sc_tensor_count(term->tensor) == sc_tensor_count(&sum)) sc_tensor_add(&sum, term->tensor);
     }
     return (sc_values){sum, 1, false};
 }
@@ -34,11 +33,11 @@ static sc_values summed(sc_arena *scratch, const sc_layout *layout, const sc_pie
 static sc_values resharded(sc_arena *scratch, const sc_layout *layout, const sc_piece *piece,
                            const sc_entry *entry) {
     const sc_parameter *parameter = piece->parameter;
-    sc_dtype dtype = entry->tensor.dtype == SC_F64 ? SC_F64 : SC_F32;
+    sc_dtype dtype = entry->tensor->dtype == SC_F64 ? SC_F64 : SC_F32;
     sc_tensor whole = sc_tensor_new(scratch, dtype, &parameter->whole),
-              own = sc_tensor_new(scratch, dtype, &parameter->start.tensor.shape);
+              own = sc_tensor_new(scratch, dtype, &parameter->start.tensor->shape);
     int world = layout->trace->world,
-        others = sc_tensor_count(&entry->tensor) == sc_tensor_count(&whole) ? 0 : world - 1;
+        others = sc_tensor_count(entry->tensor) == sc_tensor_count(&whole) ? 0 : world - 1;
     for (int away = others; away >= 0; away--) { /* this rank's own goes on top */
         const sc_entry *term = away ? counterpart(layout, piece, entry, (entry->rank + away) % world) : entry;
         if (!term || !term->ranges) continue;
@@ -68,7 +67,7 @@ void sc_piece_parts(sc_arena *scratch, const sc_layout *layout, const sc_piece *
                                       : summed(scratch, layout, piece, entry),
                         piece->map};
         if (entry->first >= 0 && !entry->ranges)
-            part.map = sc_map_clip(scratch, &piece->map, entry->first, sc_tensor_count(&entry->tensor));
+            part.map = sc_map_clip(scratch, &piece->map, entry->first, sc_tensor_count(entry->tensor));
         else
             out->count = before; /* a later reading of the whole piece replaces an earlier one */
         if (moment == SC_AT_GRAD)

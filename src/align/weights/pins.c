@@ -42,7 +42,7 @@ sc_map sc_pins_map(sc_pins *pins, const sc_parameter *parameter) {
     SC_JSON_EACH (n, sc_json_get(pin, "map")) {
         sc_block block = {(int)integer_at(n, 0), integer_at(n, 1), integer_at(n, 2), integer_at(n, 3),
                           integer_at(n, 4),      integer_at(n, 5), integer_at(n, 6), integer_at(n, 7)};
-        if (!sc_block_is_inside(pins->source, &block, sc_tensor_count(&parameter->start.tensor)))
+        if (!sc_block_is_inside(pins->source, &block, sc_tensor_count(parameter->start.tensor)))
             return (sc_map){0};
         SC_PUSH(pins->arena, &map, block);
     }
@@ -66,7 +66,7 @@ static const sc_tensor *tensor_of(const sc_pins *pins, const sc_json *run, int s
     const sc_step *recorded =
         rank >= 0 && rank < source->world ? sc_trace_step(source, (int)rank, step) : NULL;
     return recorded && index >= 0 && (size_t)index < recorded->entries.count
-               ? &recorded->entries.items[index].tensor
+               ? recorded->entries.items[index].tensor
                : NULL;
 }
 

@@ -14,7 +14,7 @@ static uint64_t shape_hash(const sc_shape *shape) {
 }
 
 uint64_t sc_start_hash(const sc_entry *start) {
-    return sc_hash_pair(start->hash, shape_hash(&start->tensor.shape));
+    return sc_hash_pair(start->hash, shape_hash(&start->tensor->shape));
 }
 
 static const sc_entry *first_gradient(const sc_piece *piece) {
@@ -72,12 +72,13 @@ static uint64_t hash_of_parts(const sc_parts *parts, int whole) {
 
 static void join_start(sc_arena *arena, const sc_parts *parts, sc_whole *whole) {
     const sc_parameter *first = whole->first->parameter;
-    sc_entry joined = {.tensor = {NULL, first->start.tensor.dtype, first->whole}, .hash = first->start.hash};
-    bool in_one = sc_tensor_count(&first->start.tensor) == sc_tensor_count(&joined.tensor);
+    sc_tensor all = {NULL, first->start.tensor->dtype, first->whole};
+    sc_entry joined = {&all, first->start.hash};
+    bool in_one = sc_tensor_count(first->start.tensor) == sc_tensor_count(&all);
     if (whole->outlined) {
-        joined.tensor.data = in_one && first->start.absent ? first->start.tensor.data
-                                                           : sc_zeros(arena, sc_tensor_bytes(&joined.tensor));
-        whole->start = (sc_values){joined.tensor, 1, true};
+        all.data = in_one && first->start.absent ? first->start.tensor->data
+                                                 : sc_zeros(arena, sc_tensor_bytes(&all));
+        whole->start = (sc_values){all, 1, true};
     } else {
         sc_parts_join(arena, parts, whole->index, &first->whole, &whole->start);
         whole->constant = whole->start.mapped ? whole->first->constant : sc_is_constant(&whole->start.tensor);

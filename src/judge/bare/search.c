@@ -174,10 +174,11 @@ static sc_status as_trace(sc_arena *arena, const sc_items *items, side *out, sc_
         const sc_stored *stored = item->stored;
         if (item->settled || !sc_is_float(stored->dtype) || !sc_shape_count(&stored->shape)) continue;
         int id = (int)out->items.count;
+        sc_tensor *values = SC_NEW(arena, sc_tensor, 1);
+        SC_TRY(sc_stored_map(arena, stored, values, err));
         /* Tensors with equal values were paired before, so the hash only has to tell them apart. */
-        sc_parameter parameter = {id, stored->name, .start = {.hash = sc_mix((uintptr_t)stored), .first = -1},
+        sc_parameter parameter = {id, stored->name, .start = {values, sc_mix((uintptr_t)stored), .first = -1},
                                   .whole = stored->shape};
-        SC_TRY(sc_stored_map(arena, stored, &parameter.start.tensor, err));
         SC_PUSH(arena, &out->record.parameters, parameter);
         SC_PUSH(arena, &out->items, item);
     }

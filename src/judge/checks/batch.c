@@ -21,7 +21,7 @@ static int rank_repeating_another(const sc_facts *facts, const sc_step_batch *ba
 static int64_t rows_in(const sc_slot *slot) {
     int64_t rows = 0;
     SC_EACH (const sc_entry *const, entry, &slot->entries)
-        rows += (*entry)->tensor.shape.axes == 2 ? (*entry)->tensor.shape.size[0] : 0;
+        rows += (*entry)->tensor->shape.axes == 2 ? (*entry)->tensor->shape.size[0] : 0;
     return rows;
 }
 

@@ -3,9 +3,9 @@
 
 /* A matrix that is split for computing, where the ranks with one batch hold only part of it. */
 static const sc_whole *split_over_batches(const sc_facts *facts, const uint64_t *keys) {
-    SC_SCRATCH(scratch);
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         if (whole->constant || whole->start.tensor.shape.axes != 2 || !whole->used) continue;
+        SC_SCRATCH(scratch);
         sc_parts all = sc_whole_parts(scratch, &facts->layout, whole->index, SC_AT_START, 0), group = {0};
         bool for_storage = false;
         SC_EACH (const sc_part, part, &all) {

@@ -16,7 +16,7 @@ static double length_of(const sc_entries *entries) {
         const sc_entry *entry = *listed, *first = sc_table_get(&first_holder, entry->hash);
         if (first && first->rank != entry->rank) continue;
         sc_table_put(scratch, &first_holder, entry->hash, (void *)entry);
-        sc_values values = {entry->tensor, 1, true};
+        sc_values values = {*entry->tensor, 1, true};
         square += sc_values_measure(&values, &values).ref2;
     }
     return sqrt(square);

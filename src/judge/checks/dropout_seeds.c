@@ -7,10 +7,9 @@ static const double SPLIT_FROM = 1.5;              /* between a whole activation
 /* How many elements both ranks dropped, over how many either did; -1 if too few were dropped to tell. */
 static double mask_agreement(const sc_entry *const in[2], const sc_entry *const outputs[2]) {
     int64_t both = 0, either = 0;
-    for (int64_t i = SC_MIN(sc_tensor_count(&outputs[0]->tensor), MOST_READ); i-- > 0;) {
-        if (sc_tensor_at(&in[0]->tensor, i) == 0 || sc_tensor_at(&in[1]->tensor, i) == 0) continue;
-        int dropped =
-            (sc_tensor_at(&outputs[0]->tensor, i) == 0) + (sc_tensor_at(&outputs[1]->tensor, i) == 0);
+    for (int64_t i = SC_MIN(sc_tensor_count(outputs[0]->tensor), MOST_READ); i-- > 0;) {
+        if (sc_tensor_at(in[0]->tensor, i) == 0 || sc_tensor_at(in[1]->tensor, i) == 0) continue;
+        int dropped = (sc_tensor_at(outputs[0]->tensor, i) == 0) + (sc_tensor_at(outputs[1]->tensor, i) == 0);
         both += dropped == 2;
         either += dropped > 0;
     }
@@ -23,9 +22,9 @@ static bool is_split(const sc_facts *facts, const sc_entry *own, const sc_module
                                  ? sc_module_tensor(&facts->ref->ranks[0], SC_AT_FORWARD, module->name, true)
                                  : NULL;
     return own && theirs &&
-           SPLIT_FROM * (double)sc_tensor_count(&own->tensor) * sc_micro_batches(facts->test, 1) *
+           SPLIT_FROM * (double)sc_tensor_count(own->tensor) * sc_micro_batches(facts->test, 1) *
                    facts->at[1].batch.groups <
-               (double)sc_tensor_count(&theirs->tensor) * sc_micro_batches(facts->ref, 1);
+               (double)sc_tensor_count(theirs->tensor) * sc_micro_batches(facts->ref, 1);
 }
 
 static bool check_stream(const sc_facts *facts, sc_findings *out, const sc_record *const pair[2],
@@ -35,8 +34,8 @@ static bool check_stream(const sc_facts *facts, sc_findings *out, const sc_recor
         sc_moment moment = pair[i]->sketched ? SC_AT_HEAD : SC_AT_FORWARD;
         in[i] = sc_module_tensor(pair[i], moment, module->name, false);
         outputs[i] = sc_module_tensor(pair[i], moment, module->name, true);
-        if (!in[i] || !outputs[i] || !sc_shape_equal(&in[i]->tensor.shape, &outputs[0]->tensor.shape) ||
-            !sc_shape_equal(&outputs[i]->tensor.shape, &outputs[0]->tensor.shape))
+        if (!in[i] || !outputs[i] || !sc_shape_equal(&in[i]->tensor->shape, &outputs[0]->tensor->shape) ||
+            !sc_shape_equal(&outputs[i]->tensor->shape, &outputs[0]->tensor->shape))
             return true;
     }
     double agreement = mask_agreement(in, outputs);

@@ -14,7 +14,7 @@ static bool differs(const sc_facts *facts, int step, const sc_slot *ref) {
     if (test->entries.items[0]->classes < theirs->classes)
         return false; /* within one shard of the vocabulary */
     if (ref->moment != SC_AT_LABEL) return test->items.count == ref->items.count;
-    return ref->integer || sc_shape_last(&theirs->tensor.shape) <= MOST_TARGETS;
+    return ref->integer || sc_shape_last(&theirs->tensor->shape) <= MOST_TARGETS;
 }
 
 static bool lie_ahead_by(const sc_tensor *labels, const sc_tensor *tokens, int ahead) {
@@ -31,7 +31,7 @@ static bool lie_ahead_by(const sc_tensor *labels, const sc_tensor *tokens, int a
 
 /* How far each label of the first pass lies ahead of its place in the tokens; -1 unless one distance fits. */
 static int distance_ahead(const sc_slot *labels, const sc_slot *input) {
-    const sc_tensor *own = &labels->entries.items[0]->tensor, *tokens = &input->entries.items[0]->tensor;
+    const sc_tensor *own = labels->entries.items[0]->tensor, *tokens = input->entries.items[0]->tensor;
     if (!labels->integer || !input->integer || !own->data || !tokens->data || tokens->shape.axes != 2 ||
         !sc_tensor_count(tokens) || sc_tensor_count(own) % tokens->shape.size[0] ||
         sc_tensor_count(own) > sc_tensor_count(tokens))

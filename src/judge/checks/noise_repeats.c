@@ -11,7 +11,7 @@ static size_t distinct_items(const sc_slot *slot) {
 
 /* Masks and labels may agree by chance, and hold few values. */
 static bool looks_drawn(const sc_facts *facts, const sc_slot *slot) {
-    const sc_tensor *tensor = &slot->entries.items[0]->tensor;
+    const sc_tensor *tensor = slot->entries.items[0]->tensor;
     if (slot->integer || !tensor->data || sc_tensor_count(tensor) < READ_VALUES / 4) return false;
     sc_table seen = {0};
     int64_t count = SC_MIN(sc_tensor_count(tensor), READ_VALUES);
@@ -46,7 +46,7 @@ static const sc_entry *first_draw(const sc_trace *trace, int rank) {
     const sc_step *step = sc_trace_step(trace, rank, 1);
     SC_EACH (const sc_entry, entry, &step->entries)
         if (entry->moment == SC_AT_DRAW && entry->output && entry->pass >= 0 && entry > step->entries.items &&
-            entry[-1].tensor.shape.axes == 1 && sc_tensor_count(&entry->tensor) >= FEWEST_DRAWN)
+            entry[-1].tensor->shape.axes == 1 && sc_tensor_count(entry->tensor) >= FEWEST_DRAWN)
             return entry;
     return NULL;
 }

@@ -5,8 +5,8 @@ static double twin_error(const sc_facts *facts, int rank, const sc_module *modul
     const sc_entry *own = sc_module_tensor(&facts->ref->ranks[rank], SC_AT_FORWARD, module->name, output),
                    *other = sc_module_tensor(&facts->twins.items[0].trace->ranks[rank], SC_AT_FORWARD,
                                              module->name, output);
-    if (!own || !other || !sc_shape_equal(&own->tensor.shape, &other->tensor.shape) || !own->tensor.data ||
-        !other->tensor.data)
+    if (!own || !other || !sc_shape_equal(&own->tensor->shape, &other->tensor->shape) || !own->tensor->data ||
+        !other->tensor->data)
         return 0;
     sc_values theirs = sc_entry_values(own), ours = sc_entry_values(other);
     sc_diff diff = sc_values_measure(&theirs, &ours);

@@ -7,7 +7,7 @@ static double nearest_forward(const sc_step *step, const sc_entry *again) {
     bool any = false;
     SC_EACH (const sc_entry, entry, &step->entries) {
         if (entry->moment != SC_AT_FORWARD || !entry->output || entry->module != again->module ||
-            !sc_shape_equal(&entry->tensor.shape, &again->tensor.shape))
+            !sc_shape_equal(&entry->tensor->shape, &again->tensor->shape))
             continue;
         sc_values first = sc_entry_values(entry);
         sc_diff diff = sc_values_measure(&first, &values);

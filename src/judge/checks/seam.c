@@ -268,7 +268,7 @@ static bool check_random_state(const seam *s, bool other_data) {
 static int64_t rows_of(const sc_slot *slot) {
     int64_t rows = 0;
     SC_EACH (const sc_entry *const, entry, &slot->entries)
-        rows += (*entry)->tensor.shape.axes ? (*entry)->tensor.shape.size[0] : 1;
+        rows += (*entry)->tensor->shape.axes ? (*entry)->tensor->shape.size[0] : 1;
     return rows;
 }
 

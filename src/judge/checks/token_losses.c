@@ -13,17 +13,17 @@ typedef struct {
 static model_end end_of(const sc_trace *trace, int rank, int step) {
     model_end end = {0};
     SC_EACH (const sc_entry, entry, &sc_trace_step(trace, rank, step)->entries)
-        if (entry->moment == SC_AT_FORWARD && entry->output && sc_tensor_count(&entry->tensor) > 1 &&
-            !(end.losses && sc_tensor_count(&end.losses->tensor) == sc_tensor_count(&entry->tensor)))
+        if (entry->moment == SC_AT_FORWARD && entry->output && sc_tensor_count(entry->tensor) > 1 &&
+            !(end.losses && sc_tensor_count(end.losses->tensor) == sc_tensor_count(entry->tensor)))
             end = (model_end){end.losses, entry};
     return end;
 }
 
 static bool reduces_a_shard(const model_end *test, const model_end *ref) {
     if (!test->logits || !ref->logits) return false;
-    int64_t classes = sc_shape_last(&test->logits->tensor.shape);
-    return test->losses->tensor.dtype == SC_F32 && classes < sc_shape_last(&ref->logits->tensor.shape) &&
-           sc_tensor_count(&test->losses->tensor) * classes == sc_tensor_count(&test->logits->tensor);
+    int64_t classes = sc_shape_last(&test->logits->tensor->shape);
+    return test->losses->tensor->dtype == SC_F32 && classes < sc_shape_last(&ref->logits->tensor->shape) &&
+           sc_tensor_count(test->losses->tensor) * classes == sc_tensor_count(test->logits->tensor);
 }
 
 static bool check_step(const sc_facts *facts, sc_findings *out, int step) {
@@ -33,7 +33,7 @@ static bool check_step(const sc_facts *facts, sc_findings *out, int step) {
     for (int rank = 1; rank < facts->test->world; rank++) {
         const model_end a = end_of(facts->test, rank - 1, step), b = end_of(facts->test, rank, step);
         if (keys[rank] != keys[rank - 1] || !reduces_a_shard(&a, &ref) || !reduces_a_shard(&b, &ref) ||
-            !sc_shape_equal(&a.losses->tensor.shape, &b.losses->tensor.shape))
+            !sc_shape_equal(&a.losses->tensor->shape, &b.losses->tensor->shape))
             continue;
         sc_values first = sc_entry_values(a.losses), second = sc_entry_values(b.losses);
         sc_diff diff = sc_values_measure(&first, &second);

@@ -209,12 +209,12 @@ TEST(matching_rows) {
 #define TOLERANCE 1e-4
 
 /* A relater releases the pages that it has read, and private ones would be lost. */
-static sc_tensor shared(sc_tensor tensor) {
+static const sc_tensor *shared(sc_tensor tensor) {
     void *copy =
         mmap(NULL, sc_tensor_bytes(&tensor), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     assert_true(copy != MAP_FAILED);
     tensor.data = memcpy(copy, tensor.data, sc_tensor_bytes(&tensor));
-    return tensor;
+    return SC_COPY(arena, &tensor, 1);
 }
 
 /* Of one tensor on each rank. */
@@ -372,7 +372,7 @@ static bool is_sketched(int64_t columns) {
 static bool is_outlined(int64_t columns, int64_t values_to_a_sign) {
     sc_tensor weight = matrix(64, columns), outline;
     for (int64_t i = 0; i < 64 * columns; i++) values_of(&weight)[i] = i / values_to_a_sign % 2 ? 1 : -1;
-    return sc_outline_make(arena, &(sc_parameter){.start = {weight, .first = -1}, .whole = weight.shape},
+    return sc_outline_make(arena, &(sc_parameter){.start = {&weight, .first = -1}, .whole = weight.shape},
                            &outline);
 }
 
@@ -393,7 +393,7 @@ TEST(recording_sketches) {
     assert_limit(!sc_recorder_sketches(recorder, 5), !sc_recorder_sketches(recorder, 6));
     put_output(recorder, 0, matrix(200, 100));
     const sc_entry *head = sc_trace_step(end_pass(recorder, &second), 0, 1)->entries.items;
-    assert_true(head->moment == SC_AT_HEAD && sc_tensor_count(&head->tensor) == 8192);
+    assert_true(head->moment == SC_AT_HEAD && sc_tensor_count(head->tensor) == 8192);
 }
 
 /* No small input reaches these, so only their values are held. Run bench/verdicts after changing one. */

@@ -68,7 +68,8 @@ static void make_routing(routing *r, int64_t tokens, int64_t experts) {
                                                                                       : -1;
     const sc_tensor tensors[] = {ref, r->features, best_experts(&r->arena, &ref)};
     for (int i = 0; i < 3; i++)
-        r->ref[i] = (sc_entry){tensors[i], .moment = SC_AT_ROUTE, .slot = i ? "other" : "scores"};
+        r->ref[i] = (sc_entry){SC_COPY(&r->arena, &tensors[i], 1), .moment = SC_AT_ROUTE,
+                               .slot = i ? "other" : "scores"};
 }
 
 static int64_t replay(routing *r, sc_dtype compute) {
