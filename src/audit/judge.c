@@ -83,6 +83,7 @@ sc_status sc_judge_audit(const char *folder, sc_verdict **out, int *closer_look,
     for (size_t i = 0; i < SC_COUNT(probes); i++)
         if (!take_probe(&probing, verdict, i) && probes[i].needed) missing = SC_MIN(missing, i);
     sc_verdict_decide(verdict, missing == SC_COUNT(probes));
+    sc_audit_sources(&run, folder, &verdict->findings);
     sum_up(verdict, &run, missing < SC_COUNT(probes) ? &verdict->probes.items[missing] : NULL);
     verdict->test = sc_strdup(&verdict->arena, folder);
     bool copies_say_where = verdict->answer == SC_BUG && verdict->probes.items[0].outcome == SC_FAILED;

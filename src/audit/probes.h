@@ -36,6 +36,8 @@ const sc_json *sc_unrepeated_call(const sc_audited *run);
 /* A weight whose gradient was changed after backward by more than a reduction and one factor, or NULL. */
 const sc_held *sc_edited_gradient(const sc_audited *run, int step);
 
+void sc_audit_sources(const sc_audited *run, const char *folder, sc_findings *findings);
+
 SC_PRINTF(2, 3) void sc_add_clause(sc_text *text, const char *clause, ...);
 void sc_add_ranks(sc_findings *out, sc_finding *finding, const sc_audit_rank *a, const sc_audit_rank *b);
 bool sc_is_expert(const char *name);

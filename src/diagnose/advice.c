@@ -52,10 +52,14 @@ void sc_advise(sc_findings *findings, const sc_facts *facts) {
             (facts->test->world < 2 || !sc_layout_explains(facts, finding->factor, SC_NEAR_COUNT)))
             finding->next = SC_FIND_THE_FACTOR;
     }
-    /* The built-in engine has Megatron-LM's flags. Of frameworks that call each other, the user's is the
-     * outer. */
+    /* The built-in engine has Megatron-LM's flags. */
     if (sc_starts_with(facts->test->framework, "shardcheck")) sc_advise_for(findings, SC_MEGATRON_LM);
-    const sc_strings *packages = &facts->test->ranks[0].code.packages;
+    sc_advise_by_framework(findings, facts->test);
+}
+
+/* Of frameworks that call each other, the user's is the outer. */
+void sc_advise_by_framework(sc_findings *findings, const sc_trace *test) {
+    const sc_strings *packages = &test->ranks[0].code.packages;
     for (size_t i = packages->count; i-- > 0;)
         if (sc_advise_for(findings, packages->items[i])) break;
 }

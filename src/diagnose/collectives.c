@@ -102,7 +102,7 @@ static void list(sc_text *out, const calls *ran) {
  * number of collectives. */
 static void compare(sc_text *out, const sc_facts *facts, const sc_called *place, stretch where, int step,
                     size_t count) {
-    const sc_trace *trace = facts->ref->world == facts->test->world ? facts->ref : facts->test;
+    const sc_trace *trace = facts->ref && facts->ref->world == facts->test->world ? facts->ref : facts->test;
     const sc_record *record = &trace->ranks[place->record->rank];
     SC_EACH (const sc_module, module, &record->modules) {
         bool fits = where == BEFORE_STEP  ? trace == facts->ref && module == record->modules.items
@@ -159,7 +159,7 @@ void sc_tell_collectives(sc_arena *arena, const sc_facts *facts, sc_finding *fin
                  {SC_KIND_GRAD_NORM_COUNTS_REPLICAS, true}};
     size_t row = 0;
     while (row < SC_COUNT(kinds) && kinds[row].kind != finding->kind) row++;
-    bool unnamed = finding->kind == SC_KIND_UNEXPLAINED && facts->ref->world == facts->test->world;
+    bool unnamed = finding->kind == SC_KIND_UNEXPLAINED && (!facts->ref || facts->ref->world == facts->test->world);
     if ((row == SC_COUNT(kinds) && !unnamed) || facts->test->world < 2) return;
     stretch where = finding->phase > SC_PHASE_BACKWARD    ? BEFORE_STEP
                     : finding->phase == SC_PHASE_BACKWARD ? IN_BACKWARD

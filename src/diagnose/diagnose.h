@@ -9,6 +9,7 @@
 sc_finding sc_diagnose(sc_arena *arena, const sc_origin *origin);
 sc_heat_map *sc_heat_map_of(sc_arena *arena, const sc_origin *origin); /* may be NULL */
 void sc_advise(sc_findings *findings, const sc_facts *facts);
+void sc_advise_by_framework(sc_findings *findings, const sc_trace *test);
 /* Gives the findings their lines in the test's code. */
 void sc_find_sources(sc_findings *findings, const sc_facts *facts);
 /* The same for a mismatch in `facts->tokens`, in place. One that has an origin only gets its token.

@@ -309,9 +309,8 @@ static void point_at_gradient(sc_arena *arena, const sc_facts *facts, sc_finding
     }
 }
 
-static void locate(sc_arena *arena, const sc_facts *facts, sc_finding *finding) {
+void sc_locate(sc_arena *arena, const sc_facts *facts, sc_finding *finding, sc_called subject) {
     const sc_trace *test = facts->test;
-    sc_called subject = subject_of(facts, finding);
     if (finding->kind == SC_KIND_AUX_LOSS_SCALE) point_at_loss(arena, facts, finding, true);
     if (finding->token.known && finding->phase == SC_PHASE_FORWARD && !facts->origin)
         point_at_token(arena, facts, finding, subject);
@@ -343,5 +342,5 @@ static void locate(sc_arena *arena, const sc_facts *facts, sc_finding *finding) 
 void sc_find_sources(sc_findings *findings, const sc_facts *facts) {
     SC_EACH (sc_finding, finding, findings)
         if (finding->answer != SC_INCONCLUSIVE || finding->effect == SC_MISMATCH)
-            locate(findings->arena, facts, finding);
+            sc_locate(findings->arena, facts, finding, subject_of(facts, finding));
 }

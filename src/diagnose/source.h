@@ -28,6 +28,8 @@ const sc_line *sc_line_of(const sc_call_site *call);
 const char *sc_line_name(sc_arena *arena, const sc_line *line); /* "file.py:123" */
 /* Gives a finding that line, unless it has one. `call` may be NULL. */
 void sc_point_at(sc_arena *arena, sc_finding *finding, const sc_call_site *call, const char *role);
+/* Gives a finding the lines for its phase and kind. Of the facts, only `arena` and `test` must be there. */
+void sc_locate(sc_arena *arena, const sc_facts *facts, sc_finding *finding, sc_called subject);
 
 /* Says which collectives ran where a finding suspects one, and points at one that is too many. `inputs`: they
  * are sought before the module's call, not in and after it. */

@@ -252,6 +252,7 @@ static const struct {
               {"parameter", sc_on_parameter},
               {"placed", sc_on_placed},
               {"module", on_module},
+              {"layer", on_module}, /* in an audit's record */
               {"pass", on_pass},
               {"random", on_random},
               {"host_random", on_host_random},

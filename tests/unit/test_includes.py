@@ -26,7 +26,7 @@ MAY_USE = {
     "launch/guard": ["base"],
     "launch/preload": ["launch/guard"],
     "launch": ["launch/guard", "report"],
-    "audit": ["trace", "verdict"],
+    "audit": ["diagnose"],
     "check": ["audit", "judge/checks", "judge/bare", "diagnose", "launch"],
     "lab/engine/kernels": ["tensor"],
     "lab/engine": ["lab/engine/kernels", "record"],
