@@ -1,6 +1,8 @@
 """`audit` on 1.1 billion weights and two ranks: two faults, and the time of a clean one. It needs a GPU.
 
 python bench/audit_gpu.py [flags of billion_model.py]
+
+`--layers 2 --width 512 --vocabulary 500 --length 64` rehearses it on a CPU.
 """
 
 import json
@@ -12,14 +14,14 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-# Two rows, since both ranks hold their weights, gradients and moments in fp32.
-MODEL = [*TORCHRUN, str(HERE / "billion_model.py"), "--rows", "2", *sys.argv[1:]]
+# Both ranks fit on one GPU of 80 GB in fp32, where attention with shared keys keeps its whole matrix of scores.
+MODEL = [*TORCHRUN, str(HERE / "billion_model.py"), "--rows", "2", "--length", "1024", *sys.argv[1:]]
 LONGEST = 3  # times a plain launch
 
 
-def timed(command):
+def timed(command, check=False):
     started = time.monotonic()
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=check).stdout
     return output, time.monotonic() - started
 
 
@@ -35,7 +37,7 @@ def audit(wanted, place, *fault):
     return report.get("verdict") == wanted and place in report["summary"], seconds
 
 
-plain = timed(MODEL)[1]
+plain = min(timed(MODEL, check=True)[1] for _ in range(2))  # the first also reads PyTorch from the disk
 clean, seconds = audit("consistent", "")
 print(f"a plain launch of ten steps takes {plain:.0f} s, and a clean audit {seconds / plain:.1f} times that")
 found = [audit("bug", "`layers.1.", flag, "1")[0] for flag in ("--fault-layer", "--leak-layer")]

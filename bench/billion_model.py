@@ -14,7 +14,7 @@ flags = argparse.ArgumentParser(description=__doc__)
 for name, value in {"layers": 22, "width": 2048, "vocabulary": 32000, "rows": 8, "length": 2048, "steps": 10}.items():
     flags.add_argument(f"--{name}", type=int, default=value)
 flags.add_argument("--fault-layer", type=int, default=-1, help="this layer's MLP does not sum its input's gradient")
-flags.add_argument("--leak-layer", type=int, default=-1, help="this layer's attention is not causal")
+flags.add_argument("--leak-layer", type=int, default=-1, help="this layer's attention sees one token ahead")
 ARGS = flags.parse_args()
 RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -60,12 +60,14 @@ class Attention(nn.Module):
         super().__init__()
         self.q, self.k, self.v = (Linear(width, width // share, 0) for share in (1, HEADS_A_KEY, HEADS_A_KEY))
         self.out = Linear(width, width, 1)
-        self.causal = True
+        self.mask = None
 
     def forward(self, x):
         x = Sum.apply(x, False)
         q, k, v = (part(x).unflatten(-1, (-1, HEAD)).transpose(1, 2) for part in (self.q, self.k, self.v))
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal, enable_gqa=True)
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, self.mask, is_causal=self.mask is None, enable_gqa=True
+        )
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -124,7 +126,8 @@ def main():
     torch.manual_seed(0)
     model = Model().to(DEVICE, torch.bfloat16)
     if ARGS.leak_layer >= 0:
-        model.layers[ARGS.leak_layer].attention.causal = False
+        mask = torch.ones(ARGS.length, ARGS.length, dtype=torch.bool, device=DEVICE).tril(1)
+        model.layers[ARGS.leak_layer].attention.mask = mask
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     data = torch.Generator().manual_seed(1)
     for step in range(1, ARGS.steps + 1):
