@@ -100,6 +100,13 @@ CASES = (
         True,
     ),
     (
+        "an `audit` for each rank, and one for each node: all give the verdict",
+        f"""srun -N2 shardcheck audit -o audited -- python train.py >ranks
+        srun -N2 shardcheck audit -o audited -- '{TORCHRUN} train.py' >nodes
+        cat ranks nodes; [ $(cat ranks nodes | grep -c 'CONSISTENT.*all 6 probes') = 4 ]""",
+        True,
+    ),
+    (
         "two `record`s into one folder in one step",
         """srun -N2 bash -ec 'for n in 3 2; do shardcheck record -o twice --steps $n -- python train.py --steps 4; done'
         shardcheck show twice | grep '2 steps'""",
