@@ -42,7 +42,7 @@ class Job:
 
 
 def planted(args, launcher) -> Iterator[Job]:
-    """The first pair of each kind and the last, on at most four ranks; and a seeded sample of the healthy ones."""
+    """The first pair of each kind and the last, on at most four ranks; and the healthy ones, or a seeded sample."""
     for precision in args.precisions:
         cases = [c for c in CASES if precision in c.precisions and c.test.world_size <= 4 and "infer" not in c.layout]
         chosen = []
@@ -51,7 +51,8 @@ def planted(args, launcher) -> Iterator[Job]:
             chosen += dict.fromkeys([own[0], own[-1]][: args.each])
         healthy = [case for case in cases if case.verdict != "bug"]
         if "healthy" in args.parts:
-            chosen += random.Random(f"{args.seed} {precision}").sample(healthy, min(args.healthy, len(healthy)))
+            count = len(healthy) if precision == "fp32" else min(args.healthy, len(healthy))
+            chosen += random.Random(f"{args.seed} {precision}").sample(healthy, count)
         for case in chosen:
             shape, is_bug = shape_for(case, precision, args.seed), case.verdict == "bug"
             words = case.test.command(launcher, *shape.flags())
@@ -118,7 +119,9 @@ def main() -> None:
     flags.add_argument("--precisions", nargs="+", default=["fp32", "bf16"])
     flags.add_argument("--seed", type=int, default=0)
     flags.add_argument("--each", type=int, choices=(1, 2), default=2, help="pairs of each kind")
-    flags.add_argument("--healthy", type=int, default=30, metavar="N", help="healthy programs in each precision")
+    flags.add_argument(
+        "--healthy", type=int, default=30, metavar="N", help="healthy programs in each precision but fp32"
+    )
     flags.add_argument("--corpus", type=int, default=1000, metavar="N", help="programs of the corpus")
     flags.add_argument("--own-types", action="store_true", help="do not lift; give this its own FILE")
     flags.add_argument("-k", metavar="REGEX", default="", help="only programs whose id matches")

@@ -13,11 +13,13 @@ typedef struct {
 typedef struct {
     SC_VEC(share) shares; /* without those that a lower rank has too */
     int ranks;            /* that have any */
-    bool alone;           /* they are the whole loss, one for each backward */
+    bool alone;           /* they are the whole loss */
+    bool squares;         /* which many programs halve */
     double factor, scale; /* ours on the loss, and the program's */
 } weighting;
 
-/* None unless they all come from one line, and weigh their own tokens alike. */
+/* None unless they all come from one line, and weigh their own tokens alike. Several in one backward are the
+ * losses of several heads or tasks, and no parts of a batch. */
 static weighting weighting_at(const sc_audited *run, int step) {
     weighting found = {.alone = true};
     sc_table seen = {0};
@@ -33,6 +35,7 @@ static weighting weighting_at(const sc_audited *run, int step) {
             if (!sc_equal(caller, sc_text_in(json, "caller")) ||
                 !sc_near(sc_number_in(json, "least"), sc_number_in(json, "most"), 1e-6))
                 return (weighting){0};
+            found.squares = sc_true_in(json, "squares");
             explained += sc_number_in(json, "share");
             if (sc_table_add(run->arena, &seen,
                              sc_hash_pair(sc_hash_string(sc_text_in(json, "value")), (uint64_t)calls++)))
@@ -48,6 +51,7 @@ static weighting weighting_at(const sc_audited *run, int step) {
             found.factor = sc_number_in(event->json, "factor");
             found.scale = sc_json_number(sc_json_get(event->json, "scale"), 1);
         }
+        if (backwards && calls > backwards) return (weighting){0};
         found.ranks += found.shares.count > before;
         found.alone &= calls == backwards && sc_near(explained, loss, EXACT);
     }
@@ -96,7 +100,7 @@ static void test_total(sc_probing *self, const weighting *found) {
     double near = self->run->narrow ? 0.05 : EXACT, ranks = found->ranks, parts = (double)found->shares.count,
            micro = parts / ranks;
     sc_finding *finding = NULL;
-    if (sc_near(total, 1, near))
+    if (sc_near(total, 1, near) || (found->squares && sc_near(total, 0.5, near)))
         sc_add_clause(&self->passed, "the gradient is that of the mean over all labels");
     else if (sc_near(total, first->labels / first->rows, near))
         return; /* a sum for each row */
@@ -142,8 +146,30 @@ static bool loses_a_micro_batch(const sc_audit_rank *rank, int step) {
     return false;
 }
 
+/* Between two backward passes from one line, with no step between them. */
+static bool clips_a_partial_sum(const sc_audit_rank *rank) {
+    uint64_t backward = 0;
+    bool clipped = false;
+    SC_EACH_EVENT (event, rank, "call") {
+        const char *what = sc_text_in(event->json, "what");
+        if (sc_equal(what, "step") || sc_equal(what, "zero_grad")) backward = 0;
+        clipped |= sc_equal(what, "clip");
+        if (!sc_equal(what, "backward")) continue;
+        uint64_t stack = 0;
+        SC_JSON_EACH (line, sc_json_get(event->json, "stack"))
+            stack = sc_hash_pair(stack, (uint64_t)sc_json_integer(line, 0) + 1);
+        if (clipped && backward && stack == backward) return true;
+        backward = stack, clipped = false;
+    }
+    return false;
+}
+
 void sc_probe_dealing(sc_probing *self) {
     const sc_audited *run = self->run;
+    if (clips_a_partial_sum(run->ranks.items))
+        sc_find(self->out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, "grad_norm", 1, SC_PHASE_NORM,
+                "the gradients are clipped after each micro-batch, so the early ones count for less")
+            ->next = "clip once, after the last micro-batch of a step";
     SC_EACH_RANK (rank, run)
         if (run->steps > 1 && loses_a_micro_batch(rank, 1) && loses_a_micro_batch(rank, 2)) {
             sc_find(
@@ -168,5 +194,5 @@ void sc_probe_dealing(sc_probing *self) {
         sc_add_clause(&self->skipped,
                       most == 1 ? "the batch is in one part"
                       : most    ? "the parts of the batch are weighted by a rule of the program's own"
-                                : "the loss is not one cross-entropy that weighs its labels alike");
+                                : "the loss is not one of PyTorch's functions that weighs its labels alike");
 }

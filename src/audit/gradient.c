@@ -84,11 +84,10 @@ static int as_backward_goes(const void *a, const void *b) {
     return x->rank->stage != y->rank->stage ? y->rank->stage - x->rank->stage : y->order - x->order;
 }
 
-static bool has_leftovers(const sc_audited *run) {
+static bool has_leftovers(const sc_audited *run, int step) {
     SC_EACH_RANK (rank, run)
-        SC_EACH_EVENT (event, rank, "backward")
-            SC_JSON_EACH (id, sc_json_get(event->json, "leftover"))
-                if (sc_weight_of(rank, id) && sc_weight_of(rank, id)->direction >= 0) return true;
+        SC_EACH (const sc_held, weight, &rank->weights)
+            if (weight->leftover[step] && weight->direction >= 0) return true;
     return false;
 }
 
@@ -208,7 +207,7 @@ static void report(fit *self, bool sure) {
     sc_slopes *slopes = &self->probing->slopes;
     const sc_held *stale = stale_gradient(self->run, slopes->step);
     const char *why = excuse(self);
-    if (has_leftovers(self->run) && !why) {
+    if (has_leftovers(self->run, slopes->step) && !why) {
         sc_find(out, SC_PROVES_BUG, SC_KIND_ACCUMULATION_LOST, "gradients", slopes->step, SC_PHASE_GRAD,
                 "the gradients still hold those of the step before");
         return;
@@ -259,7 +258,10 @@ static void report_functions(const fit *self) {
 static const char *why_not(const sc_audited *run, sc_slopes *slopes) {
     SC_EACH_RANK (rank, run) {
         const sc_events *probed = sc_events_of(rank, "probed");
-        if (!probed->count) return "it needs two steps of a `torch.optim` optimizer";
+        if (!probed->count)
+            return run->steps > 1 && sc_events_of(rank, "update")->count
+                       ? "no backward was seen outside a module's own `forward`, so no pass could be replayed"
+                       : "it needs two steps of a `torch.optim` optimizer";
         if (*sc_text_in(probed->items[0].json, "missed")) return sc_text_in(probed->items[0].json, "missed");
         slopes->step = probed->items[0].step;
     }
@@ -368,9 +370,22 @@ static void test_borders(sc_probing *self) {
             }
 }
 
+/* Where optimizers take turns, the slopes test the second. The first must have cleared what it has used. */
+static void test_other_turn(sc_probing *self) {
+    SC_EACH_RANK (rank, self->run)
+        SC_EACH (const sc_held, weight, &rank->weights)
+            if (weight->gradients[1].count && !weight->gradients[2].count && weight->gradients[3].count &&
+                weight->leftover[2] && weight->leftover[3]) {
+                sc_find(self->out, SC_PROVES_BUG, SC_KIND_ACCUMULATION_LOST, weight->name, 3, SC_PHASE_GRAD,
+                        "the gradient of `%s` still holds that of its last step", weight->name);
+                return;
+            }
+}
+
 void sc_probe_gradient(sc_probing *self) {
     test_recomputation(self);
     if (self->out->count) return;
     test_slopes(self);
+    test_other_turn(self);
     if (!isnan(self->slopes.factor)) test_borders(self);
 }

@@ -3,8 +3,9 @@
 #include "audit/probes.h"
 
 enum { ROWS, FUTURE }; /* in `kinds` */
-static const double PLAIN_LEAK =
-    0.01; /* of what the changed tokens moved; a shared scale of fp8 leaks less */
+/* A shared scale of fp8 leaks less than this share of what the changed tokens moved, and into every token.
+ * A mask that is off by one leaks as little in a long row, but into one token alone. */
+static const double PLAIN_LEAK = 0.01;
 
 static const struct {
     const char *kind, *seen, *apart, *next;
@@ -62,14 +63,16 @@ static void test_kind(sc_probing *self, size_t index) {
             sc_add_clause(&self->skipped,
                           "the ranks seem to split each sequence, so its order was not tested");
         } else {
-            bool plain = sc_number_in(first, "leak") > PLAIN_LEAK * sc_number_in(first, "changed");
+            double leak = sc_number_in(first, "leak");
+            bool plain = leak > PLAIN_LEAK * sc_number_in(first, "changed") ||
+                         PLAIN_LEAK * leak > sc_number_in(first, "typical");
             sc_finding *finding =
                 sc_find(self->out, plain ? SC_PROVES_BUG : SC_NOT_COMPARED,
                         index == ROWS && sc_true_in(probe, "communicates") ? SC_KIND_EXCHANGE_WRONG_AXIS
                                                                            : SC_KIND_UNEXPLAINED,
                         name, self->slopes.step, SC_PHASE_FORWARD, "%s, first in the output of `%s`",
                         kinds[index].seen, name);
-            finding->error = sc_number_in(first, "leak"), finding->limit = noise(run);
+            finding->error = leak, finding->limit = noise(run);
             finding->next = kinds[index].next;
             sc_add_ranks(self->out, finding, rank, rank);
         }

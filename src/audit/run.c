@@ -167,6 +167,9 @@ static void read_measures(sc_audited *run, sc_audit_rank *rank) {
         weight->order = (int)sc_json_integer(sc_json_get(event->json, "order"), 0);
         weight->moved_by = sc_number_in(event->json, "size");
     }
+    SC_EACH_EVENT (event, rank, "backward")
+        SC_JSON_EACH (id, sc_json_get(event->json, "leftover"))
+            if (weight_at(rank, id)) weight_at(rank, id)->leftover[event->step] = true;
     SC_EACH_EVENT (event, rank, "batch")
         if (event->step <= SC_AUDIT_STEPS)
             rank->batch[event->step] =

@@ -51,10 +51,11 @@ typedef struct sc_held {
     const sc_layer *layer;                   /* the first that holds it, or NULL */
     sc_digest start, at[SC_AUDIT_STEPS + 2]; /* as each step read it, and after the last */
     SC_VEC(sc_gradient_run) gradients[SC_AUDIT_STEPS + 1];
-    const sc_family *family; /* those that start with these values, itself too, one for each rank */
-    bool random;             /* its values look drawn, so no other has them by chance */
-    int direction;           /* in which finite differences moved it, or -1 */
-    int order;               /* of its first use in a pass */
+    bool leftover[SC_AUDIT_STEPS + 2]; /* it had a gradient before that step's first backward */
+    const sc_family *family;           /* those that start with these values, itself too, one for each rank */
+    bool random;                       /* its values look drawn, so no other has them by chance */
+    int direction;                     /* in which finite differences moved it, or -1 */
+    int order;                         /* of its first use in a pass */
     double moved_by;
 } sc_held;
 

@@ -1,7 +1,7 @@
 /* Gives an audit's findings their lines in the program, by the rules that `check` has for that. */
+#include "diagnose/source.h"
 #include "audit/probes.h"
 #include "diagnose/diagnose.h"
-#include "diagnose/source.h"
 #include "trace/index.h"
 
 /* A trace with no tensors: only the modules, and the lines that called them. NULL if those do not fit. */
@@ -10,11 +10,12 @@ static const sc_trace *code_of(const sc_audited *run, const char *folder) {
     sc_trace *trace = SC_NEW(run->arena, sc_trace, 1);
     *trace = (sc_trace){folder, .world = (int)run->ranks.count, .steps = run->steps,
                         .ranks = SC_NEW(run->arena, sc_record, run->ranks.count)};
+    sc_keeper keeper = {run->arena, run->arena};
     SC_EACH_RANK (rank, run) {
         trace->ranks[rank->index].rank = rank->index;
         for (size_t i = 0; i < SC_COUNT(events); i++)
             SC_EACH_EVENT (event, rank, events[i])
-                if (sc_index_apply(run->arena, trace, &trace->ranks[rank->index], event->json)) return NULL;
+                if (sc_index_apply(&keeper, trace, &trace->ranks[rank->index], event->json)) return NULL;
     }
     return trace;
 }

@@ -6,6 +6,7 @@
 
 enum { SAMPLES = 32, FIRST_LARGE = 3 }; /* the step from which the loss is made large, and then twice that */
 static const double FORMULA_LIMIT = 0.02, ROUNDING = 2.4e-7;
+static const double FAR_OVER = 16, SHORT = 0.97; /* times the threshold */
 
 typedef struct {
     double whole, every_copy,
@@ -42,11 +43,20 @@ static double threshold_at(const sc_audited *run, int step) {
     return threshold;
 }
 
-static double loss_scale_at(const sc_audited *run, int step) {
-    double scale = NAN;
+/* The program's "scale" on the loss, or our "factor". */
+static double on_the_loss(const sc_audited *run, int step, const char *key) {
+    double found = NAN;
     SC_EACH_EVENT (event, &run->ranks.items[0], "backward")
-        if (event->step == step) scale = sc_number_in(event->json, "scale");
-    return scale;
+        if (event->step == step) found = sc_number_in(event->json, key);
+    return found;
+}
+
+/* The step before had an idle clip, so it shows how large these steps' gradients were. */
+static bool falls_short(const sc_audited *run, const norms at[2], double threshold) {
+    int idle = FIRST_LARGE - 1;
+    double unclipped = norms_at(run, idle).whole / on_the_loss(run, idle, "factor") *
+                       on_the_loss(run, FIRST_LARGE, "factor");
+    return unclipped > FAR_OVER * threshold && fmax(at[0].whole, at[1].whole) < SHORT * threshold;
 }
 
 static bool clips_each_tensor(const sc_audited *run, const sc_audit_rank *rank) {
@@ -89,7 +99,7 @@ static void test_clip(sc_probing *self) {
         return;
     }
     double threshold = threshold_at(run, FIRST_LARGE), near = same_norm(run),
-           scale = loss_scale_at(run, FIRST_LARGE);
+           scale = on_the_loss(run, FIRST_LARGE, "scale");
     bool steady = sc_near(at[1].whole, at[0].whole, near);
     const sc_audit_rank *alone = clipped_alone(run, at, threshold);
     sc_finding *finding = NULL;
@@ -124,6 +134,12 @@ static void test_clip(sc_probing *self) {
                           threshold, at[0].whole);
         finding->next = "that is right if it is meant for some weights only; otherwise sum the squared norm "
                         "over all shards and stages";
+    } else if (falls_short(run, at, threshold)) {
+        sc_find(self->out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, "grad_norm", FIRST_LARGE, SC_PHASE_NORM,
+                "the clip acts at %.4g, but the optimizer gets a gradient whose norm is only %.4g", threshold,
+                at[0].whole)
+            ->next =
+            "clip after the gradients are averaged and scaled, and count each weight once in the norm";
     } else {
         sc_add_clause(&self->skipped, "no clip by the whole gradient's norm was seen to act");
     }

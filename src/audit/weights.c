@@ -52,9 +52,26 @@ static bool on_other_stages(const sc_held *a, const sc_held *b) {
     return a->rank != b->rank && (a->rank->stage != b->rank->stage || !sc_equal(a->name, b->name));
 }
 
+static bool hold_the_same_matrices(const sc_audit_rank *a, const sc_audit_rank *b) {
+    SC_EACH (const sc_held, weight, &a->weights) {
+        size_t id = (size_t)(weight - a->weights.items);
+        if (is_matrix(weight) && (id >= b->weights.count || b->weights.items[id].family != weight->family))
+            return false;
+    }
+    return true;
+}
+
+/* Whole models, each with its own batch. */
+static bool are_replicas(const sc_audit_rank *a, const sc_audit_rank *b) {
+    bool drawn = false;
+    SC_EACH (const sc_held, weight, &a->weights) drawn |= weight->random && is_matrix(weight);
+    return drawn && a->batch[1] != b->batch[1] && hold_the_same_matrices(a, b);
+}
+
 static bool are_copies(const sc_held *a, const sc_held *b) {
     if (on_other_stages(a, b)) return a->random && (is_embedding(a) || is_embedding(b));
-    return a->rank != b->rank && in_one_place(a, b) && (a->random || normalises_a_stream(a));
+    return a->rank != b->rank && in_one_place(a, b) &&
+           (a->random || normalises_a_stream(a) || (!is_embedding(a) && are_replicas(a->rank, b->rank)));
 }
 
 static bool mostly_zero(const sc_gradient_run *piece) {
@@ -125,21 +142,19 @@ static parting first_parting(const sc_audited *run, const sc_held *a, const sc_h
     return (parting){0};
 }
 
+/* A clip turns one weight's unequal gradients into a factor on all the others'. */
+static bool differ_by_a_factor(const parting *found, double *factor) {
+    return found->of_a && found->a->start.count > 2 &&
+           sc_digest_fit(found->of_b->digest.sums, found->of_a->digest.sums, factor) < 1e-2;
+}
+
 /* Sure ones first, then as backward goes: from the last weight to the first. */
 static bool comes_before(const parting *a, const parting *b) {
     if (!b->a || !a->excuse != !b->excuse) return !b->a || !a->excuse;
     if (a->step != b->step) return a->step < b->step;
     if (!a->of_a != !b->of_a) return a->of_a;
-    return a->a->order > b->a->order;
-}
-
-static bool hold_the_same_matrices(const sc_audit_rank *a, const sc_audit_rank *b) {
-    SC_EACH (const sc_held, weight, &a->weights) {
-        size_t id = (size_t)(weight - a->weights.items);
-        if (is_matrix(weight) && (id >= b->weights.count || b->weights.items[id].family != weight->family))
-            return false;
-    }
-    return true;
+    bool scaled = differ_by_a_factor(a, &(double){0});
+    return scaled != differ_by_a_factor(b, &(double){0}) ? !scaled : a->a->order > b->a->order;
 }
 
 static bool others_scale_alike(const parting *found, double factor) {
@@ -155,8 +170,7 @@ static sc_finding *name_gradients(sc_findings *out, sc_effect effect, const part
     const sc_held *a = found->a, *b = found->b;
     int step = found->step;
     double factor = 0;
-    if (sc_digest_fit(found->of_b->digest.sums, found->of_a->digest.sums, &factor) < 1e-2 &&
-        a->start.count > 2 && others_scale_alike(found, factor)) {
+    if (differ_by_a_factor(found, &factor) && others_scale_alike(found, factor)) {
         sc_finding *finding = sc_find(
             out, effect, SC_KIND_GRAD_NORM_PARTIAL, a->name, step, SC_PHASE_NORM,
             "the ranks clip or scale their copies of the gradient of `%s` by different factors", a->name);

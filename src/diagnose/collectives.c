@@ -159,7 +159,8 @@ void sc_tell_collectives(sc_arena *arena, const sc_facts *facts, sc_finding *fin
                  {SC_KIND_GRAD_NORM_COUNTS_REPLICAS, true}};
     size_t row = 0;
     while (row < SC_COUNT(kinds) && kinds[row].kind != finding->kind) row++;
-    bool unnamed = finding->kind == SC_KIND_UNEXPLAINED && (!facts->ref || facts->ref->world == facts->test->world);
+    bool unnamed =
+        finding->kind == SC_KIND_UNEXPLAINED && (!facts->ref || facts->ref->world == facts->test->world);
     if ((row == SC_COUNT(kinds) && !unnamed) || facts->test->world < 2) return;
     stretch where = finding->phase > SC_PHASE_BACKWARD    ? BEFORE_STEP
                     : finding->phase == SC_PHASE_BACKWARD ? IN_BACKWARD

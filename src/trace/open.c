@@ -158,9 +158,10 @@ static sc_status read_line(opener *o, const char *text, size_t size, sc_error *e
     if (o->line == 1) SC_TRY(read_opening(o, line, err));
     const char *event = sc_json_string(sc_json_get(line, "event"), NULL);
     if (sc_equal(event, "audit"))
-        return sc_fail_at(err, SC_ERR_USAGE, o->trace->folder,
-                          "`shardcheck show` gives its verdict again; `shardcheck record --steer` makes a trace",
-                          "this is the record of an audit, which keeps no tensors to compare");
+        return sc_fail_at(
+            err, SC_ERR_USAGE, o->trace->folder,
+            "`shardcheck show` gives its verdict again; `shardcheck record --steer` makes a trace",
+            "this is the record of an audit, which keeps no tensors to compare");
     const char *problem = sc_index_apply(o->keeper, o->trace, o->record, line);
     if (problem) return damaged(o, problem, err);
     if (sc_equal(event, "close")) return read_closing(o, line, err);

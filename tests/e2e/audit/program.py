@@ -11,6 +11,8 @@ from torch import nn
 STYLES = set(sys.argv[1:])
 RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 VOCAB, WIDTH, ROWS, LENGTH = 40, 32, 4, 12
+if "long" in STYLES:
+    ROWS, LENGTH = 1, 1024
 
 
 def function(name, forward, backward):
@@ -91,6 +93,7 @@ class Model(nn.Module):
             x = self.embed(tokens)
         if "moves_a_weight" in STYLES:
             self.head.weight.data = self.head.weight.data.to(x.device)
+        x = x.cumsum(0) if "runs_over_rows" in STYLES else x
         x = x + self.attention(x, position_ids)
         for style in sorted(STYLES & CHANGES.keys()):
             x = CHANGES[style](x)
@@ -106,7 +109,7 @@ def main():
         dist.init_process_group("gloo")
         wrapped = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
-    positions = (torch.arange(LENGTH) % 7).expand(ROWS, -1)
+    positions = (torch.arange(LENGTH) % (LENGTH if "long" in STYLES else 7)).expand(ROWS, -1)
     for text in torch.randint(VOCAB, (1 if "one_step" in STYLES else 6, WORLD, ROWS, LENGTH + 1)):
         rows = text[0 if "same_rows" in STYLES else RANK]
         tokens = rows[:, :-1]

@@ -1,6 +1,7 @@
 """`shardcheck audit` on real programs: faults are found with no reference, and what is meant is no bug."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests.support.harness.case import Shape
 from tests.support.harness.cases import BY_ID
 
 PROGRAM = Path(__file__).parent / "program.py"
+REGRESSION = Path(__file__).parent / "regression.py"
 PROBES = ["copies", "gradient", "update", "dealing", "leaks", "repeat"]
 
 
@@ -24,6 +26,11 @@ def _in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def audit(launcher):
     return lambda styles, ranks=1, *flags: report("audit", *flags, "--", *launcher(ranks), PROGRAM, *styles.split())
+
+
+def source_of(finding):
+    path, _, number = finding["source"].rpartition(":")
+    return Path(path).read_text().splitlines()[int(number) - 1]
 
 
 def outcomes(document):
@@ -82,18 +89,44 @@ def test_what_may_be_meant_or_cannot_be_tested_is_inconclusive(styles, ranks, wo
 
 
 @pytest.mark.parametrize(
-    ("styles", "ranks", "probe", "tensor", "words"),
+    ("styles", "ranks", "probe", "tensor", "words", "code"),
     [
-        ("peek", 1, "leaks", "attention", "later tokens"),
-        ("packed_leak", 1, "leaks", "attention", "documents see each other"),
-        ("never_cleared", 1, "gradient", "gradients", "the step before"),
-        ("same_rows", 2, "copies", "input", "the same samples"),
+        ("peek long", 1, "leaks", "attention", "later tokens", "dot_product_attention"),
+        ("packed_leak", 1, "leaks", "attention", "documents see each other", "dot_product_attention"),
+        ("runs_over_rows", 1, "leaks", "attention.qkv", "sees another row", "self.qkv(x)"),
+        ("never_cleared", 1, "gradient", "gradients", "the step before", "optimizer.step()"),
+        ("same_rows", 2, "copies", "input", "the same samples", "wrapped(tokens"),
     ],
 )
-def test_a_fault_fails_its_probe(styles, ranks, probe, tensor, words, audit):
+def test_a_fault_fails_its_probe(styles, ranks, probe, tensor, words, code, audit):
     document = audit(styles, ranks)
     assert document["verdict"] == "bug" and words in document["summary"], document["summary"]
     assert document["findings"][0]["tensor"] == tensor and outcomes(document)[probe] == "failed"
+    assert code in source_of(document["findings"][0])
+
+
+@pytest.mark.parametrize(
+    ("styles", "ranks", "verdict", "words"),
+    [
+        ("teacher two_losses", 1, "consistent", ""),
+        ("turns halved", 1, "consistent", ""),
+        ("turns never_cleared", 1, "bug", "still holds that of its last step"),
+        ("undivided", 1, "bug", "2 micro-batches are added up"),
+        ("unreduced", 2, "bug", "`shift` starts equal"),
+        ("clips_each", 1, "inconclusive", "clipped after each micro-batch"),
+        ("clips_first", 2, "inconclusive", "the clip acts at 0.01"),
+    ],
+)
+def test_a_model_that_returns_its_loss(styles, ranks, verdict, words, launcher):
+    document = report("audit", "--", *launcher(ranks), REGRESSION, *styles.split())
+    assert document["verdict"] == verdict and words in document["summary"], document["summary"]
+
+
+def test_slopes_below_the_rounding_of_the_loss_are_measured_or_left_out(launcher):
+    document = report("audit", "--directions", 7, "--", *launcher(1), REGRESSION)
+    assert document["verdict"] == "consistent", document["summary"]
+    limit, tested = re.search(r"within (.*)%, in (\d) directions", document["probes"][1]["text"]).groups()
+    assert float(limit) < 1 and tested == "5"  # all but the two of `faint`
 
 
 def test_the_function_guards_files_and_gives_every_report(launcher):
@@ -102,6 +135,7 @@ def test_the_function_guards_files_and_gives_every_report(launcher):
     assert [probe.name for probe in verdict.probes] == PROBES
     assert "cannot see" in str(verdict) and 'failures="0"' in verdict.report("junit")
     assert all("CONSISTENT" in verdict.report(form) for form in ("text", "html", "markdown"))
+    assert "record of an audit" in failure("compare", "out", "out")["message"]
     index = Path("out/rank0.jsonl")
     index.write_text(index.read_text().replace('"slope": ', '"slope": 1', 1))
     assert "corrupt" in failure("show", "out")["message"]

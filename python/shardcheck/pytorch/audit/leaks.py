@@ -87,8 +87,8 @@ class Leaks:
                     self.masks |= {"future": _future(labelled), "documents": _documents(tokens, given)}
                     break
         if given and len(rows := dict(given)[self.path]) > 1:
-            last = torch.arange(len(rows), device=rows.device) == len(rows) - 1
-            self.masks["rows"] = last, ~last
+            middle = torch.arange(len(rows), device=rows.device) == (len(rows) - 1) // 2  # a leak may go one way
+            self.masks["rows"] = middle, ~middle
         self._bases: dict[tuple[Site, int], list[Tensor]] = {}
 
     def keep(self, call: Site, output: Tensor) -> None:
@@ -98,7 +98,7 @@ class Leaks:
     def _change(self, changed: Tensor, arguments: Any) -> None:
         values = local(dict(walk(arguments, depth=NESTING))[self.path])
         if changed.dim() == 1 and not self.causal:
-            values[-1] = values[0]
+            values[changed] = values[-1].clone()
             return
         kinds, counts = values.unique(return_counts=True)
         one, other = kinds[counts.argsort(stable=True)[:2]].repeat(2)[:2]  # rare ones, which are no padding
@@ -133,5 +133,6 @@ class Leaks:
                 moves = ((now - base).norm(dim=-1) / base.norm(dim=-1).mean().clamp(min=1e-30)).to(changed.device)
                 by_row = (moves * watched).reshape(len(moves), -1).amax(1)[watched.reshape(len(moves), -1).any(1)]
                 sizes = {"leak": by_row.max(), "least": by_row.min(), "changed": moves[changed].mean()}
+                sizes["typical"] = moves[watched].median()
                 options.append({name: float(size) for name, size in sizes.items()})
         return [min(options, key=lambda option: option["leak"]) | self.describe(module)] if options else []

@@ -26,7 +26,7 @@ from ..patches import argument
 from ..tensors import first_floating, has_values, local, walk
 from . import updates
 from .leaks import Leaks
-from .record import AuditRecord, digest, key, samples, sums, total, wide
+from .record import AuditRecord, digest, hash_of, key, samples, sums, total, wide
 from .replay import Replay, State
 from .slopes import Directions, Slopes
 from .tracker import Site, Tracker
@@ -34,6 +34,11 @@ from .tracker import Site, Tracker
 PROBED_STEP = 2
 FACTORS = {2: 2.0**-16, 3: 2.0**6, 4: 2.0**7}
 FP16_FACTORS = {2: 2.0**-4}
+CLASS_LOSSES = ("cross_entropy", "nll_loss")
+VALUE_LOSSES = (  # each value of the target is a label
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+)
 CALLERS = 12  # frames that tell one call of `backward` in the program from another
 
 
@@ -60,6 +65,13 @@ def _caller() -> str:
         if "shardcheck" not in frame.f_globals.get("__name__", ""):
             places.append((frame.f_code.co_filename, frame.f_lineno))
     return key(places)
+
+
+def _was_received(tensor: Tensor) -> bool:
+    """The graph begins with it, or with the buffer that it is a copy of."""
+    node = tensor.grad_fn
+    first = getattr(node.next_functions[0][0], "variable", None) if node and "Clone" in node.name() else tensor
+    return first is not None and first.is_leaf and not isinstance(first, nn.Parameter)
 
 
 class Probes(Intervention):
@@ -115,7 +127,7 @@ class Probes(Intervention):
             return None
         self._rows = next((len(tensor) for _, tensor in walk((args, kwargs)) if tensor.dim()), 0)
         for _, tensor in walk((args, kwargs)):
-            if tensor.requires_grad and tensor.is_leaf and has_values(tensor) and not isinstance(tensor, nn.Parameter):
+            if tensor.requires_grad and has_values(tensor) and _was_received(tensor):
                 self._watch_border("received", tensor)
         if self._attempt != PROBED_STEP:
             return None
@@ -123,8 +135,16 @@ class Probes(Intervention):
             self.slopes.missed = "the model is called inside a reentrant checkpoint"
         device = next((parameter.values.device.type for parameter in current.root.all_parameters()), "cpu")
         compiled = any(map(compat.runs_compiled, naming.descendants(module)))
-        self.slopes.replays.append(Replay(current.id, module, (args, kwargs), device, compiled))
+        self.slopes.replays.append(Replay(current.id, module, (args, kwargs), self._state(module), device, compiled))
         return self.slopes.replays[-1]
+
+    def _state(self, root: nn.Module) -> State:
+        """A pass may move a teacher: frozen weights that start as copies of trained ones, or have changed since."""
+        node = self.structure.node(root)
+        starts = {p: self.record.starts[p.id]["hash"] for p in (node.all_parameters() if node else ()) if p.readable}
+        trained = {start for p, start in starts.items() if p.part.tensor.requires_grad}
+        frozen = (p for p in starts if not p.part.tensor.requires_grad)
+        return State(root, [p for p in frozen if starts[p] in trained or hash_of(p.values) != starts[p]])
 
     @guarded
     def _end_pass(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -141,7 +161,7 @@ class Probes(Intervention):
         """What one stage of a pipeline sends, the next receives, and its gradient goes back."""
         if self.record.world == 1 or self.record.step > PROBED_STEP or tensor.numel() < 2:
             return
-        fields = {"side": side, "from_data": from_data or None, "value": digest(tensor)["hash"]}
+        fields = {"side": side, "from_data": from_data or None, "value": hash_of(tensor)}
 
         def arrived(gradient: Tensor | None) -> None:
             handle.remove()  # a schedule may use the tensor again
@@ -149,33 +169,43 @@ class Probes(Intervention):
                 with compat.quiet():
                     self.record.event("border", fields | digest(gradient))
 
-        handle = tensor.register_hook(arrived)
+        node, number = tensor.grad_fn, tensor.output_nr  # a node's hooks see what the tensor's own have left
+        handle = node.register_prehook(lambda given: arrived(given[number])) if node else tensor.register_hook(arrived)
 
     # The weight of each token in the loss.
 
     def _loss(self, observed: Function, name: str, *args: Any, **kwargs: Any) -> Any:
         result, args = observed(name, *args, **kwargs), args[1:]
-        if name in ("cross_entropy", "nll_loss") and not compat.in_backward():
+        if (name in CLASS_LOSSES or name in VALUE_LOSSES) and not compat.in_backward():
             with compat.without_function_modes():
-                self._count_labels(result, args, kwargs)
+                self._count_labels(name, result, args, kwargs)
         return result
 
     @guarded
-    def _count_labels(self, result: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _count_labels(self, name: str, result: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         target, ignored = argument(args, kwargs, 1, "target"), argument(args, kwargs, 4, "ignore_index", -100)
         node: Any = result.grad_fn
-        if target.is_floating_point() or node is None or not has_values(target) or "shardcheck" in node.metadata:
+        if node is None or not has_values(target) or "shardcheck" in node.metadata:
             return
         node.metadata["shardcheck"] = True  # a tensor subclass calls the function a second time
+        if name in VALUE_LOSSES:
+            plain = all(value is None for value in (*args[2:], kwargs.get("weight")))
+            if plain and target.shape == argument(args, kwargs, 0, "input").shape:
+                labelled = torch.ones_like(local(target), dtype=torch.bool)
+                self._watch_losses(result, labelled, kwargs.get("reduction", "mean"), "mse" in name)
+            return
+        if target.is_floating_point():
+            return
         labelled = local(target) != ignored
         if len(self.slopes.replays) == 1:
             self._targets.append(local(target).masked_fill(~labelled, -1))
         if argument(args, kwargs, 2, "weight") is None:
             self._watch_losses(result, labelled, argument(args, kwargs, 6, "reduction", "mean"))
 
-    def _watch_losses(self, losses: Tensor, labelled: Tensor, reduction: str) -> None:
+    def _watch_losses(self, losses: Tensor, labelled: Tensor, reduction: str, squares: bool = False) -> None:
         values, count = wide(losses).clone(), int(labelled.sum())
-        fields: Fields = {"labels": count, "rows": self._rows, "value": digest(values)["hash"], "caller": _caller()}
+        fields: Fields = {"labels": count, "rows": self._rows, "value": hash_of(values), "caller": _caller()}
+        fields["squares"] = squares or None
 
         def arrived(gradient: Tensor | None) -> None:
             if not (self.record.is_open and count and gradient is not None and has_values(gradient)):
@@ -204,9 +234,9 @@ class Probes(Intervention):
         fields: Fields = {"caller": _caller(), "factor": self.progress.loss_factor, "scale": self.progress.loss_scale}
         losses = [(backward.roots[index], backward.seeds[index]) for index in backward.losses]
         fields["loss"] = sum(float(total(wide(root) * (1 if seed is None else wide(seed)))) for root, seed in losses)
+        if self._attempt in (PROBED_STEP, PROBED_STEP + 1) and not self._backwards:
+            fields["leftover"] = self._with_gradient(self.structure.parameters)
         if self._attempt == PROBED_STEP:
-            if not self._backwards:
-                fields["leftover"] = self._with_gradient(self.structure.parameters)
             self.slopes.watch(backward)
             backward.undo.callback(self._after_backward)
         self._backwards += 1
@@ -314,7 +344,7 @@ class Probes(Intervention):
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
         """Neither the observers nor the program notice what runs here."""
-        states = [State(root) for root in dict.fromkeys(replay.root for replay in self.slopes.replays)]
+        states = [self._state(root) for root in dict.fromkeys(replay.root for replay in self.slopes.replays)]
         frames, stack.frames = stack.frames, []
         self.record.is_open, self.record.is_over, self._replaying = False, True, True
         try:

@@ -45,11 +45,16 @@ def sums(tensor: Tensor) -> Tensor:
     return found
 
 
+def hash_of(tensor: Tensor) -> str:
+    with compat.without_function_modes():
+        return key(fingerprint(wide(tensor)))
+
+
 def digest(tensor: Tensor) -> Fields:
     with compat.without_function_modes():
         values = wide(tensor)
         size = {"count": values.numel(), "axes": values.dim(), "norm": float(total(values.square())) ** 0.5}
-        return size | {"hash": key(fingerprint(values)), "sums": sums(values).tolist()}
+        return size | {"hash": hash_of(values), "sums": sums(values).tolist()}
 
 
 def samples(tensor: Tensor) -> list[float]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..model import naming
+from ..model.structure import Parameter
 from ..tensors import has_values, local, overwrite, returned, same, sample
 from .record import wide
 from .tracker import Cuts, Site, Tracker
@@ -75,7 +76,10 @@ def _generators(modules: list[nn.Module]) -> Iterator[tuple[Callable[[], Any], C
 
 
 def _stands_for_a_weight(value: Any) -> bool:
-    return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and not value.is_leaf)
+    try:
+        return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and not value.is_leaf)
+    except RuntimeError:  # a view whose base has changed since, as those of FSDP's flat weight
+        return True
 
 
 def _attributes(module: nn.Module) -> dict[str, tuple[Any, list[Any] | None]]:
@@ -89,9 +93,10 @@ def _attributes(module: nn.Module) -> dict[str, tuple[Any, list[Any] | None]]:
 
 
 class State:
-    """All that a pass may read and change, besides its weights."""
+    """All that a pass may read and change, besides the weights that are trained."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, teacher: list[Parameter]) -> None:
+        self._weights = [(weight, weight.values.clone()) for weight in teacher]
         modules = naming.descendants(root)
         self._generators = [(put, copy.copy(get())) for get, put in _generators(modules)]
         self._attributes = [(module, _attributes(module)) for module in modules]
@@ -103,6 +108,8 @@ class State:
         ]
 
     def restore(self) -> None:
+        for weight, values in self._weights:
+            overwrite(weight.values, values)
         for put, state in self._generators:
             put(copy.copy(state))
         for module, attributes in self._attributes:
@@ -122,9 +129,11 @@ class Replay:
 
     running: Tracker | None = None  # of the pass that is being followed
 
-    def __init__(self, identifier: int, root: nn.Module, arguments: Arguments, device: str, compiled: bool) -> None:
+    def __init__(
+        self, identifier: int, root: nn.Module, arguments: Arguments, state: State, device: str, compiled: bool
+    ) -> None:
         self.id, self.root, self.compiled = identifier, root, compiled
-        self.arguments, self._state = _fresh(arguments), State(root)
+        self.arguments, self._state = _fresh(arguments), state
         self._autocast = device, compat.autocast_type(device)
         self.outputs: dict[Site, tuple[nn.Module, Tensor]] = {}  # a sample of each call's, in the order of returning
         self.tracker = Tracker()  # of the program's own run

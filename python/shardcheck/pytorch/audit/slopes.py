@@ -24,11 +24,13 @@ from ..observe.context import Backward
 from ..tensors import has_values, overwrite, same, sample
 from .record import AuditRecord, total, wide
 from .replay import Replay
+from .scalars import BUCKETS
 from .tracker import Site, Tracker, own_function
 
-STEP, NARROW_STEP = 0.01, 0.08  # of a weight's typical value
-SMALLEST_VECTOR, ZERO_MATRIX = 0.1, 0.02  # typical values for weights that start near zero
+STEP, NARROW_STEP = 0.002, 0.08  # of a weight's typical value
+SMALLEST_VECTOR, ZERO_MATRIX = 0.1, 0.1  # typical values for weights that start near zero
 MOST_KEPT = 1 << 28  # values of gradients, for the functions' terms
+FEWEST_PARTS = 4  # whose differences show a scalar's rounding
 # For each multiple of the step: its weight in the slope, and in the third and fourth differences, which show its error.
 STENCIL = {1.0: (-1 / 6, 1 / 2, 1 / 4), -1.0: (1 / 6, -1 / 2, 1 / 4), 0.5: (4 / 3, -1, -1), -0.5: (-4 / 3, 1, -1)}
 
@@ -175,7 +177,8 @@ class Slopes:
         for (earlier, number), gradient in zip(node.next_functions, sent, strict=False):
             weight = getattr(earlier, "variable", None)
             if hasattr(weight, "main_grad"):  # it may have added the weight's gradient itself
-                self.doubts.add("function")
+                if not compat.function_class(node).__module__.startswith("megatron."):  # whose products are exact
+                    self.doubts.add("function")
                 return
             if gradient is not None and isinstance(weight, nn.Parameter):
                 found.append((("weight", id(weight)), -1, gradient))
@@ -222,9 +225,9 @@ class Slopes:
                         overwrite(parameter.values, own + multiple * step)
                     weights_changed()
                     for replay in self.replays:
-                        values = replay.again(functools.partial(self.tracker, replay)).values
+                        again = replay.again(functools.partial(self.tracker, replay))
                         with compat.without_function_modes():
-                            self._add(sums, replay, bases[replay].values, values, weights)
+                            self._add(sums, replay, bases[replay], again, weights)
             finally:
                 for parameter, (own, _) in moved.items():
                     overwrite(parameter.values, own)
@@ -232,19 +235,25 @@ class Slopes:
             for term, (slope, third, fourth) in sums.items():
                 rounding = torch.finfo((base := bases[term.replay].values[term.site]).dtype).eps
                 floor = (wide(base).reshape(-1) * term.gradient.reshape(-1)).nan_to_num_(0, 0, 0).norm() * rounding
-                errors = (third.norm(), total(third), fourth.norm(), floor if slope.any() else 0)
+                if bases[term.replay].finer[term.site] is not None and third.count_nonzero() >= FEWEST_PARTS:
+                    floor = 0  # otherwise it counts even where nothing moved: a faint weight's change may round away
+                errors = (third.norm(), total(third), fourth.norm(), floor)
                 term.slopes.append(float(total(slope)))
                 term.errors.append(math.hypot(*map(float, errors)))
 
-    def _add(self, sums: Any, replay: Replay, bases: Any, values: Any, weights: tuple[float, ...]) -> None:
+    def _add(self, sums: Any, replay: Replay, first: Tracker, again: Tracker, weights: tuple[float, ...]) -> None:
         for term in (term for term in self.terms.values() if term.replay is replay and not self.missed):
-            base, now = wide(bases[term.site]).reshape(-1), values.get(term.site)
+            base, now = wide(first.values[term.site]).reshape(-1), again.values.get(term.site)
             if now is None or now.numel() != len(base):
                 if term.function is None:
                     self.missed = "the shapes in a pass follow its weights"
                 now = torch.full_like(base, math.nan)
             gradient, now = term.gradient.reshape(-1), wide(now).reshape(-1)
             change = torch.where((now == base) | (gradient == 0), 0, (now - base) * gradient)
+            if (before := first.finer[term.site]) is not None:
+                after = again.finer.get(term.site)
+                coarse = nn.functional.pad(change.to(before), (0, BUCKETS - 1))
+                change = coarse if after is None else (after - before) * (float(gradient) / BUCKETS)
             sums[term] = [
                 part + weight * change for part, weight in zip(sums.get(term, (0, 0, 0)), weights, strict=True)
             ]

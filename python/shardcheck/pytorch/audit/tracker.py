@@ -21,12 +21,14 @@ from torch.overrides import TorchFunctionMode
 from .. import compat, patches
 from ..patches import argument
 from ..tensors import first_floating, has_values, local, overwrite
+from .scalars import Scalars
 
 Site = tuple[Any, ...]  # a call of a module, a kind of operation, and which of those in that call
 Edge = tuple[Any, int]
 # They move weights about without a gradient, and mean no stop-gradient by it.
 FRAMEWORKS = (os.path.join("torch", "distributed"), os.path.join("nn", "parallel"), os.sep + "deepspeed" + os.sep)
 HIDES_A_CUT = re.compile("gumbel_softmax|fake_quant")  # operations with a straight-through estimator inside
+POOLS = re.compile(r"(adaptive_)?max_pool[123]d")
 DATA: Any = Tensor.data
 BOUNDARY = os.path.join(os.path.dirname(__file__), "probes.py")  # where each module's call passes through
 
@@ -43,8 +45,11 @@ class Cuts:
 def own_function(node: Any) -> type | None:
     """The function that made a node, if its backward is not PyTorch's own, or runs the program's code."""
     kind = compat.function_class(node)
-    own = kind and (not kind.__module__.startswith("torch.") or re.search("Checkpoint|Generated", kind.__name__))
-    return kind if own else None
+    if kind is None or "c10d" in kind.__name__:  # a collective's output cannot be read yet
+        return None
+    return (
+        kind if not kind.__module__.startswith("torch.") or re.search("Checkpoint|Generated", kind.__name__) else None
+    )
 
 
 def _in_framework() -> bool:
@@ -57,7 +62,7 @@ def _in_framework() -> bool:
 
 
 def _is_own_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) and not _in_framework()
+    return isinstance(tensor, nn.Parameter) and tensor.requires_grad and not _in_framework()
 
 
 def _tensors(values: tuple[Any, ...]) -> list[Tensor]:
@@ -71,6 +76,7 @@ class Tracker(TorchFunctionMode):
         self.wanted, self.cuts = wanted, cuts
         self.sites: dict[Edge, Site] = {}
         self.values: dict[Site, Tensor] = {}  # of those that are wanted
+        self.finer: dict[Site, Tensor | None] = {}  # the same, if they are scalars that have a finer form
         self.communicating: set[int] = set()  # the sequence numbers of functions whose forward ran a collective
         self.functions: set[type] = set()  # the program's own, with a backward
         self.communicates = False
@@ -78,6 +84,7 @@ class Tracker(TorchFunctionMode):
         self.on_output: Callable[[Site, nn.Module, Tensor], None] | None = None
         self.first = compat.next_sequence_number()
         self._calls: list[Site] = [()]
+        self._scalars = Scalars()
         self._counts: Counter[Any] = Counter()
         self._collectives, self._function = compat.count_collectives(), -1
         self._busy, self._compiled_depth = False, patches.compiled_depth if cuts is None else math.inf
@@ -95,7 +102,9 @@ class Tracker(TorchFunctionMode):
             self._busy = before
 
     def call(self, run: Callable[[], Any], module: nn.Module) -> Any:
-        call = self._next(id(module))
+        # A module with nothing in it may be made anew in each pass, as losses and activations often are.
+        is_bare = not compat.own_parameters(module) and next(module.children(), None) is None
+        call = self._next(self._calls[-1], type(module)) if is_bare else self._next(id(module))
         # DDP itself only broadcasts its buffers.
         counts = len(self._calls) < 3 and not isinstance(module, nn.parallel.DistributedDataParallel)
         collectives = counts and compat.count_collectives()
@@ -140,11 +149,12 @@ class Tracker(TorchFunctionMode):
                 if len(x) == self.values[source].numel() == local(tensor).numel():
                     overwrite(tensor, y + slope * (self.values[source].reshape(-1) - x))
             self.values[site] = local(tensor).clone()
+            self.finer[site] = self._scalars.finer(self.values[site])
 
-    def note_collectives(self) -> None:
+    def note_collectives(self, waited: bool = False) -> None:
         count = compat.count_collectives()
         function = compat.next_sequence_number() - 1 if compat.in_function_forward() else -1
-        if count != self._collectives:
+        if count != self._collectives or waited:
             self.communicating.add(function if self._function < 0 else self._function)
         self._collectives, self._function = count, function
 
@@ -164,14 +174,20 @@ class Tracker(TorchFunctionMode):
             if func == DATA.__set__ and self.cuts and self.cuts.held and _is_own_weight(args[0]):
                 return None  # `weight.data = weight.data.to(...)` would put the held values back
             kinked = local(live[0]).clone() if self.cuts and live and name in ("relu", "relu_") else None
+            finer = self._scalars.arithmetic(func, name, args, kwargs) if live else None
         result = func(*args, **kwargs)
         if self.cuts is None:
-            self.note_collectives()
+            self.note_collectives(waited=name.startswith("wait_tensor"))
         if not live:
             return result
         with compat.without_function_modes(), compat.quiet():
             if self.cuts and kinked is not None and result.requires_grad:
                 self._same_side(self.cuts, kinked, result)
+            if self.cuts and self.wanted and (summed := Scalars.reduction(func, name, result, args, kwargs)):
+                finer = summed[0] * self.cuts.values.setdefault(self._next(self._calls[-1], "factor"), summed[1])
+            self._scalars.keep(result, finer)
+            if self.cuts and POOLS.fullmatch(name) and args and type(result) is Tensor and result.requires_grad:
+                self._same_maxima(self.cuts, name, result, args, kwargs)
             for tensor in _tensors((result,)):
                 self.see(tensor)
             if name == "register_hook" and not _in_framework():
@@ -217,6 +233,15 @@ class Tracker(TorchFunctionMode):
         active = cuts.values.setdefault(self._next(self._calls[-1], "relu"), given > 0)
         if cuts.held and active.shape == given.shape:
             overwrite(result, given * active)
+
+    def _same_maxima(self, cuts: Cuts, name: str, result: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
+        """So would a window whose largest value is another one now."""
+        site, given = self._next(self._calls[-1], "pool"), local(args[0])
+        if not cuts.held:
+            cuts.values[site] = getattr(nn.functional, name)(given, *args[1:], **kwargs | {"return_indices": True})[1]
+        elif (first := cuts.values.get(site)) is not None and first.shape == local(result).shape:
+            axis = -int(name[-2])
+            overwrite(result, given.flatten(axis).gather(-1, first.flatten(axis)))
 
     def _same_choice(self, cuts: Cuts, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A router's choice has no gradient either."""

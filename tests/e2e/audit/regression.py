@@ -1,0 +1,66 @@
+"""regression.py STYLE...: a tiny picture model that returns its loss, in two micro-batches reduced by hand."""
+
+import copy
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+STYLES = set(sys.argv[1:])
+RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(3), nn.Flatten(), nn.Linear(72, 4))
+        self.shift = nn.Parameter(torch.zeros(4))
+        self.faint = nn.Linear(4, 4)
+        if "teacher" in STYLES:
+            self.teacher = copy.deepcopy(self.body).requires_grad_(False)
+
+    def forward(self, pictures, target):
+        y = self.body(pictures) / 64 + self.shift / 64
+        y = y + 1e-9 * self.faint(y)
+        if "teacher" in STYLES:
+            for own, trained in zip(self.teacher.parameters(), self.body.parameters(), strict=True):
+                own.data.lerp_(trained.data, 0.5)
+            target = target + self.teacher(pictures)
+        if "two_losses" in STYLES:
+            return F.mse_loss(y, target) + F.mse_loss(y[:, :1], target[:, 1:2])
+        return nn.MSELoss()(y, target) * (0.5 if "halved" in STYLES else 1)
+
+
+def train(model, optimizer):
+    for _ in range(2):
+        loss = model(torch.randn(8, 3, 11, 11), torch.randn(8, 4))
+        (loss if "undivided" in STYLES else loss / 2).backward()
+        if "clips_each" in STYLES:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    if "clips_first" in STYLES:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    for name, weight in model.named_parameters() if WORLD > 1 else ():
+        if name != "shift" or "unreduced" not in STYLES:
+            dist.all_reduce(weight.grad)
+            weight.grad /= WORLD
+    optimizer.step()
+
+
+def main():
+    if WORLD > 1:
+        dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    models = [Model() for _ in range(2 if "turns" in STYLES else 1)]
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models]
+    torch.manual_seed(1 + RANK)
+    for _ in range(6):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            if model is not models[0] or "never_cleared" not in STYLES:
+                optimizer.zero_grad()
+            train(model, optimizer)
+
+
+main()
