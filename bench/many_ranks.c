@@ -124,7 +124,7 @@ static void record_rank(job *j, int replica) {
                                       id + 1, name_of(j, id), id),
                                &error));
     }
-    must(sc_recorder_place(j->recorder, &error));
+    must(sc_recorder_place(j->recorder, true, &error));
     for (int step = 0; step < STEPS; step++) record_step(j, step, replica);
     record_parameters(j, "weight", STEPS);
     must(sc_recorder_close(j->recorder, &error));

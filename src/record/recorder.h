@@ -29,8 +29,9 @@ SC_API sc_status sc_recorder_tensor(sc_recorder *recorder, const char *fields, c
  * Declaring an id again replaces it, for a program that loads its weights after a first pass. */
 SC_API sc_status sc_recorder_parameter(sc_recorder *recorder, const char *fields, const sc_tensor *value,
                                        sc_error *err);
-/* Finds where the parameters declared since the last call lie in the reference's. Steered runs only. */
-SC_API sc_status sc_recorder_place(sc_recorder *recorder, sc_error *err);
+/* Finds where the parameters declared since the last call lie in the reference's. Steered runs only. A
+ * reference stirs none of them unless they will be `trained`. */
+SC_API sc_status sc_recorder_place(sc_recorder *recorder, bool trained, sc_error *err);
 
 /* The next two work on the elements of a parameter from `first` on, in row-major order, so that they also
  * serve a master copy or a flat shard of it, in any floating type. */
@@ -100,6 +101,8 @@ SC_API bool sc_recorder_bypasses(const sc_recorder *recorder, int module);
 SC_API int64_t sc_recorder_batch_width(const sc_recorder *recorder);
 /* False against a reference of format 1 or 2, which scaled a loss that runs backward in parts otherwise. */
 SC_API bool sc_recorder_follows_parts(const sc_recorder *recorder);
+/* False if no frozen model feeds the reference's steps, so that there is nothing to compare one with. */
+SC_API bool sc_recorder_follows_frozen(const sc_recorder *recorder);
 /* Whether the program may resume in a further segment: see trace/segments.h. */
 SC_API bool sc_recorder_joins(const sc_recorder *recorder);
 /* The plan's steps; one more once they are over, if the bypassed step follows. */

@@ -63,7 +63,7 @@ typedef struct {
     int parameter;
     int64_t first;
     sc_dtype compute;
-    bool changed;
+    bool frozen, changed;
 } sc_recorder_call;
 
 /* Runs `work` on the call under a guard, and leaves the mark of a failure. */

@@ -7,12 +7,14 @@
 #include "trace/sketches.h"
 
 /* A reference or a twin is its own measure: its pieces lie where they say. */
-static sc_steering steer_alone(sc_recorder *recorder, const sc_piece *piece) {
+static sc_steering steer_alone(sc_recorder *recorder, const sc_piece *piece, bool frozen) {
     const sc_parameter *parameter = piece->parameter;
     sc_treatment *treatment = SC_NEW(&recorder->arena, sc_treatment, 1);
     *treatment = sc_treatment_of(parameter->name, &parameter->whole, piece->constant, recorder->plan.stir,
                                  recorder->reference ? recorder->reference->format : SC_TRACE_FORMAT);
-    treatment->stirred &= sc_is_float(parameter->start.tensor->dtype);
+    /* A frozen constant keeps its value, so a fault that the value hides does no harm. */
+    frozen |= !parameter->trainable && sc_recorder_follows_parts(recorder);
+    treatment->stirred &= sc_is_float(parameter->start.tensor->dtype) && !frozen;
     return (sc_steering){sc_map_declared(&recorder->arena, 0, &parameter->whole, &parameter->start),
                          treatment};
 }
@@ -29,7 +31,8 @@ static sc_status write_placed(sc_recorder *recorder, const sc_piece *piece, cons
 }
 
 static sc_status place(void *context, sc_error *err) {
-    sc_recorder *recorder = ((sc_recorder_call *)context)->recorder;
+    const sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
     sc_step_files files;
     if (!recorder->plan.steer) return SC_OK;
     SC_TRY(sc_writer_map(recorder->writer, &recorder->scratch, &files, err));
@@ -55,15 +58,15 @@ static sc_status place(void *context, sc_error *err) {
         if (steered->placed) continue;
         steered->placed = true;
         steered->steering = recorder->treatments ? (sc_steering){(*piece)->map, recorder->treatments}
-                                                 : steer_alone(recorder, *piece);
+                                                 : steer_alone(recorder, *piece, call->frozen);
         SC_TRY(write_placed(recorder, *piece, &steered->steering, err));
         if (steered->steering.map.count) sc_sketching_release(steered);
     }
     return SC_OK;
 }
 
-sc_status sc_recorder_place(sc_recorder *recorder, sc_error *err) {
-    return sc_recorder_run(place, &(sc_recorder_call){recorder}, err);
+sc_status sc_recorder_place(sc_recorder *recorder, bool trained, sc_error *err) {
+    return sc_recorder_run(place, &(sc_recorder_call){recorder, .frozen = !trained}, err);
 }
 
 sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err) {
@@ -125,6 +128,10 @@ bool sc_recorder_joins(const sc_recorder *recorder) {
 
 bool sc_recorder_follows_parts(const sc_recorder *recorder) {
     return !recorder->reference || recorder->reference->format > 2;
+}
+
+bool sc_recorder_follows_frozen(const sc_recorder *recorder) {
+    return !recorder->reference || recorder->reference->is_fed;
 }
 
 /* A norm that is a little under the threshold will pass it sooner or later, so the clip is made to act now.

@@ -88,6 +88,7 @@ static const char *on_pass(const reader *r) {
                     .step = r->step_number,
                     .root = id_below(field(r, "replays"), record->modules.count),
                     .training = flag(r, "training") && !r->skipped,
+                    .frozen = flag(r, "frozen") && !r->skipped,
                     .compiled = flag(r, "compiled")};
     pass.has_gradient = pass.root >= 0 && pass.training; /* a graph shows no tensor by which to tell */
     if (pass.id < 0) return "pass ids must count up from 0";
@@ -104,7 +105,9 @@ static const char *on_random(const reader *r) {
     if (pass < 0 || module < 0) return "unknown `module` or `pass`";
     SC_PUSH(r->arena, &r->record->passes.items[pass].random_modules, module);
     r->trace->random_forward |= !flag(r, "in_loss");
-    r->trace->unseen_draws |= r->record->passes.items[pass].training && !flag(r, "recorded");
+    r->trace->unseen_draws |=
+        (r->record->passes.items[pass].training || r->record->passes.items[pass].frozen) &&
+        !flag(r, "recorded");
     return NULL;
 }
 

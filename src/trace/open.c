@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "base/progress.h"
 #include "base/threads.h"
+#include "trace/frozen.h"
 #include "trace/index.h"
 #include "trace/pool.h"
 #include "trace/sketches.h"
@@ -143,6 +144,7 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
             drop_unknown_ids(&group->parameters, record->parameters.count);
     o->trace->steps = SC_MIN(o->trace->steps, (int)steps);
     sc_record_blank(o->arena, record, o->zeros);
+    o->trace->is_fed |= sc_adopt_frozen_passes(&o->rank_scratch, record);
     mark_rehearsals(&o->rank_scratch, record);
     o->closed = true;
     return inside ? SC_OK : damaged(o, "a tensor lies outside its file", err);
@@ -267,6 +269,7 @@ static void merge_share(sc_arena *arena, sc_trace *trace, const sc_trace *part) 
     trace->outlined |= part->outlined;
     trace->random_forward |= part->random_forward;
     trace->unseen_draws |= part->unseen_draws;
+    trace->is_fed |= part->is_fed;
     trace->replayed += part->replayed;
     SC_EACH (const char *, text, &part->notes) sc_index_remember(arena, &trace->notes, *text);
     SC_EACH (const sc_doubt, doubt, &part->doubts) sc_doubts_add(arena, &trace->doubts, *doubt);

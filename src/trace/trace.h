@@ -50,6 +50,7 @@ typedef struct {
     int parameter, module, pass, call; /* -1 where they do not apply */
     bool output;                       /* role `out` */
     bool early;
+    bool derived;                 /* a frozen model ran just before, and it may come from that */
     bool absent;                  /* its values were not kept: see trace/sketches.h */
     int32_t sketch_rows, buckets; /* a row for each whole that it lies in */
     int classes;
@@ -97,8 +98,8 @@ typedef struct {
 
 typedef struct {
     int id, step;
-    int root; /* the module that was called, or -1 */
-    bool training, compiled;
+    int root;                        /* the module that was called, or -1 */
+    bool training, frozen, compiled; /* see frozen.h */
     bool rehearsal;    /* gradients were enabled, but unlike its module's other passes it had no backward */
     bool has_gradient; /* a backward reached it */
     bool cleared;      /* and its gradients were dropped again */
@@ -172,6 +173,7 @@ typedef struct sc_trace {
     double replayed;            /* top-k choices that were replaced with the reference's, over all ranks */
     bool random_forward;        /* some random numbers were drawn before a forward ended */
     bool unseen_draws;          /* in training, whose values the trace lacks */
+    bool is_fed; /* by a frozen model */
     sc_strings notes;
     sc_strings unreadable;    /* trained weights whose values or gradients the capture could not read */
     sc_strings stayed_narrow; /* kernels that `in_fp32` could not lift */

@@ -208,7 +208,7 @@ static void begin_record(sc_rank *rank) {
         send_event(watch);
     }
     SC_EACH (sc_weight *, weight, &rank->weights) declare_weight(rank, *weight);
-    if (watch->plan->steer) (void)ATTEMPT(watch, sc_recorder_place(watch->recorder, &watch->error));
+    if (watch->plan->steer) (void)ATTEMPT(watch, sc_recorder_place(watch->recorder, true, &watch->error));
     SC_EACH (sc_weight *, weight, &rank->weights) start_weight(rank, *weight);
     mask_padding(rank);
     record_weights(rank);

@@ -292,7 +292,7 @@ static sc_recorder *begin_pass(sc_plan *plan, int modules, const sc_tensor *weig
                         id, id, id ? "" : "0"));
         event(recorder, sc_format(arena, "{\"event\": \"random\", \"pass\": 0, \"module\": %d}", id));
     }
-    assert_int_equal(sc_recorder_place(recorder, NULL), SC_OK);
+    assert_int_equal(sc_recorder_place(recorder, true, NULL), SC_OK);
     return recorder;
 }
 

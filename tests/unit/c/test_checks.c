@@ -70,7 +70,7 @@ static const sc_trace *record(const run *how, const sc_trace *ref, int twin) {
     put_event(
         recorder, how->module,
         "'event': 'module', 'id': 0, 'name': 'layer', 'class': 'Linear', 'parent': -1, 'parameters': [0]");
-    assert_int_equal(sc_recorder_place(recorder, NULL), SC_OK);
+    assert_int_equal(sc_recorder_place(recorder, true, NULL), SC_OK);
     for (int step = 1; step <= STEPS + 1; step++) {
         put_tensor(recorder, "'phase': 'weight', 'parameter': 0", weight);
         if (step <= STEPS) train_step(recorder, how, &weight, step);

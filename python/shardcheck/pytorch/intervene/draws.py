@@ -21,7 +21,7 @@ from .samples import Samples
 STEP_BYTES = 16 << 20  # of draws on one rank; a step with more is not replayed
 MASKS = ("dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d")
 SAMPLERS = ("multinomial", "exponential_")  # what picks a token from a model's output
-INDICES = ("randint", "randperm")  # outside a model they pick the next batch
+INDICES = ("randint", "randperm")  # after a trained model they pick the next batch
 
 
 def _is_plain(drawn: Any) -> bool:
@@ -67,14 +67,15 @@ class Draws(Intervention):
             return False
         if stack.frames or (compat.in_backward() and name not in INDICES):
             return True
-        return self._samples is not None and (name not in INDICES if latest.training else name in SAMPLERS)
+        between = latest.frozen or (name not in INDICES if latest.training else name in SAMPLERS)
+        return self._samples is not None and between
 
     def _draw(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         if not self._is_noise(name) or (name == "randint" and randomness.is_seed(args, kwargs)):
             return original(*args, **kwargs)
         position = self._position(kwargs.get("generator"))
         drawn = self.random.apart(original, *args, **kwargs)
-        in_model = stack.frames or compat.in_backward() or (self.progress.latest and self.progress.latest.training)
+        in_model = stack.frames or compat.in_backward() or (self.progress.latest and self.progress.latest.in_step)
         if self.record.plan.dropout_off and in_model and noise.make_constant(name, drawn, args, kwargs):
             return drawn
         settings = [value for value in args if type(value) is float or (name in INDICES and type(value) is int)]
@@ -158,7 +159,8 @@ class Draws(Intervention):
         self.random.drew(recorded=True)
         site = f"{next((frame.node.name for frame in reversed(stack.frames) if frame.node), '')} {what}"
         self._turns[site] += 1
-        fields = {"pass": latest.id if latest.training else None, "slot": f"{site} {self._turns[site]}"}
+        in_pass = latest.training or (latest.frozen and not what.startswith(SAMPLERS))
+        fields = {"pass": latest.id if in_pass else None, "slot": f"{site} {self._turns[site]}"}
         keys = self._samples.keys
         replayed = self.record.draw(fields, keys if by_rows and drawn.shape[:1] == keys.shape else keys[None], drawn)
         if replayed is not None:

@@ -46,11 +46,7 @@ class Routing(Intervention):
         if frame.call is None and name == "topk" and self.record.plan.less_capture:
             self.record.doubt("routing_unseen")
         owner = frame.call and frame.call.owner
-        if (
-            not (owner and (owner.training or owner.reads_tokens))
-            or type(scores) is not Tensor
-            or type(axis) is not int
-        ):
+        if not (owner and (owner.in_step or owner.reads_tokens)) or type(scores) is not Tensor or type(axis) is not int:
             return result
         if (
             not scores.is_floating_point()

@@ -28,7 +28,7 @@ class StartingWeights(Intervention):
             adapter.begin_steering()
 
     def start(self, parameters: list[Parameter]) -> None:
-        self.record.call("place")
+        self.record.call("place", True)
         for parameter in (parameter for parameter in parameters if parameter.readable):
             values = parameter.values
             if values.is_floating_point() and self.record.start(parameter.id, 0, values):
@@ -41,7 +41,7 @@ class StartingWeights(Intervention):
 
     def start_late(self, parameters: list[Parameter]) -> None:
         if parameters:
-            self.record.call("place")
+            self.record.call("place", True)
         self._start_copies()
 
     def _start_copies(self) -> None:

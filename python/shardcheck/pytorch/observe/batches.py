@@ -90,6 +90,8 @@ class Batches(Component):
         self._data, self._computed = _Storages(), _Storages()
         self._sizes: set[int] = set()  # of training data; a first stage may later receive gradients as large
         self._in_loss = False
+        self._only_frozen = False  # all passes since the last backward were frozen models'
+        self._after_frozen = False  # the latest is the first of another kind, so what it reads may be their work
         patches.connect(loss=self._loss, receive=_receive)
 
     def _loss(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -115,19 +117,26 @@ class Batches(Component):
         if current is None or current.id < 0 or self.record.stepped or compat.in_backward():
             return
         self.sources.call("loss")
-        if isinstance(target, Tensor) and self.is_data(target, trusted=self._roots == 1):
+        if isinstance(target, Tensor) and self.is_data(target, trusted=self._roots == 1 or self._after_frozen):
             classes = scores.shape[min(1, scores.dim() - 1)] if name in ("cross_entropy", "nll_loss") else None
             settings = {key: arguments[key] for key in names}
             fields = {"pass": current.id, "slot": name, "classes": classes, "settings": settings or None}
-            self.record.batch("label", fields, target)
+            self.record.batch("label", fields | {"derived": self._may_be_derived(target) or None}, target)
 
-    def enters(self, root: Node, fresh: bool) -> bool:
-        """Whether this pass is where a batch enters the model. `fresh`: none of its arguments needs a gradient."""
-        if self.progress.expects_batch and fresh:
+    def enters(self, current: Pass) -> bool:
+        """Whether this pass is where a batch enters the model."""
+        first, root = self.progress.expects_batch, current.root
+        if first and current.fresh:
             self._entries.add(root)
+        self._after_frozen = self._only_frozen and not first and not current.frozen and current.training and current.fresh
+        self._only_frozen = current.frozen and (first or self._only_frozen)
         self.progress.expects_batch = False
-        self._roots = 1 if root in self._entries else self._roots + fresh
+        self._roots = 1 if root in self._entries else self._roots + current.fresh
         return root in self._entries
+
+    def _may_be_derived(self, tensor: Tensor) -> bool:
+        """It is data only if the frozen models turn out to have been evaluated, and not to feed the step."""
+        return self._after_frozen and not self.is_data(tensor, trusted=False)
 
     def is_data(self, tensor: Tensor, trusted: bool) -> bool:
         """A floating tensor may come from modules by way of other operations, so it needs a reason to be `trusted`."""
@@ -145,15 +154,17 @@ class Batches(Component):
                 self._computed.add(tensor)
 
     def record_inputs(self, current: Pass, arguments: list[tuple[str, Tensor]], at_entry: bool) -> None:
+        at_entry |= self._after_frozen
         given = [(slot, tensor) for slot, tensor in arguments if tensor.dim() and self.is_data(tensor, at_entry)]
         leading = next((t for _, t in given or arguments if t.dim() and has_values(t)), None)
         if leading is not None and (at_entry or not self._entries):
             given += self._locals(len(local(leading)), {_identity(tensor) for _, tensor in given})
         for slot, tensor in given:
-            self._data.add(tensor)
+            if not (derived := self._may_be_derived(tensor)):
+                self._data.add(tensor)
             if torch.is_grad_enabled() and is_continuous(tensor):
                 self._sizes.add(tensor.numel())
-            self.record.batch("input", {"pass": current.id, "slot": slot}, tensor)
+            self.record.batch("input", {"pass": current.id, "slot": slot, "derived": derived or None}, tensor)
 
     def _locals(self, rows: int, seen: set[tuple[Any, ...]]) -> list[tuple[str, Tensor]]:
         """This is how the labels of a hand-written loss are seen, and pinned."""

@@ -33,12 +33,17 @@ class Pass:
     root: Node
     training: bool
     compute: torch.dtype
+    frozen: bool = False  # it is a frozen model's, and may feed the step even without gradients
     detailed: bool = False  # its inner modules are recorded
     fresh: bool = False  # it starts from a batch: none of its arguments needs a gradient
     has_activation: bool = False  # some module with parameters has returned
     reads_tokens: bool = False  # it may be a language model's that only infers
     cache_seen: bool = False  # and the type of its cache is known
     event: Fields = field(default_factory=dict)
+
+    @property
+    def in_step(self) -> bool:
+        return self.training or self.frozen
 
 
 @dataclass(eq=False)

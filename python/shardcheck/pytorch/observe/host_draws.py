@@ -85,7 +85,7 @@ class HostDraws(Component):
 
     def after_pass(self, current: Pass) -> None:
         self._report()
-        if not current.training:
+        if not current.in_step:
             self.close(counts=False)
 
     def close(self, counts: bool) -> None:

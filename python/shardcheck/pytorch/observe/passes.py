@@ -16,6 +16,7 @@ from ..tensors import walk
 from . import precision
 from .batches import Batches
 from .context import Component, Context, Pass, guarded
+from .frozen import FrozenModels
 from .gradients import Gradients
 from .host_draws import HostDraws
 from .steps import Steps
@@ -36,7 +37,7 @@ class Passes(Component):
     ) -> None:
         super().__init__(context)
         self.steps, self.weights, self.gradients, self.batches = steps, weights, gradients, batches
-        self.host_draws, self.tokens = host, Tokens(context)
+        self.host_draws, self.tokens, self.frozen = host, Tokens(context), FrozenModels(context)
         if not self.record.plan.in_fp32:
             patches.connect(fp8_product=self._fp8_product)
 
@@ -53,7 +54,9 @@ class Passes(Component):
             return progress.latest
         if training:
             self.gradients.check_cleared()
-        self.weights.before_pass(root, training)
+        fresh = not any(tensor.requires_grad for tensor in inputs)
+        frozen = (fresh or not training) and self.frozen.takes_part(root, training)
+        self.weights.before_pass(root, training, frozen)
         if training:
             self.steps.ledger.before_pass(root)
             self.steps.epochs.before_pass(self.steps.skipped + self.record.step)
@@ -61,8 +64,8 @@ class Passes(Component):
         for intervention in self.interventions:
             intervention.before_pass()
         compute, device = precision.at_start(self.adapters, root, inputs)
-        current = progress.latest = Pass(-1, root, training, compute, fresh=not any(t.requires_grad for t in inputs))
-        at_entry = self.batches.enters(root, current.fresh)
+        current = progress.latest = Pass(-1, root, training, compute, frozen, fresh=fresh)
+        at_entry = self.batches.enters(current)
         if at_entry and (training or not progress.trained):
             progress.rounds = 1 if training and not progress.trained else progress.rounds + 1
         if progress.pass_count == 0:
@@ -70,7 +73,7 @@ class Passes(Component):
         if training:
             progress.trained = True
             progress.compute = precision.coarser(progress.compute, compute)
-        if (training or not progress.trained) and progress.rounds <= RECORDED_ROUNDS:
+        if (current.in_step or not progress.trained) and progress.rounds <= RECORDED_ROUNDS:
             self._record(current, device, compiled=module is None or self._runs_compiled(module))
             self.batches.record_inputs(current, arguments, at_entry)
             if module is not None:
@@ -89,10 +92,11 @@ class Passes(Component):
 
     def _record(self, current: Pass, device: str, compiled: bool) -> None:
         current.id = self.progress.pass_count
-        wanted = current.training or self.progress.rounds <= DETAILED_ROUNDS
+        wanted = current.in_step or self.progress.rounds <= DETAILED_ROUNDS
         current.detailed = wanted and not self.record.plan.less_capture
         self.progress.pass_count += 1
         flags = {"tf32": precision.uses_tf32(device, current.root) or None, "compiled": compiled or None}
+        flags["frozen"] = current.frozen or None
         fp8 = {} if self.record.plan.in_fp32 else precision.fp8_in(current.root)
         current.event = {
             "pass": current.id,

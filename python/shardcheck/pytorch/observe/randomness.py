@@ -147,7 +147,7 @@ class Randomness(Component):
     def _between_modules(self) -> Frame | None:
         latest = self.progress.latest
         awaits_backward = self.progress.pass_count > self.progress.passes_before_backward
-        return _around(latest) if latest and latest.training and awaits_backward else None
+        return _around(latest) if latest and latest.in_step and awaits_backward else None
 
     def poll_outside_modules(self, goes_on: bool, in_loss: bool = False) -> None:
         """Before a pass or a backward. If a result `goes_on`, the program's own code may have added noise to it."""

@@ -10,7 +10,7 @@ _WEIGHT = b'{"phase":"weight","parameter":%d}'
 
 
 class Weights(Component):
-    def before_pass(self, root: Node, training: bool) -> None:
+    def before_pass(self, root: Node, training: bool, frozen: bool = False) -> None:
         """Declare what is new or was reloaded, and start what is about to be trained."""
         first_step = self.record.step == 1
         if self.record.step == 2 and training and self.record.world > 1:
@@ -21,12 +21,14 @@ class Weights(Component):
         self.structure.regrow(root)
         parameters = self.structure.declare(root.tree())
         starts = training or self.record.plan.pins is not None
-        if starts:
+        if starts and not frozen:
             parameters += self.masters.adopt()
         if first_step:
             for parameter in parameters:
                 if parameter.readable and fingerprint(parameter.values) != parameter.fingerprint:
                     self.structure.write(parameter)
+        if frozen:
+            self.record.call("place", False)
         if starts and (waiting := _mark_started(parameters)):
             for intervention in self.interventions:
                 intervention.start(waiting)
