@@ -67,7 +67,7 @@ static const char *read_entry(const reader *r, sc_entry *entry) {
                         .call = id_below(field(r, "call"), INT32_MAX),
                         .output = sc_equal(sc_json_string(role, ""), "out"),
                         .early = flag(r, "early"),
-.derived = flag(r, "derived"),
+                        .derived = flag(r, "derived"),
                         .absent = of || flag(r, "absent"),
                         .classes = SC_MAX(classes, 0),
                         .slot = slot && slot->text ? sc_keep_text(r->keeper, slot->text) : "",

@@ -173,7 +173,7 @@ typedef struct sc_trace {
     double replayed;            /* top-k choices that were replaced with the reference's, over all ranks */
     bool random_forward;        /* some random numbers were drawn before a forward ended */
     bool unseen_draws;          /* in training, whose values the trace lacks */
-    bool is_fed; /* by a frozen model */
+    bool is_fed;                /* by a frozen model */
     sc_strings notes;
     sc_strings unreadable;    /* trained weights whose values or gradients the capture could not read */
     sc_strings stayed_narrow; /* kernels that `in_fp32` could not lift */

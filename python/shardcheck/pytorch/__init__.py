@@ -31,7 +31,7 @@ from .intervene import (
     twin,
 )
 from .intervene.balance import Balance
-from .model.masters import Masters
+from .model.masters import Masters, may_train
 from .model.sources import Sources
 from .model.structure import Structure
 from .observe.activations import Activations
@@ -76,7 +76,7 @@ def _build(plan: Plan) -> None:
     global _calls
     record = AuditRecord(plan) if plan.audit else TensorRecord(plan)
     shield.on_fault = None if plan.stop or plan.steer else record.fail
-    structure = Structure(record)
+    structure = Structure(record, may_train)
     context = Context(record, structure, Masters(record, structure), Sources(record))
 
     activations, randomness = Activations(context), Randomness(context)

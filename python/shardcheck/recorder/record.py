@@ -105,7 +105,7 @@ class Record:
         return self.is_open and self.step > self.plan.steps and bool(self.call("bypasses", module))
 
     def follows_parts(self) -> bool:
-        """Whether a loss that runs backward in parts counts as one."""
+        """False against a reference of format 1 or 2, which took losses in parts and frozen models otherwise."""
         return bool(self.call("follows_parts"))
 
     def pinned(self, what: str, identifier: int = 0, among: Container[str] | None = None) -> Fields:

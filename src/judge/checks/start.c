@@ -147,7 +147,8 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
         SC_EACH (sc_piece *const, piece, &facts->reference->layout.by_whole[whole->index])
             matters |= outside_map_matters(&facts->reference->layout, *piece, covered);
         report_padding(h, -missing, matters);
-    } else if (!h->covered && !whole->first->parameter->trainable && facts->ref->is_fed && !facts->test->is_fed) {
+    } else if (!h->covered && !whole->first->parameter->trainable && facts->ref->is_fed &&
+               !facts->test->is_fed) {
         if (!count_of(out, SC_DOUBT))
             sc_find(out, SC_DOUBT, SC_KIND_UNEXPLAINED, whole->name, 1, SC_PHASE_INIT,
                     "it belongs to a frozen model that only the reference calls at every step")

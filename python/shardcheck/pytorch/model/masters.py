@@ -1,13 +1,14 @@
 """Maps the tensors that optimizers update to the model's parameters: themselves, master copies or flat shards."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .. import compat
 from ..adapters.base import Part
 from ..record import TensorRecord
 from ..tensors import has_values, local, memory_of, same
@@ -41,6 +42,18 @@ def is_wrapper(optimizer: Optimizer) -> bool:
 def optimizers() -> list[Optimizer]:
     """Those that exist now, and do the updates themselves."""
     return [found for reference in _tracked if (found := reference()) is not None and not is_wrapper(found)]
+
+
+def asking_for_gradients(modules: Iterable[nn.Module]) -> set[int]:
+    weights = (weight for module in modules for weight in compat.own_parameters(module).values())
+    return {id(weight) for weight in weights if weight is not None and weight.requires_grad}
+
+
+def may_train(modules: Iterable[nn.Module]) -> bool:
+    """Many programs leave a teacher's `requires_grad` on. Master copies hide whose weights an optimizer has."""
+    asking = asking_for_gradients(modules)
+    held = (tensor for one in optimizers() for group in one.param_groups for tensor in group["params"])
+    return bool(asking) and any(id(tensor) in asking or not isinstance(tensor, nn.Parameter) for tensor in held)
 
 
 def any_wrapper() -> bool:

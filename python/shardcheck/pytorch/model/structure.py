@@ -62,9 +62,14 @@ class Node:
         return f"{self.name}.{name}" if self.name else name
 
 
+def _unwrapped(top: nn.Module) -> nn.Module:
+    inner = naming.wrapped(top, at_top=True)
+    return top if inner is None else _unwrapped(inner)
+
+
 class Structure:
-    def __init__(self, record: TensorRecord) -> None:
-        self.record = record
+    def __init__(self, record: TensorRecord, may_train: Callable[[Iterable[nn.Module]], bool]) -> None:
+        self.record, self._may_train = record, may_train
         self.adapters: list[Adapter] = []  # known at the first pass
         self.on_first_use: list[Callable[[nn.Module, int], None]] = []  # with a module's id, before it is recorded
         self.tops: list[Node] = []
@@ -90,17 +95,21 @@ class Structure:
 
     def adopt(self, module: nn.Module, models: list[list[nn.Module]] | None = None) -> Node:
         """Name `module` and the rest of its model."""
-        top = naming.top_of(module, naming.live_models() if models is None else models)
-        node = self._grow(top, self._top_name(top), None)
+        models = naming.live_models() if models is None else models
+        top = naming.top_of(module, models)
+        node = self._grow(top, self._top_name(top, models), None)
         if node.parent is None and node not in self.tops:
             self.tops.append(node)
         return self.node(module) or node
 
-    def _top_name(self, top: nn.Module) -> str:
-        while inner := naming.wrapped(top, at_top=True):
-            top = inner
+    def _top_name(self, top: nn.Module, models: list[list[nn.Module]]) -> str:
+        """Empty, unless that would give two weights one name. Then a frozen model yields, even if it runs first."""
+        top, claimed = _unwrapped(top), {child.name for other in self.tops for child in other.children}
+        if not self._may_train(naming.descendants(top)) and self.record.follows_parts():
+            trained = (_unwrapped(model[0]) for model in models if self._may_train(model))
+            claimed |= {name for model in trained for name, _ in compat.children(model)}
         names = {name for name, _ in compat.children(top)}
-        if (names or not self.tops) and not any(child.name in names for other in self.tops for child in other.children):
+        if (names or not self.tops) and not names & claimed:
             return ""
         name = naming.class_name(top)
         taken = sum(other.name.partition("#")[0] == name for other in self.tops)

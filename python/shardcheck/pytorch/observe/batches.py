@@ -128,7 +128,9 @@ class Batches(Component):
         first, root = self.progress.expects_batch, current.root
         if first and current.fresh:
             self._entries.add(root)
-        self._after_frozen = self._only_frozen and not first and not current.frozen and current.training and current.fresh
+        self._after_frozen = (
+            self._only_frozen and not first and not current.frozen and current.training and current.fresh
+        )
         self._only_frozen = current.frozen and (first or self._only_frozen)
         self.progress.expects_batch = False
         self._roots = 1 if root in self._entries else self._roots + current.fresh

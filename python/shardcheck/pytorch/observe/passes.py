@@ -96,7 +96,7 @@ class Passes(Component):
         current.detailed = wanted and not self.record.plan.less_capture
         self.progress.pass_count += 1
         flags = {"tf32": precision.uses_tf32(device, current.root) or None, "compiled": compiled or None}
-        flags["frozen"] = current.frozen or None
+        flags["frozen"] = (current.frozen and self.record.call("follows_frozen")) or None
         fp8 = {} if self.record.plan.in_fp32 else precision.fp8_in(current.root)
         current.event = {
             "pass": current.id,
