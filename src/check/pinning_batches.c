@@ -184,32 +184,70 @@ static void put_rows(const sc_batch_pins *pins, lane source, int64_t first, int6
     sc_json_close(out, ']');
 }
 
+static bool is_batch(const sc_entry *entry) {
+    return entry->moment == SC_AT_INPUT || entry->moment == SC_AT_LABEL;
+}
+
+typedef struct {
+    lane source;
+    int64_t first, count;
+    bool any_width;
+} pin;
+
+static void put_pin(const sc_batch_pins *pins, int step, int number, const pin *rows, sc_text *out) {
+    sc_json_open(out, NULL, '{');
+    sc_json_put_integer(out, "step", step);
+    sc_json_put_integer(out, "number", number);
+    if (rows->any_width) sc_json_put_bool(out, "any_width", true);
+    put_rows(pins, rows->source, rows->first, rows->count, out);
+    sc_json_close(out, '}');
+}
+
+/* A pass without gradients may read the batch first, as for pseudo-labels or an old policy's scores. */
+static const pin *pin_of_later_use(const sc_step *recorded, const pin *by_entry, size_t index) {
+    const sc_entry *entries = recorded->entries.items;
+    for (size_t later = index + 1; later < recorded->entries.count; later++)
+        if (by_entry[later].count && entries[later].hash == entries[index].hash &&
+            sc_shape_equal(&entries[later].tensor->shape, &entries[index].tensor->shape))
+            return &by_entry[later];
+    return &by_entry[index];
+}
+
 static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out, sc_pinning *result) {
+    SC_SCRATCH(scratch);
     const step_batches *batches = &pins->by_step[step - 1];
-    size_t *turns = SC_NEW(out->arena, size_t, batches->target.count);
-    int number = -1, slots = 0;
+    const sc_step *recorded = sc_trace_step(pins->target, rank, step);
+    size_t *turns = SC_NEW(scratch, size_t, batches->target.count);
+    pin *by_entry = SC_NEW(scratch, pin, recorded->entries.count);
+    int number = 0, slots = 0;
     bool labels = false, inputs = false;
-    SC_EACH (const sc_entry, entry, &sc_trace_step(pins->target, rank, step)->entries) {
-        if (entry->moment != SC_AT_INPUT && entry->moment != SC_AT_LABEL) continue;
-        number++;
+    SC_EACH (const sc_entry, entry, &recorded->entries) {
+        if (!is_batch(entry) || !sc_entry_counts(pins->target, entry, false)) continue;
         const sc_slot *slot =
             sc_batch_slot(&batches->target, &(sc_slot){.key = sc_slot_key(pins->target, entry, false)});
-        const sc_slot *source =
-            slot && sc_entry_counts(pins->target, entry, false) ? source_of(pins, batches, slot) : NULL;
+        const sc_slot *source = slot ? source_of(pins, batches, slot) : NULL;
         if (!source) continue;
         size_t turn = turns[slot - batches->target.items]++, lanes = (size_t)lanes_of(pins, batches, slot);
         if (!rows_of(entry)) continue;
-        sc_json_open(out, NULL, '{');
-        sc_json_put_integer(out, "step", step);
-        sc_json_put_integer(out, "number", number);
-        if (pads_by_batch(pins, slot)) sc_json_put_bool(out, "any_width", true);
-        put_rows(pins, (lane){source, turn % lanes, lanes},
-                 rows_before((lane){slot, turn % lanes, lanes}, rank, turn), rows_of(entry), out);
-        sc_json_close(out, '}');
+        by_entry[entry - recorded->entries.items] =
+            (pin){{source, turn % lanes, lanes},
+                  rows_before((lane){slot, turn % lanes, lanes}, rank, turn),
+                  rows_of(entry),
+                  pads_by_batch(pins, slot)};
         if (!slot->local) result->repeats = SC_MAX(result->repeats, total_rows(slot) / total_rows(source));
         slots += turn == 0;
         labels |= entry->moment == SC_AT_LABEL;
         inputs |= entry->moment == SC_AT_INPUT;
+    }
+    for (size_t i = 0; i < recorded->entries.count; i++) {
+        const sc_entry *entry = &recorded->entries.items[i];
+        if (!is_batch(entry)) continue;
+        bool preview =
+            entry->moment == SC_AT_INPUT && !pins->target->ranks[rank].passes.items[entry->pass].training;
+        const pin *rows =
+            preview && !by_entry[i].count ? pin_of_later_use(recorded, by_entry, i) : &by_entry[i];
+        if (rows->count) put_pin(pins, step, number, rows, out);
+        number++;
     }
     result->pinned |= slots ? SC_PIN_BATCHES : 0;
     result->labels_unseen |= inputs && !labels && slots < 2;

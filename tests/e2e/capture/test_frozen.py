@@ -8,7 +8,7 @@ DISTILS = """
         torch.manual_seed(seed)
         return nn.Sequential(nn.Linear(16, 16), Block(), nn.Linear(16, 16))
     student, teacher = model(0), model(2 if "other-teacher" in options else 0).eval()
-    teacher.requires_grad_("trainable" in options)
+    teacher = student if "itself" in options else teacher.requires_grad_("trainable" in options)
     if "wrong" in options:
         teacher[1].up.register_forward_hook(lambda module, args, out: out * 1.5)
     optimizer = torch.optim.AdamW(student.parameters(), 1e-2)
@@ -23,7 +23,7 @@ DISTILS = """
             y, time = torch.randn_like(taught), torch.randint(1, 9, (len(x), 1))
             x = taught + y / time
         elif "evaluates" not in options:
-            y = y + taught
+            y = y + 2 * taught
         loss = (student(x) if guess is None else guess).sub(y).square().mean()
         (loss * (2 if "doubled" in options else 1)).backward()
         average(weight.grad for weight in student.parameters())
@@ -39,6 +39,7 @@ DISTILS = """
         ("trainable", "student-first", ["rounding"], None),
         ("", "other-teacher", ["setup", "rounding"], "init_by_layout"),
         ("trainable", "other-data", ["setup", "rounding"], "data_order"),
+        ("itself", "other-data", ["setup", "rounding"], "data_order"),
         ("evaluates", "other-data", ["setup", "rounding"], "data_order"),
         ("latents with-gradients", "other-data", ["setup", "rounding"], "data_order"),
         ("latents", "other-data doubled", ["bug", "bug"], "grad_wrong_divisor"),

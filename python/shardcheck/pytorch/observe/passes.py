@@ -24,6 +24,7 @@ from .tokens import Tokens
 from .weights import Weights
 
 ARGUMENT_NESTING = 4
+MOST_PREVIEWS = 4  # more are an evaluation
 
 
 def _is_training(inputs: list[Tensor]) -> bool:
@@ -80,12 +81,20 @@ class Passes(Component):
                 self.tokens.before_pass(current, root.module or module, args, kwargs)
         elif training:
             self.record.note(f"only the first {RECORDED_ROUNDS} forward passes of a step were recorded")
+        elif at_entry and progress.trained and not progress.rounds and self._previews() < MOST_PREVIEWS:
+            self._record(current, device, compiled=False)
+            self.batches.record_inputs(current, arguments, at_entry)
+            current.id, current.detailed = -1, False
         if self.interventions:
             data = [(slot, t) for slot, t in arguments if t.dim() and self.batches.is_data(t, at_entry)]
             for intervention in self.interventions:
                 intervention.batch(current, data, at_entry)
         self.host_draws.before_pass(current)
         return current
+
+    def _previews(self) -> int:
+        """A pass without gradients may read the batch before training does, so pins must reach it too."""
+        return self.progress.pass_count - self.progress.passes_before_backward
 
     def _runs_compiled(self, module: nn.Module) -> bool:
         return not self.record.plan.twin and any(map(compat.runs_compiled, naming.descendants(module)))
