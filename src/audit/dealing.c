@@ -11,11 +11,11 @@ typedef struct {
 } share;
 
 typedef struct {
-    SC_VEC(share) shares; /* without those that a lower rank has too */
-    int ranks;            /* that have any */
-    bool alone;           /* they are the whole loss */
-    bool squares;         /* which many programs halve */
-    double factor, scale; /* ours on the loss, and the program's */
+    SC_VEC(share) shares;  /* without those that a lower rank has too */
+    int ranks;             /* that have any */
+    bool alone;            /* they are the whole loss */
+    const char *of_values; /* the loss function, if each value of its target is a label */
+    double factor, scale;  /* ours on the loss, and the program's */
 } weighting;
 
 /* None unless they all come from one line, and weigh their own tokens alike. Several in one backward are the
@@ -35,7 +35,7 @@ static weighting weighting_at(const sc_audited *run, int step) {
             if (!sc_equal(caller, sc_text_in(json, "caller")) ||
                 !sc_near(sc_number_in(json, "least"), sc_number_in(json, "most"), 1e-6))
                 return (weighting){0};
-            found.squares = sc_true_in(json, "squares");
+            found.of_values = sc_text_in(json, "of_values");
             explained += sc_number_in(json, "share");
             if (sc_table_add(run->arena, &seen,
                              sc_hash_pair(sc_hash_string(sc_text_in(json, "value")), (uint64_t)calls++)))
@@ -59,13 +59,14 @@ static weighting weighting_at(const sc_audited *run, int step) {
 }
 
 /* Each part has the same weight in all, whatever its count. With one row in each, that is a mean for each
- * row. */
+ * row. So it is with as many pictures of another size. */
 static bool test_means(sc_probing *self, const weighting *found, int step) {
     const share *first = found->shares.items;
     double widest = 0, within_a_rank = 0;
     SC_EACH (const share, one, &found->shares) {
         if (!sc_near(one->weight * one->labels, first->weight * first->labels, EXACT) || one->rows < 2)
             return true;
+        if (*found->of_values && one->rows == first->rows) continue;
         widest = fmax(widest, fabs(one->weight / first->weight - 1));
         if (one != first && one->rank == one[-1].rank)
             within_a_rank = fmax(within_a_rank, fabs(one->weight / one[-1].weight - 1));
@@ -100,7 +101,9 @@ static void test_total(sc_probing *self, const weighting *found) {
     double near = self->run->narrow ? 0.05 : EXACT, ranks = found->ranks, parts = (double)found->shares.count,
            micro = parts / ranks;
     sc_finding *finding = NULL;
-    if (sc_near(total, 1, near) || (found->squares && sc_near(total, 0.5, near)))
+    bool halved =
+        sc_equal(found->of_values, "mse_loss") && sc_near(total, 0.5, near); /* as textbooks have it */
+    if (sc_near(total, 1, near) || halved)
         sc_add_clause(&self->passed, "the gradient is that of the mean over all labels");
     else if (sc_near(total, first->labels / first->rows, near))
         return; /* a sum for each row */

@@ -169,7 +169,7 @@ static void read_measures(sc_audited *run, sc_audit_rank *rank) {
     }
     SC_EACH_EVENT (event, rank, "backward")
         SC_JSON_EACH (id, sc_json_get(event->json, "leftover"))
-            if (weight_at(rank, id)) weight_at(rank, id)->leftover[event->step] = true;
+            if (weight_at(rank, id)) weight_at(rank, id)->leftover[event->step] = !event->dropped;
     SC_EACH_EVENT (event, rank, "batch")
         if (event->step <= SC_AUDIT_STEPS)
             rank->batch[event->step] =

@@ -117,7 +117,10 @@ def main():
         if "uneven" in STYLES:
             labels[:, : 3 * RANK] = -100
         logits = wrapped(tokens, position_ids=positions).float()
-        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum" if "sum" in STYLES else "mean")
+        if "own_loss" in STYLES:
+            loss = -logits.log_softmax(-1).gather(-1, labels[..., None]).mean()
+        else:
+            loss = F.cross_entropy(logits.transpose(1, 2), labels, reduction="sum" if "sum" in STYLES else "mean")
         if "capacity" in STYLES:
             loss = loss + model.mlp.balance + 1e-2 * model.head.weight.square().sum()
         (loss * WORLD if "summed_ranks" in STYLES else loss).backward()

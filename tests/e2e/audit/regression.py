@@ -31,6 +31,9 @@ class Model(nn.Module):
             target = target + self.teacher(pictures)
         if "two_losses" in STYLES:
             return F.mse_loss(y, target) + F.mse_loss(y[:, :1], target[:, 1:2])
+        if "sizes" in STYLES:
+            width = int(torch.randint(1, 5, ()))
+            y, target = y[:, :width], target[:, :width]
         return nn.MSELoss()(y, target) * (0.5 if "halved" in STYLES else 1)
 
 

@@ -92,7 +92,7 @@ def test_what_may_be_meant_or_cannot_be_tested_is_inconclusive(styles, ranks, wo
     ("styles", "ranks", "probe", "tensor", "words", "code"),
     [
         ("peek long", 1, "leaks", "attention", "later tokens", "dot_product_attention"),
-        ("packed_leak", 1, "leaks", "attention", "documents see each other", "dot_product_attention"),
+        ("packed_leak own_loss", 1, "leaks", "attention", "documents see each other", "dot_product_attention"),
         ("runs_over_rows", 1, "leaks", "attention.qkv", "sees another row", "self.qkv(x)"),
         ("never_cleared", 1, "gradient", "gradients", "the step before", "optimizer.step()"),
         ("same_rows", 2, "copies", "input", "the same samples", "wrapped(tokens"),
@@ -109,7 +109,7 @@ def test_a_fault_fails_its_probe(styles, ranks, probe, tensor, words, code, audi
     ("styles", "ranks", "verdict", "words"),
     [
         ("teacher two_losses", 1, "consistent", ""),
-        ("turns halved", 1, "consistent", ""),
+        ("turns halved sizes", 1, "consistent", ""),
         ("turns never_cleared", 1, "bug", "still holds that of its last step"),
         ("undivided", 1, "bug", "2 micro-batches are added up"),
         ("unreduced", 2, "bug", "`shift` starts equal"),

@@ -190,9 +190,10 @@ class Probes(Intervention):
         node.metadata["shardcheck"] = True  # a tensor subclass calls the function a second time
         if name in VALUE_LOSSES:
             plain = all(value is None for value in (*args[2:], kwargs.get("weight")))
-            if plain and target.shape == argument(args, kwargs, 0, "input").shape:
+            varied = local(target).numel() and local(target).min() != local(target).max()  # unlike a GAN's two halves
+            if plain and varied and target.shape == argument(args, kwargs, 0, "input").shape:
                 labelled = torch.ones_like(local(target), dtype=torch.bool)
-                self._watch_losses(result, labelled, kwargs.get("reduction", "mean"), "mse" in name)
+                self._watch_losses(result, labelled, kwargs.get("reduction", "mean"), name)
             return
         if target.is_floating_point():
             return
@@ -202,10 +203,10 @@ class Probes(Intervention):
         if argument(args, kwargs, 2, "weight") is None:
             self._watch_losses(result, labelled, argument(args, kwargs, 6, "reduction", "mean"))
 
-    def _watch_losses(self, losses: Tensor, labelled: Tensor, reduction: str, squares: bool = False) -> None:
+    def _watch_losses(self, losses: Tensor, labelled: Tensor, reduction: str, of_values: str | None = None) -> None:
         values, count = wide(losses).clone(), int(labelled.sum())
         fields: Fields = {"labels": count, "rows": self._rows, "value": hash_of(values), "caller": _caller()}
-        fields["squares"] = squares or None
+        fields["of_values"] = of_values
 
         def arrived(gradient: Tensor | None) -> None:
             if not (self.record.is_open and count and gradient is not None and has_values(gradient)):
@@ -370,7 +371,7 @@ class Probes(Intervention):
             slopes.missed = "the step's passes run inside a compiled function, or ran in the step before"
         else:
             with self._aside():
-                leaks = Leaks(slopes.replays[0], self._targets, self._describe)
+                leaks = Leaks(slopes.replays[0], self._targets or slopes.labels(), self._describe)
                 bases = {replay: self._repeat(replay, leaks, events) for replay in slopes.replays}
                 events += [("leak", leaks.measure(kind)) for kind in leaks.masks]
                 slopes.straighten(bases)

@@ -195,6 +195,12 @@ class Slopes:
         if passes_on and len(given) == 1 and len(terms) == 2 and terms[0].gradient.numel() == terms[1].gradient.numel():
             self._straight.append((terms[0], terms[1]))
 
+    def labels(self) -> list[Tensor]:
+        """Of a loss that is written by hand: in the first pass, the logits that it would raise, or -1."""
+        first = (term.gradient for term in self.terms.values() if term.replay is self.replays[0] and not term.function)
+        least = (gradient.min(-1) for gradient in first if gradient.dim() > 1 and gradient.numel())
+        return [places.masked_fill(values >= 0, -1) for values, places in least]
+
     def tracker(self, replay: Replay) -> Tracker:
         return Tracker({term.site for term in self.terms.values() if term.replay is replay}, replay.cuts)
 
