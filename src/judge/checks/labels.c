@@ -4,6 +4,16 @@
 enum { MOST_TARGETS = 64 }; /* wider floating labels are a teacher's output, which rounding moves */
 enum { FURTHEST_AHEAD = 3, FEWEST_MATCHES = 8 }; /* fewer labels may be the tokens by chance */
 
+/* Such as diffusion's time steps; a variable may still hold the last step's. Draws have their own check. */
+static bool was_drawn(const sc_trace *trace, const sc_entry *given) {
+    for (int step = SC_MAX(given->step - 1, 1); step <= given->step; step++)
+        SC_EACH (const sc_entry, entry, &sc_trace_step(trace, given->rank, step)->entries)
+            if (entry->moment == SC_AT_DRAW && entry->output && entry->hash == given->hash &&
+                entry->pass >= 0 && sc_entry_counts(trace, entry, false))
+                return true;
+    return false;
+}
+
 static bool differs(const sc_facts *facts, int step, const sc_slot *ref) {
     const sc_step_batch *batch = &facts->at[step].batch;
     const sc_slot *test = sc_batch_slot(&batch->test, ref);
@@ -11,6 +21,7 @@ static bool differs(const sc_facts *facts, int step, const sc_slot *ref) {
         return false;
     if (ref->local && !ref->integer) return false;
     const sc_entry *theirs = ref->entries.items[0];
+    if (was_drawn(facts->ref, theirs) && was_drawn(facts->test, test->entries.items[0])) return false;
     if (test->entries.items[0]->classes < theirs->classes)
         return false; /* within one shard of the vocabulary */
     if (ref->moment != SC_AT_LABEL) return test->items.count == ref->items.count;

@@ -41,7 +41,7 @@ DISTILS = """
         ("trainable", "other-data", ["setup", "rounding"], "data_order"),
         ("itself", "other-data", ["setup", "rounding"], "data_order"),
         ("evaluates", "other-data", ["setup", "rounding"], "data_order"),
-        ("latents with-gradients", "other-data", ["setup", "rounding"], "data_order"),
+        ("latents with-gradients", "", ["setup", "rounding"], "dropout_streams"),
         ("latents", "other-data doubled", ["bug", "bug"], "grad_wrong_divisor"),
     ],
 )
