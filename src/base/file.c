@@ -102,10 +102,14 @@ void *sc_zeros(sc_arena *arena, size_t bytes) {
     return (void *)zeros->data;
 }
 
-void sc_file_release(const void *mapped, size_t size) {
+static void advise(const void *mapped, size_t size, int advice) {
     size_t before = (uintptr_t)mapped % (size_t)sysconf(_SC_PAGESIZE);
-    if (size) madvise((char *)mapped - before, before + size, MADV_DONTNEED);
+    if (size) madvise((char *)mapped - before, before + size, advice);
 }
+
+void sc_file_release(const void *mapped, size_t size) { advise(mapped, size, MADV_DONTNEED); }
+void sc_file_read_sparsely(const void *mapped, size_t size) { advise(mapped, size, MADV_RANDOM); }
+void sc_file_fetch(const void *mapped, size_t size) { advise(mapped, size, MADV_WILLNEED); }
 
 sc_status sc_file_write_at(int file, const char *path, const void *data, size_t size, uint64_t offset,
                            sc_error *err) {

@@ -27,6 +27,9 @@ long sc_mappings_left(void);
 void *sc_zeros(sc_arena *arena, size_t bytes);
 /* Lets the system take back the pages of part of a mapped file. They stay readable. */
 void sc_file_release(const void *mapped, size_t size);
+/* After the first, the disk is read only for the pages that are touched, or that the second asks for. */
+void sc_file_read_sparsely(const void *mapped, size_t size);
+void sc_file_fetch(const void *mapped, size_t size);
 /* Writes through a temporary file, so that a reader sees all of it or nothing. */
 sc_status sc_file_write(const char *path, const void *data, size_t size, unsigned mode, sc_error *err);
 /* Writes all of `data` at `offset` of an open file; `path` is for the error. */

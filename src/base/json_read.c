@@ -131,9 +131,15 @@ sc_status sc_json_parse(sc_arena *arena, const char *text, size_t size, sc_json 
     return sc_fail(err, SC_ERR_FORMAT, &place, "invalid JSON: %s", p.problem);
 }
 
+/* Keys are short and mostly differ at once, where a call of strcmp() costs more than the comparison. */
+static bool is_key(const char *own, const char *key) {
+    while (*key && *own == *key) own++, key++;
+    return *own == *key;
+}
+
 const sc_json *sc_json_get(const sc_json *object, const char *key) {
     SC_JSON_EACH (child, object)
-        if (child->key && child->key[0] == key[0] && strcmp(child->key, key) == 0) return child;
+        if (child->key && is_key(child->key, key)) return child;
     return NULL;
 }
 

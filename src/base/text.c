@@ -55,7 +55,7 @@ void sc_emitf(const sc_sink *sink, const char *format, ...) {
     sc_emit(sink, line);
 }
 
-bool sc_equal(const char *a, const char *b) { return a == b || (a && b && strcmp(a, b) == 0); }
+bool sc_equal(const char *a, const char *b) { return a == b || (a && b && *a == *b && strcmp(a, b) == 0); }
 
 bool sc_starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;

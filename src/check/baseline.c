@@ -10,8 +10,8 @@
 #include "launch/ahead.h"
 #include "trace/window.h"
 
-static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
-    return (sc_plan){.steps = steps,
+sc_plan sc_plan_to_follow(sc_arena *arena, const sc_trace *reference) {
+    return (sc_plan){.steps = SC_MAX(reference->steps, 1),
                      .from_step = reference->lead_in + 1,
                      .steer = reference->steer,
                      .stir = reference->stir,
@@ -19,7 +19,7 @@ static sc_plan plan_for_tests(const sc_trace *reference, int64_t steps) {
                      .norms_frozen = reference->norms_frozen,
                      .host_seeded = reference->host_seeded,
                      .in_fp32 = reference->in_fp32,
-                     .reference = reference->folder};
+                     .reference = sc_path_absolute(arena, reference->folder)};
 }
 
 sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *role, const char *command,
@@ -75,23 +75,9 @@ sc_status sc_baseline_record(sc_launcher *launcher, const char *suffix, const ch
     sc_arena *arena = launcher->arena;
     const char *name = sc_format(arena, "ref%s", suffix);
     sc_trace *trace = NULL;
-    plan = (sc_plan){.steps = plan.steps,
-                     .open_ended = plan.open_ended,
-                     .from_step = plan.from_step,
-                     .steer = true,
-                     .stir = plan.stir,
-                     .pins = plan.pins,
-                     .replay_draws = plan.replay_draws,
-                     .dropout_off = plan.dropout_off,
-                     .norms_frozen = plan.norms_frozen,
-                     .host_seeded = plan.host_seeded,
-                     .no_bypass = plan.no_bypass,
-                     .in_fp32 = plan.in_fp32,
-                     .resumes = plan.resumes,
-                     .follow = plan.follow,
-                     .trace = plan.trace,
-                     .focus = plan.focus,
-                     .focus_step = plan.focus_step};
+    plan.steer = true;
+    plan.reference = plan.map = NULL; /* these are for the tests of an earlier round */
+    plan.seams = 0;
     start_followers(launcher, suffix, command, plan, twins, next);
     SC_TRY(sc_launch_steps(launcher, name, "the reference", command, plan, &trace, err));
     plan.from_step = trace->lead_in + 1;
@@ -143,8 +129,7 @@ sc_status sc_baseline_load(sc_arena *arena, const char *folder, const char *suff
     }
     sc_trace *trace = NULL;
     SC_TRY(read_trace(arena, folder, &trace, err));
-    *out = (sc_baseline){.plan = plan_for_tests(trace, SC_MAX(trace->steps, 1)), .trace = trace};
-    out->plan.reference = sc_path_absolute(arena, folder);
+    *out = (sc_baseline){.plan = sc_plan_to_follow(arena, trace), .trace = trace};
     SC_EACH (const char *, twin, &twins) {
         SC_TRY(read_trace(arena, *twin, &trace, err));
         SC_PUSH(arena, &out->twins, trace);

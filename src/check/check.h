@@ -21,6 +21,9 @@ typedef struct {
     bool across_precisions;
 } sc_baseline;
 
+/* For a run that is steered as a recorded reference was. */
+sc_plan sc_plan_to_follow(sc_arena *arena, const sc_trace *reference);
+
 /* As sc_launch(), and once more without the bypassed step if the program fails in that. */
 sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *role, const char *command,
                           sc_plan plan, sc_trace **out, sc_error *err);

@@ -2,8 +2,17 @@
 #include "align/activations/batch.h"
 #include "check/pinning.h"
 
+/* What holds for all of a slot's tensors in a step. */
+typedef struct {
+    const sc_slot *source; /* or NULL */
+    size_t lanes;
+    int64_t repeats;
+    bool any_width;
+} deal;
+
 typedef struct {
     sc_batch source, target;
+    const deal *deals; /* by slot of the target */
 } step_batches;
 
 struct sc_batch_pins {
@@ -84,32 +93,6 @@ static const sc_slot *source_of(const sc_batch_pins *pins, const step_batches *s
     return (same_rows(source, slot) || repadded) && ours->classes >= theirs->classes ? source : NULL;
 }
 
-sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const sc_trace *target,
-                                 bool even_if_equal) {
-    sc_batch_pins *pins = SC_NEW(arena, sc_batch_pins, 1);
-    *pins = (sc_batch_pins){source, target, SC_MAX(SC_MIN(sc_steps_taken(source), sc_steps_taken(target)), 1),
-                            .needed = even_if_equal};
-    pins->by_step = SC_NEW(arena, step_batches, pins->steps);
-    for (int step = 0; step < pins->steps; step++)
-        pins->by_step[step] = (step_batches){sc_batch_of(arena, source, step + 1, false),
-                                             sc_batch_of(arena, target, step + 1, false)};
-    SC_EACH (const sc_slot, slot, &pins->by_step[0].target)
-        pins->any_varies |= !slot->local && varies(pins, slot);
-    for (const step_batches *step = pins->by_step; step < pins->by_step + pins->steps; step++)
-        SC_EACH (const sc_slot, slot, &step->target) {
-            const sc_slot *from = source_of(pins, step, slot);
-            bool telling = !slot->local || (slot->integer && from && from->items.count == slot->items.count);
-            pins->needed |= from && telling && sc_slot_overlap(from, slot) != SC_SAME_ITEMS;
-        }
-    SC_EACH (const sc_slot, slot,
-             &pins->by_step[0].target) { /* labels without their inputs would be another job */
-        bool input = slot->moment == SC_AT_INPUT && !slot->local && is_data(pins, slot) &&
-                     counterpart(&pins->by_step[0], slot);
-        pins->needed &= !input || source_of(pins, &pins->by_step[0], slot);
-    }
-    return pins;
-}
-
 /* How many of a slot's tensors go into each backward. */
 static int64_t per_backward(const sc_trace *trace, const sc_slot *slot) {
     const sc_entry *first = slot->entries.items[0];
@@ -146,6 +129,46 @@ static int64_t lanes_of(const sc_batch_pins *pins, const step_batches *step, con
             lanes_of(pins, step, labels) == 1)
             return 1;
     return lanes;
+}
+
+static const deal *deals_of(sc_arena *arena, const sc_batch_pins *pins, const step_batches *step) {
+    deal *deals = SC_NEW(arena, deal, step->target.count);
+    SC_EACH (const sc_slot, slot, &step->target) {
+        const sc_slot *source = source_of(pins, step, slot);
+        if (source)
+            deals[slot - step->target.items] =
+                (deal){source, (size_t)lanes_of(pins, step, slot), total_rows(slot) / total_rows(source),
+                       pads_by_batch(pins, slot)};
+    }
+    return deals;
+}
+
+sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const sc_trace *target,
+                                 bool even_if_equal) {
+    sc_batch_pins *pins = SC_NEW(arena, sc_batch_pins, 1);
+    *pins = (sc_batch_pins){source, target, SC_MAX(SC_MIN(sc_steps_taken(source), sc_steps_taken(target)), 1),
+                            .needed = even_if_equal};
+    pins->by_step = SC_NEW(arena, step_batches, pins->steps);
+    for (int step = 0; step < pins->steps; step++)
+        pins->by_step[step] = (step_batches){sc_batch_of(arena, source, step + 1, false),
+                                             sc_batch_of(arena, target, step + 1, false)};
+    SC_EACH (const sc_slot, slot, &pins->by_step[0].target)
+        pins->any_varies |= !slot->local && varies(pins, slot);
+    for (step_batches *step = pins->by_step; step < pins->by_step + pins->steps; step++) {
+        step->deals = deals_of(arena, pins, step);
+        SC_EACH (const sc_slot, slot, &step->target) {
+            const sc_slot *from = step->deals[slot - step->target.items].source;
+            bool telling = !slot->local || (slot->integer && from && from->items.count == slot->items.count);
+            pins->needed |= from && telling && sc_slot_overlap(from, slot) != SC_SAME_ITEMS;
+        }
+    }
+    SC_EACH (const sc_slot, slot,
+             &pins->by_step[0].target) { /* labels without their inputs would be another job */
+        bool input = slot->moment == SC_AT_INPUT && !slot->local && is_data(pins, slot) &&
+                     counterpart(&pins->by_step[0], slot);
+        pins->needed &= !input || source_of(pins, &pins->by_step[0], slot);
+    }
+    return pins;
 }
 
 /* One lane's tensors in a slot: every `lanes`-th, from `first`. */
@@ -225,16 +248,16 @@ static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out
         if (!is_batch(entry) || !sc_entry_counts(pins->target, entry, false)) continue;
         const sc_slot *slot =
             sc_batch_slot(&batches->target, &(sc_slot){.key = sc_slot_key(pins->target, entry, false)});
-        const sc_slot *source = slot ? source_of(pins, batches, slot) : NULL;
-        if (!source) continue;
-        size_t turn = turns[slot - batches->target.items]++, lanes = (size_t)lanes_of(pins, batches, slot);
+        const deal *dealt = slot ? &batches->deals[slot - batches->target.items] : NULL;
+        if (!dealt || !dealt->source) continue;
+        size_t turn = turns[slot - batches->target.items]++, lanes = dealt->lanes;
         if (!rows_of(entry)) continue;
         by_entry[entry - recorded->entries.items] =
-            (pin){{source, turn % lanes, lanes},
+            (pin){{dealt->source, turn % lanes, lanes},
                   rows_before((lane){slot, turn % lanes, lanes}, rank, turn),
                   rows_of(entry),
-                  pads_by_batch(pins, slot)};
-        if (!slot->local) result->repeats = SC_MAX(result->repeats, total_rows(slot) / total_rows(source));
+                  dealt->any_width};
+        if (!slot->local) result->repeats = SC_MAX(result->repeats, dealt->repeats);
         slots += turn == 0;
         labels |= entry->moment == SC_AT_LABEL;
         inputs |= entry->moment == SC_AT_INPUT;

@@ -81,18 +81,11 @@ static sc_status follow_reference(sc_arena *arena, sc_plan *plan, sc_error *err)
                        "a steered run needs a steered reference, and this one was only watched");
     SC_TRY(sc_check_first_step(plan->from_step, trace, err));
     SC_TRY(sc_check_lifted(plan->in_fp32, trace, err));
-    *plan = (sc_plan){.steps = SC_MAX(trace->steps, 1),
-                      .from_step = trace->lead_in + 1,
-                      .steer = true,
-                      .stir = trace->stir,
-                      .dropout_off = trace->dropout_off,
-                      .norms_frozen = trace->norms_frozen,
-                      .host_seeded = trace->host_seeded,
-                      .in_fp32 = trace->in_fp32,
-                      .twin = plan->twin,
-                      .seams = plan->seams,
-                      .no_bypass = plan->no_bypass,
-                      .reference = sc_path_absolute(arena, trace->folder)};
+    const sc_plan given = *plan;
+    *plan = sc_plan_to_follow(arena, trace);
+    plan->twin = given.twin;
+    plan->seams = given.seams;
+    plan->no_bypass = given.no_bypass;
     return SC_OK;
 }
 

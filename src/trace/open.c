@@ -84,7 +84,9 @@ static sc_status map_step_file(opener *o, const sc_json *promise, sc_error *err)
         return sc_fail(err, SC_ERR_FORMAT, &place,
                        "the file is cut or changed: it has %zu bytes, and the index says %lld", file.size,
                        (long long)promised);
+    if (o->pool) sc_file_read_sparsely(file.data, file.size);
     memcpy(&header, file.data, sizeof header);
+    sc_file_fetch(file.data, SC_MIN(header, file.size));
     if (header > file.size - sizeof header ||
         sc_hash_bytes(file.data + sizeof header, header) != sc_index_hash(sc_json_get(promise, "header")))
         return sc_fail(err, SC_ERR_FORMAT, &place, "the file's header is corrupt");

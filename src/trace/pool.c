@@ -114,9 +114,25 @@ static sc_status take_in_turn(taking t, sc_error *err) {
     return status;
 }
 
+/* Neighbours are asked for together. */
+static void fetch_the_rest(const sc_own_entries *entries) {
+    sc_bytes run = {0};
+    SC_EACH (sc_entry *const, entry, entries) {
+        sc_tensor stored = sc_entry_stored(*entry);
+        if (!(*entry)->file || !stored.data) continue;
+        if (!run.data || stored.data != run.data + run.size) {
+            sc_file_fetch(run.data, run.size);
+            run = (sc_bytes){stored.data};
+        }
+        run.size += sc_tensor_bytes(&stored);
+    }
+    sc_file_fetch(run.data, run.size);
+}
+
 sc_status sc_pool_take(sc_pool *pool, const sc_trace *trace, sc_record *record, sc_error *err) {
     sc_own_entries entries = sc_record_entries(record->growing, record);
     SC_TRY(take_in_turn((taking){pool, entries, false}, err));
+    fetch_the_rest(&entries);
     SC_TRY(sc_record_verify(trace, record, err));
     SC_TRY(take_in_turn((taking){pool, entries, true}, err));
     record->files = (sc_step_files){0};

@@ -28,7 +28,7 @@ typedef struct {
     int given;          /* the line of the user's map that placed it, or 0 */
     int padding_of;     /* 1 + the table past whose end all of it lies, or 0 */
     bool used;          /* by a pass that counts */
-    sc_entries tensors; /* its weights and gradients */
+    sc_entries tensors; /* its weights and gradients, step by step */
 } sc_piece;
 typedef SC_VEC(sc_piece *) sc_pieces;
 

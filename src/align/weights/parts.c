@@ -61,6 +61,7 @@ void sc_piece_parts(sc_arena *scratch, const sc_layout *layout, const sc_piece *
     size_t before = out->count;
     SC_EACH (const sc_entry *const, listed, &piece->tensors) {
         const sc_entry *entry = *listed;
+        if (entry->step > step) break;
         if (entry->moment != moment || entry->step != step) continue;
         sc_part part = {piece, entry,
                         entry->ranges ? resharded(scratch, layout, piece, entry)

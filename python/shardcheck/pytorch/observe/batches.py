@@ -155,9 +155,12 @@ class Batches(Component):
             if is_continuous(tensor) and has_values(tensor) and tensor not in self._data:
                 self._computed.add(tensor)
 
+    def data_among(self, arguments: list[tuple[str, Tensor]], at_entry: bool) -> list[tuple[str, Tensor]]:
+        return [(slot, tensor) for slot, tensor in arguments if tensor.dim() and self.is_data(tensor, at_entry)]
+
     def record_inputs(self, current: Pass, arguments: list[tuple[str, Tensor]], at_entry: bool) -> None:
         at_entry |= self._after_frozen
-        given = [(slot, tensor) for slot, tensor in arguments if tensor.dim() and self.is_data(tensor, at_entry)]
+        given = self.data_among(arguments, at_entry)
         leading = next((t for _, t in given or arguments if t.dim() and has_values(t)), None)
         if leading is not None and (at_entry or not self._entries):
             given += self._locals(len(local(leading)), {_identity(tensor) for _, tensor in given})

@@ -86,7 +86,7 @@ class Passes(Component):
             self.batches.record_inputs(current, arguments, at_entry)
             current.id, current.detailed = -1, False
         if self.interventions:
-            data = [(slot, t) for slot, t in arguments if t.dim() and self.batches.is_data(t, at_entry)]
+            data = self.batches.data_among(arguments, at_entry)  # only now: the caller's variables may have added some
             for intervention in self.interventions:
                 intervention.batch(current, data, at_entry)
         self.host_draws.before_pass(current)
