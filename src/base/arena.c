@@ -6,6 +6,7 @@
 #include <string.h>
 
 enum { BLOCK_BYTES = 64 << 10, WIDE_ALIGNMENT = 64 };
+enum { FIRST_BLOCK_BYTES = 4 << 10 }; /* most scratch arenas need no more, and every block is zeroed */
 enum { LARGE_ITEM = 64 }; /* bytes: most lists of these, such as a piece's blocks, hold one */
 
 struct sc_arena_block {
@@ -54,8 +55,9 @@ void *sc_alloc(sc_arena *arena, size_t count, size_t size) {
     if (bytes > BLOCK_BYTES / 4) return new_block(arena, bytes);
     size_t alignment = bytes >= 256 ? WIDE_ALIGNMENT : 16;
     if (!arena->next || bytes + alignment > (size_t)(arena->end - arena->next)) {
-        arena->next = new_block(arena, BLOCK_BYTES);
-        arena->end = arena->next + BLOCK_BYTES;
+        size_t block = arena->next || bytes > FIRST_BLOCK_BYTES ? BLOCK_BYTES : FIRST_BLOCK_BYTES;
+        arena->next = new_block(arena, block);
+        arena->end = arena->next + block;
     }
     char *memory = align_up(arena->next, alignment);
     arena->next = memory + bytes;

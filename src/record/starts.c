@@ -35,9 +35,9 @@ bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *st
         sc_is_constant(start))
         return false;
     if (!recorder->reference || recorder->placer.reference) { /* a twin neither places nor keeps them */
-        /* Shared, because alignment releases the pages that it has read, and private ones would be lost. */
+        /* Releasing these pages would lose them, so alignment releases no start that is `absent`. */
         void *copy =
-            mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+            mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
         if (copy == MAP_FAILED) return false;
         steered->held = (sc_bytes){memcpy(copy, start->data, bytes), bytes};
     }

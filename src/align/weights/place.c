@@ -39,6 +39,7 @@ sc_map sc_map_shard(sc_arena *arena, const sc_whole *whole, const sc_shape *part
 
 static bool has_values(const sc_whole *whole, const sc_piece *piece, sc_block *block, bool trained) {
     sc_values own = sc_entry_values(&piece->parameter->start);
+    own.mapped = !piece->parameter->start.absent;
     sc_diff diff = sc_map_measure(&(sc_map){block, 1, 1}, block->whole, &whole->start, &own);
     double allowed = fmax(sc_cast_error(whole->start.tensor.dtype, own.tensor.dtype),
                           trained ? SC_SEAM_SLACK * sc_dtypes[own.tensor.dtype].roundoff : 0);
@@ -74,7 +75,7 @@ static void place_by_values(sc_placer *placer, sc_piece *piece) {
     if (sc_place_equal(placer, piece) || sc_place_after_matrix(placer, piece) ||
         sc_place_by_value(placer, piece) || sc_place_interleaved(placer, piece))
         piece->placement = SC_BY_VALUE;
-    sc_tensor_release(start);
+    if (!piece->parameter->start.absent) sc_tensor_release(start);
     SC_EACH (const sc_block, block, &piece->map) {
         const sc_values *read = &placer->reference->wholes.items[block->whole].start;
         bool again = block > piece->map.items && block[-1].whole == block->whole;

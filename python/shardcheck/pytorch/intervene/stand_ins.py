@@ -30,7 +30,9 @@ class StandIns(Intervention):
         misplaced = is_distributed(gradient) and gradient.placements != tensor.placements  # type: ignore[attr-defined]
         given = torch.zeros_like(tensor, dtype=gradient.dtype) if misplaced else gradient
         kept = None if misplaced or self.record.sketches() else local(gradient).to("cpu", copy=True)
-        overwrite(given, self._fill(local(given).contiguous(), runs))
+        filled = self._fill(local(given).contiguous(), runs)
+        if type(given) is not Tensor or filled.data_ptr() != given.data_ptr():
+            overwrite(given, filled)
         tensor.grad = given
 
         def give_back() -> None:

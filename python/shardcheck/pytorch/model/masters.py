@@ -110,11 +110,11 @@ class Masters:
         """Declare and map the optimizers' tensors that are new. Returns the parameters that are not started yet."""
         if unknown := self._unknown():
             self.structure.declare(self._nodes(), only=set(unknown))
-        if unknown := self._unknown():
+        if unknown := unknown and self._unknown():
             self._search_models(unknown)
-        if unknown := self._unknown():
+        if unknown := unknown and self._unknown():
             self._map(unknown)
-        for tensor in self._unknown().values():
+        for tensor in (unknown and self._unknown()).values():
             self.free.append(self.structure.declare_tensor(self._name(tensor), Part(tensor)))
         found = [run.parameter for group in self._groups() for tensor in group for run in self.runs(tensor)]
         return [parameter for parameter in found if not parameter.started]

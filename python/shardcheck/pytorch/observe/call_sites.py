@@ -46,8 +46,9 @@ class CallSites(Component):
         """Frames that run `module_call` lie between one module's code and the next's."""
         super().__init__(context)
         self._module_call = module_call
-        # For a module and a kind of pass: the first such pass's id, once for each call in it.
-        self._first_pass: dict[tuple[Node, Any], list[int]] = {}
+        # For a kind of pass and a module: the first such pass's id, once for each call in it.
+        self._first_pass: dict[Any, dict[Node, list[int]]] = {}
+        self._of_kind: dict[Node, list[int]] = {}  # a kind is slow to hash
         self._kind: Any = None  # of the running pass: whether it trains, and in the first step where it is called
         self._thread = threading.local()
         # From each of these values of autograd's counter on, the graph's nodes are that module's.
@@ -67,7 +68,8 @@ class CallSites(Component):
         if frame.begins_pass:
             first = self.sources.wanted and self.record.step == 1
             self._kind = owner.training, tuple(callers()[:2]) if first else self._kind and self._kind[1]
-        calls = self._first_pass.setdefault((call.node, self._kind), [])
+            self._of_kind = self._first_pass.setdefault(self._kind, {})
+        calls = self._of_kind.setdefault(call.node, [])
         if not self.sources.wanted or len(calls) == MOST_CALLS or (calls and calls[0] != owner.id):
             return
         calls.append(owner.id)

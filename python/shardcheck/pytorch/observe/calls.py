@@ -130,7 +130,8 @@ class Calls(Component):
         return frame
 
     def _new_call(self, node: Node, owner: Pass) -> Call:
-        self.structure.identify(node)
+        if node.id < 0:
+            self.structure.identify(node)
         call = Call(node, owner, self._count, compat.next_sequence_number())
         self._count += 1
         if owner.training:

@@ -68,7 +68,7 @@ class Carried(Intervention):
             self._write("random", name, value=int.from_bytes(hashlib.sha256(state).digest()[:6], "little"))
         if plan.is_test:
             self._in_full = plan.segment > 0 and record.step == 1
-        elif record.step == 2:
+        elif record.step == 2 and not record.sketches():  # no test can resume against sketches
             self._in_full = plan.resumes or sum(p.part.tensor.numel() for p in self.structure.parameters) <= SMALL
         if self._in_full:
             self._write("all", "")
