@@ -10,6 +10,7 @@ import array
 import ast
 import contextlib
 import ctypes
+import gc
 import io
 import json
 import math
@@ -375,4 +376,6 @@ def main(folder: str, *paths: str) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # this and the abrupt end halve the cost of having PyTorch
     main(*sys.argv[1:])
+    os._exit(0)

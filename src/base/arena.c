@@ -7,7 +7,7 @@
 
 enum { BLOCK_BYTES = 64 << 10, WIDE_ALIGNMENT = 64 };
 enum { FIRST_BLOCK_BYTES = 4 << 10 }; /* most scratch arenas need no more, and every block is zeroed */
-enum { LARGE_ITEM = 64 }; /* bytes: most lists of these, such as a piece's blocks, hold one */
+enum { LARGE_ITEM = 64 };             /* bytes: most lists of these, such as a piece's blocks, hold one */
 
 struct sc_arena_block {
     struct sc_arena_block *previous;

@@ -137,8 +137,8 @@ static const deal *deals_of(sc_arena *arena, const sc_batch_pins *pins, const st
         const sc_slot *source = source_of(pins, step, slot);
         if (source)
             deals[slot - step->target.items] =
-                (deal){source, (size_t)lanes_of(pins, step, slot), total_rows(slot) / total_rows(source),
-                       pads_by_batch(pins, slot)};
+                (deal){source, (size_t)lanes_of(pins, step, slot),
+                       total_rows(slot) / SC_MAX(total_rows(source), 1), pads_by_batch(pins, slot)};
     }
     return deals;
 }

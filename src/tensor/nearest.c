@@ -4,7 +4,10 @@
 
 #include "base/hash.h"
 
-enum { LEAF_POINTS = 8, AHEAD = 32 };
+enum { LEAF_POINTS = 8, AHEAD = 32, AT_ONCE = 6 };
+_Static_assert(SC_POINT_VALUES % AT_ONCE == 0, "a distance is summed in whole groups");
+#define SUM_SLACK                                                                                            \
+    1.001 /* a distance is summed in floats, and a point at the very border must still be seen */
 
 struct sc_kd_tree {
     sc_arena *arena;
@@ -17,8 +20,8 @@ struct sc_kd_tree {
 
 float sc_distance2(const sc_point *a, const sc_point *b, float enough) {
     float sum = 0;
-    for (int j = 0; j < SC_POINT_VALUES && sum <= enough; j++)
-        sum += (a->at[j] - b->at[j]) * (a->at[j] - b->at[j]);
+    for (int first = 0; first < SC_POINT_VALUES && sum <= enough; first += AT_ONCE)
+        for (int j = first; j < first + AT_ONCE; j++) sum += (a->at[j] - b->at[j]) * (a->at[j] - b->at[j]);
     return sum;
 }
 
@@ -57,12 +60,16 @@ static void split(sc_kd_tree *tree) {
     tree->sides[1] = (sc_kd_tree){tree->arena, points + below, count - below};
 }
 
-void sc_kd_tree_search(sc_kd_tree *tree, const sc_point *own, sc_nearest *best) {
+/* `outside` is how far `own` lies outside the tree's cell, squared: on each axis, and in all. */
+static void search(sc_kd_tree *tree, const sc_point *own, float *outside, double in_all, sc_nearest *best) {
     if (!tree->sides && tree->count > LEAF_POINTS) split(tree);
     if (tree->sides) {
-        float gap = own->at[tree->axis] - tree->border;
-        sc_kd_tree_search(&tree->sides[gap >= 0], own, best);
-        if (gap * gap <= best->distance2) sc_kd_tree_search(&tree->sides[gap < 0], own, best);
+        float gap = own->at[tree->axis] - tree->border, before = outside[tree->axis];
+        search(&tree->sides[gap >= 0], own, outside, in_all, best);
+        outside[tree->axis] = gap * gap;
+        in_all += (double)outside[tree->axis] - before;
+        if (in_all <= SUM_SLACK * best->distance2) search(&tree->sides[gap < 0], own, outside, in_all, best);
+        outside[tree->axis] = before;
         return;
     }
     for (size_t i = 0; i < tree->count; i++, best->compared++) {
@@ -72,4 +79,8 @@ void sc_kd_tree_search(sc_kd_tree *tree, const sc_point *own, sc_nearest *best) 
             (distance2 == best->distance2 && best->point && point < best->point))
             *best = (sc_nearest){point, distance2, best->compared};
     }
+}
+
+void sc_kd_tree_search(sc_kd_tree *tree, const sc_point *own, sc_nearest *best) {
+    search(tree, own, (float[SC_POINT_VALUES]){0}, 0, best);
 }
