@@ -1,4 +1,7 @@
-"""The GPU sketch kernel beside a device copy and the same sketch in PyTorch: python -m bench.sketch_kernel [--tune]"""
+"""The GPU sketch kernel beside a device copy and the same sketch in PyTorch.
+
+python -m bench.sketch_kernel [--tune] [--brief]
+"""
 
 import functools
 import itertools
@@ -66,15 +69,16 @@ def in_pytorch(gpu, dtype):
 def main():
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
     gpu = tune() if "--tune" in sys.argv else kernels.Gpu()
-    print("| Type | MB | Copy, TB/s | Sketch, TB/s | Of copy | Column shard | Unaligned |")
-    for dtype, megabytes in itertools.product(kernels.CODES, (64, 256, 1024)):
+    print("| Type | MB | Copy, TB/s | Sketch, TB/s | Of copy | Column shard | Unaligned | Of copy |")
+    brief = "--brief" in sys.argv
+    for dtype, megabytes in itertools.product([torch.bfloat16] if brief else kernels.CODES, (64, 256, 1024)):
         inputs = inputs_of(dtype, megabytes)
         copy, whole = copy_rate(inputs), rate(gpu.sketch, inputs)
         shard = rate(lambda values: gpu.sketch(values, WIDTH, (2 * WIDTH, 1)), inputs)
         unaligned = rate(lambda values: gpu.sketch(values, 3), inputs)
         rates = f"{copy:.2f} | {whole:.2f} | {whole / copy:.1%} | {shard:.2f} | {unaligned:.2f}"
-        print(f"| {dtype} | {megabytes} | {rates} |", flush=True)
-    for dtype in (torch.bfloat16, torch.float32):
+        print(f"| {dtype} | {megabytes} | {rates} | {unaligned / copy:.1%} |", flush=True)
+    for dtype in () if brief else (torch.bfloat16, torch.float32):
         in_pytorch(gpu, dtype)
 
 

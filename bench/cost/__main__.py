@@ -1,70 +1,175 @@
-"""What a `check` costs, over three plain steps of both commands: a small, deep Llama of transformers in bf16.
+"""What checking costs, each figure beside its baseline. The programs use the GPU if there is one.
 
-    python -m bench.cost healthy     two micro-batches against one
-    python -m bench.cost bug         until a factor on one gradient is named and placed
-    python -m bench.cost disk        the same Llama at 134 million weights: the size of the output folder
-    python -m bench.cost resnet      `compare` on ResNet-18, two micro-batches against one
+    healthy   a `check` over three plain steps of both its commands
+    bug       the same, until a fault is named and placed
+    steps     recorded steps with sketches, beside plain ones
+    disk      the size of a check's output folder
+    sizes     sketches beside a full trace
+    resnet    `compare` on ResNet-18, two micro-batches against one
+    gpu       `steps`, `healthy` and `bug` at 1.1 billion weights, and the kernel on unaligned shards
 
-Words after the first go to `check`. It uses the GPU if there is one.
+Flags that are not listed here go to `check`.
 """
 
+import argparse
 import json
 import resource
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-HERE = Path(__file__).resolve().parent
-SHARDCHECK = HERE.parents[1] / "build" / "shardcheck"
-LLAMA = f"{sys.executable} {HERE / 'llama.py'}"
-RESNET = f"{sys.executable} -m bench.resnet --small --fp32"
+BENCH = Path(__file__).resolve().parents[1]
+SHARDCHECK = BENCH.parent / "build" / "shardcheck"
+LLAMA, BILLION = BENCH / "cost" / "llama.py", BENCH / "billion_model.py"
+RENDEZVOUS = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+RESNET = [sys.executable, "-m", "bench.resnet", "--small", "--fp32"]
+BUG, SETUP = 1, 3  # exit codes
 
 
-def timed(*commands: list[str | Path]) -> tuple[float, float, subprocess.CompletedProcess[str]]:
-    """Seconds, CPU seconds, and how the last command ended."""
+class Pair(NamedTuple):
+    ref: list
+    test: list
+    fault: list  # more words for the test
+
+
+class Run(NamedTuple):
+    seconds: float
+    cpu: float
+    done: subprocess.CompletedProcess
+
+
+def pair_of(words):
+    if words[:1] == ["tp"]:
+        ranks = [sys.executable, "-m", "torch.distributed.run", *RENDEZVOUS, "--nproc-per-node", "2"]
+        return Pair([sys.executable, BILLION, *words[1:]], [*ranks, BILLION, *words[1:]], ["--fault-layer", "13"])
+    ref = [sys.executable, LLAMA, "--size", *words]
+    return Pair(ref, [*ref, "--accum", "2"], ["--fault"])
+
+
+def run(*command, exit_code=0):
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
-    done = [subprocess.run(command, capture_output=True, text=True, check=False) for command in commands][-1]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=BENCH.parent)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.monotonic() - started, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done
+    if done.returncode != exit_code:
+        raise RuntimeError(f"{joined(command)} ended with {done.returncode}:\n{done.stderr}{done.stdout}")
+    return Run(time.monotonic() - started, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done)
 
 
-def check(folder: str, ref: str, test: str, verdict: str, *flags: str) -> tuple[float, float, int]:
-    seconds, cpu, done = timed([SHARDCHECK, "check", "--json", "-o", folder, "--ref", ref, "--test", test, *flags])
-    report = json.loads(done.stdout)
-    if report.get("verdict") != verdict:
-        sys.exit(f"expected `{verdict}`:\n{done.stderr}{done.stdout}")
-    print(done.stderr, *(f"{one['kind']} at {one['tensor']}" for one in report["findings"][:1]), file=sys.stderr)
-    return seconds, cpu, sum(line.startswith("[") for line in done.stderr.splitlines())
+def joined(command):
+    return shlex.join(map(str, command))
 
 
-def beside_plain(folder: str, test: str, verdict: str, flags: list[str]) -> None:
-    plain, plain_cpu, done = timed(*([*shlex.split(command), "--steps", "3"] for command in (LLAMA, test)))
-    if done.returncode:
-        sys.exit(done.stderr)
-    seconds, cpu, launches = check(folder, LLAMA, test, verdict, *flags)
-    print(f"plain: {plain:.1f} s, {plain_cpu:.1f} CPU s")
-    print(f"check: {seconds:.1f} s, {cpu:.1f} CPU s, {launches} launches")
-    print(f"ratio: {seconds / plain:.2f} by the clock, {cpu / plain_cpu:.2f} in CPU time")
+def megabytes(folder, pattern="*"):
+    return sum(path.lstat().st_size for path in Path(folder).rglob(pattern)) / 1e6
 
 
-def main(folder: str, what: str = "", *flags: str) -> None:
-    if what == "healthy":
-        beside_plain(folder, f"{LLAMA} --accum 2", "rounding", list(flags))
-    elif what == "bug":
-        beside_plain(folder, f"{LLAMA} --accum 2 --fault", "bug", list(flags))
-    elif what == "disk":
-        check(folder, f"{LLAMA} --large", f"{LLAMA} --large --accum 2", "rounding", *flags)
-        print(f"{sum(path.lstat().st_size for path in Path(folder).rglob('*')) / 1e6:.0f} MB")
-    elif what == "resnet":
-        check(folder, RESNET, f"{RESNET} --accum 2", "setup", "--no-pin", "--trace", "full")
-        seconds, cpu, _ = timed([SHARDCHECK, "compare", folder, f"{folder}/test"])
-        print(f"compare: {seconds:.1f} s, {cpu:.1f} CPU s")
-    else:
-        sys.exit(__doc__)
+def check(folder, ref, test, flags, exit_code=0):
+    command = SHARDCHECK, "check", "--json", "-o", folder, "--ref", joined(ref), "--test", joined(test), *flags
+    checked = run(*command, exit_code=exit_code)
+    report = json.loads(checked.done.stdout)
+    launches = sum(line.startswith("[") for line in checked.done.stderr.splitlines())
+    found = [f"{one['kind']} at {one['tensor']}" for one in report["findings"][:1]]
+    print(report["verdict"], *found, f"{launches} launches", f"{megabytes(folder):.0f} MB", sep=", ")
+    return checked
 
 
-with tempfile.TemporaryDirectory() as scratch:
-    main(scratch, *sys.argv[1:])
+def healthy(folder, pair, flags, exit_code=0):
+    plain = [run(*command, "--steps", "3") for command in (pair.ref, pair.test)]
+    checked = check(folder, pair.ref, pair.test, flags, exit_code)
+    for name, field in {"by the clock": 0, "in CPU time": 1}.items():
+        baseline = sum(one[field] for one in plain)
+        print(f"{checked[field] / baseline:.2f} times plain {name}: {checked[field]:.1f} s against {baseline:.1f}")
+
+
+def bug(folder, pair, flags):
+    healthy(folder, pair._replace(test=pair.test + pair.fault), flags, exit_code=BUG)
+
+
+def disk(folder, pair, flags):
+    check(folder, pair.ref, pair.test, flags)
+
+
+def steps_of(*command):
+    return [json.loads(line) for line in run(*command).done.stdout.splitlines() if line.startswith('{"step"')]
+
+
+def record(folder, command, *flags):
+    return steps_of(SHARDCHECK, "record", "-o", folder, "--steer", *flags, "--", *command)
+
+
+def steps(folder, pair, _flags):
+    """Step 8 tests the clipping, and so waits for the GPU once more."""
+    runs = {
+        "plain": steps_of(*pair.ref),
+        "reference": record(f"{folder}/ref", pair.ref, "--steps", "8", "--trace", "sketch"),
+        "twin": record(f"{folder}/twin", pair.ref, "--ref", f"{folder}/ref", "--twin", "1"),
+        "test": record(f"{folder}/test", pair.ref, "--ref", f"{folder}/ref"),
+    }
+    plain = [step["seconds"] for step in runs["plain"]]
+    for name, taken in runs.items():
+        seconds = [step["seconds"] for step in taken]
+        usual, baseline = statistics.median(seconds[2:7]), statistics.median(plain[2:7])
+        memory = [f"GPU memory {max(step['bytes'] for step in taken) / 1e9:.3f} GB"] if taken[0].get("bytes") else []
+        print(
+            f"{name:10} step 1: {seconds[0]:.2f} s, {seconds[0] - plain[0]:.2f} more than plain",
+            f"steps 3 to 7: {usual:.3f} s, {usual / baseline:.2f} times plain",
+            f"step 8: {seconds[7] / baseline:.2f} times",
+            *memory,
+            sep="; ",
+        )
+
+
+def sizes(folder, pair, _flags):
+    """One full step is recorded. Each further one adds as much again, less the starting weights."""
+    full, ref, test = (f"{folder}/{name}" for name in ("full", "ref", "test"))
+    seconds = record(full, pair.ref, "--steps", "1", "--no-bypass", "--trace", "full")[0]["seconds"]
+    weights = megabytes(full, "*step2*")
+    print(f"full: step 1 takes {seconds:.1f} s; 3 steps are {weights + 3 * (megabytes(full) - weights):.0f} MB")
+    record(ref, pair.ref, "--no-bypass", "--trace", "sketch")
+    record(test, pair.test, "--no-bypass", "--ref", ref)
+    print(f"sketches: the reference {megabytes(ref, 'rank*'):.1f} MB, the test {megabytes(test, 'rank*'):.1f} MB")
+
+
+def resnet(folder, _pair, flags):
+    check(folder, RESNET, [*RESNET, "--accum", "2"], ["--no-pin", "--trace", "full", *flags], exit_code=SETUP)
+    compared = run(SHARDCHECK, "compare", folder, f"{folder}/test", exit_code=SETUP)
+    print(f"compare: {compared.seconds:.1f} s, {compared.cpu:.1f} CPU s")
+
+
+def unaligned(_folder, _pair, _flags):
+    print(run(sys.executable, "-m", "bench.sketch_kernel", "--brief").done.stdout, end="")
+
+
+def gpu_rows(size):
+    """A row has 1,024 tokens. The kernel comes last, since only it cannot be rehearsed on a CPU."""
+    for_checks = f"{size} --autocast --rows 8"
+    rows = [(steps, f"{size} --rows 2"), (steps, f"{size} --rows 16"), (healthy, for_checks), (bug, for_checks)]
+    return [*rows, (unaligned, size)]
+
+
+def main():
+    works = {work.__name__: work for work in (healthy, bug, steps, disk, sizes, resnet)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=[*works, "gpu"])
+    parser.add_argument("--model", help="a size of cost/llama.py, or `tp` for billion_model.py; then its flags")
+    args, flags = parser.parse_known_args()
+    model = args.model or {"disk": "134m --autocast", "gpu": "1b"}.get(args.what, "deep")
+    failed = False
+    for work, words in gpu_rows(model) if args.what == "gpu" else [(works[args.what], model)]:
+        if args.what == "gpu":
+            print(f"\n{work.__name__}: {words}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                work(folder, pair_of(words.split()), flags)
+            except RuntimeError as error:  # time on a GPU is scarce, so the other rows go on
+                print(error)
+                failed = True
+    return int(failed)
+
+
+sys.exit(main())
