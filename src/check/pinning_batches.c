@@ -46,6 +46,12 @@ static int64_t total_rows(const sc_slot *slot) {
     return rows;
 }
 
+/* How often a slot holds the source's rows; 0 unless that is a whole number. */
+static int64_t repeats_of(const sc_slot *slot, const sc_slot *source) {
+    int64_t rows = total_rows(slot), theirs = total_rows(source);
+    return theirs && rows % theirs == 0 ? rows / theirs : 0;
+}
+
 static bool same_rows(const sc_slot *a, const sc_slot *b) {
     const sc_entry *x = a->entries.items[0], *y = b->entries.items[0];
     return x->tensor->dtype == y->tensor->dtype &&
@@ -84,9 +90,7 @@ static bool pads_by_batch(const sc_batch_pins *pins, const sc_slot *slot) {
 
 static const sc_slot *source_of(const sc_batch_pins *pins, const step_batches *step, const sc_slot *slot) {
     const sc_slot *source = counterpart(step, slot);
-    if (!source || !is_data(pins, slot) || !total_rows(source) || !total_rows(slot) ||
-        total_rows(slot) % total_rows(source))
-        return NULL;
+    if (!source || !is_data(pins, slot) || !repeats_of(slot, source)) return NULL;
     const sc_entry *theirs = source->entries.items[0], *ours = slot->entries.items[0];
     bool repadded = theirs->tensor->dtype == ours->tensor->dtype && width_of(theirs) &&
                     total_rows(slot) == total_rows(source) && pads_by_batch(pins, slot);
@@ -136,9 +140,8 @@ static const deal *deals_of(sc_arena *arena, const sc_batch_pins *pins, const st
     SC_EACH (const sc_slot, slot, &step->target) {
         const sc_slot *source = source_of(pins, step, slot);
         if (source)
-            deals[slot - step->target.items] =
-                (deal){source, (size_t)lanes_of(pins, step, slot),
-                       total_rows(slot) / SC_MAX(total_rows(source), 1), pads_by_batch(pins, slot)};
+            deals[slot - step->target.items] = (deal){source, (size_t)lanes_of(pins, step, slot),
+                                                      repeats_of(slot, source), pads_by_batch(pins, slot)};
     }
     return deals;
 }
