@@ -55,6 +55,11 @@ def test_a_planted_fault_is_found_and_placed(name, launcher):
     assert case.accepts_place(first["phase"], first["tensor"], shape)
 
 
+def test_a_gradient_that_the_step_sums_is_no_fault_of_the_formula(launcher):
+    document = report("audit", "--", *BY_ID["llama-sp2-healthy"].test.command(launcher, *Shape(width=32).flags()))
+    assert document["verdict"] == "consistent", document["summary"]
+
+
 @pytest.mark.parametrize(
     ("styles", "ranks"),
     [

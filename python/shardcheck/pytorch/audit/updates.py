@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...recorder.record import Fields
+from .. import placements
 from ..model import settings
 from ..model.masters import Masters
 from ..record import LABELS
@@ -23,6 +24,8 @@ def before(optimizer: Optimizer, masters: Masters) -> Iterator[tuple[Tensor, Fie
         for tensor in stepped[:: len(stepped) // MOST_TENSORS + 1]:
             shape, state = local(tensor).shape, optimizer.state.get(tensor, {})
             if not (runs := masters.runs(tensor)) or tensor.grad.is_sparse or local(tensor.grad).shape != shape:
+                continue
+            if placements.summand(tensor.grad)[1]:  # the step itself sums it over the ranks
                 continue
             held = {name: state[name] for name in STATE if isinstance(state.get(name), Tensor)}
             fields = {name: samples(value) for name, value in held.items() if has_values(value)}
