@@ -133,6 +133,7 @@ static const char *doubt_about(const sc_results *r) {
     if (sc_layout_may_be_wrong(rerun) &&
         (pins->ambiguous & SC_AMBIGUOUS_ORDER || (pins->ambiguous && !stands_out)))
         return "the layout of the pinned weights had to be guessed, and may be wrong";
+    if (pins->read_early) return "a pass without gradients read the batch before that was pinned";
     if (pins->labels_unseen && (cause->phase == SC_PHASE_LOSS ||
                                 (cause->phase == SC_PHASE_BACKWARD && cause->kind == SC_KIND_UNEXPLAINED)))
         return "the inputs were pinned, but no labels were seen to pin with them";

@@ -16,6 +16,7 @@ typedef struct {
     int64_t repeats;     /* how often a larger batch got each of the source's rows */
     bool source_padding; /* the source has rows that the target lacks */
     bool labels_unseen;  /* inputs were replaced, and the labels may not have been */
+    bool read_early;     /* a pass without gradients read some of those inputs before that */
     bool loss_settings;  /* some of the settings act on the first loss */
 } sc_pinning;
 

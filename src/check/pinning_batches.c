@@ -2,6 +2,8 @@
 #include "align/activations/batch.h"
 #include "check/pinning.h"
 
+enum { TELLING_ROW = 16 }; /* bytes; shorter rows are equal by chance */
+
 /* What holds for all of a slot's tensors in a step. */
 typedef struct {
     const sc_slot *source; /* or NULL */
@@ -239,6 +241,21 @@ static const pin *pin_of_later_use(const sc_step *recorded, const pin *by_entry,
     return &by_entry[index];
 }
 
+/* As where a rollout is scored whole, and then trained on in parts. */
+static bool holds_a_pinned_row(const sc_step *recorded, const pin *by_entry, const sc_entry *preview) {
+    size_t bytes = sc_tensor_bytes(preview->tensor) / (size_t)SC_MAX(rows_of(preview), 1);
+    if (bytes < TELLING_ROW || sc_starts_with(preview->slot, "local:")) return false;
+    SC_EACH (const sc_entry, entry, &recorded->entries) {
+        int64_t rows = by_entry[entry - recorded->entries.items].count;
+        if (!rows || sc_tensor_bytes(entry->tensor) != bytes * (size_t)rows ||
+            !sc_equal(entry->slot, preview->slot))
+            continue;
+        for (size_t at = 0; at < sc_tensor_bytes(preview->tensor); at += bytes)
+            if (!memcmp((const char *)preview->tensor->data + at, entry->tensor->data, bytes)) return true;
+    }
+    return false;
+}
+
 static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out, sc_pinning *result) {
     SC_SCRATCH(scratch);
     const step_batches *batches = &pins->by_step[step - 1];
@@ -268,11 +285,11 @@ static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out
     for (size_t i = 0; i < recorded->entries.count; i++) {
         const sc_entry *entry = &recorded->entries.items[i];
         if (!is_batch(entry)) continue;
-        bool preview =
-            entry->moment == SC_AT_INPUT && !pins->target->ranks[rank].passes.items[entry->pass].training;
+        bool preview = entry->moment == SC_AT_INPUT && !sc_entry_counts(pins->target, entry, true);
         const pin *rows =
             preview && !by_entry[i].count ? pin_of_later_use(recorded, by_entry, i) : &by_entry[i];
         if (rows->count) put_pin(pins, step, number, rows, out);
+        result->read_early |= preview && !rows->count && holds_a_pinned_row(recorded, by_entry, entry);
         number++;
     }
     result->pinned |= slots ? SC_PIN_BATCHES : 0;

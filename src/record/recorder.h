@@ -39,6 +39,9 @@ SC_API sc_status sc_recorder_place(sc_recorder *recorder, bool trained, sc_error
  */
 SC_API sc_status sc_recorder_start(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *values,
                                    bool *changed, sc_error *err);
+/* The same without stirring, for a pass that runs before training. */
+SC_API sc_status sc_recorder_pin(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *values,
+                                 bool *changed, sc_error *err);
 /* The gradient that the optimizer gets at this step instead of the run's own. */
 SC_API sc_status sc_recorder_stand_in(sc_recorder *recorder, int parameter, int64_t first,
                                       sc_tensor *gradient, sc_error *err);

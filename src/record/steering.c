@@ -86,7 +86,7 @@ static sc_status start(void *context, sc_error *err) {
     const sc_steered_parameter *steered = NULL;
     SC_TRY(sc_recorder_steered(call, &steered, err));
     call->changed = sc_pins_weights(call->recorder->pins, &steered->pinned, call->first, call->values);
-    if (sc_is_float(call->values->dtype))
+    if (sc_is_float(call->values->dtype) && !call->frozen)
         call->changed |= sc_stir(&steered->steering, call->first, call->values);
     return SC_OK;
 }
@@ -103,6 +103,13 @@ sc_status sc_recorder_start(sc_recorder *recorder, int parameter, int64_t first,
     return sc_recorder_run_changing(
         start, &(sc_recorder_call){recorder, .values = values, .parameter = parameter, .first = first},
         changed, err);
+}
+
+sc_status sc_recorder_pin(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *values,
+                          bool *changed, sc_error *err) {
+    sc_recorder_call call = {recorder, .values = values, .parameter = parameter, .first = first,
+                             .frozen = true};
+    return sc_recorder_run_changing(start, &call, changed, err);
 }
 
 static sc_status stand_in(void *context, sc_error *err) {

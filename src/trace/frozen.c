@@ -1,9 +1,11 @@
 #include "trace/frozen.h"
 
+#include "base/hash.h"
+
 /* What the passes of one frozen model read; or all training passes. */
 typedef struct {
-    int steps;        /* from the first on, in which it was called */
-    uint64_t data[2]; /* of the first two */
+    int steps[2];     /* the first two in which it was called */
+    uint64_t data[2]; /* in those */
     bool feeds;
 } reader;
 
@@ -12,6 +14,21 @@ static reader *reader_of(reader *by_root, const sc_pass *pass) {
 }
 
 static bool reads_new_data(const reader *one) { return one->data[0] != one->data[1]; }
+
+static reader *find_readers(sc_arena *scratch, const sc_record *record) {
+    reader *by_root = SC_NEW(scratch, reader, record->modules.count + 1);
+    SC_EACH (const sc_pass, pass, &record->passes) {
+        reader *one = reader_of(by_root, pass);
+        if (one && !one->steps[1] && pass->step != one->steps[0]) one->steps[one->steps[0] != 0] = pass->step;
+    }
+    SC_EACH (const sc_step, step, &record->steps)
+        SC_EACH (const sc_entry, entry, &step->entries) {
+            if (entry->moment != SC_AT_INPUT || sc_starts_with(entry->slot, "local:")) continue;
+            reader *one = reader_of(by_root, &record->passes.items[entry->pass]);
+            if (one && entry->step <= one->steps[1]) one->data[entry->step > one->steps[0]] += entry->hash;
+        }
+    return by_root;
+}
 
 /* Its weights may ask for gradients, and never get any. */
 static void freeze_weights(sc_record *record, const reader *by_root) {
@@ -23,27 +40,25 @@ static void freeze_weights(sc_record *record, const reader *by_root) {
 }
 
 bool sc_adopt_frozen_passes(sc_arena *scratch, sc_record *record) {
-    int steps = (int)record->steps.count - 1;
-    if (steps < 2) return false;
-    reader *by_root = SC_NEW(scratch, reader, record->modules.count + 1);
-    SC_EACH (const sc_pass, pass, &record->passes) {
-        reader *one = reader_of(by_root, pass);
-        if (one && pass->step == one->steps + 1) one->steps++;
-    }
-    for (int step = 0; step < 2; step++)
-        SC_EACH (const sc_entry, entry, &record->steps.items[step].entries) {
-            if (entry->moment != SC_AT_INPUT || sc_starts_with(entry->slot, "local:")) continue;
-            reader *one = reader_of(by_root, &record->passes.items[entry->pass]);
-            if (one) one->data[step] += entry->hash;
-        }
+    reader *by_root = find_readers(scratch, record);
     bool evaluating = false, fed = false;
     SC_EACH (sc_pass, pass, &record->passes) {
         reader *one = pass->training ? NULL : reader_of(by_root, pass);
         /* One that is given no data goes on with the work of the pass before it. */
         if (!one || one->data[0]) evaluating = one && !reads_new_data(one) && reads_new_data(by_root);
-        if (one) pass->training = one->feeds = one->steps >= steps && !evaluating;
+        if (one) pass->training = one->feeds = one->steps[1] && !evaluating;
         fed |= pass->frozen && pass->training;
     }
     freeze_weights(record, by_root);
     return fed;
+}
+
+void sc_mark_rehearsals(sc_arena *scratch, sc_record *record) {
+    sc_table trained = {0};
+    SC_EACH (const sc_pass, pass, &record->passes)
+        if (pass->has_gradient)
+            sc_table_add(scratch, &trained, sc_hash_pair((uint64_t)pass->root, (uint64_t)pass->step));
+    SC_EACH (sc_pass, pass, &record->passes)
+        pass->rehearsal = pass->root >= 0 && !pass->has_gradient && !pass->frozen &&
+                          sc_table_get(&trained, sc_hash_pair((uint64_t)pass->root, (uint64_t)pass->step));
 }

@@ -87,7 +87,7 @@ static const char *on_pass(const reader *r) {
     sc_pass pass = {.id = id_below(field(r, "pass"), record->passes.count + 1),
                     .step = r->step_number,
                     .root = id_below(field(r, "replays"), record->modules.count),
-                    .training = flag(r, "training") && !r->skipped,
+                    .training = (flag(r, "training") || flag(r, "resting")) && !r->skipped,
                     .frozen = flag(r, "frozen") && !r->skipped,
                     .compiled = flag(r, "compiled")};
     pass.has_gradient = pass.root >= 0 && pass.training; /* a graph shows no tensor by which to tell */

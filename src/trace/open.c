@@ -104,13 +104,6 @@ static void drop_unknown_ids(sc_ids *ids, size_t known) {
     ids->count = kept;
 }
 
-static void mark_rehearsals(sc_arena *scratch, sc_record *record) {
-    bool *trained = SC_NEW(scratch, bool, record->modules.count + 1);
-    SC_EACH (const sc_pass, pass, &record->passes) trained[pass->root + 1] |= pass->has_gradient;
-    SC_EACH (sc_pass, pass, &record->passes)
-        pass->rehearsal = pass->root >= 0 && trained[pass->root + 1] && !pass->has_gradient;
-}
-
 static void keep_record(sc_keeper *keeper, sc_record *record) {
     sc_arena *arena = keeper->arena;
     sc_own_entries entries = sc_record_entries(record->growing, record);
@@ -147,7 +140,7 @@ static sc_status read_closing(opener *o, const sc_json *line, sc_error *err) {
     o->trace->steps = SC_MIN(o->trace->steps, (int)steps);
     sc_record_blank(o->arena, record, o->zeros);
     o->trace->is_fed |= sc_adopt_frozen_passes(&o->rank_scratch, record);
-    mark_rehearsals(&o->rank_scratch, record);
+    sc_mark_rehearsals(&o->rank_scratch, record);
     o->closed = true;
     return inside ? SC_OK : damaged(o, "a tensor lies outside its file", err);
 }

@@ -63,7 +63,7 @@ bool sc_entry_counts(const sc_trace *trace, const sc_entry *entry, bool even_if_
         return even_if_cleared || entry >= step->entries.items + step->first_kept;
     }
     const sc_pass *pass = &record->passes.items[entry->pass];
-    if (entry->derived && entry->pass && pass[-1].training) return false;
+    if (entry->derived && entry->pass && pass[-1].training && !pass[-1].rehearsal) return false;
     return pass->training && !pass->rehearsal && (even_if_cleared || !pass->cleared);
 }
 

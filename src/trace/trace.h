@@ -100,7 +100,8 @@ typedef struct {
     int id, step;
     int root;                        /* the module that was called, or -1 */
     bool training, frozen, compiled; /* see frozen.h */
-    bool rehearsal;    /* gradients were enabled, but unlike its module's other passes it had no backward */
+    bool rehearsal; /* gradients were enabled, but unlike its module's others in that step it had no backward
+                     */
     bool has_gradient; /* a backward reached it */
     bool cleared;      /* and its gradients were dropped again */
     sc_arithmetic arithmetic;

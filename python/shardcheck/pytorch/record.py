@@ -133,9 +133,10 @@ class TensorRecord(Record):
         self.call("draw", encode({"phase": "draw", **fields}), Host(samples), host, changed)
         return host.values.to(drawn.device) if changed else None
 
-    def start(self, parameter: int, first: int, values: Tensor) -> bool:
+    def start(self, parameter: int, first: int, values: Tensor, stir: bool) -> bool:
         """Pin and stir `values` in place; True if they changed."""
-        return not self.call("keeps_start", parameter) and self._update(values, Host(values), "start", parameter, first)
+        name = "start" if stir else "pin"
+        return not self.call("keeps_start", parameter) and self._update(values, Host(values), name, parameter, first)
 
     def stand_in(self, parameter: int, first: int, gradient: Tensor) -> None:
         if not self._on_device("device_stand_in", (parameter, first), gradient, may_copy=False):

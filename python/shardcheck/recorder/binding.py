@@ -28,6 +28,7 @@ RECORDER: Signatures = {
     "parameter": (c_int, c_char_p, _TENSOR, _ERROR),
     "place": (c_int, c_bool, _ERROR),
     "start": (c_int, c_int, c_int64, _TENSOR, _FLAG, _ERROR),
+    "pin": (c_int, c_int, c_int64, _TENSOR, _FLAG, _ERROR),
     "stand_in": (c_int, c_int, c_int64, _TENSOR, _ERROR),
     "device_tensor": (c_int, c_char_p, _TENSOR, _LOCATION, _FLAG, _ERROR),
     "device_stand_in": (c_int, c_int, c_int64, _TENSOR, _LOCATION, _FLAG, _ERROR),

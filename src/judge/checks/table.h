@@ -39,6 +39,7 @@ SC_CHECK(outputs, SC_IN_INFERENCE)
 
 /* If not, is there a harmless reason? */
 SC_CHECK(batch_norm, SC_ON_MISMATCH)
+SC_CHECK(frozen_models, SC_ON_MISMATCH)
 SC_CHECK(balance_loss, SC_IN_TRAINING)
 SC_CHECK(clip_threshold, SC_ON_MISMATCH)
 SC_CHECK(narrow_sums, SC_ON_MISMATCH)

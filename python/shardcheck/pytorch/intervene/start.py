@@ -31,7 +31,7 @@ class StartingWeights(Intervention):
         self.record.call("place", True)
         for parameter in (parameter for parameter in parameters if parameter.readable):
             values = parameter.values
-            if values.is_floating_point() and self.record.start(parameter.id, 0, values):
+            if values.is_floating_point() and self.record.start(parameter.id, 0, values, parameter.started):
                 parameter.stirred, parameter.stirred_at = True, compat.next_sequence_number()
                 parameter.fingerprint = fingerprint(values)
         self._start_copies()
@@ -51,7 +51,7 @@ class StartingWeights(Intervention):
             if waiting and has_values(tensor):
                 values = local(tensor).contiguous()
                 for run in (run for run in waiting if not run.agrees(values)):
-                    self.record.start(run.parameter.id, run.first, run.of(values))
+                    self.record.start(run.parameter.id, run.first, run.of(values), run.parameter.started)
                 overwrite(tensor, values)
 
     def before_backward(self, backward: Backward) -> None:

@@ -49,11 +49,16 @@ def asking_for_gradients(modules: Iterable[nn.Module]) -> set[int]:
     return {id(weight) for weight in weights if weight is not None and weight.requires_grad}
 
 
+def may_hold(optimizer: Optimizer, weights: set[int]) -> bool:
+    """Master copies hide whose weights an optimizer has."""
+    held = (tensor for group in optimizer.param_groups for tensor in group["params"])
+    return bool(weights) and any(id(tensor) in weights or not isinstance(tensor, nn.Parameter) for tensor in held)
+
+
 def may_train(modules: Iterable[nn.Module]) -> bool:
-    """Many programs leave a teacher's `requires_grad` on. Master copies hide whose weights an optimizer has."""
+    """Many programs leave a teacher's `requires_grad` on."""
     asking = asking_for_gradients(modules)
-    held = (tensor for one in optimizers() for group in one.param_groups for tensor in group["params"])
-    return bool(asking) and any(id(tensor) in asking or not isinstance(tensor, nn.Parameter) for tensor in held)
+    return any(may_hold(optimizer, asking) for optimizer in optimizers())
 
 
 def any_wrapper() -> bool:

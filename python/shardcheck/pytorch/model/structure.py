@@ -24,6 +24,7 @@ class Parameter:
     fingerprint: tuple[Any, ...] = ()
     before_forward: tuple[Any, ...] = ()  # the fingerprint when the second step's first pass began
     started: bool = False
+    pinned: bool = False  # before that, for a pass without gradients
     stirred: bool = False  # starting changed its values
     stirred_at: int = 0  # autograd's counter then
     read_at: int = 0  # the last step that recorded its weight
@@ -214,7 +215,7 @@ class Structure:
             fields |= {"whole": [*part.read().shape, 2][: len(held)], "ranges": held}
         self.record.parameter(fields | part.fields, parameter.values)
         parameter.fingerprint = fingerprint(parameter.values)
-        parameter.started = parameter.stirred = False
+        parameter.started = parameter.pinned = parameter.stirred = False
         parameter.read_at = 0
 
     def identify(self, node: Node) -> int:

@@ -90,8 +90,9 @@ class Batches(Component):
         self._data, self._computed = _Storages(), _Storages()
         self._sizes: set[int] = set()  # of training data; a first stage may later receive gradients as large
         self._in_loss = False
-        self._only_frozen = False  # all passes since the last backward were frozen models'
-        self._after_frozen = False  # the latest is the first of another kind, so what it reads may be their work
+        self._trains = False  # some pass since the last backward
+        self._was_frozen = False  # the latest pass
+        self._after_frozen = False  # it is the first that trains, and what it reads may be a frozen model's work
         patches.connect(loss=self._loss, receive=_receive)
 
     def _loss(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -128,10 +129,10 @@ class Batches(Component):
         first, root = self.progress.expects_batch, current.root
         if first and current.fresh:
             self._entries.add(root)
-        self._after_frozen = (
-            self._only_frozen and not first and not current.frozen and current.training and current.fresh
-        )
-        self._only_frozen = current.frozen and (first or self._only_frozen)
+        self._trains &= not first
+        trains = current.training and not current.frozen
+        self._after_frozen = self._was_frozen and not first and trains and not self._trains and current.fresh
+        self._was_frozen, self._trains = current.frozen, self._trains or trains
         self.progress.expects_batch = False
         self._roots = 1 if root in self._entries else self._roots + current.fresh
         return root in self._entries

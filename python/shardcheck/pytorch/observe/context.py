@@ -33,7 +33,7 @@ class Pass:
     root: Node
     training: bool
     compute: torch.dtype
-    frozen: bool = False  # it is a frozen model's, and may feed the step even without gradients
+    frozen: bool = False  # this step may not train its model, and yet be fed by it
     detailed: bool = False  # its inner modules are recorded
     fresh: bool = False  # it starts from a batch: none of its arguments needs a gradient
     has_activation: bool = False  # some module with parameters has returned

@@ -1,31 +1,43 @@
-"""Tells the passes of a frozen model, such as a teacher or a VAE, from those of a trained one."""
+"""Tells which passes may feed a step although it does not train their model: a teacher's, a VAE's, a GAN's."""
 
 from collections import Counter
+from enum import Enum
 
 from ...recorder.tokens import RECORDED_ROUNDS
 from ..model import masters
 from ..model.structure import Node
 from .context import Component, Context
 
+MOST_RESTING = 8  # passes in a step; more are an evaluation
 
-def _is_frozen(root: Node, with_gradients: bool) -> bool:
+
+class Role(Enum):
+    FROZEN = "frozen"  # no optimizer trains it
+    RESTING = "resting"  # some optimizer trains only other models
+
+
+def _role_of(root: Node, with_gradients: bool) -> Role | None:
     modules = [node.module for node in root.tree() if node.module is not None]
-    trains = masters.asking_for_gradients if with_gradients else masters.may_train
-    return root.has_parameters and not trains(modules)
+    asking = masters.asking_for_gradients(modules)
+    if not root.has_parameters or (with_gradients and asking):
+        return None
+    trains = [masters.may_hold(optimizer, asking) for optimizer in masters.optimizers()]
+    return Role.FROZEN if not any(trains) else None if all(trains) else Role.RESTING
 
 
 class FrozenModels(Component):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._frozen: dict[tuple[Node, bool], bool] = {}
+        self._roles: dict[tuple[Node, bool], Role | None] = {}
         self._passes: Counter[tuple[Node, int]] = Counter()  # by step
 
-    def takes_part(self, root: Node, with_gradients: bool) -> bool:
-        """Only a model that every step calls can feed training, so others are let go."""
-        step, key = self.record.step, (root, with_gradients)
-        if step == 1 and key not in self._frozen and masters.optimizers() and not self.record.plan.audit:
-            self._frozen[key] = self.record.follows_parts() and _is_frozen(root, with_gradients)
-        if not self._frozen.get(key) or not (step == 1 or 0 < self._passes[root, step - 1] <= RECORDED_ROUNDS):
-            return False
-        self._passes[root, step] += 1
-        return self._passes[root, step] <= RECORDED_ROUNDS
+    def role(self, root: Node, with_gradients: bool) -> Role | None:
+        """A frozen model that misses a round of the optimizers' steps is only being evaluated, and is let go."""
+        step, key, turns = self.record.step, (root, with_gradients), len(masters.optimizers())
+        if key not in self._roles and turns and not self.record.plan.audit:
+            self._roles[key] = _role_of(root, with_gradients) if self.record.follows_parts() else None
+        role = self._roles.get(key)
+        if role is Role.FROZEN and step > 1:
+            role = role if any(self._passes[root, step - 1 - back] for back in range(turns)) else None
+        self._passes[root, step] += role is not None
+        return role if self._passes[root, step] <= (RECORDED_ROUNDS if role is Role.FROZEN else MOST_RESTING) else None

@@ -16,7 +16,7 @@ from ..tensors import walk
 from . import precision
 from .batches import Batches
 from .context import Component, Context, Pass, guarded
-from .frozen import FrozenModels
+from .frozen import FrozenModels, Role
 from .gradients import Gradients
 from .host_draws import HostDraws
 from .steps import Steps
@@ -56,8 +56,8 @@ class Passes(Component):
         if training:
             self.gradients.check_cleared()
         fresh = not any(tensor.requires_grad for tensor in inputs)
-        frozen = (fresh or not training) and self.frozen.takes_part(root, training)
-        self.weights.before_pass(root, training, frozen)
+        role = self.frozen.role(root, training) if fresh or not training else None
+        self.weights.before_pass(root, training, role is Role.FROZEN)
         if training:
             self.steps.ledger.before_pass(root)
             self.steps.epochs.before_pass(self.steps.skipped + self.record.step)
@@ -65,7 +65,7 @@ class Passes(Component):
         for intervention in self.interventions:
             intervention.before_pass()
         compute, device = precision.at_start(self.adapters, root, inputs)
-        current = progress.latest = Pass(-1, root, training, compute, frozen, fresh=fresh)
+        current = progress.latest = Pass(-1, root, training, compute, role is not None, fresh=fresh)
         at_entry = self.batches.enters(current)
         if at_entry and (training or not progress.trained):
             progress.rounds = 1 if training and not progress.trained else progress.rounds + 1
@@ -75,7 +75,7 @@ class Passes(Component):
             progress.trained = True
             progress.compute = precision.coarser(progress.compute, compute)
         if (current.in_step or not progress.trained) and progress.rounds <= RECORDED_ROUNDS:
-            self._record(current, device, compiled=module is None or self._runs_compiled(module))
+            self._record(current, device, module is None or self._runs_compiled(module), role)
             self.batches.record_inputs(current, arguments, at_entry)
             if module is not None:
                 self.tokens.before_pass(current, root.module or module, args, kwargs)
@@ -99,13 +99,14 @@ class Passes(Component):
     def _runs_compiled(self, module: nn.Module) -> bool:
         return not self.record.plan.twin and any(map(compat.runs_compiled, naming.descendants(module)))
 
-    def _record(self, current: Pass, device: str, compiled: bool) -> None:
+    def _record(self, current: Pass, device: str, compiled: bool, role: Role | None = None) -> None:
         current.id = self.progress.pass_count
         wanted = current.in_step or self.progress.rounds <= DETAILED_ROUNDS
         current.detailed = wanted and not self.record.plan.less_capture
         self.progress.pass_count += 1
         flags = {"tf32": precision.uses_tf32(device, current.root) or None, "compiled": compiled or None}
-        flags["frozen"] = (current.frozen and self.record.call("follows_frozen")) or None
+        if role is Role.RESTING or (role and self.record.call("follows_frozen")):
+            flags[role.value] = True
         fp8 = {} if self.record.plan.in_fp32 else precision.fp8_in(current.root)
         current.event = {
             "pass": current.id,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ..model import masters
 from ..model.structure import Node, Parameter
 from ..tensors import fingerprint
 from .context import Component
@@ -20,8 +21,8 @@ class Weights(Component):
             return
         self.structure.regrow(root)
         parameters = self.structure.declare(root.tree())
-        starts = training or self.record.plan.pins is not None
-        if starts and not frozen:
+        training = training or (first_step and not frozen and self._trains_soon())
+        if training and not frozen:
             parameters += self.masters.adopt()
         if first_step:
             for parameter in parameters:
@@ -29,9 +30,20 @@ class Weights(Component):
                     self.structure.write(parameter)
         if frozen:
             self.record.call("place", False)
-        if starts and (waiting := _mark_started(parameters)):
-            for intervention in self.interventions:
-                intervention.start(waiting)
+        waiting = _mark_started(parameters) if training else self._not_pinned(parameters)
+        for intervention in self.interventions if waiting else ():
+            intervention.start(waiting)
+
+    def _trains_soon(self) -> bool:
+        """A pass without gradients may feed the step, and must then see the same weights in every micro-batch."""
+        return self.record.plan.steer and bool(masters.optimizers()) and self.record.follows_parts()
+
+    def _not_pinned(self, parameters: list[Parameter]) -> list[Parameter]:
+        """A model that is not about to train needs the pinned values too. As in the reference, it is not stirred."""
+        waiting = [p for p in parameters if not (p.started or p.pinned)] if self.record.plan.pins else []
+        for parameter in waiting:
+            parameter.pinned = True
+        return waiting
 
     def read(self, parameters: Iterable[Parameter], may_wait: bool = False) -> None:
         """Record the weights that this step has not recorded yet."""
