@@ -1,4 +1,5 @@
-/* Does a frozen model that only some steps call, such as a reward model, have other weights? Only the ledger has them. */
+/* Does a frozen model that only some steps call, such as a reward model, have other weights? Only the ledger
+ * has them. */
 #include "judge/checks/check.h"
 #include "judge/state.h"
 
@@ -29,9 +30,13 @@ sc_outcome sc_check_frozen_models(const sc_facts *facts, sc_findings *out) {
     gather(scratch, facts->test, SC_OF_TEST, &by_name);
     SC_EACH (const sc_state, state, &facts->ref->ranks[0].ledger.states) {
         const sc_state_group *group = state->model ? sc_table_get(&by_name, key_of(state)) : NULL;
-        if (!group || !group->of[SC_OF_REF].count || !group->of[SC_OF_TEST].count || sc_measure_state(facts, group).same_start) continue;
-        sc_find(out, SC_JOBS_MAY_DIFFER, SC_KIND_INIT_BY_LAYOUT, sc_format(out->arena, "%s.%s", state->model, state->name), 1, SC_PHASE_INIT,
-                "a frozen model has other weights")->next = "load it from one checkpoint in both runs";
+        if (!group || !group->of[SC_OF_REF].count || !group->of[SC_OF_TEST].count ||
+            sc_measure_state(facts, group).same_start)
+            continue;
+        sc_find(out, SC_JOBS_MAY_DIFFER, SC_KIND_INIT_BY_LAYOUT,
+                sc_format(out->arena, "%s.%s", state->model, state->name), 1, SC_PHASE_INIT,
+                "a frozen model has other weights")
+            ->next = "load it from one checkpoint in both runs";
         return SC_FAILED;
     }
     return SC_PASSED;

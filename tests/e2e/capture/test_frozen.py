@@ -97,7 +97,9 @@ ROLLS_OUT = """
 """
 
 
-@pytest.mark.parametrize(("shift", "whole", "answers"), [(0, False, ["rounding"]), (1, True, ["setup", "inconclusive"])])
+@pytest.mark.parametrize(
+    ("shift", "whole", "answers"), [(0, False, ["rounding"]), (1, True, ["setup", "inconclusive"])]
+)
 def test_the_trained_model_reads_its_batch_first(bench, shift, whole, answers):
     ref, test = ROLLS_OUT.format(shift=0, parts=1, whole=whole), ROLLS_OUT.format(shift=shift, parts=2, whole=whole)
     verdict = bench.check(ref, test, ranks=1)
