@@ -178,8 +178,8 @@ static sc_status record_again(experiment *self, const char *command, const sc_re
         SC_TRY(save_pins(launcher, request->ref_suffix + 1, request->ref_pins, &out->plan, err));
         sc_plan of_test = {0};
         SC_TRY(save_pins(launcher, request->name, request->pins.text, &of_test, err));
-        sc_next_test next = {request->test ? NULL : request->name, command, request->focus, of_test.pins,
-                             self->map};
+        sc_next_test next = {request->test || request->to_pin ? NULL : request->name, command, request->focus,
+                             of_test.pins, self->map};
         SC_TRY(sc_baseline_record(launcher, request->ref_suffix, out->command, out->plan, twins, next, out,
                                   err));
         if (!twins) out->twins = request->baseline.twins;
@@ -204,6 +204,13 @@ static sc_status launch_test(sc_launcher *launcher, const char *command, const s
     if (request->focus) plan.focus = request->focus;
     SC_TRY(save_pins(launcher, name, request->pins.text, &plan, err));
     plan.twin = plan.of_test = request->twin;
+    plan.parts = 0; /* the test has its pins */
+    if (plan.shaken) {
+        command = round->baseline.command;
+        plan.twin = 1;
+        plan.map = NULL;
+        plan.seams = 0;
+    }
     if (request->twin) name = sc_format(launcher->arena, "%s-twin", name);
     if (request->twin) role = sc_format(launcher->arena, "a twin of %s", role);
     return sc_launch_steps(launcher, name, role, command, plan, out, err);
@@ -220,6 +227,9 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
     launcher->planned += launches && (request->twin || request->why || request->purpose != SC_ROUND_FIRST);
     if (request->why) sc_emitf(&launcher->progress, "%s\n", request->why);
     if (request->ref_suffix) SC_TRY(record_again(self, command, request, &round->baseline, err));
+    if (request->to_pin)
+        round->request.pins =
+            sc_pin_test(launcher->arena, round->baseline.trace, request->to_pin, SC_PIN_ALL, 0);
     const sc_seams *seams = &self->seams[self->current];
     round->baseline.plan.resumes = seams->awaited;
     round->baseline.plan.seams = seams->last < round->baseline.plan.steps ? seams->count : 0;
@@ -229,7 +239,8 @@ static sc_status run_round(void *context, const char *command, sc_round *round, 
         SC_TRY(sc_map_check(self->options->map, self->map, round->baseline.trace, launched, err));
     round->test = request->test ? request->test : launched;
     round->free_bytes = sc_free_bytes(launcher->workspace->folder);
-    if (request->purpose == SC_ROUND_SHARE ||
+    round->mixes_rows = request->purpose == SC_ROUND_SHAKEN && sc_mixes_rows(&round->baseline, launched);
+    if (request->purpose == SC_ROUND_SHARE || request->purpose == SC_ROUND_SHAKEN ||
         (request->ref_suffix && !launches && !start_alike(request->baseline.trace, round->baseline.trace)))
         return SC_OK;
     sc_baseline baseline = round->baseline;

@@ -108,6 +108,7 @@ static sc_status compare(void *context, sc_error *err) {
     if (facts.test->seam.next && self->follow_up.agreed) self->follow_up.seam_drift = sc_seam_drift(&facts);
     self->follow_up.unstirred |= facts.stirred_apart;
     if (facts.origin) diagnose(self, &facts);
+    self->follow_up.parts = sc_parts_to_try(&facts, verdict);
     if (sc_judged_by_tokens(&facts)) ask_about_tokens(self, &facts);
     if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
     sc_summarise(verdict, &facts);

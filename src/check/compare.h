@@ -25,6 +25,7 @@ typedef struct {
     bool same_loss;       /* where the runs part, and in a type so wide that any other count would show */
     bool same_masks;      /* sketches show no sign of other random masks: a closer look can rule them out */
     bool unseeded;        /* and the reference does not repeat itself */
+    int64_t parts;        /* see sc_parts_to_try() */
     /* Where the reference kept only outlines of its starting weights: */
     bool start_values; /* those are in question */
     bool other_start;  /* and a pinned rerun needs them */
@@ -35,6 +36,9 @@ typedef struct {
     bool agreed; /* the runs are still in lock step */
     double seam_drift;
 } sc_follow_up;
+
+/* Into how many parts the test cuts the reference's batch, if that alone could be behind a `bug`; else 0. */
+int64_t sc_parts_to_try(const sc_facts *facts, const sc_verdict *verdict);
 
 sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err);
 

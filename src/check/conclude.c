@@ -48,11 +48,24 @@ static double first_gap(const sc_verdict *verdict) {
     return verdict->curve.count ? first->test_loss / first->loss_factor - first->ref_loss : NAN;
 }
 
+/* A test whose ranks exchange something may mean to see the whole batch, unless one part shows otherwise. */
+static void weigh_parts(sc_results *r, const sc_round *one_part) {
+    if (!sc_parts_stay_apart(r->unpinned->test) && !(one_part && one_part->verdict->answer == SC_ROUNDING))
+        return;
+    r->mixed = r->best_pinned ? r->best_pinned : r->unpinned;
+    r->first_pinned = r->best_pinned = one_part;
+}
+
 sc_results sc_results_of(const sc_rounds *rounds) {
     sc_results r = {rounds->items, .runner_up = NAN};
+    const sc_round *one_part = NULL;
+    bool mixes_rows = false;
     SC_EACH (const sc_round, round, rounds) {
+        mixes_rows |= round->mixes_rows;
         if (!round->verdict) continue;
-        if (round->request.purpose == SC_ROUND_PINNED)
+        if (round->request.purpose == SC_ROUND_ONE_PART)
+            one_part = round;
+        else if (round->request.purpose == SC_ROUND_PINNED)
             rank_layout(&r, round);
         else if (round->request.purpose == SC_ROUND_CLOSER && r.unpinned->verdict &&
                  r.unpinned->verdict->answer == SC_BUG && round->verdict->answer == SC_ROUNDING)
@@ -60,7 +73,8 @@ sc_results sc_results_of(const sc_rounds *rounds) {
         else
             r.unpinned = round;
     }
-    if (!r.first_pinned || !r.unpinned->verdict) return r;
+    if (mixes_rows && (one_part || rounds->failure)) weigh_parts(&r, one_part);
+    if (r.mixed || !r.first_pinned || !r.unpinned->verdict) return r;
     if (!isfinite(first_gap(r.unpinned->verdict) + first_gap(r.best_pinned->verdict))) return r;
     const sc_pinning *pins = &r.first_pinned->request.pins;
     const sc_plan *plan = &r.first_pinned->request.baseline.plan;
@@ -137,7 +151,10 @@ static const char *doubt_about(const sc_results *r) {
     if (pins->labels_unseen && (cause->phase == SC_PHASE_LOSS ||
                                 (cause->phase == SC_PHASE_BACKWARD && cause->kind == SC_KIND_UNEXPLAINED)))
         return "the inputs were pinned, but no labels were seen to pin with them";
-    if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < SC_FACTOR_ERROR)
+    const sc_curve_point *whole = r->mixed ? r->mixed->verdict->curve.items : NULL;
+    bool also_on_all_rows = whole && pow(whole->test_loss / whole->ref_loss, 2) > cause->factor;
+    if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < SC_FACTOR_ERROR &&
+        !also_on_all_rows)
         return "the test's larger batch explains this if the loss is a sum over the batch";
     if (pins->pinned & SC_PIN_BATCHES && !r->best_pinned->asks.same_loss && rests_on_counts(cause))
         return "the program may have derived a count or a mask from its batch before that was pinned";
@@ -167,7 +184,8 @@ static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
         if (off >> bit & 1) SC_PUSH(&rerun->arena, &rerun->switched_off, by_bit[bit]);
     if (plan->replay_draws && !plan->dropout_off)
         SC_PUSH(&rerun->arena, &rerun->switched_off, "the test's own random draws");
-    if (r->unpinned->asks.norms_frozen)
+    if (r->mixed) SC_PUSH(&rerun->arena, &rerun->switched_off, "all but one part of each batch");
+    if (plan->norms_frozen)
         SC_PUSH(&rerun->arena, &rerun->switched_off,
                 "statistics of the batch, in batch norms and balance losses");
     const char *doubt = doubt_about(r);
@@ -178,6 +196,25 @@ static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
         rerun->heat_map = NULL;
     }
     put_behind(first, rerun);
+}
+
+/* Puts the cut of the batch in the place of the `bug` that it explains. */
+static void name_statistics(sc_verdict *verdict, const sc_verdict *mixed) {
+    sc_finding found = mixed->findings.items[0];
+    sc_findings others = verdict->findings;
+    verdict->findings = (sc_findings){&verdict->arena};
+    carry(&verdict->findings, others.items, others.count, SC_SETUP);
+    sc_finding *finding =
+        sc_find(&verdict->findings, SC_JOBS_DIFFER, SC_KIND_BATCH_STATISTICS,
+                sc_strdup(&verdict->arena, found.tensor), found.step, found.phase,
+                "the %s reads the rows of a batch together, and each rank or micro-batch has only its own",
+                found.phase == SC_PHASE_LOSS ? "loss" : "model");
+    verdict->heat_map = NULL;
+    if (verdict == mixed) {
+        finding->code = found.code;
+        verdict->summary = sc_format(&verdict->arena, "the runs are not the same job: %s", finding->what);
+    }
+    sc_verdict_decide(verdict, true);
 }
 
 /* Stands in for a pinned rerun that was wanted, and could not be had. */
@@ -220,15 +257,16 @@ sc_verdict *sc_conclude(sc_rounds *rounds) {
     if (rounds->too_wide && !round->baseline.command && !rounds->stored_lifted &&
         !round->baseline.plan.in_fp32)
         sc_verdict_note(verdict, "given the reference's command, `check` would go on in fp32");
+    if (r.mixed) name_statistics(verdict, r.mixed->verdict);
     if (r.came_and_went) {
         add_doubt(
             verdict,
             "the evidence is not enough: the runs parted once, and agreed when they were recorded again",
             "check again, with more `--steps`: a fault that comes and goes is often a race");
     } else if (r.best_pinned) {
-        share_out(rounds, &r, r.best_pinned->verdict);
+        if (!r.mixed) share_out(rounds, &r, r.best_pinned->verdict);
         attach(verdict, r.best_pinned->verdict, &r);
-    } else if (round->asks.pinned && rounds->may_pin) {
+    } else if (r.mixed || (round->asks.pinned && rounds->may_pin)) {
         verdict->after_alignment = not_pinned(rounds, round);
     }
     SC_EACH (sc_round, each, rounds)

@@ -185,6 +185,35 @@ static bool ask_other_layout(const history *h, sc_request *out) {
     return false;
 }
 
+static const sc_round *latest_verdict(const history *h) {
+    return h->results.best_pinned ? h->results.best_pinned : h->unpinned;
+}
+
+static bool ask_shaken(const history *h, sc_request *out) {
+    const sc_round *round = latest_verdict(h);
+    *out = again(h, SC_ROUND_SHAKEN, "-shaken");
+    out->role = "one step of the reference, to see whether it reads its batch's rows together";
+    out->baseline = round->baseline;
+    out->baseline.plan.shaken = true;
+    out->baseline.plan.steps = 1;
+    out->baseline.plan.no_bypass = "only its activations are wanted";
+    out->pins.text = round->request.ref_pins;
+    return h->rounds->may_pin && round->asks.parts && round->baseline.command;
+}
+
+static bool ask_one_part(const history *h, sc_request *out) {
+    if (!h->last->mixes_rows) return false;
+    const sc_follow_up *asks = &h->unpinned->asks;
+    *out = again(h, SC_ROUND_ONE_PART, "-part");
+    out->why = "it does: again, with one part of each batch for the reference, and for each part of the test";
+    out->ref_suffix = sc_format(h->arena, "-for-%s", out->name);
+    out->baseline.plan.parts = latest_verdict(h)->asks.parts;
+    out->baseline.plan.dropout_off = out->baseline.plan.replay_draws = asks->noise;
+    out->baseline.plan.host_seeded = asks->host_seeded;
+    out->baseline.unpinned = out->to_pin = h->unpinned->test;
+    return true;
+}
+
 /* Pins one more cause each time. The last needs no launch of its own: the pinned rerun removed them all. */
 static bool ask_share(const history *h, sc_request *out) {
     unsigned left = h->results.causes;
@@ -230,6 +259,8 @@ sc_request sc_next_request(const sc_rounds *rounds) {
                   {ask_pinned, SC_ROUND_CLOSER},
                   {ask_without_replay, SC_ROUND_PINNED},
                   {ask_other_layout, SC_ROUND_PINNED},
+                  {ask_shaken, SC_ROUND_PINNED},
+                  {ask_one_part, SC_ROUND_SHAKEN},
                   {ask_share, SC_ROUND_SHARE}};
     if (!rounds->count) return rounds->first;
     sc_results results = sc_results_of(rounds);

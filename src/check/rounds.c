@@ -2,7 +2,9 @@
 
 /* Whether the answer so far stands by itself. A twin of the test, for one, may still excuse a bug. */
 static bool only_refines(const sc_rounds *rounds, const sc_request *next) {
-    if (next->twin || next->purpose < SC_ROUND_CLOSER || next->fusions) return false;
+    if (next->twin || next->purpose < SC_ROUND_CLOSER || next->fusions || next->purpose == SC_ROUND_SHAKEN ||
+        next->purpose == SC_ROUND_ONE_PART)
+        return false;
     if (next->purpose == SC_ROUND_SHARE)
         return rounds->items[rounds->count - 1].request.purpose != SC_ROUND_SHARE;
     sc_answer answer = sc_results_of(rounds).unpinned->verdict->answer;

@@ -17,6 +17,8 @@ typedef enum {
     SC_ROUND_FOLLOWING,    /* the test again, and twins if need be, generating the reference's tokens */
     SC_ROUND_CLOSER,       /* all runs again, with enough in full to place what sketches showed */
     SC_ROUND_PINNED,       /* the test as the reference's job */
+    SC_ROUND_SHAKEN,       /* one step of the reference: does it read the rows of its batch together? */
+    SC_ROUND_ONE_PART,     /* then all runs again, on one part of each batch */
     SC_ROUND_SHARE         /* one step with some causes pinned, for their share of the loss gap */
 } sc_purpose;
 
@@ -31,6 +33,7 @@ typedef struct {
     bool twin;               /* launches a twin of `test` */
     const char *focus;       /* the test's, if not the plan's */
     sc_pinning pins;
+    const sc_trace *to_pin;   /* or NULL: the test whose `pins` can be made only from the new baseline */
     unsigned wanted, fusions; /* as given to sc_pin_test() */
     bool trusts_replay;       /* if that leaves a difference, there is a surer way to pin it */
     bool replaces_replay;     /* this is that way */
@@ -43,6 +46,7 @@ typedef struct {
     sc_verdict *verdict; /* NULL if it was not judged, or a twin's round has replaced it */
     sc_follow_up asks;
     double free_bytes; /* on the disk, after it */
+    bool mixes_rows;   /* what a shaken round showed */
 } sc_round;
 
 #define SC_LIFTED "-fp32" /* after the names of a second series of rounds, in fp32 */
@@ -77,6 +81,7 @@ typedef struct {
     bool came_and_went;           /* it found a bug, and a closer look found none */
     const sc_round *first_pinned; /* or NULL */
     const sc_round *best_pinned;  /* of the fused layouts that were tried */
+    const sc_round *mixed;        /* or NULL: its `bug` follows from how the test cuts the batch */
     double runner_up;             /* the error of the next best, or NaN */
     unsigned causes;              /* of the loss gap, as SC_PIN_*; none if there is no gap to share out */
 } sc_results;
@@ -91,6 +96,10 @@ bool sc_layout_may_be_wrong(const sc_verdict *rerun);
 static inline bool sc_pins_need_the_reference(const sc_follow_up *asks, const sc_pinning *pins) {
     return (asks->noise && !asks->replayable) || asks->norms_frozen || asks->unseeded || pins->source_padding;
 }
+/* Whether the first sample's gradients notice what a `shaken` twin did to others. */
+bool sc_mixes_rows(const sc_baseline *baseline, const sc_trace *shaken);
+/* Whether no rank hears from another before its first backward. */
+bool sc_parts_stay_apart(const sc_trace *test);
 /* Takes the verdicts that count out of their rounds, and makes them one. */
 sc_verdict *sc_conclude(sc_rounds *rounds);
 /* Makes one of a verdict whose limits were too wide, and that of the series in fp32. It takes both. */

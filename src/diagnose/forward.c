@@ -153,10 +153,17 @@ static int shuffling_layer(const sc_origin *o, size_t site) {
     return -1;
 }
 
+/* Equal tokens get equal rows from a table, so lookups do not show which of them a sequence shard has. */
+static bool order_was_known(const sc_origin *o, size_t site) {
+    for (size_t i = 0; i < site; i++)
+        if (o->seen[i].type > SC_WRONG && !o->sites.items[i].lookup) return true;
+    return !o->at->batch.sequence_split;
+}
+
 static bool name_reordering(const sc_origin *o, sc_findings *out, size_t site, const pattern *p) {
     int first = -1;
     for (size_t i = site, clean = 0; i-- > 0 && clean < 2;) {
-        if (o->seen[i].reordered) first = (int)i;
+        if (o->seen[i].reordered && order_was_known(o, i)) first = (int)i;
         clean += o->seen[i].type > SC_WRONG && !o->seen[i].reordered && first >= 0;
         if (first < 0 && site - i > REORDERED_SITES) break;
     }

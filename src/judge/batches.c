@@ -1,5 +1,6 @@
 /* What data each step saw, and how the test dealt it to its ranks. */
 #include "judge/gather.h"
+#include "judge/parts.h"
 
 bool sc_slot_varies(const sc_facts *facts, int step, const sc_slot *slot) {
     const sc_slot *other =
@@ -15,6 +16,25 @@ static const sc_slot *main_input(const sc_facts *facts, int step) {
         first = first ? first : slot;
     }
     return first;
+}
+
+bool sc_rounds_apart(const sc_facts *facts, const sc_entry *ref, const sc_entry *twin) {
+    if (ref->hash == twin->hash || !sc_is_float(ref->tensor->dtype) || !ref->tensor->data ||
+        !twin->tensor->data || !sc_shape_equal(&ref->tensor->shape, &twin->tensor->shape))
+        return false;
+    sc_values theirs = sc_entry_values(ref), ours = sc_entry_values(twin);
+    sc_diff diff = sc_values_measure(&theirs, &ours);
+    return sc_diff_error(&diff) <= sc_twin_limit(facts->arithmetic, sc_dtypes[ref->tensor->dtype].roundoff);
+}
+
+bool sc_slot_is_computed(const sc_facts *facts, int step, const sc_slot *slot) {
+    if (slot->integer || !facts->at[step].twin) return false;
+    SC_SCRATCH(scratch);
+    sc_batch batch = sc_batch_of(scratch, facts->at[step].twin->trace, step, false);
+    const sc_slot *twin = sc_batch_slot(&batch, slot);
+    for (size_t i = 0; twin && i < SC_MIN(slot->entries.count, twin->entries.count); i++)
+        if (sc_rounds_apart(facts, slot->entries.items[i], twin->entries.items[i])) return true;
+    return false;
 }
 
 const sc_slot *sc_same_data(const sc_batch *batch, const sc_slot *wanted) {

@@ -162,6 +162,10 @@ bool sc_batch_is_recut(const sc_facts *facts, int step); /* over other ranks or 
 bool sc_is_tied_across_stages(const sc_facts *facts, int whole);
 /* Whether a slot of the reference's batch is data, and no constant such as positions. */
 bool sc_slot_varies(const sc_facts *facts, int step, const sc_slot *slot);
+/* Whether a twin's tensor is the reference's but for rounding: a model's output went into it, so it is no
+ * data. */
+bool sc_rounds_apart(const sc_facts *facts, const sc_entry *ref, const sc_entry *twin);
+bool sc_slot_is_computed(const sc_facts *facts, int step, const sc_slot *slot); /* the same, of a slot */
 /* The slot with the same data, which the test may hand to another argument or keep in a variable; or NULL. */
 const sc_slot *sc_same_data(const sc_batch *batch, const sc_slot *wanted);
 /* The first pass that draws random numbers, and its rank; or NULL. */

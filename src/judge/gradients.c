@@ -98,19 +98,21 @@ static bool same_conditions(const sc_trace *run, const sc_trace *twin, int step)
     return hash_of_conditions(twin, step, with_labels) == hash_of_conditions(run, step, with_labels);
 }
 
-/* Floating inputs may be a frozen model's output, which a twin moves; only the first is surely data. */
-static uint64_t first_input(const sc_trace *trace, int step) {
+/* Floating inputs may come from a model's output, which a twin moves, so only the first is compared. */
+static const sc_entry *first_input(const sc_trace *trace, int step) {
     SC_EACH (const sc_entry, entry, &sc_trace_step(trace, 0, step)->entries)
         if (entry->moment == SC_AT_INPUT && !sc_starts_with(entry->slot, "local:") &&
             sc_entry_counts(trace, entry, false))
-            return entry->hash;
-    return 0;
+            return entry;
+    return NULL;
 }
 
 bool sc_twin_holds(const sc_facts *facts, const sc_layout *twin, int step) {
     if (step > SC_MAX(sc_steps_taken(twin->trace), 1) || (!twin->trace->steps && facts->steps)) return false;
+    const sc_entry *theirs = first_input(facts->ref, step), *ours = first_input(twin->trace, step);
     return same_conditions(facts->ref, twin->trace, step) &&
-           first_input(twin->trace, step) == first_input(facts->ref, step);
+           (theirs && ours ? theirs->hash == ours->hash || sc_rounds_apart(facts, theirs, ours)
+                           : theirs == ours);
 }
 
 /* A clip that acts undoes the twin's odd factor, so dividing that out again leaves a factor behind. */

@@ -150,7 +150,8 @@ static sc_status nothing_recorded(sc_arena *arena, const sc_job *job, sc_error *
             "it must keep PYTHONPATH",
             "%s recorded nothing: it never imported PyTorch, and called no module", job->role);
     return sc_fail_with(err, SC_ERR_COMMAND,
-                        "the program must call a `torch.nn.Module`, as in `model(x)`; a "
+                        "the program must call a `torch.nn.Module`, as in `model(x)`, outside `torch.func` "
+                        "transforms and TorchScript; a "
                         "launcher must pass PYTHONPATH on to its workers",
                         "%s recorded nothing: it called no module", job->role);
 }

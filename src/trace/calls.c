@@ -57,6 +57,15 @@ static sc_stack stack_of(sc_arena *arena, const sc_calls *all, const sc_json *id
     return stack;
 }
 
+void sc_calls_add_return(sc_arena *arena, sc_calls *all, const sc_json *event) {
+    int64_t module = sc_json_integer(sc_json_get(event, "module"), -1);
+    for (size_t i = all->calls.count; i-- > 0;) {
+        if (all->calls.items[i].module != module || !sc_equal(all->calls.items[i].what, "module")) continue;
+        all->calls.items[i].body = stack_of(arena, all, sc_json_get(event, "body"));
+        return;
+    }
+}
+
 static void read_arguments(sc_arena *arena, sc_call_site *call, const sc_json *arguments) {
     SC_JSON_EACH (given, arguments) {
         if (!given->key) continue;

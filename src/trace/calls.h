@@ -46,6 +46,8 @@ typedef struct {
 /* Each returns what is wrong with the event, or NULL. `modules` and `passes` are how many the record has. */
 const char *sc_calls_add_line(sc_arena *arena, sc_calls *all, const sc_json *event, const char *folder);
 const char *sc_calls_add(sc_arena *arena, sc_calls *all, const sc_json *event, size_t modules, size_t passes);
+/* The line at which a module's latest call returned takes the place of its `forward`'s last. */
+void sc_calls_add_return(sc_arena *arena, sc_calls *all, const sc_json *event);
 
 /* A trace holds no text of the program, which might have secrets. These read its files where they lie. The
  * first gives 0 if it cannot; the second is empty unless the file is still the recorded one. */

@@ -9,6 +9,7 @@ static const struct {
     const char *cause, *text;
     bool when_seen;
     sc_onset onset;
+    bool cancels;
 } causes[] = {
     {"start_overwritten", "the program overwrote the starting weights that shardcheck gave it"},
     {"start_read_early", "the program read its starting weights before shardcheck had changed them"},
@@ -31,6 +32,11 @@ static const struct {
     {"moe_router_fusion",
      "`--moe-router-fusion` hides the choice of experts, so a near tie may go another way; check without it"},
     {"routing_unseen", "with less capture, a near tie between experts does not follow the reference"},
+    {"inner_gradient",
+     "only one run feeds a result of `torch.autograd.grad` into a later pass, and it carries shardcheck's "
+     "factor; "
+     "`create_graph=True` keeps that out",
+     .cancels = true},
     /* The first evaluation has read the weights, so earlier steps are whole. */
     {"closure_repeated", "the optimizer evaluates its closure more than once in a step", true},
     /* Our factor enters at `backward`, after the forward has been recorded. */
@@ -48,7 +54,7 @@ sc_doubt sc_doubt_of(sc_arena *arena, const sc_json *event, int step) {
         if (sc_equal(causes[i].cause, cause))
             return (sc_doubt){buffer ? sc_format(arena, "the buffer `%s` %s", buffer, causes[i].text)
                                      : causes[i].text,
-                              causes[i].when_seen ? step : 1, causes[i].onset};
+                              causes[i].when_seen ? step : 1, causes[i].onset, causes[i].cancels};
     return (sc_doubt){sc_json_string(sc_json_get(event, "text"), cause), 1, SC_ACTS_ANYWHERE};
 }
 

@@ -13,6 +13,7 @@ typedef struct {
     const char *text;
     int step;
     sc_onset onset;
+    bool cancels; /* where both runs have it */
 } sc_doubt;
 typedef SC_VEC(sc_doubt) sc_doubts;
 

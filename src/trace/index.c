@@ -201,6 +201,11 @@ static const char *on_line(const reader *r) {
     return sc_calls_add_line(r->arena, &r->record->code, r->line, r->trace->folder);
 }
 
+static const char *on_returned(const reader *r) {
+    sc_calls_add_return(r->arena, &r->record->code, r->line);
+    return NULL;
+}
+
 static const char *on_call(const reader *r) {
     sc_record *record = r->record;
     return sc_calls_add(r->arena, &record->code, r->line, record->modules.count, record->passes.count);
@@ -270,6 +275,7 @@ static const struct {
               {"awaits_seam", on_awaits_seam},
               {"line", on_line},
               {"call", on_call},
+              {"returned", on_returned},
               {"engine", on_engine},
               {"ledger", on_ledger},
               {"state", on_state},

@@ -31,6 +31,8 @@ typedef struct {
     bool dropout_off;       /* and other noise is made constant */
     bool norms_frozen;      /* batch norms use their running statistics, and balance losses fixed ones */
     bool host_seeded;       /* every pass of a step starts NumPy's and Python's generators alike */
+    int64_t parts;          /* a reference keeps only the first of so many parts of each batch; or 0 */
+    bool shaken;            /* a twin negates the first activation in the later half of its batch */
     bool follow;            /* a program that generates takes the reference's tokens */
     int64_t rotary;         /* 1 pairs neighbours where the model pairs halves, 2 the reverse; or 0 */
     bool in_fp32;           /* lift 16-bit and fp8 arithmetic */

@@ -19,7 +19,7 @@ sc_carried sc_carried_of(sc_arena *arena, const sc_json *line) {
 bool sc_event_lasts(const char *event) {
     static const char *const lasting[] = {"program", "environment", "lead_in", "module",      "parameter",
                                           "placed",  "start",       "pass",    "keeps_shape", "note",
-                                          "unsure",  "unreadable",  "line",    "call"};
+                                          "unsure",  "unreadable",  "line",    "call",        "returned"};
     return sc_strings_hold(SC_STRINGS_OF(lasting), event);
 }
 

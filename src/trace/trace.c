@@ -55,16 +55,16 @@ const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step) {
     return step >= 1 && (size_t)step <= record->steps.count ? &record->steps.items[step - 1] : NULL;
 }
 
-bool sc_entry_counts(const sc_trace *trace, const sc_entry *entry, bool even_if_cleared) {
+bool sc_entry_counts(const sc_trace *trace, const sc_entry *entry, bool even_if_dropped) {
     const sc_record *record = &trace->ranks[entry->rank];
     if (trace->steps == 0) return true;
     if (entry->moment == SC_AT_LOSS || entry->pass < 0) {
         const sc_step *step = &record->steps.items[entry->step - 1];
-        return even_if_cleared || entry >= step->entries.items + step->first_kept;
+        return even_if_dropped || entry >= step->entries.items + step->first_kept;
     }
     const sc_pass *pass = &record->passes.items[entry->pass];
     if (entry->derived && entry->pass && pass[-1].training && !pass[-1].rehearsal) return false;
-    return pass->training && !pass->rehearsal && (even_if_cleared || !pass->cleared);
+    return pass->training && (even_if_dropped || !(pass->rehearsal || pass->cleared));
 }
 
 sc_arithmetic sc_trace_arithmetic(const sc_trace *trace) {

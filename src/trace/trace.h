@@ -207,7 +207,7 @@ static inline int sc_steps_taken(const sc_trace *trace) { return SC_MAX(trace->s
 /* NULL past the last step. */
 const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step);
 /* Whether a tensor belongs to the work of its step: not to an evaluation, a warm-up or a skipped attempt. */
-bool sc_entry_counts(const sc_trace *trace, const sc_entry *entry, bool even_if_cleared);
+bool sc_entry_counts(const sc_trace *trace, const sc_entry *entry, bool even_if_dropped);
 /* The coarsest that its passes computed in, and the type of that. */
 sc_arithmetic sc_trace_arithmetic(const sc_trace *trace);
 sc_dtype sc_trace_compute(const sc_trace *trace);

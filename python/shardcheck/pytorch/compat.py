@@ -89,6 +89,13 @@ next_sequence_number = torch._C._autograd._get_sequence_nr  # this thread's late
 summed_shape = attrgetter("_saved_self_sym_sizes")  # of the tensor that a `SumBackward0` added up
 
 
+def constant_factor(node: Any) -> Tensor | None:
+    """Of a product in which only one factor needs a gradient: the other."""
+    name = {"DotBackward0": "_saved_tensor", "MulBackward0": "_saved_other"}.get(node.name())
+    first, second = (earlier for earlier, _ in node.next_functions) if name else (None, None)
+    return getattr(node, name if first else "_saved_self") if name and not (first and second) else None
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 

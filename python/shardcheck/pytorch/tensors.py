@@ -141,6 +141,16 @@ def returned(value: Any, path: str = "", depth: int = 2 * MAX_NESTING) -> Iterat
         yield from returned(item, f"{path}.{key}" if path else str(key), depth - 1)
 
 
+def leaves_behind(roots: list[Any]) -> list[Tensor]:
+    """Those to which a backward from these tensors would give a gradient."""
+    waiting, seen = [getattr(root, "grad_fn", None) for root in roots], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
 def first_floating(value: Any) -> Tensor | None:
     """A complex one only if there is no real one."""
     if type(value) is Tensor:

@@ -25,6 +25,8 @@ class Plan:
     less_capture: bool = False
     reference: str | None = None
     of_test: bool = False
+    parts: int = 0
+    shaken: bool = False
     follow: bool = False
     rotary: int = 0
     resumes: bool = False

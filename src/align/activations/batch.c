@@ -62,14 +62,14 @@ static void keep_distinct_ranks(sc_arena *arena, sc_slot *slot) {
     if (slot->items.count) qsort(slot->items.items, slot->items.count, sizeof(uint64_t), by_value);
 }
 
-sc_batch sc_batch_of(sc_arena *arena, const sc_trace *trace, int step, bool even_if_cleared) {
+sc_batch sc_batch_of(sc_arena *arena, const sc_trace *trace, int step, bool even_if_dropped) {
     sc_batch batch = {0};
     for (int rank = 0; rank < trace->world; rank++) {
         const sc_step *recorded = sc_trace_step(trace, rank, step);
         for (size_t i = 0; recorded && i < recorded->entries.count; i++) {
             const sc_entry *entry = &recorded->entries.items[i];
             if ((entry->moment != SC_AT_INPUT && entry->moment != SC_AT_LABEL) ||
-                !sc_entry_counts(trace, entry, even_if_cleared))
+                !sc_entry_counts(trace, entry, even_if_dropped))
                 continue;
             sc_slot *slot = slot_for(arena, &batch, trace, entry);
             SC_PUSH(arena, &slot->entries, entry);

@@ -49,9 +49,9 @@ static void report_other_data(const sc_facts *facts, sc_findings *out, int step)
         sc_add_rank(out, finding, repeating);
         return;
     }
-    /* Unless the same argument is plainly different, the test may only be passing its data in another form.
-     */
-    sc_effect effect = test->key == ref->key && ours == theirs ? SC_JOBS_DIFFER : SC_JOBS_MAY_DIFFER;
+    /* Else the test may only pass its data in another form, or round differently. */
+    bool plainly = test->key == ref->key && ours == theirs && !sc_slot_is_computed(facts, step, ref);
+    sc_effect effect = plainly ? SC_JOBS_DIFFER : SC_JOBS_MAY_DIFFER;
     if (ours == theirs || only_padding_may_differ(facts, ref, test)) {
         sc_find(out, effect, SC_KIND_DATA_ORDER, "input", step, SC_PHASE_INPUT,
                 "the runs read different samples");
@@ -63,10 +63,24 @@ static void report_other_data(const sc_facts *facts, sc_findings *out, int step)
     finding->factor = (double)ours / (double)theirs;
 }
 
-static bool lost_micro_batches(const sc_facts *facts, int step) {
-    sc_batch with_cleared = sc_batch_of(facts->arena, facts->test, step, true);
+/* The runs read the same data, but some passes got no backward, or their gradients were cleared. */
+static bool dropped_passes(const sc_facts *facts, int step) {
+    const sc_slot *input = facts->at[step].batch.input;
+    sc_batch theirs = sc_batch_of(facts->arena, facts->ref, step, true),
+             ours = sc_batch_of(facts->arena, facts->test, step, true);
     return !sc_trace_step(facts->test, 0, step)->overflows &&
-           sc_same_data(&with_cleared, facts->at[step].batch.input);
+           (sc_same_data(&ours, input) || sc_same_data(&ours, sc_batch_slot(&theirs, input)));
+}
+
+static void report_dropped(const sc_facts *facts, sc_findings *out, int step) {
+    bool cleared = false;
+    for (int rank = 0; rank < facts->test->world; rank++)
+        cleared |= sc_trace_step(facts->test, rank, step)->first_kept &&
+                   !sc_trace_step(facts->ref, 0, step)->first_kept;
+    if (cleared) /* no proof: the program may have kept them elsewhere */
+        sc_find(out, SC_LIKELY_CAUSE, SC_KIND_ACCUMULATION_LOST,
+                facts->wholes ? sc_whole_at(facts, 0)->name : NULL, step, SC_PHASE_GRAD,
+                "the gradients were cleared between micro-batches, so the optimizer got only the last ones'");
 }
 
 sc_outcome sc_check_batch(const sc_facts *facts, sc_findings *out) {
@@ -81,11 +95,6 @@ sc_outcome sc_check_batch(const sc_facts *facts, sc_findings *out) {
                 ->next = "pass the batch to a module as an argument";
         return SC_NOT_TESTED;
     }
-    if (lost_micro_batches(facts, step))
-        sc_find(out, SC_PROVES_BUG, SC_KIND_ACCUMULATION_LOST,
-                facts->wholes ? sc_whole_at(facts, 0)->name : NULL, step, SC_PHASE_GRAD,
-                "the gradients were cleared between micro-batches, so the optimizer got only the last ones'");
-    else
-        report_other_data(facts, out, step);
-    return SC_FAILED;
+    (dropped_passes(facts, step) ? report_dropped : report_other_data)(facts, out, step);
+    return sc_outcome_of(out);
 }

@@ -18,6 +18,12 @@ static void report(sc_findings *out, const sc_doubt *doubt) {
     add(out, doubt->text, (sc_scope){.first_step = doubt->step + within_step});
 }
 
+static bool is_cancelled(const sc_doubt *doubt, const sc_trace *other) {
+    SC_EACH (const sc_doubt, theirs, &other->doubts)
+        if (doubt->cancels && sc_equal(theirs->text, doubt->text)) return true;
+    return false;
+}
+
 /* Nor was it steered, so it may have moved another way in each run. */
 static void report_unreadable(sc_findings *out, const char *name) {
     sc_finding *finding =
@@ -33,7 +39,8 @@ sc_outcome sc_check_capture(const sc_facts *facts, sc_findings *out) {
     const sc_trace *const traces[] = {facts->ref, facts->test};
     for (size_t i = 0; i < SC_COUNT(traces); i++) {
         SC_EACH (const char *, note, &traces[i]->notes) SC_NOTE_THAT(out, "%s", *note);
-        SC_EACH (const sc_doubt, doubt, &traces[i]->doubts) report(out, doubt);
+        SC_EACH (const sc_doubt, doubt, &traces[i]->doubts)
+            if (!is_cancelled(doubt, traces[!i])) report(out, doubt);
         SC_EACH (const char *, name, &traces[i]->unreadable)
             if (!i || !sc_strings_hold(&facts->ref->unreadable, *name)) report_unreadable(out, *name);
     }

@@ -25,7 +25,8 @@ static bool differs(const sc_facts *facts, int step, const sc_slot *ref) {
     if (test->entries.items[0]->classes < theirs->classes)
         return false; /* within one shard of the vocabulary */
     if (ref->moment != SC_AT_LABEL) return test->items.count == ref->items.count;
-    return ref->integer || sc_shape_last(&theirs->tensor->shape) <= MOST_TARGETS;
+    return ref->integer ||
+           (sc_shape_last(&theirs->tensor->shape) <= MOST_TARGETS && !sc_slot_is_computed(facts, step, ref));
 }
 
 static bool lie_ahead_by(const sc_tensor *labels, const sc_tensor *tokens, int ahead) {
@@ -85,7 +86,8 @@ sc_outcome sc_check_labels(const sc_facts *facts, sc_findings *out) {
             else
                 sc_find(out, SC_JOBS_MAY_DIFFER, SC_KIND_DATA_ORDER,
                         ref->moment == SC_AT_LABEL ? "labels" : "input", step, SC_PHASE_INPUT,
-                        "the inputs are the same, but `%s` differs",
+                        "the inputs are the same, but %s`%s` differs",
+                        ref->moment == SC_AT_INPUT && !ref->local ? "the argument " : "",
                         ref->moment == SC_AT_LABEL ? "labels"
                                                    : ref->name + (ref->local ? strlen("local:") : 0))
                     ->next = "give both runs the same labels and masks";

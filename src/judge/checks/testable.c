@@ -10,9 +10,12 @@ static bool may_be_swamped(const sc_facts *facts, int step) {
            facts->at[step].clip_acts;
 }
 
+/* Of the weights that have a gradient in the last step, which may be that of another optimizer. */
 static int count_testable(const sc_facts *facts, int step) {
     int testable = 0;
-    for (int whole = 0; whole < facts->wholes; whole++) testable += facts->at[step].gradients[whole].testable;
+    for (int whole = 0; whole < facts->wholes; whole++)
+        testable +=
+            facts->at[step].gradients[whole].testable && facts->at[facts->steps].gradients[whole].diff.count;
     return testable;
 }
 

@@ -23,6 +23,11 @@ static void excuse_blockwise(const sc_facts *facts, sc_findings *out, const sc_w
     finding->next = "give both runs `--muon-tp-mode duplicated`, or `distributed`";
 }
 
+static bool has_gradient(const sc_layout *layout, const sc_whole *whole, int step) {
+    SC_SCRATCH(scratch);
+    return sc_whole_parts(scratch, layout, whole->index, SC_AT_GRAD, step).count;
+}
+
 static void report(const sc_facts *facts, sc_findings *out, int step) {
     const sc_whole *whole = sc_whole_at(facts, facts->at[step].update.first_wrong);
     const sc_optimizer_group *group = sc_group_of(whole->first, step);
@@ -32,7 +37,11 @@ static void report(const sc_facts *facts, sc_findings *out, int step) {
         stale |= sc_kept_old_values(facts->arena, facts, whole->index, step, part->piece->record->rank);
     sc_finding *finding = sc_find(out, SC_MISMATCH, SC_KIND_UNEXPLAINED, whole->name, step, SC_PHASE_UPDATE,
                                   "the same gradient gave another update");
-    if (stale) {
+    if (has_gradient(&facts->reference->layout, whole, step) != has_gradient(&facts->layout, whole, step)) {
+        finding->what =
+            "its gradient is `None` in one run and zero in the other, where the optimizer still moves it";
+        finding->next = "clear the gradients alike in both runs: see `set_to_none` of `zero_grad`";
+    } else if (stale) {
         finding->kind = SC_KIND_STALE_PARAMS;
         finding->what = "some of it still has the values from before the step";
         finding->next = sc_kind_advice(finding->kind);

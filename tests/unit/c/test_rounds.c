@@ -11,6 +11,7 @@ typedef struct {
     sc_status status;
     sc_phase phase;
     double error, factor;
+    bool mixes_rows;
 } outcome;
 
 typedef struct {
@@ -47,7 +48,8 @@ static sc_status run_fake(void *context, const char *command, sc_round *round, s
     if (f->script == f->end) fail_msg("one round too many: %s", f->launched.data);
     const outcome *o = f->script++;
     if (o->status) return sc_fail(err, o->status, NULL, "it broke");
-    *round = (sc_round){*request, request->baseline, f->test, verdict_of(o), o->asks, f->free_bytes};
+    sc_verdict *verdict = request->purpose == SC_ROUND_SHAKEN ? NULL : verdict_of(o);
+    *round = (sc_round){*request, request->baseline, f->test, verdict, o->asks, f->free_bytes, o->mixes_rows};
     return SC_OK;
 }
 
@@ -87,7 +89,8 @@ static const outcome rounding = {SC_ROUNDING}, bug = {SC_BUG, .phase = SC_PHASE_
                      dropout = {SC_SETUP, {.pinned = true, .noise = true}},
                      masks = {SC_SETUP, {.pinned = true, .noise = true, .replayable = true}},
                      disk_full = {.status = SC_ERR_IO}, wide = {SC_INCONCLUSIVE, {.too_wide = true}},
-                     small = {SC_BUG, .phase = SC_PHASE_FORWARD, .error = 2e-3};
+                     small = {SC_BUG, .phase = SC_PHASE_FORWARD, .error = 2e-3},
+                     cut = {SC_BUG, {.parts = 2}, .phase = SC_PHASE_LOSS}, mixed = {.mixes_rows = true};
 
 static const struct {
     const outcome *script[MOST_ROUNDS];
@@ -138,7 +141,16 @@ static const struct {
     {{&setup, &wide, &setup, &bug}, "test test-pinned ref-fp32 test-fp32 test-fp32-pinned ", SC_BUG, SC_BUG},
     {{&setup, &wide, &rounding}, "test test-pinned ref-fp32 test-fp32 ", SC_SETUP, SC_ROUNDING},
     {{&broken, &wide}, "test ref-narrow test-narrow ", SC_INCONCLUSIVE, NONE, .in_fp32 = true},
+    {{&cut, &rounding}, "test test-shaken ", SC_BUG, NONE},
+    {{&cut}, "test ", SC_BUG, NONE, .stored = true},
+    {{&cut, &mixed, &bug}, "test test-shaken ref-for-test-part test-part ", SC_BUG, SC_BUG},
+    {{&setup, &cut, &mixed, &rounding},
+     "test test-pinned test-shaken ref-for-test-part test-part ",
+     SC_SETUP,
+     SC_ROUNDING},
     /* A launch that fails takes nothing away. */
+    {{&cut, &broken}, "test test-shaken ", SC_BUG, NONE},
+    {{&cut, &mixed, &broken}, "test test-shaken ref-for-test-part test-part ", SC_SETUP, SC_INCONCLUSIVE},
     {{&wide, &broken}, "test ref-fp32 test-fp32 ", SC_INCONCLUSIVE, NONE},
     {{&vague, &broken}, "test test-twin ", SC_BUG, NONE},
     {{&stirred, &broken}, "test ref-unstirred test-unstirred ", SC_INCONCLUSIVE, NONE},

@@ -12,7 +12,7 @@ from ..compat import Function
 from ..model import masters
 from ..observe.context import Backward, Context, Intervention, Update
 from ..record import CODES
-from ..tensors import local, walk
+from ..tensors import leaves_behind, local, walk
 
 
 def odd_part(factor: float) -> float:
@@ -42,15 +42,6 @@ def _is_constant(gradient: Any, passed: Tensor) -> bool:
     return bool((values == values[0]).all())
 
 
-def _weights_behind(roots: list[Any]) -> list[Tensor]:
-    waiting, seen = [getattr(root, "grad_fn", None) for root in roots], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return [node.variable for node in seen if isinstance(getattr(node, "variable", None), torch.nn.Parameter)]
-
-
 class LossFactor(Intervention):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -65,6 +56,10 @@ class LossFactor(Intervention):
         backward.undo.callback(setattr, self, "factor", 1.0)
         if factor == 1:
             return
+        if not backward.accumulates:
+            progress.accumulation.returned_at = progress.pass_count
+        elif 0 < progress.accumulation.returned_at < progress.pass_count:
+            self.record.doubt("inner_gradient")
         for index in backward.losses:
             seed = backward.seeds[index]
             backward.seeds[index] = (torch.ones_like(backward.roots[index]) if seed is None else seed) * factor
@@ -75,7 +70,7 @@ class LossFactor(Intervention):
         """What it leaves for the activations meets our factor later, in the function's backward. Weights do not."""
         if masters.optimizers():
             factor = self._factor_now()
-            for weight in _weights_behind(roots):
+            for weight in (leaf for leaf in leaves_behind(roots) if isinstance(leaf, torch.nn.Parameter)):
                 undo.callback(weight.register_hook(lambda gradient: gradient * factor).remove)
 
     def _factor_now(self) -> float:

@@ -26,6 +26,7 @@ class StandIns(Intervention):
         """The program gets its own gradient back after the step, so that one which it never clears still shows."""
         if gradient.is_sparse:
             tensor.grad = self._fill(local(gradient), runs).to_sparse(gradient.sparse_dim())
+            update.undo.callback(self._give_back_sparse, tensor, tensor.grad, gradient)
             return
         misplaced = is_distributed(gradient) and gradient.placements != tensor.placements  # type: ignore[attr-defined]
         given = torch.zeros_like(tensor, dtype=gradient.dtype) if misplaced else gradient
@@ -46,6 +47,10 @@ class StandIns(Intervention):
                 overwrite(gradient, kept.mul_(self._next_factor() / self.progress.loss_factor))
 
         update.undo.callback(give_back)
+
+    def _give_back_sparse(self, tensor: Tensor, given: Tensor, own: Tensor) -> None:
+        if tensor.grad is given:
+            tensor.grad = own * (self._next_factor() / self.progress.loss_factor)
 
     def _fill(self, values: Tensor, runs: list[Run]) -> Tensor:
         for run in runs:

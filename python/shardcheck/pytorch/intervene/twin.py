@@ -31,7 +31,18 @@ class Twin(Intervention):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._nudged: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
+        self._rows = 0  # of the batch
         patches.connect(kink=self._kink, compile=_compile)
+
+    def batch(self, current: Pass, data: list[tuple[str, Tensor]], at_entry: bool) -> None:
+        self._rows = len(data[0][1]) if data else self._rows
+
+    def _shaken(self, output: Tensor) -> Tensor:
+        """The first sample notices this only where the program reads the batch's rows together."""
+        values = local(output).clone()
+        if values.shape[:1] == (self._rows,):
+            values[(self._rows + 1) // 2 :].neg_()
+        return values
 
     def wants_outputs(self, current: Pass) -> bool:
         return current.fresh
@@ -41,7 +52,8 @@ class Twin(Intervention):
         values = self._nudged.get(frame.call) if frame.call and frame.again else None
         if not frame.again and frame.owner and frame.node and frame.node.has_parameters and _awaits_nudge(frame.owner):
             _nudged_in[frame.owner] = frame.owner.compute
-            values = self.record.nudged(output, frame.owner.compute)
+            shaken = self.record.plan.shaken
+            values = self._shaken(output) if shaken else self.record.nudged(output, frame.owner.compute)
             if frame.call:
                 self._nudged[frame.call] = values
         if values is None:
@@ -54,7 +66,7 @@ class Twin(Intervention):
         """A ReLU's input that rounding carries across zero changes a gradient by far more than rounding does. A twin
         that meets none would miss that, so it moves all that lie so near."""
         tensor = argument(args, kwargs, 0, "input")
-        if isinstance(tensor, Tensor) and tensor.dtype in FINE:
+        if isinstance(tensor, Tensor) and tensor.dtype in FINE and not self.record.plan.shaken:
             flipped = self._flip(tensor, in_place=name.endswith("_") or bool(argument(args, kwargs, 2, "inplace")))
             if flipped is not None:
                 args, kwargs = with_argument(args, kwargs, 0, "input", flipped)

@@ -1,5 +1,6 @@
 """Where in the program a call is made. Each line goes into the record once, without its text."""
 
+import dis
 import functools
 import glob
 import inspect
@@ -16,7 +17,7 @@ import torch
 from torch import nn
 
 from ...recorder.record import Fields, Record
-from .. import patches
+from .. import compat, patches
 from ..compat import Function
 from ..tensors import walk
 
@@ -103,6 +104,15 @@ def _register_parameter(original: Function, module: nn.Module, *args: Any, **kwa
     return original(module, *args, **kwargs)
 
 
+def forward_code(module: nn.Module) -> CodeType | None:
+    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
+
+
+@functools.cache
+def _has_several_returns(code: CodeType) -> bool:
+    return sum(instruction.opname.startswith("RETURN") for instruction in dis.get_instructions(code)) > 1
+
+
 class Sources:
     def __init__(self, record: Record) -> None:
         self.record = record
@@ -126,10 +136,32 @@ class Sources:
 
     def of_module(self, module: nn.Module) -> Fields:
         """Where the module got its first parameter, and the last line of its `forward`."""
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        code = forward_code(module)
         ends = [(code, max(line or 0 for *_, line in code.co_lines()))] if code and _file(code.co_filename) else []
         made = _made[id(module)][1] if id(module) in _made else []
         return {"made": self._identify(made) or None, "body": self._identify(ends) or None}
+
+    def await_return(self, module: nn.Module) -> list[FrameType]:
+        """A list that gets the frame of a `forward` with several ways out. A finished frame still knows its line."""
+        code, frames = forward_code(module), list[FrameType]()
+
+        def catch(frame: FrameType, *_: Any) -> None:
+            if frame.f_code is code:
+                sys.setprofile(None)
+                frames.append(frame)
+
+        plain = "forward" not in vars(module) and not patches.has_compiled and not compat.runs_compiled(module)
+        if code and plain and _has_several_returns(code) and _file(code.co_filename) and not sys.getprofile():
+            sys.setprofile(catch)
+        return frames
+
+    def returned(self, module: int, frames: list[FrameType]) -> None:
+        if getattr(sys.getprofile(), "__module__", None) == __name__:  # a hook has answered in its place
+            sys.setprofile(None)
+        if frames:
+            self.record.event(
+                "returned", {"module": module, "body": self._identify([(frames[0].f_code, frames.pop().f_lineno)])}
+            )
 
     def _identify(self, lines: list[Line]) -> list[int]:
         for code, number in lines:

@@ -22,6 +22,7 @@ class Parameter:
     part: Part
     holders: list[Node] = field(default_factory=list)
     fingerprint: tuple[Any, ...] = ()
+    declared: tuple[Any, ...] = ()  # the fingerprint before it was started
     before_forward: tuple[Any, ...] = ()  # the fingerprint when the second step's first pass began
     started: bool = False
     pinned: bool = False  # before that, for a pass without gradients
@@ -214,7 +215,7 @@ class Structure:
             # A complex weight has one more axis.
             fields |= {"whole": [*part.read().shape, 2][: len(held)], "ranges": held}
         self.record.parameter(fields | part.fields, parameter.values)
-        parameter.fingerprint = fingerprint(parameter.values)
+        parameter.fingerprint = parameter.declared = fingerprint(parameter.values)
         parameter.started = parameter.pinned = parameter.stirred = False
         parameter.read_at = 0
 

@@ -12,7 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from .. import compat, patches
 from ..model import masters
 from ..patches import Function, argument, with_argument
-from ..tensors import has_values, local
+from ..tensors import has_values, leaves_behind, local, sample
 from .activations import Activations
 from .batches import was_received
 from .context import Backward, Component, Context, guarded, stack
@@ -40,6 +40,16 @@ def _passes_on_a_gradient(root: Tensor) -> bool:
         return False
     sizes = compat.summed_shape(total)
     return len(sizes) > 1 and was_received(math.prod(sizes))
+
+
+def _carries_on(node: Any, gradients: list[Tensor]) -> bool:
+    """A gradient cache takes its loss on stored features, then runs each chunk again for `dot(output, gradient)`."""
+    if node is None or not gradients:
+        return False
+    if node.name() in ("AddBackward0", "SumBackward0"):
+        return all(_carries_on(earlier, gradients) for earlier, _ in node.next_functions if earlier)
+    factor = compat.constant_factor(node)
+    return factor is not None and any(bool(torch.isin(sample(factor), local(one)).all()) for one in gradients)
 
 
 def _hands_on_a_total(root: Tensor, losses: list[Tensor]) -> bool:
@@ -110,7 +120,7 @@ class Backwards(Component):
             return run(*args, **kwargs)
         roots = _listed(argument(args, kwargs, 0, roots_name))
         seeds = _listed(argument(args, kwargs, position, seeds_name), len(roots))
-        backward = Backward(roots, seeds.copy())
+        backward = Backward(roots, seeds.copy(), accumulates=roots_name == "tensors")
         with backward.undo:
             self._begin(backward)
             if self.record.is_open and any(new is not own for new, own in zip(backward.seeds, seeds, strict=True)):
@@ -138,10 +148,12 @@ class Backwards(Component):
         given = list(zip(backward.roots, backward.seeds, strict=False))
         in_a_row = progress.pass_count == progress.passes_before_backward and self.record.follows_parts()
         chunks = progress.accumulation.losses if in_a_row else []
+        cached = [leaf.grad for leaf in progress.accumulation.features if leaf.grad is not None]
         backward.losses = [
             index
             for index, (root, seed) in enumerate(given)
-            if _is_loss(root, seed) and not (root.numel() == 1 and _hands_on_a_total(root, chunks))
+            if _is_loss(root, seed)
+            and not (root.numel() == 1 and (_hands_on_a_total(root, chunks) or _carries_on(root.grad_fn, cached)))
         ]
         self.randomness.poll_outside_modules(bool(backward.losses), in_loss=True)
         self.sources.call("backward")
@@ -149,6 +161,9 @@ class Backwards(Component):
         self.weights.before_backward()
         progress.loss_scale = self.gradients.loss_scale()
         progress.accumulation.losses += [local(given[index][0]).sum() for index in backward.losses]
+        if progress.latest and not progress.latest.training:
+            progress.accumulation.features += [leaf for leaf in leaves_behind(backward.roots) if type(leaf) is Tensor]
+        progress.accumulation.accumulated |= backward.accumulates
         progress.accumulation.before_optimizer |= not masters.optimizers()
         for intervention in self.interventions:
             intervention.before_backward(backward)

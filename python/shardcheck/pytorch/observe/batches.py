@@ -93,6 +93,7 @@ class Batches(Component):
         self._trains = False  # some pass since the last backward
         self._was_frozen = False  # the latest pass
         self._after_frozen = False  # it is the first that trains, and what it reads may be a frozen model's work
+        self._rows = 0  # of the first batch
         patches.connect(loss=self._loss, receive=_receive)
 
     def _loss(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +119,8 @@ class Batches(Component):
         if current is None or current.id < 0 or self.record.stepped or compat.in_backward():
             return
         self.sources.call("loss")
+        if self.record.plan.parts and scores.dim():
+            self._keep_first_part(target, len(scores) * self.record.plan.parts)
         if isinstance(target, Tensor) and self.is_data(target, trusted=self._roots == 1 or self._after_frozen):
             classes = scores.shape[min(1, scores.dim() - 1)] if name in ("cross_entropy", "nll_loss") else None
             settings = {key: arguments[key] for key in names}
@@ -165,12 +168,20 @@ class Batches(Component):
         leading = next((t for _, t in given or arguments if t.dim() and has_values(t)), None)
         if leading is not None and (at_entry or not self._entries):
             given += self._locals(len(local(leading)), {_identity(tensor) for _, tensor in given})
+        if self.record.plan.parts and leading is not None:
+            self._rows = self._rows or len(leading)
+            for _, tensor in (*arguments, *given):
+                self._keep_first_part(tensor, self._rows)
         for slot, tensor in given:
             if not (derived := self._may_be_derived(tensor)):
                 self._data.add(tensor)
             if torch.is_grad_enabled() and is_continuous(tensor):
                 self._sizes.add(tensor.numel())
             self.record.batch("input", {"pass": current.id, "slot": slot, "derived": derived or None}, tensor)
+
+    def _keep_first_part(self, batch: Tensor, rows: int) -> None:
+        if type(batch) is Tensor and not batch.requires_grad and batch.shape[:1] == (rows,):
+            batch.data = batch.data[: rows // self.record.plan.parts]
 
     def _locals(self, rows: int, seen: set[tuple[Any, ...]]) -> list[tuple[str, Tensor]]:
         """This is how the labels of a hand-written loss are seen, and pinned."""

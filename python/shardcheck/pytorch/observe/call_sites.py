@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...recorder.record import Fields
 from .. import compat, patches
 from ..compat import Function
-from ..model.sources import callers
+from ..model.sources import callers, forward_code
 from ..model.structure import Node
 from ..tensors import has_values, is_continuous, local, walk
 from .context import Call, Component, Context, Frame, guarded, stack
@@ -29,7 +29,7 @@ _signature = functools.cache(inspect.signature)
 
 def _other_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], first: Tensor | None) -> Fields:
     """The tensors that are not recorded, by name. Of integers, such as positions: the least, the most and the count."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = forward_code(module)
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     found: Fields = {}
     for name, value in (*zip(names, args, strict=False), *kwargs.items()):
@@ -79,8 +79,11 @@ class CallSites(Component):
             self._reentrant |= compat.in_function_forward()
             fields["without_gradient"] = "function" if compat.in_function_forward() else "no_grad"
         self.sources.call("module", fields, self._module_call)
+        frame.forward = self.sources.await_return(module)
 
-    def leave(self) -> None:
+    def leave(self, frame: Frame, call: Call) -> None:
+        if frame.forward is not None:
+            self.sources.returned(call.node.id, frame.forward)
         self._hand_to(stack.frames[-2].node if len(stack.frames) > 1 else None)
 
     def _hand_to(self, node: Node | None) -> None:

@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -75,6 +76,7 @@ class Frame:
     edge: Edge | None = None
     child_input: Tensor | None = None  # that of the child called last
     sequence: int = 0
+    forward: list[FrameType] | None = None  # see `Sources.await_return`
 
 
 class _Stack(threading.local):
@@ -102,6 +104,7 @@ class Backward:
     roots: list[Any]
     seeds: list[Tensor | None]  # the gradients that it starts from, which an intervention may replace
     losses: list[int] = field(default_factory=list)  # which of the roots are losses
+    accumulates: bool = True  # `autograd.grad` only returns its gradients
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when it returns
 
 
@@ -125,6 +128,9 @@ class Accumulation:
     norms: dict[Parameter, Tensor] = field(default_factory=dict)  # of the gradients that the last one left
     sketched_passes: set[int] = field(default_factory=set)  # those that need no further gradient of an activation
     losses: list[Tensor] = field(default_factory=list)
+    accumulated: bool = False  # some of those gradients are this step's
+    returned_at: int = 0  # the count of passes when `autograd.grad` last gave the program some, with our factor
+    features: list[Tensor] = field(default_factory=list)  # that a loss read, and no pass with gradients made
     before_optimizer: bool = False  # one ran before any optimizer existed
     scaler_stepped: bool = False
 

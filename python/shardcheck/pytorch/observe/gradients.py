@@ -75,7 +75,7 @@ class Gradients(Component):
         """Write `cleared` if the step was skipped, or the gradients that the last backward left are gone."""
         progress, norms = self.progress, self.progress.accumulation.norms
         skipped = progress.accumulation.scaler_stepped or any(adapter.skipped_step() for adapter in self.adapters)
-        if skipped or self._vanished(norms):
+        if skipped or (progress.accumulation.accumulated and self._vanished(norms)):
             # A pipeline learns its shapes from a pass on uninitialised memory, which may give any gradient.
             can_overflow = progress.compute == torch.float16 or progress.loss_scale is not None
             overflow = skipped or (can_overflow and not all(bool(norm.isfinite()) for norm in norms.values()))

@@ -2,15 +2,22 @@
 
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from ..model import masters
 from ..model.structure import Node, Parameter
-from ..tensors import fingerprint
-from .context import Component
+from ..tensors import fingerprint, sample
+from .context import Component, Context
 
+NEAR = 0.5  # of their size: weights that have moved less were not loaded anew
 _WEIGHT = b'{"phase":"weight","parameter":%d}'
 
 
 class Weights(Component):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._samples: dict[Parameter, Tensor] = {}  # of the weights at the first backward
+
     def before_pass(self, root: Node, training: bool, frozen: bool = False) -> None:
         """Declare what is new or was reloaded, and start what is about to be trained."""
         first_step = self.record.step == 1
@@ -24,10 +31,11 @@ class Weights(Component):
         training = training or (first_step and not frozen and self._trains_soon())
         if training and not frozen:
             parameters += self.masters.adopt()
-        if first_step:
-            for parameter in parameters:
-                if parameter.readable and fingerprint(parameter.values) != parameter.fingerprint:
-                    self.structure.write(parameter)
+        changed = [p for p in parameters if first_step and p.readable and fingerprint(p.values) != p.fingerprint]
+        if changed and not self._were_perturbed(changed):
+            self._samples.clear()
+            for parameter in changed:
+                self.structure.write(parameter)
         if frozen:
             self.record.call("place", False)
         waiting = _mark_started(parameters) if training else self._not_pinned(parameters)
@@ -44,6 +52,19 @@ class Weights(Component):
         for parameter in waiting:
             parameter.pinned = True
         return waiting
+
+    def _were_perturbed(self, changed: list[Parameter]) -> bool:
+        """SAM, adversarial training and line searches move the weights a little between the passes of one step."""
+        moved = size = 0.0
+        for parameter in changed:
+            before, now = self._samples.get(parameter), sample(parameter.values)
+            if before is None or before.shape != now.shape:
+                return False
+            if parameter.stirred and fingerprint(parameter.values) == parameter.declared:  # put back after a warm-up
+                return False
+            moved += float((now.float() - before.to(now.device).float()).square().sum())
+            size += float(before.float().square().sum())
+        return moved <= NEAR**2 * size
 
     def read(self, parameters: Iterable[Parameter], may_wait: bool = False) -> None:
         """Record the weights that this step has not recorded yet."""
@@ -72,6 +93,8 @@ class Weights(Component):
         elif self.record.sketches() and not self.record.stepped and not routine.lasting:
             held = (parameter for parameter in self._started() if parameter.read_at and parameter.readable)
             routine.lasting = {p for p in held if fingerprint(p.values) == p.fingerprint}
+        if self.record.step == 1 and not self._samples:
+            self._samples = {p: sample(p.values) for p in self._started() if p.readable}
         self.masters.keep_gradients()
 
     def before_update(self) -> None:
