@@ -67,6 +67,8 @@ def in_pytorch(gpu, dtype):
 
 
 def main():
+    if not torch.cuda.is_available():
+        sys.exit("the kernel needs a GPU")
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
     gpu = tune() if "--tune" in sys.argv else kernels.Gpu()
     print("| Type | MB | Copy, TB/s | Sketch, TB/s | Of copy | Column shard | Unaligned | Of copy |")
