@@ -106,7 +106,9 @@ static sc_status compare(void *context, sc_error *err) {
                              !facts.steering_failed && decision.answer != SC_BUG &&
                              decision.answer != SC_SETUP;
     if (facts.test->seam.next && self->follow_up.agreed) self->follow_up.seam_drift = sc_seam_drift(&facts);
-    self->follow_up.unstirred |= facts.stirred_apart;
+    /* The test may have the frozen model's results from the trained one, which was stirred. */
+    bool fed_apart = facts.ref->is_fed && !facts.test->is_fed && decision.answer == SC_BUG;
+    self->follow_up.unstirred |= facts.stirred_apart || fed_apart;
     if (facts.origin) diagnose(self, &facts);
     self->follow_up.parts = sc_parts_to_try(&facts, verdict);
     if (sc_judged_by_tokens(&facts)) ask_about_tokens(self, &facts);

@@ -35,7 +35,11 @@ static void freeze_weights(sc_record *record, const reader *by_root) {
     SC_EACH (const sc_module, module, &record->modules) {
         int up = module->id;
         while (up >= 0 && !by_root[up + 1].feeds) up = record->modules.items[up].parent;
-        SC_EACH (const int, id, &module->parameters) record->parameters.items[*id].trainable &= up < 0;
+        if (up < 0) continue;
+        SC_EACH (const int, id, &module->parameters) {
+            record->parameters.items[*id].frozen = true;
+            record->parameters.items[*id].trainable = false;
+        }
     }
 }
 

@@ -87,6 +87,7 @@ typedef struct {
     int id;
     const char *name;
     bool trainable, gathered;
+    bool frozen;    /* its model feeds the steps, without gradients */
     sc_entry start; /* its `ranges` and `first` place it in `whole` */
     sc_shape whole; /* the part's own shape, unless declared */
     const sc_json *split;

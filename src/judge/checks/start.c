@@ -147,12 +147,11 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
         SC_EACH (sc_piece *const, piece, &facts->reference->layout.by_whole[whole->index])
             matters |= outside_map_matters(&facts->reference->layout, *piece, covered);
         report_padding(h, -missing, matters);
-    } else if (!h->covered && !whole->first->parameter->trainable && facts->ref->is_fed &&
-               !facts->test->is_fed) {
-        if (!count_of(out, SC_DOUBT))
-            sc_find(out, SC_DOUBT, SC_KIND_UNEXPLAINED, whole->name, 1, SC_PHASE_INIT,
-                    "it belongs to a frozen model that only the reference calls at every step")
-                ->next = "call that model in both runs, or give both its stored results";
+    } else if (!h->covered && whole->first->parameter->frozen) { /* the test may have stored its results */
+        if (!count_of(out, SC_LIKELY_CAUSE))
+            sc_find(out, SC_LIKELY_CAUSE, SC_KIND_UNEXPLAINED, whole->name, 1, SC_PHASE_INIT,
+                    "the reference's steps call this frozen model, and the test's do not")
+                ->next = "compare what the test uses in place of that model's results";
     } else if (!h->covered && !whole->constant && count_of(out, SC_UNMATCHED) < MOST_SEARCHES &&
                !sc_earliest(out, SC_PROVES_BUG) && another_is_held_instead(h, scratch)) {
         sc_find(out, SC_PROVES_BUG, SC_KIND_WRONG_SLICE_LOADED, whole->name, 1, SC_PHASE_INIT,

@@ -55,7 +55,7 @@ def test_verdicts(bench, both, test, answers, kind):
 
 def test_a_fault_in_the_teacher_is_placed_there(bench):
     verdict = bench.check(DISTILS.format(""), DISTILS.format("wrong"))
-    assert (verdict["verdict"], verdict["findings"][0]["tensor"]) == ("bug", "Sequential.1.up")
+    assert (verdict["verdict"], verdict["findings"][0]["tensor"]) == ("bug", "FrozenSequential.1.up")
 
 
 PLAYS = """

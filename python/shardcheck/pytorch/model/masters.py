@@ -52,7 +52,7 @@ def asking_for_gradients(modules: Iterable[nn.Module]) -> set[int]:
 def may_hold(optimizer: Optimizer, weights: set[int]) -> bool:
     """Master copies hide whose weights an optimizer has."""
     held = (tensor for group in optimizer.param_groups for tensor in group["params"])
-    return bool(weights) and any(id(tensor) in weights or not isinstance(tensor, nn.Parameter) for tensor in held)
+    return bool(weights) and any(id(t) in weights or (not isinstance(t, nn.Parameter) and t.numel() > 1) for t in held)
 
 
 def may_train(modules: Iterable[nn.Module]) -> bool:

@@ -107,13 +107,13 @@ class Structure:
     def _top_name(self, top: nn.Module, models: list[list[nn.Module]]) -> str:
         """Empty, unless that would give two weights one name. Then a frozen model yields, even if it runs first."""
         top, claimed = _unwrapped(top), {child.name for other in self.tops for child in other.children}
-        if not self._may_train(naming.descendants(top)) and self.record.follows_parts():
-            trained = (_unwrapped(model[0]) for model in models if self._may_train(model))
-            claimed |= {name for model in trained for name, _ in compat.children(model)}
-        names = {name for name, _ in compat.children(top)}
+        name, trained = naming.class_name(top), [_unwrapped(model[0]) for model in models if self._may_train(model)]
+        if trained and not self._may_train(naming.descendants(top)) and self.record.follows_parts():
+            claimed |= {child for model in trained for child, _ in compat.children(model)}
+            name = f"Frozen{name}"
+        names = {child for child, _ in compat.children(top)}
         if (names or not self.tops) and not names & claimed:
             return ""
-        name = naming.class_name(top)
         taken = sum(other.name.partition("#")[0] == name for other in self.tops)
         return self._name(top, f"{name}#{taken + 1}" if taken else name)
 
