@@ -159,14 +159,17 @@ static void search_everywhere(search *s, bool inside) {
     }
 }
 
-/* Among wholes with equal values, as in layers that were copied: the namesake, else the first not yet taken.
+/* Among wholes with equal values, as in layers that were copied: the namesake, else the first not yet taken,
+ * and a frozen model's last.
  */
 static int pick_among_equals(sc_placer *placer, const sc_piece *piece, const sc_ids *alike, int64_t at) {
-    int chosen = -1;
+    int chosen = -1, best = -1;
     SC_EACH (const int, index, alike) {
         if (sc_table_get(&placer->claims, sc_hash_pair((uint64_t)*index, (uint64_t)at))) continue;
-        if (chosen < 0 || sc_equal(placer->reference->wholes.items[*index].name, piece->parameter->name))
-            chosen = *index;
+        const sc_whole *whole = &placer->reference->wholes.items[*index];
+        int fit = sc_equal(whole->name, piece->parameter->name) ? 2 : !whole->first->parameter->frozen;
+        if (fit > best || fit == 2) chosen = *index;
+        best = SC_MAX(best, fit);
     }
     if (chosen < 0) chosen = alike->items[0];
     sc_table_put(placer->arena, &placer->claims, sc_hash_pair((uint64_t)chosen, (uint64_t)at), (void *)piece);

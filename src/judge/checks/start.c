@@ -149,7 +149,8 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
         report_padding(h, -missing, matters);
     } else if (!h->covered && whole->first->parameter->frozen) { /* the test may have stored its results */
         if (!count_of(out, SC_LIKELY_CAUSE))
-            sc_find(out, SC_LIKELY_CAUSE, SC_KIND_UNEXPLAINED, whole->name, 1, SC_PHASE_INIT,
+            sc_find(out, SC_LIKELY_CAUSE, SC_KIND_UNEXPLAINED,
+                    whole->first->record->modules.items[whole->first->module].name, 1, SC_PHASE_FORWARD,
                     "the reference's steps call this frozen model, and the test's do not")
                 ->next = "compare what the test uses in place of that model's results";
     } else if (!h->covered && !whole->constant && count_of(out, SC_UNMATCHED) < MOST_SEARCHES &&
