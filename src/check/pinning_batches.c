@@ -285,7 +285,8 @@ static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out
     for (size_t i = 0; i < recorded->entries.count; i++) {
         const sc_entry *entry = &recorded->entries.items[i];
         if (!is_batch(entry)) continue;
-        bool preview = entry->moment == SC_AT_INPUT && !sc_entry_counts(pins->target, entry, true);
+        bool preview =
+            entry->moment == SC_AT_INPUT && !entry->derived && !sc_entry_counts(pins->target, entry, false);
         const pin *rows =
             preview && !by_entry[i].count ? pin_of_later_use(recorded, by_entry, i) : &by_entry[i];
         if (rows->count) put_pin(pins, step, number, rows, out);
