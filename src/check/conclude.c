@@ -305,6 +305,11 @@ void sc_note_failed_lift(sc_verdict *verdict, const sc_error *failure) {
 static sc_verdict *behind_the_setup(sc_verdict *lifted, bool told) {
     sc_verdict *inner = lifted->after_alignment;
     if (!inner || (lifted->answer == SC_BUG && inner->answer != SC_BUG)) return lifted;
+    /* Wide limits can hide these, and lifting does not cause them. */
+    SC_EACH (const sc_finding, finding, &lifted->findings)
+        if (!told && lifted->answer == SC_SETUP &&
+            (finding->kind == SC_KIND_DROPOUT_STREAMS || finding->kind == SC_KIND_BATCH_STATISTICS))
+            return lifted;
     lifted->after_alignment = NULL;
     if (!told)
         sc_verdict_note(inner, "before alignment, in fp32: %s",

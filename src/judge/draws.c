@@ -26,6 +26,11 @@ const sc_module *sc_other_host_draws(const sc_facts *facts) {
     return pass ? &record->modules.items[pass->root] : NULL;
 }
 
+bool sc_twin_draws_apart(const sc_facts *facts) {
+    const sc_record *record = NULL;
+    return facts->twins.count && draws_alone(facts, facts->ref, facts->twins.items[0].trace, &record);
+}
+
 bool sc_statistics_see_other_rows(const sc_facts *facts) {
     const sc_record *routing = NULL;
     for (int step = 1; step <= facts->steps; step++)

@@ -1,7 +1,10 @@
 """Small programs in idioms that tests/support/programs does not use: program.py IDIOM PRECISION [VARIANT...]."""
 
+import json
+import os
 import random
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -174,7 +177,9 @@ def main():
     if "unseeded-masks" in VARIANTS:
         model.head = nn.Sequential(nn.Dropout(0.002), model.head)
         torch.seed()
-    if "unseen-noise" in VARIANTS:
+    if "unseen-noise" in VARIANTS:  # other numbers in each launch, but the same whenever the test is run
+        launch = Path(json.loads(Path(os.environ["SHARDCHECK_PLAN"]).read_text())["folder"]).name
+        random.seed(f"{launch} {RANK} {VARIANTS}")
         model.head.register_forward_pre_hook(lambda _, inputs: inputs[0] * (1 + random.random() / 50))
     splits_batch = IDIOM in ("copied", "convolutions") and WORLD > 1
     called = nn.parallel.DistributedDataParallel(model) if splits_batch else model

@@ -71,9 +71,10 @@ def test_a_stage_may_pass_its_gradient_on_through_a_scalar(check):
     assert report["verdict"] == "rounding", describe(report)
 
 
-def test_randomness_that_was_not_seen_is_no_rounding(check):
-    report = check("copied", "fp32", both="unseen-noise")
-    assert report["verdict"] == "inconclusive", describe(report)
+@pytest.mark.parametrize("seed", [0, 15, 21])  # past the twin's limits: never; at once; only when lifted to fp32
+def test_unseeded_noise_is_neither_rounding_nor_a_bug(check, seed):
+    report = check("copied", "fp32", both=f"unseen-noise {seed}")
+    assert report["verdict"] in ("inconclusive", "setup"), describe(report)
 
 
 def test_watched_runs_that_clip_from_the_start_agree(launcher, tmp_path):
