@@ -5,10 +5,6 @@
 #include "check/rounds.h"
 #include "judge/origin.h"
 
-static int64_t rows_of(const sc_entry *entry) {
-    return entry->tensor->shape.axes ? entry->tensor->shape.size[0] : 0;
-}
-
 int64_t sc_parts_to_try(const sc_facts *facts, const sc_verdict *verdict) {
     const sc_origin *origin = facts->origin;
     const sc_step_batch *batch = &facts->at[1].batch;
@@ -19,8 +15,8 @@ int64_t sc_parts_to_try(const sc_facts *facts, const sc_verdict *verdict) {
     /* Equal parts would hide a sum that is missing. */
     for (const sc_gradient *g = origin->at->gradients; g < origin->at->gradients + facts->wholes; g++)
         if (g->copies_gap > g->copies_limit) return 0;
-    int64_t theirs = rows_of(batch->input->entries.items[0]),
-            ours = rows_of(batch->test_input->entries.items[0]);
+    int64_t theirs = sc_entry_rows(batch->input->entries.items[0]),
+            ours = sc_entry_rows(batch->test_input->entries.items[0]);
     return sc_batch_is_recut(facts, 1) && ours && theirs > ours && theirs % ours == 0 ? theirs / ours : 0;
 }
 
@@ -33,7 +29,7 @@ static sc_values first_vector(const sc_trace *trace, const sc_entry *entry) {
 }
 
 static bool is_gradient(const sc_trace *trace, const sc_entry *entry) {
-    return entry->moment == SC_AT_BACKWARD && entry->output && !entry->absent && rows_of(entry) > 1 &&
+    return entry->moment == SC_AT_BACKWARD && entry->output && !entry->absent && sc_entry_rows(entry) > 1 &&
            sc_tensor_count(entry->tensor) && sc_entry_counts(trace, entry, false);
 }
 

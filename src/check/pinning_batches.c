@@ -38,13 +38,9 @@ static bool is_data(const sc_batch_pins *pins, const sc_slot *slot) {
     return !pins->any_varies || varies(pins, slot);
 }
 
-static int64_t rows_of(const sc_entry *entry) {
-    return entry->tensor->shape.axes ? entry->tensor->shape.size[0] : 0;
-}
-
 static int64_t total_rows(const sc_slot *slot) {
     int64_t rows = 0;
-    SC_EACH (const sc_entry *const, entry, &slot->entries) rows += rows_of(*entry);
+    SC_EACH (const sc_entry *const, entry, &slot->entries) rows += sc_entry_rows(*entry);
     return rows;
 }
 
@@ -57,7 +53,7 @@ static int64_t repeats_of(const sc_slot *slot, const sc_slot *source) {
 static bool same_rows(const sc_slot *a, const sc_slot *b) {
     const sc_entry *x = a->entries.items[0], *y = b->entries.items[0];
     return x->tensor->dtype == y->tensor->dtype &&
-           sc_tensor_count(x->tensor) * rows_of(y) == sc_tensor_count(y->tensor) * rows_of(x);
+           sc_tensor_count(x->tensor) * sc_entry_rows(y) == sc_tensor_count(y->tensor) * sc_entry_rows(x);
 }
 
 static bool is_loose_input(const sc_slot *slot, const sc_batch *other, const sc_slot *like) {
@@ -107,18 +103,18 @@ static int64_t per_backward(const sc_trace *trace, const sc_slot *slot) {
     SC_EACH (const sc_entry, entry, &sc_trace_step(trace, first->rank, first->step)->entries)
         losses += entry->moment == SC_AT_LOSS && sc_entry_counts(trace, entry, false);
     SC_EACH (const sc_entry *const, entry, &slot->entries)
-        if (!rows_of(*entry)) return 1;
+        if (!sc_entry_rows(*entry)) return 1;
     return losses && tensors % losses == 0 ? tensors / losses : 1;
 }
 
 /* Labels for each row or each token of a pass, and no chunk of them. */
 static bool label_a_whole_pass(const sc_batch *batch, const sc_slot *labels) {
-    int64_t count = rows_of(labels->entries.items[0]);
+    int64_t count = sc_entry_rows(labels->entries.items[0]);
     SC_EACH (const sc_slot, slot, batch) {
         const sc_entry *input = slot->entries.items[0];
         if (slot->moment != SC_AT_INPUT || slot->local) continue;
-        return count == rows_of(input) ||
-               (slot->integer && count >= sc_tensor_count(input->tensor) - rows_of(input));
+        return count == sc_entry_rows(input) ||
+               (slot->integer && count >= sc_tensor_count(input->tensor) - sc_entry_rows(input));
     }
     return false;
 }
@@ -189,7 +185,7 @@ static int64_t rows_before(lane own, int rank, size_t turn) {
     int64_t rows = 0;
     for (size_t i = 0; i < entries->count; i++) {
         if (own.slot->rank_hashes[entries->items[i]->rank] == own.slot->rank_hashes[rank] && !turn--) break;
-        if (i % own.lanes == own.first) rows += rows_of(entries->items[i]);
+        if (i % own.lanes == own.first) rows += sc_entry_rows(entries->items[i]);
     }
     return rows;
 }
@@ -199,7 +195,7 @@ static void put_rows(const sc_batch_pins *pins, lane source, int64_t first, int6
     sc_json_open(out, "rows", '[');
     for (size_t i = source.first; count > 0; i = (i + source.lanes) % entries->count) {
         const sc_entry *entry = entries->items[i];
-        int64_t taken = SC_MIN(rows_of(entry) - first, count);
+        int64_t taken = SC_MIN(sc_entry_rows(entry) - first, count);
         if (taken > 0) {
             sc_json_open(out, NULL, '[');
             sc_text_printf(out, "%d, %td, %lld, %lld]", entry->rank,
@@ -207,7 +203,7 @@ static void put_rows(const sc_batch_pins *pins, lane source, int64_t first, int6
                            (long long)first, (long long)taken);
             count -= taken;
         }
-        first = SC_MAX(first - rows_of(entry), 0);
+        first = SC_MAX(first - sc_entry_rows(entry), 0);
     }
     sc_json_close(out, ']');
 }
@@ -243,7 +239,7 @@ static const pin *pin_of_later_use(const sc_step *recorded, const pin *by_entry,
 
 /* As where a rollout is scored whole, and then trained on in parts. */
 static bool holds_a_pinned_row(const sc_step *recorded, const pin *by_entry, const sc_entry *preview) {
-    size_t bytes = sc_tensor_bytes(preview->tensor) / (size_t)SC_MAX(rows_of(preview), 1);
+    size_t bytes = sc_tensor_bytes(preview->tensor) / (size_t)SC_MAX(sc_entry_rows(preview), 1);
     if (bytes < TELLING_ROW || sc_starts_with(preview->slot, "local:")) return false;
     SC_EACH (const sc_entry, entry, &recorded->entries) {
         int64_t rows = by_entry[entry - recorded->entries.items].count;
@@ -271,11 +267,11 @@ static void put_step(const sc_batch_pins *pins, int rank, int step, sc_text *out
         const deal *dealt = slot ? &batches->deals[slot - batches->target.items] : NULL;
         if (!dealt || !dealt->source) continue;
         size_t turn = turns[slot - batches->target.items]++, lanes = dealt->lanes;
-        if (!rows_of(entry)) continue;
+        if (!sc_entry_rows(entry)) continue;
         by_entry[entry - recorded->entries.items] =
             (pin){{dealt->source, turn % lanes, lanes},
                   rows_before((lane){slot, turn % lanes, lanes}, rank, turn),
-                  rows_of(entry),
+                  sc_entry_rows(entry),
                   dealt->any_width};
         if (!slot->local) result->repeats = SC_MAX(result->repeats, dealt->repeats);
         slots += turn == 0;

@@ -17,6 +17,10 @@ typedef struct {
 } sc_slot;
 typedef SC_VEC(sc_slot) sc_batch;
 
+static inline int64_t sc_entry_rows(const sc_entry *entry) {
+    return entry->tensor->shape.axes ? entry->tensor->shape.size[0] : 0;
+}
+
 sc_batch sc_batch_of(sc_arena *arena, const sc_trace *trace, int step, bool even_if_dropped);
 const sc_slot *sc_batch_slot(const sc_batch *batch, const sc_slot *like); /* NULL if there is none */
 uint64_t sc_slot_key(const sc_trace *trace, const sc_entry *entry, bool loose);
