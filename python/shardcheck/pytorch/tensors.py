@@ -177,16 +177,19 @@ def fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     """Changes when the values do, however they were written. `_version` misses writes through `.data`."""
     if not has_values(tensor):
         return ()
-    values = local(tensor).reshape(-1).contiguous()
-    if values.numel() == 0:
-        return (values.dtype,)
+    values = local(tensor)
+    return (values.dtype, values.numel(), marks(values).tolist()) if values.numel() else (values.dtype,)
+
+
+def marks(values: Tensor) -> Tensor:
+    """Some of the values' bits, and the sum of all, left on their device."""
+    values = values.reshape(-1).contiguous()
     # One value counts as contiguous with any stride.
     bits = values.as_strided(values.shape, (1,)).view(torch.uint8)
     if len(bits) % 8 or bits.storage_offset() % 8 or bits.data_ptr() % 8:
         bits = torch.cat([bits, bits.new_zeros(8 - len(bits) % 8)])[: (len(bits) + 7) // 8 * 8]
     words = bits.view(torch.int64)  # the sum of a narrower type would widen all its input first
-    found = words[:: max(1, len(words) // SAMPLE_SIZE) | 1], words.sum(0, keepdim=True)
-    return values.dtype, len(values), torch.cat(found).tolist()  # one wait for a GPU
+    return torch.cat([words[:: max(1, len(words) // SAMPLE_SIZE) | 1], words.sum(0, keepdim=True)])
 
 
 def _may_overlap(tensor: Tensor) -> bool:

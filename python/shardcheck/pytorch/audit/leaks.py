@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ...recorder.record import Fields
 from ..tensors import has_values, local, walk
+from .record import read
 from .replay import Replay
 from .tracker import Site, Tracker
 
@@ -106,33 +108,39 @@ class Leaks:
 
     def measure(self, kind: str) -> Fields:
         """Every rank replays, even with nothing to change."""
-        masks, found = self.masks[kind], []
+        masks, calls = self.masks[kind], []
+        if masks and not bool(masks[1].any()):
+            masks = None
+        places = [mask.flatten().nonzero()[:, 0] for mask in masks or ()]  # found once, since that waits for a GPU
 
         def tracker() -> Tracker:
             following = Tracker(cuts=self.replay.cuts)
             if masks:
-                following.on_output = lambda call, module, output: found.extend(
-                    self._moved(masks, call, module, output)
+                following.on_output = lambda call, module, output: calls.append(
+                    self._moved(masks, places, call, module, output)
                 )
             return following
 
         followed = self.replay.again(tracker, functools.partial(self._change, masks[0]) if masks else None)
         fields: Fields = {"kind": kind, "causal": self.causal, "communicates": followed.communicates}
+        read([option for options in calls for option in options])
+        found = [min(options, key=lambda option: option["leak"]) for options in calls if options]
         if not found:
             return fields
         last = next((one for one in reversed(found) if one["changed"] > 0), found[-1])
         return fields | {"last": last, "moved": [one for one in found if one["leak"] > 0]}
 
-    def _moved(self, masks: Masks, call: Site, module: nn.Module, output: Tensor) -> list[Fields]:
+    def _moved(self, masks: Masks, places: list[Tensor], call: Site, module: nn.Module, output: Tensor) -> list[Fields]:
+        """For each way to read the output."""
         changed, watched = masks
         options = []
         for base, now in zip(
             self._bases.get((call, changed.dim()), ()), _by_place(local(output), changed.shape), strict=False
         ):
-            if base.shape == now.shape and bool(watched.any()):
+            if base.shape == now.shape:
                 moves = ((now - base).norm(dim=-1) / base.norm(dim=-1).mean().clamp(min=1e-30)).to(changed.device)
-                by_row = (moves * watched).reshape(len(moves), -1).amax(1)[watched.reshape(len(moves), -1).any(1)]
-                sizes = {"leak": by_row.max(), "least": by_row.min(), "changed": moves[changed].mean()}
-                sizes["typical"] = moves[watched].median()
-                options.append({name: float(size) for name, size in sizes.items()})
-        return [min(options, key=lambda option: option["leak"]) | self.describe(module)] if options else []
+                by_row = (moves * watched).reshape(len(moves), -1).amax(1)
+                least = by_row.masked_fill(~watched.reshape(len(moves), -1).any(1), math.inf).min()
+                sizes = {"leak": by_row.max(), "least": least, "changed": moves.take(places[0]).mean()}
+                options.append(sizes | {"typical": moves.take(places[1]).median()} | self.describe(module))
+        return options

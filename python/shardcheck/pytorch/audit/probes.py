@@ -26,7 +26,7 @@ from ..patches import argument
 from ..tensors import first_floating, has_values, local, walk
 from . import updates
 from .leaks import Leaks
-from .record import AuditRecord, digest, hash_of, key, samples, sums, total, wide
+from .record import AuditRecord, digest, hash_of, key, read, samples, sums, total, wide
 from .replay import Replay, State
 from .slopes import Directions, Slopes
 from .tracker import Site, Tracker
@@ -89,7 +89,7 @@ class Probes(Intervention):
         self._reduced: dict[Parameter, Tensor] = {}  # the gradients' sums when backward last returned
         self._directions: Directions | None = None
         self._first_optimizers: list[Optimizer] = []
-        self._replaying = False
+        self._replaying = self._narrow = False
         self._observed_call = patches.handler("call")
         observed_loss, observed_step = patches.handler("loss"), patches.handler("scaler_step")
         patches.connect(
@@ -133,9 +133,9 @@ class Probes(Intervention):
             return None
         if not torch.is_grad_enabled():
             self.slopes.missed = "the model is called inside a reentrant checkpoint"
-        device = next((parameter.values.device.type for parameter in current.root.all_parameters()), "cpu")
+        self._narrow |= bool(current.event.get("tf32"))
         compiled = any(map(compat.runs_compiled, naming.descendants(module)))
-        self.slopes.replays.append(Replay(current.id, module, (args, kwargs), self._state(module), device, compiled))
+        self.slopes.replays.append(Replay(current.id, module, (args, kwargs), self._state(module), compiled))
         return self.slopes.replays[-1]
 
     def _state(self, root: nn.Module) -> State:
@@ -167,7 +167,7 @@ class Probes(Intervention):
             handle.remove()  # a schedule may use the tensor again
             if self.record.is_open and gradient is not None and has_values(gradient):
                 with compat.quiet():
-                    self.record.event("border", fields | digest(gradient))
+                    self.record.measured("border", fields | digest(gradient))
 
         node, number = tensor.grad_fn, tensor.output_nr  # a node's hooks see what the tensor's own have left
         handle = node.register_prehook(lambda given: arrived(given[number])) if node else tensor.register_hook(arrived)
@@ -274,7 +274,8 @@ class Probes(Intervention):
         held = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
         strays = [tensor for tensor in held if tensor.grad is None and not self.structure.parameter(tensor)]
         strays += [p.part.tensor for p in self.masters.free if p.part.tensor.grad is None]
-        left_out = [p for p in self.structure.parameters if p not in self._held(optimizer)] if strays else []
+        updated = self._held(optimizer) if strays else None
+        left_out = [p for p in self.structure.parameters if updated is not None and p not in updated]
         self.record.event("update", {"strays": len(strays), "left_out": self._with_gradient(left_out)})
         if self.record.step <= PROBED_STEP:
             update.undo.callback(self._after_update, list(updates.before(optimizer, self.masters)))
@@ -283,7 +284,7 @@ class Probes(Intervention):
     def _after_update(self, sampled: list[tuple[Tensor, Fields]]) -> None:
         for tensor, fields in sampled:
             if has_values(tensor):
-                self.record.event("formula", fields | {"after": samples(tensor)})
+                self.record.measured("formula", fields | {"after": samples(tensor)})
 
     def gradient(self, update: Update, tensor: Tensor, gradient: Tensor, runs: list[Run]) -> None:
         values, ranks = placements.summand(gradient)
@@ -304,11 +305,11 @@ class Probes(Intervention):
             fields["partial"] = bool(ranks) or None
             if directions and parameter in directions.of:
                 step = directions.step(parameter).reshape(-1)[run.first : run.first + run.count]
-                fields["slope"] = float(total(own * step.to(own.device)))
+                fields["slope"] = total(own * step.to(own.device))
             if directions and parameter in self._reduced and tensor is parameter.part.tensor:
-                fields["before"] = self._reduced[parameter].tolist()
+                fields["before"] = self._reduced[parameter]
             fields["flat"] = tensor is not parameter.part.tensor or None
-            self.record.event("gradient", fields | digest(own))
+            self.record.measured("gradient", fields | digest(own))
 
     @guarded
     def _end_attempt(self, optimizer: Optimizer) -> None:
@@ -364,7 +365,7 @@ class Probes(Intervention):
         return {"module": node.name if node else "", "class": naming.class_name(module)}
 
     def _probe(self, optimizer: Optimizer) -> None:
-        slopes, narrow = self.slopes, self.progress.compute.itemsize < torch.float32.itemsize
+        slopes, narrow = self.slopes, self._narrow or self.progress.compute.itemsize < torch.float32.itemsize
         directions = Directions(self.record, self._stepped(optimizer), narrow)
         events: list[tuple[str, Fields]] = []
         if not slopes.replays:
@@ -424,7 +425,7 @@ class Probes(Intervention):
         base = replay.again(tracker)
         replay.cuts.held = True
         self.slopes.doubts |= base.doubts | ({"function"} if base.functions - replay.tracker.functions else set())
-        first = next((one for one in differences if one["error"]), None)
+        first = next((one for one in read(differences) if one["error"]), None)
         fields = {
             "first": first,
             "worst": max((one["error"] for one in differences), default=0),

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import socket
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ...recorder.plan import Plan
 from ...recorder.record import Fields
 from .. import compat
 from ..record import LABELS, TensorRecord
-from ..tensors import fingerprint, local
+from ..tensors import fingerprint, local, marks
 
 SUMMED_AT_ONCE = 1 << 23  # a sum widens all its input first
 
@@ -45,6 +46,23 @@ def sums(tensor: Tensor) -> Tensor:
     return found
 
 
+def read(events: list[Fields]) -> list[Fields]:
+    """Puts numbers in place of the tensors, with one wait for each device. Those of integers become a hash."""
+    alike: dict[Any, list[tuple[Fields, str]]] = defaultdict(list)
+    for fields in events:
+        for name in (name for name, value in fields.items() if isinstance(value, Tensor)):
+            alike[fields[name].device, fields[name].dtype].append((fields, name))
+    with compat.without_function_modes():
+        joined = [torch.cat([fields[name].reshape(-1) for fields, name in places]) for places in alike.values()]
+        for places, values in zip(alike.values(), joined, strict=True):
+            numbers = iter(values.tolist())
+            for fields, name in places:
+                found = [next(numbers) for _ in range(fields[name].numel())]
+                hashed = None if values.is_floating_point() else key((fields.get("count"), found))
+                fields[name] = found[0] if not fields[name].dim() else hashed or found
+    return events
+
+
 def hash_of(tensor: Tensor) -> str:
     with compat.without_function_modes():
         return key(fingerprint(wide(tensor)))
@@ -53,13 +71,15 @@ def hash_of(tensor: Tensor) -> str:
 def digest(tensor: Tensor) -> Fields:
     with compat.without_function_modes():
         values = wide(tensor)
-        size = {"count": values.numel(), "axes": values.dim(), "norm": float(total(values.square())) ** 0.5}
-        return size | {"hash": hash_of(values), "sums": sums(values).tolist()}
+        size = {"count": values.numel(), "axes": values.dim(), "norm": total(values.square()).sqrt()}
+        return size | {"hash": marks(values) if values.numel() else key(()), "sums": sums(values)}
 
 
-def samples(tensor: Tensor) -> list[float]:
+def samples(tensor: Tensor) -> Tensor:
     values = local(tensor).reshape(-1)
-    return values[:: max(0, len(values) // SAMPLES - 1) | 1][:SAMPLES].tolist()
+    return values[:: max(0, len(values) // SAMPLES - 1) | 1][:SAMPLES].to(
+        torch.promote_types(values.dtype, torch.float32), copy=True
+    )
 
 
 class AuditRecord(TensorRecord):
@@ -67,6 +87,7 @@ class AuditRecord(TensorRecord):
         super().__init__(plan)
         self.starts: dict[int, Fields] = {}  # by parameter
         self._dropouts: set[int] = set()
+        self._unread: list[tuple[str, Fields]] = []
 
     def open(self, rank: int, world: int) -> None:
         super().open(rank, world)
@@ -78,11 +99,29 @@ class AuditRecord(TensorRecord):
             self._dropouts |= {fields["id"]} if "Dropout" in fields["class"] else set()
         super().event(event, fields)
 
+    def measured(self, event: str, fields: Fields) -> None:
+        """An event whose numbers may still be tensors. They are read when the step ends, so that a GPU stays busy."""
+        self._unread.append((event, fields))
+
+    def _write_measured(self) -> None:
+        unread, self._unread = self._unread, []
+        read([fields for _, fields in unread])
+        for event in unread:
+            self.event(*event)
+
+    def end_step(self) -> None:
+        self._write_measured()
+        super().end_step()
+
+    def close(self) -> None:
+        self._write_measured()
+        super().close()
+
     def parameter(self, fields: Fields, value: Tensor) -> None:
-        self.starts[fields["id"]] = start = digest(value)
+        self.starts[fields["id"]] = start = read([digest(value) | {"samples": samples(value)}])[0]
         place = [fields.get(name) for name in ("ranges", "first", "split")]
         kept = {name: fields.get(name) for name in ("id", "name", "trainable", "gathered")}
-        facts = {"place": key(place), "axes": len(fields.get("whole", value.shape)), "samples": samples(value)}
+        facts = {"place": key(place), "axes": len(fields.get("whole", value.shape))}
         self.event("part", kept | start | facts | {"dtype": LABELS.get(value.dtype), "device": str(value.device)})
 
     def batch(self, phase: str, fields: Fields, batch: Tensor) -> None:
@@ -92,8 +131,7 @@ class AuditRecord(TensorRecord):
     def encoded_tensor(self, text: bytes, tensor: Tensor) -> None:
         fields = json.loads(text)
         if fields["phase"] in ("weight", "loss") or (fields["phase"] in ("forward", "recompute") and self.step == 1):
-            if fields.get("module") in self._dropouts:
+            if fields.get("module") in self._dropouts and local(tensor).numel():
                 zeros = local(tensor) == 0
-                fields |= {"zeros": int(zeros.sum()), "mask": key(fingerprint(zeros))}
-                fields["signed"] = bool((local(tensor) < 0).any())
-            self.event("digest", fields | digest(tensor))
+                fields |= {"zeros": zeros.sum(), "mask": marks(zeros), "signed": (local(tensor) < 0).any()}
+            self.measured("digest", fields | digest(tensor))

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from .. import compat
 from ..model import naming
 from ..model.structure import Parameter
-from ..tensors import has_values, local, overwrite, returned, same, sample
+from ..tensors import has_values, local, overwrite, returned, sample
 from .record import wide
 from .tracker import Cuts, Site, Tracker
 
 SAMPLED = 4096
+DEVICES = ("cpu", "cuda", *["mps"] * hasattr(torch, "get_autocast_dtype"))  # weights may rest on one and run on another
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -99,6 +100,8 @@ class State:
         self._weights = [(weight, weight.values.clone()) for weight in teacher]
         modules = naming.descendants(root)
         self._generators = [(put, copy.copy(get())) for get, put in _generators(modules)]
+        if torch.cuda.is_initialized():  # cuDNN's RNNs keep a stream for dropout, and seed it anew after each of these
+            torch.cuda.set_rng_state(torch.cuda.get_rng_state())
         self._attributes = [(module, _attributes(module)) for module in modules]
         self._buffers = [
             (compat.own_buffers(module), name, buffer, local(buffer).clone())
@@ -129,12 +132,10 @@ class Replay:
 
     running: Tracker | None = None  # of the pass that is being followed
 
-    def __init__(
-        self, identifier: int, root: nn.Module, arguments: Arguments, state: State, device: str, compiled: bool
-    ) -> None:
+    def __init__(self, identifier: int, root: nn.Module, arguments: Arguments, state: State, compiled: bool) -> None:
         self.id, self.root, self.compiled = identifier, root, compiled
         self.arguments, self._state = _fresh(arguments), state
-        self._autocast = device, compat.autocast_type(device)
+        self._autocast = [(device, dtype) for device in DEVICES if (dtype := compat.autocast_type(device))]
         self.outputs: dict[Site, tuple[nn.Module, Tensor]] = {}  # a sample of each call's, in the order of returning
         self.tracker = Tracker()  # of the program's own run
         self.tracker.on_output = self._keep
@@ -158,8 +159,9 @@ class Replay:
         """`change` may edit the arguments in place."""
         with compat.without_function_modes():
             self._state.restore()
-        device, dtype = self._autocast
-        with torch.enable_grad(), torch.autocast(device, dtype) if dtype else contextlib.nullcontext():
+        with torch.enable_grad(), contextlib.ExitStack() as casts:
+            for device, dtype in self._autocast:
+                casts.enter_context(torch.autocast(device, dtype))
             args, kwargs = arguments = _fresh(self.arguments)
             if change:
                 change(arguments)
@@ -182,12 +184,12 @@ class Replay:
             tracker.see(tensor, ("result", path))
         return result
 
-    def difference(self, call: Site, output: Tensor) -> float:
+    def difference(self, call: Site, output: Tensor) -> Tensor | float:
         """Of a replayed call's output from the first, for its size."""
         first, now = self.outputs[call][1], wide(sample(output, SAMPLED))
-        if same(first, now):
-            return 0
         if first.shape != now.shape:
             return 1
+        differs = ((first != now) & ~(first.isnan() & now.isnan())).any()
         first, now = first.nan_to_num(0, 0, 0), now.nan_to_num(0, 0, 0)
-        return min(1.0, float((first - now).norm()) / max(float(first.norm()), 1e-30)) or 1
+        error = ((first - now).norm() / first.norm().clamp(min=1e-30)).clamp(max=1)
+        return torch.where(error > 0, error, differs)  # type: ignore[no-any-return]
