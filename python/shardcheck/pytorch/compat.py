@@ -281,9 +281,12 @@ def process_group(group: Any) -> Any:
     return dist.group.WORLD if group is None else group.get_group() if hasattr(group, "get_group") else group
 
 
+receives = 0  # from one rank, as a ring of ranks makes them; NCCL's own count leaves those out
+
+
 def count_collectives() -> int:
     """How many this rank has started, whoever started them."""
-    total = 0
+    total = receives
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
     for group in groups:
         with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts

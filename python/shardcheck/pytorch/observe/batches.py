@@ -46,6 +46,7 @@ def _receive(original: Function, *args: Any, **kwargs: Any) -> Any:
     tensor = patches.argument(args, kwargs, 0, "tensor")
     if not compat.is_compiling() and isinstance(tensor, Tensor) and is_continuous(tensor):
         _received.add(tensor.numel())
+        compat.receives += 1
     return original(*args, **kwargs)
 
 
