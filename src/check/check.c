@@ -183,10 +183,11 @@ static sc_status record_again(experiment *self, const char *command, const sc_re
         SC_TRY(sc_baseline_record(launcher, request->ref_suffix, out->command, out->plan, twins, next, out,
                                   err));
         if (!twins) out->twins = request->baseline.twins;
-        out->unpinned = request->baseline.unpinned;
         *known = *out;
     }
     *out = *known;
+    out->unpinned = request->baseline.unpinned;
+    out->across_precisions = request->baseline.across_precisions;
     return SC_OK;
 }
 

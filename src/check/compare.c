@@ -2,6 +2,7 @@
 #include "check/compare.h"
 
 #include "diagnose/diagnose.h"
+#include "judge/blocks.h"
 #include "judge/checks/check.h"
 #include "judge/draws.h"
 #include "judge/tokens.h"
@@ -95,8 +96,9 @@ static sc_status compare(void *context, sc_error *err) {
             /* Also in fp32, whose products may be coarser than they say. */
             .too_wide = only_too_wide(verdict) && facts.coarsest.type != SC_F64,
             .unseeded = facts.twins.count && !facts.has_twin,
-            .same_loss = last->loss.known && !last->loss.wrong && !last->wrong_factor &&
-                         last->batch.stale_count == 1 && !facts.arithmetic->narrow,
+            .same_counts = (last->loss.known && !last->loss.wrong && !last->wrong_factor &&
+                            last->batch.stale_count == 1 && !facts.arithmetic->narrow) ||
+                           (facts.blocks.count > 2 && sc_wrong_blocks(&facts) == 1),
             .noise = noise,
             .replayable = facts.draws.replayable && !host_draws,
             .sampled = facts.draws.other_sample && facts.draws.same_prompts,

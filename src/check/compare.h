@@ -22,7 +22,7 @@ typedef struct {
     bool sampled;         /* the batches are samples for the same prompts, and would follow the draws */
     bool norms_frozen;    /* and batch norms see other rows */
     bool host_seeded;     /* and some of those numbers came from NumPy or Python */
-    bool same_loss;       /* where the runs part, and in a type so wide that any other count would show */
+    bool same_counts;     /* another would show in the loss of a wide type, and in more blocks than one */
     bool same_masks;      /* sketches show no sign of other random masks: a closer look can rule them out */
     bool unseeded;        /* and the reference does not repeat itself */
     int64_t parts;        /* see sc_parts_to_try() */

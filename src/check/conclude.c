@@ -156,7 +156,7 @@ static const char *doubt_about(const sc_results *r) {
     if (pins->repeats > 1 && fabs(cause->factor / (double)pins->repeats - 1) < SC_FACTOR_ERROR &&
         !also_on_all_rows)
         return "the test's larger batch explains this if the loss is a sum over the batch";
-    if (pins->pinned & SC_PIN_BATCHES && !r->best_pinned->asks.same_loss && rests_on_counts(cause))
+    if (pins->pinned & SC_PIN_BATCHES && !r->best_pinned->asks.same_counts && rests_on_counts(cause))
         return "the program may have derived a count or a mask from its batch before that was pinned";
     return NULL;
 }

@@ -147,7 +147,9 @@ static const deal *deals_of(sc_arena *arena, const sc_batch_pins *pins, const st
 sc_batch_pins *sc_batch_pins_new(sc_arena *arena, const sc_trace *source, const sc_trace *target,
                                  bool even_if_equal) {
     sc_batch_pins *pins = SC_NEW(arena, sc_batch_pins, 1);
-    *pins = (sc_batch_pins){source, target, SC_MAX(SC_MIN(sc_steps_taken(source), sc_steps_taken(target)), 1),
+    /* With other weights the target found no blocks to bypass in its extra step. Once pinned, it will. */
+    int reached = target->steps + (target->bypass_follows && !target->ended_before_bypass);
+    *pins = (sc_batch_pins){source, target, SC_MAX(SC_MIN(sc_steps_taken(source), reached), 1),
                             .needed = even_if_equal};
     pins->by_step = SC_NEW(arena, step_batches, pins->steps);
     for (int step = 0; step < pins->steps; step++)

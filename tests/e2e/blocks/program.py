@@ -62,7 +62,7 @@ class Model(nn.Module):
         return self.head(functional.rms_norm(x, x.shape[-1:]))
 
 
-torch.manual_seed(0)
+torch.manual_seed("other-seed" in VARIANTS)
 model = Model().bfloat16()
 slopes = {model.parts[WRONG]: 1.06} if "slope" in VARIANTS else {}
 if "factor" in VARIANTS:

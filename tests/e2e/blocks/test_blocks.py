@@ -63,6 +63,13 @@ def test_sketches_show_it_too(check):
     assert_found(faulty)
 
 
+def test_blocks_are_tested_alone_behind_other_weights_and_data(check):
+    healthy, faulty = check("plain", "other-seed", "other-seed factor")
+    assert healthy["verdict"] == "setup"
+    assert_healthy(healthy["after_alignment"])
+    assert_found(faulty, "parts.7.down.weight")
+
+
 def test_what_a_block_hands_to_its_neighbours_is_compared(check):
     reports = check("plain", "long-output", "long-input-gradient", flags=["--trace", "sketch"])
     for report, phase in zip(reports, ["forward", "backward"], strict=True):

@@ -212,6 +212,12 @@ def test_bf16_weights_against_fp32_are_judged_by_the_noise_of_bf16(bench, narrow
     assert (verdict["verdict"], verdict["after_alignment"]["verdict"]) == ("setup", "rounding")
 
 
+def test_another_precision_is_judged_too_where_the_reference_must_run_again(bench):
+    unseeded = "torch.seed()\nmodel = network()\n{}\ntrain(model)"
+    verdict = bench.check(unseeded.format("model.bfloat16()"), unseeded.format(""), "--steps", "1", ranks=1)
+    assert (verdict["verdict"], verdict["after_alignment"]["verdict"]) == ("setup", "rounding")
+
+
 # As Triton's `tl.dot` does by default, this cuts its operands to 10 bits.
 IN_TF32 = """
     def cut(x):
