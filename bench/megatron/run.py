@@ -27,6 +27,7 @@ MODEL = """--num-layers 8 --hidden-size 512 --num-attention-heads 8 --seq-length
     --vocab-size 4000 --micro-batch-size 2 --global-batch-size 4 --lr 1e-4 --clip-grad 0.1"""
 SAME_START = f"{MODEL} {NO_DROPOUT} --use-cpu-initialization"
 LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 4"
+EXPERTS = "--num-experts 4 --moe-router-topk 2 --swiglu --disable-bias-linear"
 # Each reference's flags, and the changes of tests/frameworks/megatron/planted.py that both sides get.
 REFERENCES = {
     "minimal_single_layer": (
@@ -41,6 +42,8 @@ REFERENCES = {
     "gpu_init": (f"{MODEL} {NO_DROPOUT} --bf16", ""),
     "smoothing": (f"{SAME_START} --bf16", "label_smoothing"),
     "llama": (f"{MODEL} {NO_DROPOUT} {LLAMA} --disable-bias-linear --untie-embeddings-and-output-weights --bf16", ""),
+    "stages": (f"{MODEL} {NO_DROPOUT} --bf16", ""),
+    "experts": (f"{MODEL} {NO_DROPOUT} {EXPERTS} --bf16", "plain_router"),
     "fp16": (f"{SAME_START} --fp16 --initial-loss-scale 1024", ""),
 }
 
@@ -59,6 +62,7 @@ class Case:
 
 
 SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+SPREAD = "--expert-model-parallel-size 2"
 # A reference's first case records it, so that one has no changes of its own.
 CASES = (
     Case("dropout", "--tp 2"),
@@ -89,6 +93,11 @@ CASES = (
     Case("gpu_init", "--tp 2", "bias_added_n_times", r"forward decoder.layers.1.mlp.linear_fc2"),
     Case("gpu_init", "--pp 2", "tied_grad_not_synced", r"grad embedding.word_embeddings.weight"),
     Case("gpu_init", "--tp 2 --pp 2 --dp 2", flags="--use-distributed-optimizer"),
+    Case("stages", "--tp 2 --pp 2"),
+    Case("stages", "--tp 2 --pp 2", "input_grad_not_reduced", r"backward decoder.layers.1.mlp(.linear_fc1)?"),
+    Case("experts", "--dp 2", flags=SPREAD),
+    Case("experts", "--dp 2", flags=f"{SPREAD} --moe-token-dispatcher-type alltoall"),
+    Case("experts", "--dp 2", "expert_grad_not_averaged", r"grad .*experts.*", SPREAD),
 )
 
 

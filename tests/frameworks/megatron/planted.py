@@ -91,6 +91,19 @@ def grad_wrong_divisor():
     after(DistributedDataParallel, "finish_grad_sync", lambda model: model.scale_gradients(2.0))
 
 
+def expert_grad_not_averaged():
+    """An expert gets the tokens of all data-parallel ranks, and its gradient is not divided by their number."""
+    from megatron.core.distributed import DistributedDataParallel
+
+    def plant(model):
+        for buffer in model.expert_parallel_buffers:
+            buffer.gradient_scaling_factor = 1.0
+            for bucket in buffer.buckets:
+                bucket.gradient_scaling_factor = 1.0
+
+    after(DistributedDataParallel, "__init__", plant)
+
+
 def tied_grad_not_synced():
     import megatron.core.distributed  # noqa: F401
 
@@ -119,6 +132,13 @@ def gathered_logits():
     from megatron.core.models.gpt import GPTModel
 
     GPTModel.__init__ = functools.partialmethod(GPTModel.__init__, parallel_output=False)
+
+
+def plain_router():
+    """No fault of ours: before 0.19.0 the router reads a name that is defined only with Transformer Engine."""
+    from megatron.core.transformer.moe import moe_utils
+
+    moe_utils.te_general_gemm = None
 
 
 def whole_experts():
