@@ -31,6 +31,7 @@ static const struct {
      "a CUDA graph makes gradients that do not come from its loss, so they missed its factor", true},
     {"moe_router_fusion",
      "`--moe-router-fusion` hides the choice of experts, so a near tie may go another way; check without it"},
+    {"muon_unseen", "DeepSpeed's Muon replaced a gradient that could not be traced to its weight"},
     {"routing_unseen", "with less capture, a near tie between experts does not follow the reference"},
     {"inner_gradient",
      "only one run feeds a result of `torch.autograd.grad` into a later pass, and it carries shardcheck's "

@@ -35,6 +35,12 @@ def test_the_answer_is_right(entry, name):
     assert result["outcome"] == "right", result
 
 
+def test_deepspeeds_muon_is_right_until_it_loses_its_momentum():
+    with environments.entered("deepspeed") as entered:
+        report = score.check(CASES["frameworks/ds_muon-forgets"], *entered, SHARDCHECK)["report"]
+    assert [(found["class"], found["step"], found["phase"]) for found in report["findings"]] == [("bug", 2, "update")]
+
+
 def test_every_row_can_be_run():
     assert len(CASES) == len(all_cases())
     for case in CASES.values():

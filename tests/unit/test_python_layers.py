@@ -38,7 +38,7 @@ OTHERS_PRIVATE = {
     "pytorch.audit.tracker": {"_getframe", "_like"},
     "pytorch.intervene.loss_factor": {"_like"},  # the end of `zeros_like` and its kin
     "pytorch.observe.batches": {"_getframe"},
-    "pytorch.patches": {"_exit"},
+    "pytorch.patches": {"_apply_muon_to_accumulated_grads", "_exit"},
 }
 
 

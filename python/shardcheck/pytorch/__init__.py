@@ -44,6 +44,7 @@ from .observe.compiled import CompiledPasses
 from .observe.context import Context
 from .observe.gradients import Gradients
 from .observe.graphs import Graphs
+from .observe.muon import Muon
 from .observe.optimizers import Updates
 from .observe.passes import Passes
 from .observe.randomness import Randomness
@@ -62,7 +63,8 @@ def install() -> None:
             lift.begin()
             imports.after_import("torch.distributed.fsdp", lambda _: patches.apply())  # before any policy is made
         _build(plan)
-        imports.after_import("numpy.random", lambda _: patches.apply())
+        for module in ("numpy.random", patches.MUON):
+            imports.after_import(module, lambda _: patches.apply())
 
 
 def tap(name: str, tensor: Tensor) -> Tensor:
@@ -84,6 +86,7 @@ def _build(plan: Plan) -> None:
     gradients, steps = Gradients(context, by_hand), Steps(context, weights, by_hand)
     passes = Passes(context, steps, weights, gradients, Batches(context), randomness.host)
     _calls = Calls(context, steps, weights, passes, activations, randomness)
+    Muon(context, steps)
     CompiledPasses(context, steps, passes, randomness)
     backwards = Backwards(context, steps, weights, gradients, activations, randomness)
     graphs = Graphs(context, passes, backwards, Updates(context, steps, weights), randomness)

@@ -40,6 +40,9 @@ _POLICIES = f"{_FSDP}.MixedPrecision {_FSDP}.MixedPrecisionPolicy"
 _GRAPHS = "torch.cuda.CUDAGraph torch.accelerator.Graph"
 _ENGINE_GRAPHS = "transformer_engine.pytorch.graph"
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
+_ZERO = "deepspeed.runtime.zero"
+MUON, _STAGE_2, _STAGE_3 = f"{_ZERO}.muon.original_muon", f"{_ZERO}.stage_1_and_2", f"{_ZERO}.stage3"
+_SHARDED = f"{_STAGE_3}.DeepSpeedZeroOptimizer_Stage3"
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _DRAWS = "rand rand_like randn randn_like normal bernoulli randint randint_like randperm multinomial"
 _ATTENTIONS = "scaled_dot_product_attention multi_head_attention_forward"
@@ -81,6 +84,8 @@ PATCHES = (
     Patch("new_group", "torch.optim.Optimizer", "add_param_group", "a program may build its model again", TRACED),
     Patch("new_schedule", "torch.optim.lr_scheduler.LRScheduler", "__init__", "a resumed run must restore it", TRACED),
     Patch("step", "", "step", "gradients are recorded and replaced here", HIDDEN),
+    Patch("muon", f"{MUON} {_STAGE_2}", "muon_update", "or here, by DeepSpeed", HIDDEN, required=False, after=MUON),
+    Patch("muon_shards", _SHARDED, "_apply_muon_to_accumulated_grads", "the same", required=False, after=_STAGE_3),
     Patch("dropout", _F, f"{_DROPOUTS} {_ATTENTIONS}", "they draw random numbers", named=True),
     Patch("dropout", "torch", "dropout dropout_ native_dropout", "the same", named=True),
     Patch("no_dropout", _F, f"{_DROPOUTS} {_ATTENTIONS}", "a rerun switches them off", TRACED, named=True),

@@ -15,6 +15,7 @@ p.add_argument("--fp32-accum", action="store_true")
 p.add_argument("--by-hand", action="store_true", help="accumulate without telling DeepSpeed")
 p.add_argument("--muon", action="store_true")
 p.add_argument("--all-reduce", action="store_true", help="in place of a reduce-scatter")
+p.add_argument("--forgets", action="store_true", help="Muon's momentum, after each step")
 a = p.parse_args()
 
 world, rank = start_ranks()
@@ -44,5 +45,7 @@ for x, y in zip(xs.bfloat16() if a.bf16 else xs, ys, strict=False):
             engine.step()
     if a.by_hand:
         engine.step()
+    for state in engine.basic_optimizer.state.values() if a.forgets else ():
+        state.get("momentum_buffer", torch.empty(0)).zero_()
     print("norm", engine.get_global_grad_norm())
 print("moved", (model[0].weight.float() - start).norm().item())

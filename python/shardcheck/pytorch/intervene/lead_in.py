@@ -42,6 +42,10 @@ class LeadIn(Intervention):
                     group[name] = zero = torch.zeros_like(own) if isinstance(own, Tensor) else 0.0
                     update.undo.callback(_restore, group, name, zero, own)
 
+    def skipped_gradient(self, gradient: Tensor) -> None:
+        if self.record.plan.steer:
+            gradient.mul_(0)  # which leaves an overflow for the loss scaler to find
+
     def opened(self) -> None:
         moved = any(has_values(tensor) and fingerprint(tensor) != before for tensor, before in self._starts.values())
         self.record.event("lead_in", {"steps": self.steps.skipped, "moved": moved or not self.record.plan.steer})

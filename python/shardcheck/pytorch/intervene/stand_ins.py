@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import compat
 from ..model.masters import Run
+from ..model.structure import Parameter
 from ..observe.context import Context, Intervention, Update, guarded
 from ..tensors import has_values, is_distributed, local, overwrite
 from .loss_factor import odd_part
@@ -24,6 +25,8 @@ class StandIns(Intervention):
 
     def gradient(self, update: Update, tensor: Tensor, gradient: Tensor, runs: list[Run]) -> None:
         """The program gets its own gradient back after the step, so that one which it never clears still shows."""
+        if any(run.parameter in self.progress.accumulation.taken for run in runs):
+            return  # it has had its stand-in
         if gradient.is_sparse:
             tensor.grad = self._fill(local(gradient), runs).to_sparse(gradient.sparse_dim())
             update.undo.callback(self._give_back_sparse, tensor, tensor.grad, gradient)
@@ -47,6 +50,9 @@ class StandIns(Intervention):
                 overwrite(gradient, kept.mul_(self._next_factor() / self.progress.loss_factor))
 
         update.undo.callback(give_back)
+
+    def early_gradient(self, parameter: Parameter, gradient: Tensor) -> None:
+        self.record.stand_in(parameter.id, 0, gradient)
 
     def _give_back_sparse(self, tensor: Tensor, given: Tensor, own: Tensor) -> None:
         if tensor.grad is given:

@@ -18,6 +18,7 @@ from .structure import Node, Parameter, Structure
 
 SAME_DIRECTION = 0.9999
 CLEARLY_CLOSER = 0.25  # in cosine: a rank's own gradient is only a part of the reduced one
+HELPER = "aux_optimizer"  # DeepSpeed's Muon updates the matrices itself, and leaves its other groups to this one
 
 _tracked: list[weakref.ref[Optimizer]] = []
 
@@ -31,17 +32,23 @@ def forget(chosen: Callable[[Optimizer], bool]) -> None:
     _tracked[:] = [reference for reference in _tracked if (found := reference()) is not None and not chosen(found)]
 
 
+def helper_of(optimizer: Optimizer) -> Optimizer | None:
+    return vars(optimizer).get(HELPER)
+
+
 def is_wrapper(optimizer: Optimizer) -> bool:
     for value in vars(optimizer).values():
         items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
-        if any(isinstance(item, Optimizer) and item is not optimizer for item in items):
+        if any(isinstance(item, Optimizer) and item not in (optimizer, helper_of(optimizer)) for item in items):
             return True
     return False
 
 
 def optimizers() -> list[Optimizer]:
     """Those that exist now, and do the updates themselves."""
-    return [found for reference in _tracked if (found := reference()) is not None and not is_wrapper(found)]
+    own = [found for reference in _tracked if (found := reference()) is not None and not is_wrapper(found)]
+    helpers = [helper_of(optimizer) for optimizer in own]
+    return [optimizer for optimizer in own if optimizer not in helpers]
 
 
 def asking_for_gradients(modules: Iterable[nn.Module]) -> set[int]:

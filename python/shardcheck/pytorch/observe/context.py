@@ -126,6 +126,7 @@ class Accumulation:
     """What the backward passes have done since the gradients were last used or dropped."""
 
     norms: dict[Parameter, Tensor] = field(default_factory=dict)  # of the gradients that the last one left
+    taken: dict[Parameter, Tensor] = field(default_factory=dict)  # gradients that Muon has read before the step
     sketched_passes: set[int] = field(default_factory=set)  # those that need no further gradient of an activation
     losses: list[Tensor] = field(default_factory=list)
     accumulated: bool = False  # some of those gradients are this step's
@@ -252,6 +253,12 @@ class Intervention(Component):
 
     def gradient(self, update: Update, tensor: Tensor, gradient: Tensor, runs: list[Run]) -> None:
         """The gradient of one of the optimizer's tensors has been recorded."""
+
+    def early_gradient(self, parameter: Parameter, gradient: Tensor) -> None:
+        """An update rule is about to read it, before the optimizer's step."""
+
+    def skipped_gradient(self, gradient: Tensor) -> None:
+        """The same, at a step before `--from-step`."""
 
     def before_skipped_update(self, update: Update) -> None:
         """At a step before `--from-step`, and again whenever the optimizer evaluates its closure."""

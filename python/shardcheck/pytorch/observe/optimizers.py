@@ -1,5 +1,6 @@
 """Records each gradient, and the optimizer's settings, at the innermost real optimizer step."""
 
+import dataclasses
 import inspect
 import math
 from typing import Any
@@ -34,7 +35,8 @@ def _calls_base_step(kind: type, final: type) -> bool:
     if not any("step" in vars(base) for base in later if base is not Optimizer):
         return False
     functions = [inspect.unwrap(value) for value in vars(kind).values() if inspect.isfunction(value)]
-    return any("step" in function.__code__.co_names for function in functions)
+    names = (function.__code__.co_names for function in functions)
+    return any("step" in used and masters.HELPER not in used for used in names)
 
 
 class Updates(Component):
@@ -51,7 +53,7 @@ class Updates(Component):
         if self.record.is_over or _calls_base_step(kind, type(optimizer)) or masters.is_wrapper(optimizer):
             return original(optimizer, *args, **kwargs)
         if self.progress.update is not None:
-            if self.progress.update.optimizer is not optimizer:
+            if optimizer not in (self.progress.update.optimizer, masters.helper_of(self.progress.update.optimizer)):
                 self.record.doubt("nested_step")
             return original(optimizer, *args, **kwargs)
         closure = argument(args, kwargs, 0, "closure")
@@ -111,7 +113,9 @@ class Updates(Component):
             for parameter in (run.parameter for run in runs if run.parameter in self.masters.free):
                 if gradient is not None and parameter not in self.progress.accumulation.norms:
                     self.record.doubt("untraced_tensor", [parameter.id])
-            if gradient is not None and has_values(gradient):
+            if any(run.parameter in self.progress.accumulation.taken for run in runs):
+                self._record_taken(update, tensor, runs)
+            elif gradient is not None and has_values(gradient):
                 self._record_gradient(tensor, gradient, runs, scale)
                 for intervention in self.interventions:
                     intervention.gradient(update, tensor, gradient, runs)
@@ -119,6 +123,16 @@ class Updates(Component):
         for dtype, ids in by_type.items():
             if ids and dtype in LABELS:
                 self._groups.append((group, shared | {"parameters": list(dict.fromkeys(ids)), "dtype": LABELS[dtype]}))
+
+    def _record_taken(self, update: Update, tensor: Tensor, runs: list[Run]) -> None:
+        """All that Muon read of each, though this rank may update only a part."""
+        taken = self.progress.accumulation.taken
+        for run in (run for run in runs if run.parameter in taken):
+            gradient = taken[run.parameter]
+            self.record.tensor("grad", {"parameter": run.parameter.id}, gradient)
+            self.progress.gathers_late |= run.count != gradient.numel()
+            for intervention in self.interventions:
+                intervention.gradient(update, tensor, gradient, [dataclasses.replace(run, offset=run.first)])
 
     def _record_gradient(self, tensor: Tensor, gradient: Tensor, runs: list[Run], scale: float | None) -> None:
         values, ranks = placements.summand(gradient)
