@@ -1,17 +1,20 @@
 /* Do the ranks that split a matrix between them get the same batch? */
 #include "judge/checks/check.h"
 
-/* A matrix that is split for computing, where the ranks with one batch hold only part of it. */
+/* A matrix that is split for computing, where the ranks with one batch hold only part of it. A rank that
+ * is given no batch, as on a later stage of a pipeline, goes with any. */
 static const sc_whole *split_over_batches(const sc_facts *facts, const uint64_t *keys) {
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) {
         if (whole->constant || whole->start.tensor.shape.axes != 2 || !whole->used) continue;
         SC_SCRATCH(scratch);
         sc_parts all = sc_whole_parts(scratch, &facts->layout, whole->index, SC_AT_START, 0), group = {0};
         bool for_storage = false;
+        uint64_t first = 0;
         SC_EACH (const sc_part, part, &all) {
             for_storage |= part->piece->parameter->gathered || part->values.tensor.shape.axes != 2;
-            if (keys[part->piece->record->rank] == keys[all.items[0].piece->record->rank])
-                SC_PUSH(scratch, &group, *part);
+            uint64_t key = keys[part->piece->record->rank];
+            if (!first) first = key;
+            if (!key || key == first) SC_PUSH(scratch, &group, *part);
         }
         if (for_storage || group.count == all.count || whole->index == 0)
             continue; /* big tables are split on purpose */

@@ -105,6 +105,8 @@ def forward_step(batches, model):
     tokens, labels = rows[:, :-1].clone(), rows[:, 1:].clone()
     positions = torch.arange(LENGTH).repeat(len(rows), 1)
     future = torch.ones(len(rows), 1, LENGTH, LENGTH, dtype=torch.bool).triu(1)
+    if parallel_state.get_pipeline_model_parallel_rank() and parallel_state.get_tensor_model_parallel_rank():
+        tokens = None  # Megatron-LM's loop sends them only to the first stage
     return model(tokens, positions, future, labels=labels), mean_loss
 
 

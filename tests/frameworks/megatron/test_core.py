@@ -97,6 +97,11 @@ def test_a_planted_fault_is_placed(compare, precision, layout, changes, place):
     assert re.fullmatch(place, "{phase} {tensor}".format(**report["findings"][0])), report
 
 
+def test_a_rank_that_gets_no_tokens_has_no_wrong_batch(compare):
+    report = compare(f"{SAME_START} --bf16", f"{TP} {PP}", "input_grad_not_reduced", ranks=4)
+    assert (report["verdict"], report["findings"][0]["kind"]) == ("bug", "input_grad_not_reduced"), report
+
+
 def test_experts_that_each_rank_draws_from_one_seed_are_a_set_up_difference(compare):
     report = compare("--num-experts 4 --use-cpu-initialization", "--expert-model-parallel-size 2")
     assert (report["verdict"], kinds(report)) == ("setup", ["init_by_layout"]), report
