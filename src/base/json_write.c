@@ -8,7 +8,10 @@
 
 static void quote(sc_text *out, const char *text) {
     sc_text_add(out, "\"");
-    for (size_t size = strlen(text), at = 0; at < size;) {
+    size_t plain = 0;
+    while (text[plain] >= ' ' && text[plain] <= '~' && text[plain] != '"' && text[plain] != '\\') plain++;
+    sc_text_append(out, text, plain);
+    for (size_t size = plain + strlen(text + plain), at = plain; at < size;) {
         unsigned char byte = (unsigned char)text[at];
         size_t length = sc_utf8_length(text + at, size - at);
         if (byte == '"' || byte == '\\')
@@ -58,6 +61,10 @@ void sc_json_put_number(sc_text *out, const char *key, double value) {
         sc_json_put_string(out, key, isnan(value) ? "nan" : infinity);
         return;
     }
+    if (fabs(value) < 1e15 && value == trunc(value) && !signbit(value)) { /* as below, but faster */
+        sc_json_put_integer(out, key, (int64_t)value);
+        return;
+    }
     char word[32];
     for (int digits = 15; digits <= 17; digits++) {
         snprintf(word, sizeof word, "%.*g", digits, value);
@@ -69,8 +76,12 @@ void sc_json_put_number(sc_text *out, const char *key, double value) {
 }
 
 void sc_json_put_integer(sc_text *out, const char *key, int64_t value) {
-    begin(out, key);
-    sc_text_printf(out, "%" PRId64, value);
+    char word[24] = "", *first = word + sizeof word - 1;
+    uint64_t rest = value < 0 ? -(uint64_t)value : (uint64_t)value;
+    do *--first = (char)('0' + rest % 10);
+    while (rest /= 10);
+    if (value < 0) *--first = '-';
+    put_word(out, key, first);
 }
 
 void sc_json_put_integers(sc_text *out, const char *key, const int64_t *values, size_t count) {

@@ -19,6 +19,15 @@ sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, c
         write_from_device, &(sc_recorder_call){recorder, fields, tensor, .location = location}, done, err);
 }
 
+static sc_status send_results(void *context, sc_error *err) {
+    const sc_sketcher *sketcher = &((sc_recorder_call *)context)->recorder->sketcher;
+    return sketcher->result_bytes ? sc_cuda_send(sketcher->cuda, sketcher->result_bytes, err) : SC_OK;
+}
+
+sc_status sc_recorder_device_send(sc_recorder *recorder, sc_error *err) {
+    return sc_recorder_run(send_results, &(sc_recorder_call){recorder}, err);
+}
+
 static sc_status fill_on_device(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     sc_recorder *recorder = call->recorder;

@@ -91,6 +91,8 @@ SC_API sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int paramete
                                              sc_error *err);
 SC_API sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype compute, sc_tensor *contiguous,
                                           const sc_location *location, bool *done, sc_error *err);
+/* Before an optimizer's step: the sketches so far set out for main memory ahead of its kernels. */
+SC_API sc_status sc_recorder_device_send(sc_recorder *recorder, sc_error *err);
 /* Whether this module's outputs are only sketched at this step, and its inputs dropped. -1 asks of the run.
  */
 SC_API bool sc_recorder_sketches(const sc_recorder *recorder, int module);

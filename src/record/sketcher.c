@@ -147,10 +147,8 @@ static sc_status write_line(sc_sketcher *sketcher, const waiting *item, sc_error
 }
 
 sc_status sc_sketcher_flush(sc_sketcher *sketcher, sc_error *err) {
-    if (sketcher->result_bytes && !sketcher->fetched)
-        sketcher->fetched = sc_alloc(&sketcher->lasting, SC_CUDA_RESULT_BYTES, 1);
-    char *results = sketcher->result_bytes ? sketcher->fetched : NULL;
-    if (results) SC_TRY(sc_cuda_collect(sketcher->cuda, results, sketcher->result_bytes, err));
+    char *results = NULL;
+    if (sketcher->result_bytes) SC_TRY(sc_cuda_collect(sketcher->cuda, sketcher->result_bytes, &results, err));
     SC_EACH (waiting, item, &sketcher->waiting) {
         if (results && !item->tensor.data) read_result(sketcher, item, results);
         SC_TRY(write_line(sketcher, item, err));
@@ -163,6 +161,5 @@ sc_status sc_sketcher_flush(sc_sketcher *sketcher, sc_error *err) {
 
 void sc_sketcher_free(sc_sketcher *sketcher) {
     sc_cuda_free(sketcher->cuda);
-    sc_arena_free(&sketcher->lasting);
     sc_arena_free(&sketcher->arena);
 }

@@ -16,8 +16,6 @@ typedef struct {
     sc_arena arena; /* of what waits */
     SC_VEC(struct sc_waiting) waiting;
     size_t result_bytes;
-    sc_arena lasting;
-    char *fetched; /* the results in main memory; fresh pages at each step would cost more than the copy */
 } sc_sketcher;
 
 /* What to write for a tensor. */
@@ -27,7 +25,7 @@ typedef struct {
     int buckets;
 } sc_sketch_order;
 
-/* Whether this GPU's kernels are ready. The first call compiles them, and leaves a note if it cannot. */
+/* Whether this GPU's kernels can be used. The first call leaves a note if they cannot be had. */
 sc_status sc_sketcher_reaches(sc_sketcher *sketcher, const sc_location *location, bool *reaches,
                               sc_error *err);
 /* `location` is NULL for a tensor in main memory. One on a GPU that is kept as it is must be contiguous. */

@@ -7,22 +7,31 @@
 #include "base/file.h"
 #include "base/hash.h"
 #include "base/text.h"
+#include "base/threads.h"
 
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
-enum { RUN, ROWS, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS, TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
+enum { RUN, ROWS, FILL_GROUPS, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS, USUAL_KINDS = FILL_GROUPS + 1 };
+enum { TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
 enum { NO_TIMING = 2 };                                                           /* CUevent_flags */
 enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }; /* CUdevice_attribute */
+
+/* For the macros at the end of sketch.cu. */
+static const struct {
+    const char *macro, *name, *rest;
+} kinds[KERNEL_KINDS] = {{"SKETCH", "run", ", RUN"},         {"SKETCH", "rows", ", ROWS"}, {"FILL", "fill_groups", ""},
+                         {"SKETCH", "shifted", ", SHIFTED"}, {"SKETCH", "any", ", ANY"},   {"FILL", "fill", ""},
+                         {"NUDGE", "nudge", ""}};
 
 static const sc_cuda_tuning best_tuning = {512, 1, 128, 2}; /* from bench/sketch_kernel.py --tune */
 
 typedef struct {
     int (*init)(unsigned), (*error_text)(int, const char **), (*device)(int *, int),
         (*attribute)(int *, int, int);
-    int (*retain)(void **, int), (*release)(int), (*push)(void *), (*pop)(void **), (*synchronize)(void);
+    int (*retain)(void **, int), (*release)(int), (*push)(void *), (*pop)(void **), (*wait)(void *);
     int (*load)(void **, const void *), (*unload)(void *), (*function)(void **, void *, const char *);
-    int (*allocate)(char **, size_t), (*free)(char *);
-    int (*copy)(char *, const void *, size_t, void *), (*read)(void *, const char *, size_t);
+    int (*allocate)(char **, size_t), (*free)(char *), (*allocate_host)(char **, size_t), (*free_host)(char *);
+    int (*copy)(char *, const void *, size_t, void *), (*read)(void *, const char *, size_t, void *);
     int (*new_event)(void **, unsigned), (*free_event)(void *), (*mark)(void *, void *),
         (*await)(void *, void *, unsigned);
     int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,
@@ -45,15 +54,16 @@ static const char *const driver_symbols[] = {"cuInit",
                                              "cuDevicePrimaryCtxRelease_v2",
                                              "cuCtxPushCurrent_v2",
                                              "cuCtxPopCurrent_v2",
-                                             "cuCtxSynchronize",
+                                             "cuEventSynchronize",
                                              "cuModuleLoadData",
                                              "cuModuleUnload",
                                              "cuModuleGetFunction",
                                              "cuMemAlloc_v2",
                                              "cuMemFree_v2",
-
+"cuMemAllocHost_v2",
+"cuMemFreeHost",
                                              "cuMemcpyDtoDAsync_v2",
-                                             "cuMemcpyDtoH_v2",
+                                             "cuMemcpyDtoHAsync_v2",
                                              "cuEventCreate",
                                              "cuEventDestroy_v2",
                                              "cuEventRecord",
@@ -75,13 +85,24 @@ typedef struct {
     int count;
 } batch;
 
+typedef struct {
+    sc_arena arena;
+    const char *code;
+    void *module, *function;
+} kernel;
+
 struct sc_cuda {
     driver cu;
     sc_cuda_tuning tuning;
-    int device, shares; /* a launch has at most SLICES blocks for each share */
-    void *context, *module, *kernels[KERNEL_KINDS][TYPES];
-    void *gather, *event, *stream; /* of the latest sketch */
-    char *results;                 /* followed by room for a batch's shares */
+    const char *nvrtc;
+    int device, major, minor;
+    int shares; /* a launch has at most SLICES blocks for each share */
+    kernel gather, kernels[KERNEL_KINDS][TYPES];
+    void *context, *event, *stream; /* of the latest sketch */
+    char *results;                  /* followed by room for a batch's shares */
+    char *fetched;                  /* their copy in pinned memory, which is whole at `arrival` */
+    void *arrival;
+    size_t sent; /* the bytes of it that nothing later has changed */
     batch open;
 };
 
@@ -113,13 +134,14 @@ static sc_status leave(const sc_cuda *cuda, int result, sc_error *err) {
     return checked(cuda, result, err);
 }
 
-static sc_status compile(const char *preferred, const char *const *options, int count, sc_text *code,
-                         sc_error *err) {
-    const char *names[] = {preferred, "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2", "libnvrtc.so"};
+static sc_status compile(const sc_cuda *cuda, const char *line, const char *const *options, int count,
+                         sc_text *code, sc_error *err) {
+    const char *names[] = {cuda->nvrtc, "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2", "libnvrtc.so"};
     compiler nvrtc;
     SC_TRY(load(names, SC_COUNT(names), compiler_symbols, SC_COUNT(compiler_symbols), &nvrtc, err));
     void *program = NULL;
-    if (nvrtc.create(&program, (const char *)sc_cuda_source, "sketch.cu", 0, NULL, NULL))
+    if (nvrtc.create(&program, sc_format(code->arena, "%s%s\n", (const char *)sc_cuda_source, line),
+                     "sketch.cu", 0, NULL, NULL))
         return sc_fail(err, SC_ERR_IO, NULL, "NVRTC could not start");
     bool failed = nvrtc.compile(program, count, options);
     (failed ? nvrtc.log_size : nvrtc.code_size)(program, &code->size);
@@ -130,19 +152,16 @@ static sc_status compile(const char *preferred, const char *const *options, int 
                   : SC_OK;
 }
 
-/* Compiling takes seconds, so the launches of one output folder share the result. It lies beside their copy
- * of this library, whose folder's name changes with the source. The file ends with the hash of the code. */
-static sc_status find_code(sc_arena *arena, const sc_cuda *cuda, const char *nvrtc, const char **out,
-                           sc_error *err) {
-    int major = 0, minor = 0;
-    cuda->cu.attribute(&major, CAPABILITY_MAJOR, cuda->device);
-    cuda->cu.attribute(&minor, CAPABILITY_MINOR, cuda->device);
-    const char *options[] = {sc_format(arena, "--gpu-architecture=sm_%d%d", major, minor),
+/* The launches of one output folder share what was compiled. It lies beside their copy of this library,
+ * whose folder's name changes with the source. The file ends with the hash of the code. */
+static sc_status find_code(const sc_cuda *cuda, const char *line, kernel *out, sc_error *err) {
+    sc_arena *arena = &out->arena;
+    const char *options[] = {sc_format(arena, "--gpu-architecture=sm_%d%d", cuda->major, cuda->minor),
                              sc_format(arena, "-DTHREADS=%d", cuda->tuning.threads),
                              sc_format(arena, "-DBLOCKS=%d", cuda->tuning.blocks),
                              sc_format(arena, "-DIN_FLIGHT=%d", cuda->tuning.in_flight),
                              sc_format(arena, "-DSTAGES=%d", cuda->tuning.stages)};
-    uint64_t key = sc_hash_string(nvrtc), hash = 0;
+    uint64_t key = sc_hash_pair(sc_hash_string(cuda->nvrtc), sc_hash_string(line)), hash = 0;
     for (size_t i = 0; i < SC_COUNT(options); i++) key = sc_hash_pair(key, sc_hash_string(options[i]));
     const char *library = getenv("SHARDCHECK_LIBRARY"),
                *path = library && strstr(library, "/.shardcheck/runtime-")
@@ -151,70 +170,88 @@ static sc_status find_code(sc_arena *arena, const sc_cuda *cuda, const char *nvr
                            : NULL;
     sc_bytes kept = {0};
     if (path && sc_file_map(arena, path, &kept, NULL) == SC_OK && kept.size > sizeof hash) {
-        *out = kept.data;
         hash = sc_hash_bytes(kept.data, kept.size - sizeof hash);
-        if (!memcmp(&hash, kept.data + kept.size - sizeof hash, sizeof hash)) return SC_OK;
+        if (!memcmp(&hash, kept.data + kept.size - sizeof hash, sizeof hash)) out->code = kept.data;
     }
+    if (out->code) return SC_OK;
     sc_text code = {.arena = arena};
-    SC_TRY(compile(nvrtc, options, (int)SC_COUNT(options), &code, err));
-    *out = code.data;
+    SC_TRY(compile(cuda, line, options, (int)SC_COUNT(options), &code, err));
+    out->code = code.data;
     hash = sc_hash_bytes(code.data, code.size);
     memcpy(code.data + code.size, &hash, sizeof hash);
     if (path) (void)sc_file_write(path, code.data, code.size + sizeof hash, 0666, NULL);
     return SC_OK;
 }
 
-static size_t shares_bytes(const sc_cuda *cuda) { return (size_t)cuda->shares * sizeof(sc_cuda_sketch); }
-
-static int install(sc_cuda *cuda, const char *code) {
-    static const char *const kinds[KERNEL_KINDS] = {"run", "rows", "shifted", "any", "fill", "nudge"};
-    int result = cuda->cu.load(&cuda->module, code);
-    for (int i = 0; i < KERNEL_KINDS * TYPES && !result; i++) {
-        char name[32];
-        if (i == SHIFTED * TYPES) continue; /* fp32 needs none */
-        snprintf(name, sizeof name, "%s_%s", kinds[i / TYPES], sc_dtypes[SC_F32 + i % TYPES].label);
-        result = cuda->cu.function(&cuda->kernels[i / TYPES][i % TYPES], cuda->module, name);
-    }
-    if (!result) result = cuda->cu.function(&cuda->gather, cuda->module, "gather");
-    if (!result) result = cuda->cu.new_event(&cuda->event, NO_TIMING);
-    return result ? result
-                  : cuda->cu.allocate(&cuda->results, SC_CUDA_RESULT_BYTES + BATCH * shares_bytes(cuda));
+static int install(const sc_cuda *cuda, kernel *one, const char *name) {
+    int result = cuda->cu.load(&one->module, one->code);
+    return result ? result : cuda->cu.function(&one->function, one->module, name);
 }
 
 typedef struct {
-    sc_arena arena;
     sc_cuda *cuda;
-    int ordinal;
-    const char *nvrtc;
-} opening;
+    int first;
+    sc_dtype dtype;
+} wanted;
+
+static sc_status find_kind(void *context, size_t index, sc_error *err) {
+    const wanted *w = context;
+    size_t kind = (size_t)w->first + index;
+    kernel *one = &w->cuda->kernels[kind][w->dtype - SC_F32];
+    const char *line = sc_format(&one->arena, "%s(%s, %s%s)", kinds[kind].macro, kinds[kind].name,
+                                 sc_dtypes[w->dtype].label, kinds[kind].rest);
+    return one->code ? SC_OK : find_code(w->cuda, line, one, err);
+}
+
+/* Enters the context, unless it fails. Nearly every run needs the first few kinds, so they compile together. */
+static sc_status enter_for(sc_cuda *cuda, int kind, sc_dtype dtype, void **function, sc_error *err) {
+    kernel *one = &cuda->kernels[kind][dtype - SC_F32];
+    wanted w = {cuda, kind < USUAL_KINDS ? 0 : kind, dtype};
+    if (!one->code) SC_TRY(sc_parallel_for(kind < USUAL_KINDS ? USUAL_KINDS : 1, 0, find_kind, &w, err));
+    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    if (!one->function) {
+        char name[32];
+        snprintf(name, sizeof name, "%s_%s", kinds[kind].name, sc_dtypes[dtype].label);
+        int result = install(cuda, one, name);
+        if (result) return leave(cuda, result, err);
+    }
+    *function = one->function;
+    return SC_OK;
+}
+
+static size_t shares_bytes(const sc_cuda *cuda) { return (size_t)cuda->shares * sizeof(sc_cuda_sketch); }
 
 static sc_status start(void *context, sc_error *err) {
-    opening *o = context;
-    sc_cuda *cuda = o->cuda;
-    const char *code = NULL;
+    sc_cuda *cuda = context;
     const driver *cu = &cuda->cu;
     int multiprocessors = 0;
+    cuda->nvrtc = sc_strdup(&cuda->gather.arena, cuda->nvrtc);
     SC_TRY(
         load((const char *[]){"libcuda.so.1"}, 1, driver_symbols, SC_COUNT(driver_symbols), &cuda->cu, err));
     SC_TRY(checked(cuda, cu->init(0), err));
-    SC_TRY(checked(cuda, cu->device(&cuda->device, o->ordinal), err));
+    SC_TRY(checked(cuda, cu->device(&cuda->device, cuda->device), err));
     SC_TRY(checked(cuda, cu->attribute(&multiprocessors, MULTIPROCESSOR_COUNT, cuda->device), err));
+    cu->attribute(&cuda->major, CAPABILITY_MAJOR, cuda->device);
+    cu->attribute(&cuda->minor, CAPABILITY_MINOR, cuda->device);
     cuda->shares = SC_MAX(multiprocessors * cuda->tuning.blocks / SLICES, 1);
-    SC_TRY(find_code(&o->arena, cuda, o->nvrtc, &code, err));
+    SC_TRY(find_code(cuda, "", &cuda->gather, err));
     SC_TRY(checked(cuda, cu->retain(&cuda->context, cuda->device), err));
     SC_TRY(checked(cuda, cu->push(cuda->context), err));
-    return leave(cuda, install(cuda, code), err);
+    int result = install(cuda, &cuda->gather, "gather");
+    if (!result) result = cu->new_event(&cuda->event, NO_TIMING);
+    if (!result) result = cu->new_event(&cuda->arrival, NO_TIMING);
+    if (!result) result = cu->allocate_host(&cuda->fetched, SC_CUDA_RESULT_BYTES);
+    if (!result) result = cu->allocate(&cuda->results, SC_CUDA_RESULT_BYTES + BATCH * shares_bytes(cuda));
+    return leave(cuda, result, err);
 }
 
 sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuning, sc_cuda **out,
                        sc_error *err) {
-    sc_cuda *cuda = calloc(1, sizeof *cuda);
+    sc_cuda *cuda = malloc(sizeof *cuda);
     *out = NULL;
     if (!cuda) return sc_fail(err, SC_ERR_MEMORY, NULL, "out of memory");
-    cuda->tuning = tuning ? *tuning : best_tuning;
-    opening o = {.cuda = cuda, device, nvrtc};
-    sc_status status = sc_guard(start, &o, err);
-    sc_arena_free(&o.arena);
+    *cuda = (sc_cuda){.tuning = tuning ? *tuning : best_tuning, .device = device, .nvrtc = nvrtc};
+    sc_status status = sc_guard(start, cuda, err);
     if (status == SC_OK)
         *out = cuda;
     else
@@ -222,11 +259,21 @@ sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuni
     return status;
 }
 
+static void unload(const sc_cuda *cuda, kernel *one, bool in_context) {
+    if (one->module && in_context) cuda->cu.unload(one->module);
+    sc_arena_free(&one->arena);
+}
+
 void sc_cuda_free(sc_cuda *cuda) {
-    if (cuda && cuda->context && !cuda->cu.push(cuda->context)) {
+    if (!cuda) return;
+    bool entered = cuda->context && !cuda->cu.push(cuda->context);
+    unload(cuda, &cuda->gather, entered);
+    for (int i = 0; i < KERNEL_KINDS * TYPES; i++) unload(cuda, &cuda->kernels[i / TYPES][i % TYPES], entered);
+    if (entered) {
         if (cuda->results) cuda->cu.free(cuda->results);
+        if (cuda->fetched) cuda->cu.free_host(cuda->fetched);
         if (cuda->event) cuda->cu.free_event(cuda->event);
-        if (cuda->module) cuda->cu.unload(cuda->module);
+        if (cuda->arrival) cuda->cu.free_event(cuda->arrival);
         (void)leave(cuda, 0, NULL);
         cuda->cu.release(cuda->device);
     }
@@ -236,7 +283,7 @@ void sc_cuda_free(sc_cuda *cuda) {
 static int close_batch(sc_cuda *cuda) {
     enum { THREADS = 64 };
     if (!cuda->open.count) return 0;
-    int result = cuda->cu.launch(cuda->gather, SC_BUCKETS / THREADS, (unsigned)cuda->open.count, 1, THREADS,
+    int result = cuda->cu.launch(cuda->gather.function, SC_BUCKETS / THREADS, (unsigned)cuda->open.count, 1, THREADS,
                                  1, 1, 0, cuda->stream, (void *[]){&cuda->open}, NULL);
     cuda->open.count = 0;
     return result;
@@ -248,6 +295,7 @@ static int move_to(sc_cuda *cuda, void *stream) {
     int result = stream == cuda->stream ? 0 : cuda->cu.mark(cuda->event, cuda->stream);
     if (!result && stream != cuda->stream) result = cuda->cu.await(stream, cuda->event, 0);
     cuda->stream = stream;
+    cuda->sent = 0;
     return result;
 }
 
@@ -274,14 +322,15 @@ sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patc
     int64_t a_round = (int64_t)cuda->tuning.threads / WARP * 4;
     int count = (int)SC_MIN(p.rows * bands / a_round + 1, cuda->shares), form = form_of(&p, dtype);
     char *shares = cuda->results + SC_CUDA_RESULT_BYTES + (size_t)cuda->open.count * shares_bytes(cuda);
-    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    void *function = NULL;
+    SC_TRY(enter_for(cuda, form, dtype, &function, err));
     int status = move_to(cuda, stream), slot = cuda->open.count++;
     cuda->open.launches[slot].out = cuda->results + result;
     cuda->open.launches[slot].shares = shares;
     cuda->open.launches[slot].count = count;
     cuda->open.launches[slot].add = add;
     if (!status)
-        status = cuda->cu.launch(cuda->kernels[form][dtype - SC_F32], (unsigned)count * SLICES, 1, 1,
+        status = cuda->cu.launch(function, (unsigned)count * SLICES, 1, 1,
                                  (unsigned)cuda->tuning.threads, 1, 1, 0, stream,
                                  (void *[]){&p, &bands, (void *)&shares}, NULL);
     int closed = cuda->open.count == BATCH ? close_batch(cuda) : 0;
@@ -289,39 +338,52 @@ sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patc
 }
 
 /* The first of the kernel's arguments is the patch that it changes. */
-static sc_status change(sc_cuda *cuda, void *kernel, void *stream, void **arguments, sc_error *err) {
+static sc_status change(sc_cuda *cuda, int kind, sc_dtype dtype, void *stream, void **arguments,
+                        sc_error *err) {
     enum { MOST_BLOCKS = 2048, EACH = 8 };
     sc_patch p = *(const sc_patch *)arguments[0];
     int64_t across = SC_MIN(p.columns / cuda->tuning.threads / EACH + 1, MOST_BLOCKS),
             down = SC_MIN(p.rows, MOST_BLOCKS / across);
-    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    void *function = NULL;
+    SC_TRY(enter_for(cuda, kind, dtype, &function, err));
     return leave(cuda,
-                 cuda->cu.launch(kernel, (unsigned)across, (unsigned)down, 1, (unsigned)cuda->tuning.threads,
-                                 1, 1, 0, stream, arguments, NULL),
+                 cuda->cu.launch(function, (unsigned)across, (unsigned)down, 1,
+                                 (unsigned)cuda->tuning.threads, 1, 1, 0, stream, arguments, NULL),
                  err);
 }
 
 sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype, uint32_t seed,
                        float size, const sc_corner *corner, sc_error *err) {
-    return change(cuda, cuda->kernels[FILL][dtype - SC_F32], stream,
-                  (void *[]){(void *)patch, &seed, &size, (void *)corner}, err);
+    sc_patch p = sc_patch_upright(patch);
+    bool in_groups = is_packed(&p) && corner->end % SC_GROUP == 0 && corner->width % (2L * SC_GROUP) == 0;
+    return change(cuda, in_groups ? FILL_GROUPS : FILL, dtype, stream,
+                  (void *[]){in_groups ? &p : (void *)patch, &seed, &size, (void *)corner}, err);
 }
 
 sc_status sc_cuda_nudge(sc_cuda *cuda, void *stream, const sc_patch *run, sc_dtype dtype, uint32_t seed,
                         float unit, sc_error *err) {
-    return change(cuda, cuda->kernels[NUDGE][dtype - SC_F32], stream, (void *[]){(void *)run, &seed, &unit},
-                  err);
+    return change(cuda, NUDGE, dtype, stream, (void *[]){(void *)run, &seed, &unit}, err);
 }
 
 sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t bytes, size_t result,
                        sc_error *err) {
     SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
-    return leave(cuda, cuda->cu.copy(cuda->results + result, data, bytes, stream), err);
+    int status = move_to(cuda, stream);
+    return leave(cuda, status ? status : cuda->cu.copy(cuda->results + result, data, bytes, stream), err);
 }
 
-sc_status sc_cuda_collect(sc_cuda *cuda, void *into, size_t bytes, sc_error *err) {
+sc_status sc_cuda_send(sc_cuda *cuda, size_t bytes, sc_error *err) {
     SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
     int result = close_batch(cuda);
-    if (!result) result = cuda->cu.synchronize();
-    return leave(cuda, result ? result : cuda->cu.read(into, cuda->results, bytes), err);
+    if (!result) result = cuda->cu.read(cuda->fetched, cuda->results, bytes, cuda->stream);
+    if (!result) result = cuda->cu.mark(cuda->arrival, cuda->stream);
+    cuda->sent = result ? 0 : bytes;
+    return leave(cuda, result, err);
+}
+
+sc_status sc_cuda_collect(sc_cuda *cuda, size_t bytes, char **out, sc_error *err) {
+    if (cuda->sent < bytes) SC_TRY(sc_cuda_send(cuda, bytes, err));
+    *out = cuda->fetched;
+    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    return leave(cuda, cuda->cu.wait(cuda->arrival), err);
 }

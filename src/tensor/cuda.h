@@ -21,7 +21,7 @@ typedef struct {
 
 enum { SC_CUDA_RESULT_BYTES = 16 << 20 };
 
-/* Compiles the kernels for a device. `nvrtc` is a library to try before the usual names; it and `tuning` may
+/* Each kernel is compiled when it is first needed. `nvrtc` is a library to try before the usual names; it and `tuning` may
  * be NULL. Like all calls here, it leaves the thread's current context as it was. */
 SC_API sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuning, sc_cuda **out,
                               sc_error *err);
@@ -34,8 +34,10 @@ SC_API sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patc
 /* Copies device memory to offset `result` of the results. */
 sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t bytes, size_t result,
                        sc_error *err);
-/* Waits for the device, and reads the first `bytes` of the results. */
-SC_API sc_status sc_cuda_collect(sc_cuda *cuda, void *into, size_t bytes, sc_error *err);
+/* Queues the copying of the results' first `bytes`, so that collecting them waits for no later work. */
+sc_status sc_cuda_send(sc_cuda *cuda, size_t bytes, sc_error *err);
+/* Waits for those bytes. They stay at `out` until the next of these two calls. */
+SC_API sc_status sc_cuda_collect(sc_cuda *cuda, size_t bytes, char **out, sc_error *err);
 /* Sets each element to `size * sc_stand_in_at(seed, corner, place)`. `size` is a power of two, or zero. */
 SC_API sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype,
                               uint32_t seed, float size, const sc_corner *corner, sc_error *err);

@@ -56,13 +56,16 @@ typedef struct {
     int64_t end, width;
 } sc_corner;
 
+SC_KEY bool sc_in_corner(sc_corner corner, int64_t place) {
+    return place < corner.end && (uint32_t)place % (uint32_t)corner.width * 2 < (uint32_t)corner.width;
+}
+
 /* The stand-in gradient. It is four times larger in its corner, so that no shard has the statistics of the
  * whole: an optimizer that takes a shard's norm for the whole's then makes a plainly different update. There
  * it also stays the same from step to step, which Adam's normalising does not undo. */
 SC_KEY float sc_stand_in_at(uint32_t seed, sc_corner corner, int64_t place) {
     if (!corner.end) return sc_pattern(seed, place);
-    bool inside = place < corner.end && (uint32_t)place % (uint32_t)corner.width * 2 < (uint32_t)corner.width;
-    return inside ? 2 * sc_pattern(0, place) : sc_pattern(seed, place) / 2;
+    return sc_in_corner(corner, place) ? 2 * sc_pattern(0, place) : sc_pattern(seed, place) / 2;
 }
 
 #endif

@@ -267,23 +267,37 @@ template <class Type> static __device__ void fill(sc_patch p, uint32_t seed, flo
     }
 }
 
+/* For rows as in RUN and ROWS, where the corner cuts no group. */
+template <class Type> static __device__ void fill_groups(sc_patch p, uint32_t seed, float size, sc_corner corner) {
+    enum { WIDE = sizeof(typename Type::stored) == 4, WORDS = WIDE ? SC_GROUP : SC_GROUP / 2 };
+    for (int64_t row = blockIdx.y; row < p.rows; row += gridDim.y) {
+        uint4 *line = (uint4 *)((typename Type::stored *)p.data + row * p.row_stride);
+        for (int64_t g = blockIdx.x * THREADS + threadIdx.x; g < p.columns / SC_GROUP; g += gridDim.x * THREADS) {
+            const int64_t place = p.at + row * p.at_row_stride + g * SC_GROUP;
+            const bool inside = sc_in_corner(corner, place);
+            const float scale = size * (!corner.end ? 1 : inside ? 2 : 0.5F);
+            uint32_t words[WORDS] = {};
+#pragma unroll
+            for (int j = 0; j < SC_GROUP; j++) {
+                uint32_t bits = Type::narrow(scale * sc_pattern(inside ? 0 : seed, place + j));
+                words[WIDE ? j : j / 2] |= WIDE ? bits : bits << j % 2 * 16;
+            }
+#pragma unroll
+            for (int w = 0; w < WORDS; w += 4)
+                line[g * (WORDS / 4) + w / 4] = make_uint4(words[w], words[w + 1], words[w + 2], words[w + 3]);
+        }
+    }
+}
+
+/* All kernels take 2 s to compile, so cuda.c adds one such line for the kernel that it needs. */
 #define SKETCH(name, Type, FORM)                                                                             \
     extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)                                            \
         name##_##Type(sc_patch p, uint32_t bands, result *shares) {                                          \
         sketch<Type, FORM>(p, bands, shares);                                                                \
     }
-#define CHANGES(Type)                                                                                        \
-    extern "C" __global__ void fill_##Type(sc_patch p, uint32_t seed, float size, sc_corner corner) {        \
-        fill<Type>(p, seed, size, corner);                                                                   \
-    }                                                                                                        \
-    extern "C" __global__ void nudge_##Type(sc_patch p, uint32_t seed, float unit) {                         \
-        nudge<Type>(p, seed, unit);                                                                          \
+#define FILL(name, Type)                                                                                     \
+    extern "C" __global__ void name##_##Type(sc_patch p, uint32_t seed, float size, sc_corner corner) {      \
+        name<Type>(p, seed, size, corner);                                                                   \
     }
-#define KERNELS(Type)                                                                                        \
-    SKETCH(run, Type, RUN) SKETCH(rows, Type, ROWS) SKETCH(any, Type, ANY) CHANGES(Type)
-
-KERNELS(fp32)
-KERNELS(bf16)
-KERNELS(fp16)
-SKETCH(shifted, bf16, SHIFTED)
-SKETCH(shifted, fp16, SHIFTED)
+#define NUDGE(name, Type)                                                                                    \
+    extern "C" __global__ void name##_##Type(sc_patch p, uint32_t seed, float unit) { name<Type>(p, seed, unit); }

@@ -5,11 +5,11 @@
 #include "base/system.h"
 
 void sc_sketch_store(const sc_sketch *sketch, int buckets, float *row) {
-    for (int i = 0; i < buckets; i++) {
-        double sum = 0;
-        for (int from = i; from < SC_BUCKETS; from += buckets) sum += sketch->buckets[from];
-        row[i] = (float)sum;
-    }
+    double sums[SC_BUCKETS];
+    memset(sums, 0, (size_t)buckets * sizeof *sums);
+    for (int from = 0; from < SC_BUCKETS; from += buckets)
+        for (int i = 0; i < buckets; i++) sums[i] += sketch->buckets[from + i];
+    for (int i = 0; i < buckets; i++) row[i] = (float)sums[i];
     memcpy(row + buckets, &sketch->digest, sizeof sketch->digest);
 }
 

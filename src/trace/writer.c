@@ -9,7 +9,7 @@
 
 /* A safetensors header comes first but is known last. Data starts after a gap, and moves only where
  * that is cheap or the header outgrew the gap. */
-enum { HEADER_GAP = 1 << 20, CHEAP_TO_MOVE = 32 << 20, CHUNK = 1 << 20 };
+enum { HEADER_GAP = 1 << 20, CHEAP_TO_MOVE = 32 << 20, CHUNK = 4 << 20 };
 
 typedef struct {
     const char *key;
@@ -153,6 +153,12 @@ sc_status sc_writer_put_tensor(sc_writer *writer, const char *label, const sc_te
 }
 
 static sc_status move_data(sc_writer *writer, uint64_t to, sc_error *err) {
+    output *data = &writer->data;
+    if (data->waiting == data_bytes(writer)) { /* none of it has left the buffer */
+        data->waiting = 0;
+        return sc_file_write_at(data->file, data->path, data->buffer, data_bytes(writer), to, err);
+    }
+    SC_TRY(drain(data, err));
     for (uint64_t done = 0; to != HEADER_GAP && done < data_bytes(writer); done += CHUNK) {
         size_t size = SC_MIN(data_bytes(writer) - done, CHUNK);
         uint64_t at = to < HEADER_GAP ? done : data_bytes(writer) - done - size;
@@ -166,7 +172,6 @@ static sc_status move_data(sc_writer *writer, uint64_t to, sc_error *err) {
 
 static sc_status finish_file(sc_writer *writer, sc_error *err) {
     sc_text *header = &writer->header;
-    SC_TRY(drain(&writer->data, err));
     sc_json_close(header, '}');
     uint64_t start = (sizeof(uint64_t) + header->size + 63) / 64 * 64;
     if (data_bytes(writer) > CHEAP_TO_MOVE) start = SC_MAX(start, HEADER_GAP);

@@ -55,12 +55,20 @@ sparse_values = Tensor._values
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # by `vmap`, `grad` or their kin
 without_subclass_code = torch._C.DisableTorchFunctionSubclass  # a context; results in it are plain tensors
 STRIDED_SHARD = "_StridedShard"  # the name of a placement's class
+_REAL = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 def real_type(dtype: torch.dtype) -> torch.dtype:
     """PyTorch 2.2's own `to_real` drops a reference to its result, and so ends in a crash."""
-    real = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
-    return real.get(dtype, dtype)
+    return _REAL.get(dtype, dtype)
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """With a few launches for all of them, in the releases that take a type there."""
+    with torch.no_grad():
+        if "dtype" in str(torch.ops.aten._foreach_norm.Scalar._schema):
+            return list(torch._foreach_norm(tensors, 2, dtype))
+        return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
 
 
 def is_dtensor(tensor: Tensor) -> bool:

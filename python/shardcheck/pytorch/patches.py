@@ -195,14 +195,15 @@ def _wrapper(original: Function, hook: str, compiled: str, given: tuple[Any, ...
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if compiled == SKIPPED and in_compiled_code():
+        if compiled != TRACED and not in_compiled_code():
+            if stands_aside():
+                return handle(*args, **kwargs)
+            if shield.on_fault:
+                return shielded.call(_handlers[hook], given, args, kwargs)
+        elif compiled == SKIPPED:
             return original(*args, **kwargs)
-        if compiled == HIDDEN and compiled_depth:
+        elif compiled == HIDDEN and compiled_depth:
             return _hidden(handle, *args, **kwargs)
-        if compiled != TRACED and not in_compiled_code() and stands_aside():
-            return handle(*args, **kwargs)
-        if compiled != TRACED and not in_compiled_code() and shield.on_fault:
-            return shielded.call(_handlers[hook], given, args, kwargs)
         return _handlers[hook](*given, original, *args, **kwargs)
 
     vars(wrapper).update(shardcheck_hook=hook)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..recorder import binding
 from ..recorder.record import Fields, Record, encode
 from . import compat, placements
-from .tensors import PLAIN, has_values, local, overwrite
+from .tensors import PLAIN, has_values, local, local_or_itself, overwrite
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -148,7 +148,7 @@ class TensorRecord(Record):
         if self.sketches() and local(activation).is_cuda:
             moved = local(activation).clone(memory_format=torch.contiguous_format)
             if self._on_device("device_nudge", (CODES[compute],), moved, may_copy=False):
-                return moved.to("cpu", non_blocking=True)  # it is kept for recomputation, and GPU memory is scarce
+                return moved
         host = Host(activation, private=True)
         self.call("nudge", host, CODES[compute])
         return host.values
@@ -165,7 +165,7 @@ class TensorRecord(Record):
         """Make a call that works on the tensor where it lies, if it can."""
         if (type(tensor) in PLAIN and not tensor.is_cuda) or not self.sketches():
             return False
-        values, done = tensor if type(tensor) in PLAIN and not tensor.is_sparse else local(tensor), ctypes.c_bool()
+        values, done = local_or_itself(tensor), ctypes.c_bool()
         if values.dtype not in CODES or values.dim() > binding.MAX_AXES:
             return False
         location = _locate(values)

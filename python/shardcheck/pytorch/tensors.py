@@ -40,6 +40,12 @@ def local(tensor: Tensor) -> Tensor:
     return values.resolve_neg() if values.is_neg() else values
 
 
+def local_or_itself(tensor: Tensor) -> Tensor:
+    """As `local` but cheaper, for a caller that needs only the type, the shape or the address."""
+    is_plain = type(tensor) in PLAIN and not (tensor.is_sparse or tensor.is_complex() or tensor.is_neg())
+    return tensor if is_plain else local(tensor)
+
+
 def _is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 

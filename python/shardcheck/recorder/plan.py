@@ -26,6 +26,7 @@ class Plan:
     reference: str | None = None
     of_test: bool = False
     parts: int = 0
+    focus_step: int = 0
     shaken: bool = False
     follow: bool = False
     rotary: int = 0

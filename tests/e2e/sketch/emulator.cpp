@@ -47,16 +47,31 @@ static float from_fp16(unsigned bits) {
 
 #include "tensor/keys.h"
 #include "sketch.cu" // the test's copy, with C in place of the lines of assembly
+#define KERNELS(T) \
+    SKETCH(run, T, RUN) SKETCH(rows, T, ROWS) SKETCH(any, T, ANY) FILL(fill, T) FILL(fill_groups, T) NUDGE(nudge, T)
+KERNELS(fp32) KERNELS(bf16) KERNELS(fp16) SKETCH(shifted, bf16, SHIFTED) SKETCH(shifted, fp16, SHIFTED)
 
 static void *kernel, **arguments;
 static unsigned finished;
 
 static void run_thread() {
-    if (kernel == (void *)gather)
-        gather(*(batch *)arguments[0]);
-    else
-        ((decltype(&any_fp32))kernel)(*(sc_patch *)arguments[0], *(uint32_t *)arguments[1], *(result **)arguments[2]);
+    ((decltype(&any_fp32))kernel)(*(sc_patch *)arguments[0], *(uint32_t *)arguments[1], *(result **)arguments[2]);
     finished++;
+}
+
+// These kernels' threads never meet.
+static bool run_alone(const char *name) {
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
+        if (*name == 'g')
+            gather(*(batch *)arguments[0]);
+        else if (*name == 'f')
+            ((decltype(&fill_fp32))kernel)(*(sc_patch *)arguments[0], *(uint32_t *)arguments[1], *(float *)arguments[2],
+                                           *(sc_corner *)arguments[3]);
+        else if (*name == 'n')
+            ((decltype(&nudge_fp32))kernel)(*(sc_patch *)arguments[0], *(uint32_t *)arguments[1], *(float *)arguments[2]);
+        else
+            return false;
+    return true;
 }
 
 static void run_block() {
@@ -75,8 +90,11 @@ extern "C" {
 int cuLaunchKernel(void *function, unsigned across, unsigned down, unsigned, unsigned width, unsigned, unsigned,
                    unsigned, void *, void **given, void **) {
     kernel = function, arguments = given, gridDim = {across, down}, blockDim = {width, 1};
+    Dl_info symbol;
+    dladdr(function, &symbol);
     for (blockIdx.y = 0; blockIdx.y < down; blockIdx.y++)
-        for (blockIdx.x = 0; blockIdx.x < across; blockIdx.x++) run_block();
+        for (blockIdx.x = 0; blockIdx.x < across; blockIdx.x++)
+            if (!run_alone(symbol.dli_sname)) run_block();
     return 0;
 }
 int cuModuleGetFunction(void **out, void *, const char *name) {
@@ -84,6 +102,8 @@ int cuModuleGetFunction(void **out, void *, const char *name) {
 }
 int cuDeviceGetAttribute(int *out, int, int) { return *out = MULTIPROCESSORS, 0; }
 int cuMemAlloc_v2(void **out, size_t bytes) { return !(*out = malloc(bytes)); }
-int cuMemcpyDtoH_v2(void *to, const void *from, size_t bytes) { return !memcpy(to, from, bytes); }
+int cuMemAllocHost_v2(void **out, size_t bytes) { return !(*out = malloc(bytes)); }
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes) { return !memcpy(to, from, bytes); }
+int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t bytes) { return !memcpy(to, from, bytes); }
 int succeed() { return 0; } // all other calls are linked to this
 }

@@ -57,8 +57,9 @@ class Gpu:
         self.queue(LIBRARY.sc_cuda_nudge, patch_of(row), row.dtype, c_uint32(7), c_float(unit))
 
     def collect(self, slot=0):
-        out = np.zeros(slot + 1, GPU_RESULT)
-        self.check(LIBRARY.sc_cuda_collect(self.handle, c_void_p(out.ctypes.data), c_size_t(out.nbytes), self.error))
+        size, address = (slot + 1) * GPU_RESULT.itemsize, c_void_p()
+        self.check(LIBRARY.sc_cuda_collect(self.handle, c_size_t(size), byref(address), self.error))
+        out = np.frombuffer(ctypes.string_at(address, size), GPU_RESULT)
         return out["buckets"][slot], int(out["digests"][slot].sum())
 
 

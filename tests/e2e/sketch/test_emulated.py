@@ -13,12 +13,12 @@ import torch
 
 from ..commands.tool import ROOT, need
 from . import kernels
-from .test_kernels import TYPES, VIEWS, assert_same, matrix
+from .test_kernels import TYPES, VIEWS, assert_same, matrix, places_of
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="it replaces the driver")
 IN_C = {
     "cvt.f32.f16": "value = from_fp16(bits);",
-    "cvt.rn.f16.f32": "abort();",  # no sketch narrows a value
+    "cvt.rn.f16.f32": "abort();",  # only fp16's stand-ins need it
     "lop3.b32": "flipped = pair ^ (shifted_key & 0x80008000U);",
 }
 
@@ -62,3 +62,15 @@ def test_rows_that_begin_and_end_anywhere(gpu, dtype):
         at, strides = draw(3000) + (draw(2) << 35) * 3, (columns + draw(2) * draw(2000), 1)
         gpu.sketch(view, at, strides)
         assert_same(gpu.collect(), kernels.on_cpu(view, at, strides), 1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [100, 2304])  # the corner cuts groups, or does not
+def test_every_view_gets_its_stand_in_and_nothing_else_changes(gpu, dtype, width):
+    for cut, at, strides in VIEWS.values():
+        got, wanted = matrix(dtype), matrix(dtype)
+        places = places_of(cut(got)[:40], at, strides)
+        for end in (0, (int(places.median()) // width + 1) * width):
+            gpu.fill(cut(got)[:40], 99, at, strides, (end, width if end else 0))
+            cut(wanted)[:40] = kernels.stand_in(99, places, end, width) if end else kernels.pattern(99, places)
+            assert torch.equal(got, wanted)

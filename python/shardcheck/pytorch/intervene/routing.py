@@ -69,6 +69,7 @@ class Routing(Intervention):
     @guarded
     def _route(self, frame: Frame, name: str, scores: Tensor, own: Tensor) -> Tensor | None:
         call = frame.call
+        self.progress.routine.needed.update((call.node, *call.node.children) if call else ())
         if call is None or not has_values(scores) or not _picks_expert(frame, name, scores):
             return None
         routes = self._routes.setdefault(call, [])

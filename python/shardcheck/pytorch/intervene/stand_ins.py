@@ -7,7 +7,7 @@ from .. import compat
 from ..model.masters import Run
 from ..model.structure import Parameter
 from ..observe.context import Context, Intervention, Update, guarded
-from ..tensors import has_values, is_distributed, local, overwrite
+from ..tensors import has_values, is_distributed, local, local_or_itself, overwrite
 from .loss_factor import odd_part
 
 LEFTOVER = 2.0**-3  # of the stand-in's size, which leaves about that of a real gradient
@@ -16,7 +16,7 @@ LEFTOVER = 2.0**-3  # of the stand-in's size, which leaves about that of a real 
 class StandIns(Intervention):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._spent: list[Tensor] = []  # stand-ins that took the place of gradients which were not kept
+        self._spent: list[tuple[Tensor, Tensor]] = []  # the tensors whose gradients were not kept, with stand-ins
 
     def before_update(self, update: Update) -> None:
         if getattr(update.optimizer, "grad_scale", None) is not None:
@@ -34,18 +34,19 @@ class StandIns(Intervention):
         misplaced = is_distributed(gradient) and gradient.placements != tensor.placements  # type: ignore[attr-defined]
         given = torch.zeros_like(tensor, dtype=gradient.dtype) if misplaced else gradient
         kept = None if misplaced or self.record.sketches() else local(gradient).to("cpu", copy=True)
-        filled = self._fill(local(given).contiguous(), runs)
-        if type(given) is not Tensor or filled.data_ptr() != given.data_ptr():
+        filled = self._fill(local_or_itself(given).contiguous(), runs)
+        if filled is not given:
             overwrite(given, filled)
+        if kept is None and not misplaced:
+            self._spent.append((tensor, given))
+            return
         tensor.grad = given
 
         def give_back() -> None:
             if tensor.grad is not given or not has_values(given):
                 return
-            if misplaced:
+            if kept is None:
                 tensor.grad = gradient
-            elif kept is None:
-                self._spent.append(given)
             elif bool(local(given).any()):  # some optimizers clear the gradient themselves
                 overwrite(gradient, kept.mul_(self._next_factor() / self.progress.loss_factor))
 
@@ -71,6 +72,7 @@ class StandIns(Intervention):
     @guarded
     def _leave_something(self) -> None:
         """With sketches the program's gradients are gone. Small ones take their place, so one never cleared shows."""
-        if self._spent:
-            compat.multiply_all([local(stand_in) for stand_in in self._spent], LEFTOVER * self._next_factor())
-            self._spent.clear()
+        left = [local(given) for tensor, given in self._spent if tensor.grad is given and has_values(given)]
+        self._spent.clear()
+        if left:
+            compat.multiply_all(left, LEFTOVER * self._next_factor())

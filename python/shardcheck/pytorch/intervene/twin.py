@@ -54,8 +54,9 @@ class Twin(Intervention):
             _nudged_in[frame.owner] = frame.owner.compute
             shaken = self.record.plan.shaken
             values = self._shaken(output) if shaken else self.record.nudged(output, frame.owner.compute)
-            if frame.call:
-                self._nudged[frame.call] = values
+            routine = self.progress.routine
+            if frame.call and (routine.recomputes or not routine.begun):
+                self._nudged[frame.call] = values.to("cpu", non_blocking=values.is_cuda)  # GPU memory is scarce
         if values is None:
             return None
         copy = output.clone()  # the output may be a view of a weight

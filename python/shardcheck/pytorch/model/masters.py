@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .. import compat
 from ..adapters.base import Part
 from ..record import TensorRecord
-from ..tensors import has_values, local, memory_of, same
+from ..tensors import has_values, local, local_or_itself, memory_of, same
 from . import matching, naming
 from .sources import variable_holding
 from .structure import Node, Parameter, Structure
@@ -110,7 +110,7 @@ class Masters:
         if id(tensor) in self.mapped:
             return self.mapped[id(tensor)][1]
         parameter = self.structure.parameter(tensor)
-        return [Run(parameter, 0, 0, parameter.values.numel())] if parameter else []
+        return [Run(parameter, 0, 0, local_or_itself(parameter.part.read()).numel())] if parameter else []
 
     def hold_gradients(self) -> bool:
         """Whether gradients that left the model's parameters may have moved here."""
@@ -128,7 +128,8 @@ class Masters:
             self._map(unknown)
         for tensor in (unknown and self._unknown()).values():
             self.free.append(self.structure.declare_tensor(self._name(tensor), Part(tensor)))
-        found = [run.parameter for group in self._groups() for tensor in group for run in self.runs(tensor)]
+        groups = () if all(parameter.started for parameter in self.structure.parameters) else self._groups()
+        found = [run.parameter for group in groups for tensor in group for run in self.runs(tensor)]
         return [parameter for parameter in found if not parameter.started]
 
     def _name(self, tensor: Tensor) -> str:

@@ -101,7 +101,7 @@ def state_bits(optimizer: Optimizer, group: dict[str, Any]) -> int | None:
     found = [int(named[1] or named[2])] if named else []
     for weight in group["params"]:
         for value in optimizer.state.get(weight, {}).values():
-            for stored in _stored(value):
+            for stored in (value,) if type(value) is Tensor else _stored(value):
                 if stored.element_size() == 1 and stored.dtype != torch.bool:
                     count = next(_stored(weight)).numel()
                     found += [bits for bits in (8, 4) if count > 1 and stored.numel() * 8 // count == bits]

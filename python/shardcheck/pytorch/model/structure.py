@@ -52,10 +52,12 @@ class Node:
     id: int = -1
     written: tuple[int, ...] | None = None  # the parameters that its `module` event listed
 
-    def tree(self) -> Iterator[Node]:
-        yield self
-        for child in self.children:
-            yield from child.tree()
+    def tree(self) -> list[Node]:
+        found, waiting = [], [self]
+        while waiting:
+            found.append(node := waiting.pop())
+            waiting += node.children[::-1]
+        return found
 
     def all_parameters(self) -> Iterator[Parameter]:
         return (parameter for node in self.tree() for parameter in node.parameters.values())

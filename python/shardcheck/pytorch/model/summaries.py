@@ -1,6 +1,7 @@
 """A few sums that stand for a tensor of any size and kind. All but the pattern add up over shards, in any order."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -51,23 +52,22 @@ def scattered_weights(count: int) -> Tensor:
 
 
 @functools.cache
-def _weights() -> Tensor:
-    return scattered_weights(PERIOD).double() / PRIME
+def _weights(device: torch.device) -> Tensor:
+    return (scattered_weights(PERIOD).double() / PRIME).to(device)
 
 
 def _sums(values: Tensor, tame: bool) -> Tensor:
     device = values.device if values.device.type in ROWS_AT_ONCE else torch.device("cpu")  # others may lack fp64
-    weights = _weights()[: len(values)].to(device)
-    total = torch.zeros(3, dtype=torch.float64, device=device)
-    whole_rows = len(values) // PERIOD * PERIOD
-    for chunk in (*values[:whole_rows].split(PERIOD * ROWS_AT_ONCE[device.type]), values[whole_rows:]):
-        if len(chunk):
-            wide = chunk.to(device).double()
-            if tame:
-                wide = torch.where(wide.abs() < LARGEST, wide, wide.sign().nan_to_num(1) * 0.5 + wide.isnan())
-            columns = wide.view(-1, PERIOD).sum(0) if len(wide) > PERIOD else wide
-            total += torch.stack([columns.sum(), wide.dot(wide), columns.dot(weights[: len(columns)])])
-    return total
+    weights, count, total = _weights(device), values.numel(), None
+    whole_rows = count // PERIOD * PERIOD
+    for first, end in itertools.pairwise(sorted({*range(0, whole_rows, PERIOD * ROWS_AT_ONCE[device.type]), whole_rows, count})):
+        wide = values[first:end].to(device).double()
+        if tame:
+            wide = torch.where(wide.abs() < LARGEST, wide, wide.sign().nan_to_num(1) * 0.5 + wide.isnan())
+        columns = wide.view(-1, PERIOD).sum(0) if end - first > PERIOD else wide
+        found = torch.stack([columns.sum(), wide.dot(wide), columns.dot(weights[: end - first])])
+        total = found if total is None else total + found
+    return torch.zeros(3, device="cpu") if total is None else total
 
 
 def sums(parts: list[Tensor]) -> list[float]:

@@ -128,7 +128,7 @@ class Backwards(Component):
             self.progress.backward = backward
             backward.undo.callback(setattr, self.progress, "backward", None)
             result = run(*args, **kwargs)
-        self._end()
+        self._end(backward)
         return result
 
     def replayed(self, losses: list[Tensor]) -> None:
@@ -136,7 +136,7 @@ class Backwards(Component):
         backward = Backward(losses, [None] * len(losses))
         with backward.undo:
             self._begin(backward)
-        self._end()
+        self._end(backward)
 
     @guarded
     def _begin(self, backward: Backward) -> None:
@@ -172,9 +172,11 @@ class Backwards(Component):
             self.record.summand("loss", {"scale": progress.loss_scale}, loss.reshape(()))
 
     @guarded
-    def _end(self) -> None:
+    def _end(self, backward: Backward) -> None:
         self.activations.after_backward()
         self.weights.after_backward()
         self.gradients.after_backward()
+        for work in backward.afterwards:
+            work()
         self.progress.passes_before_backward = self.progress.pass_count
         self.progress.rounds, self.progress.expects_batch = 0, True

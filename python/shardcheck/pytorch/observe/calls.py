@@ -65,10 +65,12 @@ class Calls(Component):
         return compat.is_compiled_wrapper(module) and not self.record.plan.twin
 
     def _call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        frames = stack.frames
+        if frames and id(module) in self.progress.routine.unwatched:
+            return original(module, *args, **kwargs)
         if self.record.is_over or (not self.record.is_open and self.steps.skips_pass()):
             exits.hold()
             return original(module, *args, **kwargs)
-        frames = stack.frames
         if _cannot_look() or not (frames or (self._is_model(module, args) and self.steps.open())):
             return original(module, *args, **kwargs)
         frame = (self._enter if frames else self._enter_outermost)(module, args, kwargs) or Frame(None, None)
@@ -156,7 +158,7 @@ class Calls(Component):
         wanted = call or (node and owner and any(one.wants_outputs(owner) for one in self.interventions))
         if wanted and (output := first_floating(result)) is not None:
             if owner and not frame.again:
-                self.passes.note_type(owner, output)
+                self._note_type(node, owner, output)
             for intervention in self.interventions:
                 if (changed := intervention.output(frame, output)) is not None:
                     result, output = _replace(result, output, changed)
@@ -173,6 +175,14 @@ class Calls(Component):
             self.passes.end(owner, result)
         return result
 
+    def _note_type(self, node: Node | None, owner: Pass, output: Tensor) -> None:
+        """A twin moves the first activation in each type. Its reference must go on watching the same modules."""
+        before = owner.compute
+        self.passes.note_type(owner, output)
+        if node and (owner.compute != before or (node.has_parameters and owner.activation_type != before)):
+            self.progress.routine.needed.add(node)
+            owner.activation_type = owner.compute if node.has_parameters else None
+
     def tap(self, name: str, tensor: Tensor) -> None:
         if not patches.in_compiled_code() and not _cannot_look():
             self._tap(name, tensor)
@@ -183,6 +193,7 @@ class Calls(Component):
             return
         outer = stack.innermost()
         node = self.structure.tap(name, outer.node if outer else None)
+        self.progress.routine.needed.update([node.parent] if node.parent else ())
         frame = Frame(node, outer.owner if outer else self.progress.latest, again=compat.in_backward())
         frame.sequence = compat.next_sequence_number()
         if frame.again:

@@ -38,6 +38,7 @@ class Pass:
     detailed: bool = False  # its inner modules are recorded
     fresh: bool = False  # it starts from a batch: none of its arguments needs a gradient
     has_activation: bool = False  # some module with parameters has returned
+    activation_type: torch.dtype | None = None  # `compute` when the last one did
     reads_tokens: bool = False  # it may be a language model's that only infers
     cache_seen: bool = False  # and the type of its cache is known
     event: Fields = field(default_factory=dict)
@@ -106,6 +107,7 @@ class Backward:
     losses: list[int] = field(default_factory=list)  # which of the roots are losses
     accumulates: bool = True  # `autograd.grad` only returns its gradients
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when it returns
+    afterwards: list[Callable[[], None]] = field(default_factory=list)  # what has to wait for the device
 
 
 @dataclass
@@ -145,6 +147,9 @@ class Routine:
     recomputes: bool = False
     first_in_backward: set[int] = field(default_factory=set)  # the modules whose output's gradient was recorded
     lasting: set[Parameter] = field(default_factory=set)  # weights that can wait until backward has been queued
+    needed: set[Node] = field(default_factory=set)  # modules in which more happened than an output
+    inner: list[Node] = field(default_factory=list)  # those that need not be watched: see routine.py
+    unwatched: set[int] = field(default_factory=set)  # their modules' identities, if this step does without them
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What happens to gradients before an optimizer has them: their norms, loss scale and clipping, or being dropped."""
 
+import itertools
 import math
 import weakref
 from collections import defaultdict
@@ -11,7 +12,7 @@ from torch import Tensor
 from .. import compat, patches
 from ..model.structure import Parameter
 from ..patches import Function, argument, with_argument
-from ..tensors import local
+from ..tensors import local, local_or_itself
 from .by_hand import HandUpdates
 from .context import Accumulation, Component, Context, guarded
 
@@ -34,11 +35,11 @@ def _norms(gradients: dict[Parameter, Tensor], sketched: bool, loss_factor: floa
     """Only a clip that acts is judged by them, so at other steps a sketched run does not wait for its device."""
     alike: dict[tuple[torch.device, torch.dtype], list[Parameter]] = defaultdict(list)
     for key, gradient in gradients.items():
-        alike[gradient.device, compat.real_type(gradient.dtype)].append(key)
+        alike[gradient.device, gradient.dtype].append(key)
     found: dict[Parameter, Tensor] = {}
     for (device, dtype), keys in alike.items():
         wide = torch.promote_types(dtype, torch.float32 if sketched or device.type == "mps" else torch.float64)
-        sizes = [torch.linalg.vector_norm(local(gradients[key]), dtype=wide) for key in keys]
+        sizes = compat.norms([gradients[key] for key in keys], wide)
         waits = not sketched or loss_factor > IDLE
         found.update(zip(keys, torch.stack(sizes).cpu().unbind() if waits else sizes, strict=True))
     return found
@@ -64,7 +65,7 @@ class Gradients(Component):
 
     def after_backward(self) -> None:
         held = ((parameter, self.structure.gradient(parameter)) for parameter in self.structure.parameters)
-        gradients = {parameter: gradient for parameter, gradient in held if gradient is not None}
+        gradients = {parameter: local_or_itself(gradient) for parameter, gradient in held if gradient is not None}
         self.progress.accumulation.norms |= _norms(gradients, self.record.sketches(), self.progress.loss_factor)
         self._read_adapters_clip()
         for cause in (cause for adapter in self.adapters for cause in adapter.doubts()):
@@ -127,7 +128,9 @@ class Gradients(Component):
         norms = self.progress.accumulation.norms.values()
         if self.record.step != self.record.plan.steps - 1 or self.record.world > 1:
             return None
-        norm = math.hypot(*map(float, norms)) / (self.progress.loss_scale or 1)
+        by_device = (list(alike) for _, alike in itertools.groupby(norms, lambda norm: norm.device))
+        norm = math.hypot(*(size for alike in by_device for size in torch.stack(alike).tolist()))
+        norm /= self.progress.loss_scale or 1
         return norm if math.isfinite(norm) else None
 
     def _clip_values(self, original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,10 @@ Its weights' gradients show neither. Sums of squares do not depend on how rows a
 import functools
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from ...recorder.record import Fields
 from .. import compat, placements
 from ..tensors import has_values, local
 from .context import Component, guarded
@@ -18,15 +20,14 @@ class _Call:
     module: int
     received: Tensor
     output: Tensor
-    gradient_square: float | None = None
-    input_sum: float | None = None
+    gradient_square: Tensor | None = None
+    input_sum: Tensor | None = None
     backwards: int = 0
 
 
-def _square(values: Tensor) -> float:
-    """Scaled first, since the square of a steered gradient can underflow."""
-    largest = float(values.abs().max()) if values.numel() else 0.0
-    return float((values.float() / largest).square().sum()) * largest**2 if largest else 0.0
+def _square(values: Tensor) -> Tensor:
+    """In fp64, since the square of a steered gradient can underflow. It stays on its device if that has the type."""
+    return torch.linalg.vector_norm(values.cpu() if values.is_mps else values, dtype=torch.float64).square()
 
 
 def _values(gradient: Tensor | None, like: Tensor) -> Tensor | None:
@@ -49,7 +50,7 @@ class HandOvers(Component):
     @guarded
     def _forward(self, call: _Call, gradient: Tensor | None) -> None:
         call.backwards += 1
-        call.input_sum = float(call.received.float().sum()) if has_values(call.received) else None
+        call.input_sum = call.received.float().sum() if has_values(call.received) else None
         # The squares of a gradient that arrives in parts do not add up to its own.
         values = _values(gradient, call.output) if call.backwards == 1 else None
         call.gradient_square = None if values is None else _square(values)
@@ -63,4 +64,11 @@ class HandOvers(Component):
 
     def _report(self, call: _Call, phase: str, square: float | None) -> None:
         sums = {"square": square, "gradient_square": call.gradient_square, "input_sum": call.input_sum}
-        self.record.event("hand_over", {"module": call.module, "phase": phase} | sums)
+        write = functools.partial(self._write, {"module": call.module, "phase": phase}, sums)
+        if self.progress.backward is None:
+            write()
+        else:  # reading them now would make the host wait at every block
+            self.progress.backward.afterwards.append(write)
+
+    def _write(self, fields: Fields, sums: dict[str, Tensor | None]) -> None:
+        self.record.event("hand_over", fields | {name: float(x) for name, x in sums.items() if x is not None})

@@ -62,9 +62,16 @@ def _buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _glance(tensor: Tensor) -> Tensor | None:
+    """It stays on its device, so that the host need not wait."""
     with contextlib.suppress(Exception):  # the reason is given when it is summed
-        return sample(next(summaries.plain_parts(tensor)), GLANCE).cpu().double()
+        return sample(next(summaries.plain_parts(tensor)), GLANCE)
     return None
+
+
+def _look_alike(a: Tensor | None, b: Tensor | None) -> bool:
+    with contextlib.suppress(Exception):
+        return a is not None and b is not None and same(a.cpu().double(), b.cpu().double())
+    return False
 
 
 class Ledger(Component):
@@ -77,6 +84,7 @@ class Ledger(Component):
         self._roots: set[Node] = set()
         self._compared: set[Parameter] = set()  # at every step, so they need no entry
         self._glances: dict[Key, Tensor | None] = {}  # at the buffers, before this step's passes
+        self._second_glances: dict[Key, Tensor | None] = {}  # after them
         self._glanced_at = 0
         self._in_passes: set[Key] = set()
 
@@ -92,25 +100,29 @@ class Ledger(Component):
             self._begin()
         if self._glanced_at < self.record.step:
             self._glanced_at = self.record.step
+            self._compare_glances()
             self._glances = dict(self._glance_at_buffers())
 
     def before_update(self) -> None:
-        """Notes which buffers the step's passes have changed: those may follow the number of micro-batches."""
         if self._written:
             return
-        if self._glances:
-            now = self._glance_at_buffers()
-            self._in_passes.update([key for key, glance in now if not same(glance, self._glances.get(key))])
-            self._glances = {}
+        if self._glances and not self._second_glances:
+            self._second_glances = dict(self._glance_at_buffers())
         self._compared.update(p for p in self.structure.parameters if p.part.tensor.grad is not None)
         self._kept = [reference() for reference in self._modules]
         self._kept += masters.optimizers() if self.record.step >= self.record.plan.steps else []
+
+    def _compare_glances(self) -> None:
+        """Notes which buffers a step's passes have changed: those may follow the number of micro-batches."""
+        later, self._second_glances = self._second_glances, {}
+        self._in_passes.update(key for key, glance in later.items() if not _look_alike(glance, self._glances.get(key)))
 
     def write(self, steps: int) -> None:
         """The first call counts."""
         if not self._begun or self._written or not steps:
             return
         self._written = True
+        self._compare_glances()
         self.record.event("ledger", {"after": steps})
         for model, trained, items in self._models():
             for item in items:
@@ -204,7 +216,7 @@ class Ledger(Component):
             parts = list(summaries.plain_parts(tensor))
             if not any(part.numel() for part in parts):
                 return None
-            unchanged = start and start.glance is not None and same(start.glance, _glance(tensor))
+            unchanged = start and start.glance is not None and _look_alike(start.glance, _glance(tensor))
             sums = start.sums if start and unchanged else summaries.sums(parts)
         except Exception as error:  # a tensor's subclass runs the program's own code
             return fields | {"unreadable": str(error).partition("\n")[0] or type(error).__name__}

@@ -21,6 +21,8 @@ from .context import Component, Context, Update, guarded
 from .steps import Steps
 from .weights import Weights
 
+_GRADIENT = b'{"phase":"grad","parameter":%d}'  # the commonest line, ready made
+
 
 def _new_optimizer(original: Function, optimizer: Optimizer) -> None:
     masters.track(optimizer)
@@ -102,20 +104,25 @@ class Updates(Component):
             scale = None if grad_scale is None else float(grad_scale)
             for group in update.optimizer.param_groups:
                 self._record_group(update, group, scale)
+            self.record.call("device_send")
             self._collectives, self._generators = compat.count_collectives(), randomness.mark(update.optimizer)
 
     def _record_group(self, update: Update, group: dict[str, Any], scale: float | None) -> None:
         by_type: dict[torch.dtype, list[int]] = {}
-        self.structure.report_unreadable(group["params"])
+        norms, taken = self.progress.accumulation.norms, self.progress.accumulation.taken
         for tensor in group["params"]:
             runs, gradient = self.masters.runs(tensor), tensor.grad
-            by_type.setdefault(compat.real_type(tensor.dtype), []).extend(run.parameter.id for run in runs)
-            for parameter in (run.parameter for run in runs if run.parameter in self.masters.free):
-                if gradient is not None and parameter not in self.progress.accumulation.norms:
-                    self.record.doubt("untraced_tensor", [parameter.id])
-            if any(run.parameter in self.progress.accumulation.taken for run in runs):
+            ids = by_type.setdefault(compat.real_type(tensor.dtype), [])
+            for run in runs:
+                ids.append(run.parameter.id)
+                if run.parameter in self.masters.free and gradient is not None and run.parameter not in norms:
+                    self.record.doubt("untraced_tensor", [run.parameter.id])
+            readable = gradient is not None and has_values(gradient)
+            if not (readable and self.structure.parameter(tensor)):
+                self.structure.report_unreadable([tensor])
+            if taken and any(run.parameter in taken for run in runs):
                 self._record_taken(update, tensor, runs)
-            elif gradient is not None and has_values(gradient):
+            elif readable:
                 self._record_gradient(tensor, gradient, runs, scale)
                 for intervention in self.interventions:
                     intervention.gradient(update, tensor, gradient, runs)
@@ -145,7 +152,10 @@ class Updates(Component):
                 norm = self.progress.accumulation.norms.get(parameter)
                 if norm is not None and (norm.is_cpu or not self.record.sketches()) and math.isfinite(norm):
                     fields["backward_norm"] = float(norm) / (self.progress.loss_scale or 1) * (scale or 1)
-                self.record.tensor("grad", fields, values)
+                if len(fields) == 3 and scale is None and ranks is None:
+                    self.record.encoded_tensor(_GRADIENT % parameter.id, values)
+                else:
+                    self.record.tensor("grad", fields, values)
             elif run.count == parameter.values.numel():
                 self.record.tensor("grad", fields, run.of(values).view(parameter.values.shape))
             else:

@@ -39,6 +39,7 @@ class Passes(Component):
         super().__init__(context)
         self.steps, self.weights, self.gradients, self.batches = steps, weights, gradients, batches
         self.host_draws, self.tokens, self.frozen = host, Tokens(context), FrozenModels(context)
+        self._met_compiled = False
         if not self.record.plan.in_fp32:
             patches.connect(fp8_product=self._fp8_product)
 
@@ -97,7 +98,11 @@ class Passes(Component):
         return self.progress.pass_count - self.progress.passes_before_backward
 
     def _runs_compiled(self, module: nn.Module) -> bool:
-        return not self.record.plan.twin and any(map(compat.runs_compiled, naming.descendants(module)))
+        if self.record.plan.twin or (self.progress.routine.begun and not (patches.has_compiled or self._met_compiled)):
+            return False
+        found = any(map(compat.runs_compiled, naming.descendants(module)))
+        self._met_compiled |= found
+        return found
 
     def _record(self, current: Pass, device: str, compiled: bool, role: Role | None = None) -> None:
         current.id = self.progress.pass_count

@@ -15,6 +15,7 @@ from .. import compat
 from ..adapters.base import Adapter
 from ..model import naming
 from ..model.structure import Node
+from ..tensors import local_or_itself
 
 FINE_TO_COARSE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 FP8 = {
@@ -43,16 +44,17 @@ def in_use(compute: torch.dtype, seen: torch.dtype, device: str) -> torch.dtype:
 
 
 def at_start(adapters: list[Adapter], root: Node, inputs: list[Tensor]) -> tuple[torch.dtype, str]:
-    tensors = [parameter.values for parameter in root.all_parameters()] or inputs
+    tensors = [local_or_itself(parameter.part.read()) for parameter in root.all_parameters()] or inputs
     device = tensors[0].device.type if tensors else "cpu"
-    types = [tensor.dtype for tensor in tensors if tensor.dtype in FINE_TO_COARSE] or [torch.get_default_dtype()]
+    types = list({tensor.dtype for tensor in tensors}.intersection(FINE_TO_COARSE)) or [torch.get_default_dtype()]
     types += [dtype for adapter in adapters if (dtype := adapter.compute_type())]
     types += _decorated_types(vars(root.module).get("forward")) if root.module is not None else ()
     return in_use(FINE_TO_COARSE[0], functools.reduce(coarser, types), device), device
 
 
 def uses_tf32(device: str, root: Node) -> bool:
-    convolves = (isinstance(node.module, (compat.CONVOLUTION, nn.RNNBase)) for node in root.tree())
+    kinds = {type(node.module) for node in root.tree()} if device == "cuda" else ()
+    convolves = (issubclass(kind, (compat.CONVOLUTION, nn.RNNBase)) for kind in kinds)
     return device == "cuda" and (compat.tf32_products() or (any(convolves) and compat.tf32_convolutions()))
 
 

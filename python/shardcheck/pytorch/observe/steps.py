@@ -15,6 +15,7 @@ from .context import Accumulation, Component, Context, Update, guarded
 from .epochs import Epochs
 from .ledger import Ledger
 from .replicas import ReplicaWatch
+from .routine import Shortcuts
 from .seams import Seams
 from .weights import Weights
 
@@ -23,7 +24,7 @@ class Steps(Component):
     def __init__(self, context: Context, weights: Weights, by_hand: HandUpdates) -> None:
         super().__init__(context)
         self.weights, self.by_hand = weights, by_hand
-        self.ledger, self.seams = Ledger(context), Seams(context)
+        self.ledger, self.seams, self.shortcuts = Ledger(context), Seams(context), Shortcuts(context)
         self._watch = ReplicaWatch(self.record.plan) if self.record.plan.watch_replicas else None
         self.epochs = Epochs(context)
         self._first_step: int | None = None if self.record.plan.from_step < 0 else self.record.plan.from_step
@@ -85,7 +86,7 @@ class Steps(Component):
             if self.record.step >= self.record.plan.steps:
                 self.ledger.write(self.record.step)
             self.record.end_step()
-            self.progress.routine.begun = self.record.sketches()
+            self.shortcuts.begin_step()
             self.progress.calls.clear()
             self.progress.accumulation = Accumulation()
 

@@ -74,7 +74,7 @@ class Weights(Component):
             if parameter in waiting or parameter.read_at == step or not parameter.readable:
                 continue
             parameter.read_at = step
-            self.record.encoded_tensor(_WEIGHT % parameter.id, parameter.values)
+            self.record.encoded_tensor(_WEIGHT % parameter.id, parameter.part.read())
             if step == 1:
                 self._check_lasted(parameter)
             elif step == 2:
