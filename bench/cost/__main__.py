@@ -103,7 +103,7 @@ def record(folder, command, *flags):
 
 
 def steps(folder, pair, _flags):
-    """Step 8 tests the clipping, and so waits for the GPU once more."""
+    """A default check takes four steps, each of a kind. Eight are recorded here, so that the second has a median."""
     runs = {
         "plain": steps_of(*pair.ref),
         "reference": record(f"{folder}/ref", pair.ref, "--steps", "8", "--trace", "sketch"),
@@ -113,12 +113,14 @@ def steps(folder, pair, _flags):
     plain = [step["seconds"] for step in runs["plain"]]
     for name, taken in runs.items():
         seconds = [step["seconds"] for step in taken]
-        usual, baseline = statistics.median(seconds[2:7]), statistics.median(plain[2:7])
+        usual, baseline = statistics.median(seconds[1:7]), statistics.median(plain[1:7])
+        later = dict(zip(("testing the clip", "bypassed, with the ledger"), seconds[7:], strict=False))
         memory = [f"GPU memory {max(step['bytes'] for step in taken) / 1e9:.3f} GB"] if taken[0].get("bytes") else []
         print(
             f"{name:10} step 1: {seconds[0]:.2f} s, {seconds[0] - plain[0]:.2f} more than plain",
-            f"steps 3 to 7: {usual:.3f} s, {usual / baseline:.2f} times plain",
-            f"step 8: {seconds[7] / baseline:.2f} times",
+            f"ordinary: {usual:.3f} s, {usual / baseline:.2f} times plain",
+            *(f"{kind}: {time / baseline:.2f}" for kind, time in later.items()),
+            f"their mean: {statistics.mean((usual, *later.values())) / baseline:.2f}",
             *memory,
             sep="; ",
         )

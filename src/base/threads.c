@@ -154,6 +154,29 @@ sc_status sc_parallel_for(size_t count, int threads, sc_task task, void *context
     return queue.error.status;
 }
 
+typedef struct {
+    size_t count, each;
+    void (*run)(void *context, size_t first, size_t count);
+    void *context;
+} parts;
+
+static sc_status run_part(void *context, size_t index, sc_error *err) {
+    const parts *all = context;
+    (void)err;
+    all->run(all->context, index * all->each, SC_MIN(all->each, all->count - index * all->each));
+    return SC_OK;
+}
+
+void sc_parallel_parts(size_t count, size_t each, void (*run)(void *context, size_t first, size_t count),
+                       void *context) {
+    enum { ENOUGH_FOR_MEMORY = 8 };
+    if (count <= each)
+        run(context, 0, count);
+    else
+        (void)sc_parallel_for((count + each - 1) / each, SC_MIN(sc_core_count(), ENOUGH_FOR_MEMORY), run_part,
+                              &(parts){count, each, run, context}, NULL);
+}
+
 double sc_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -118,7 +118,8 @@ static sc_status write_event(void *context, sc_error *err) {
     SC_TRY(parse_fields(call->recorder, call->text, &fields, err));
     const char *event = sc_json_string(sc_json_get(fields, "event"), "");
     /* After an optimizer's step the device is busy, and the host is not. */
-    if (sc_equal(event, "cleared") || sc_equal(event, "optimizer")) SC_TRY(sc_sketcher_flush(&call->recorder->sketcher, err));
+    if (sc_equal(event, "cleared") || sc_equal(event, "optimizer"))
+        SC_TRY(sc_sketcher_flush(&call->recorder->sketcher, err));
     sc_text *line = sc_writer_begin(call->recorder->writer, event, fields);
     if (sc_equal(event, "line"))
         sc_json_put_hash(

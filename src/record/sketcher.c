@@ -148,7 +148,8 @@ static sc_status write_line(sc_sketcher *sketcher, const waiting *item, sc_error
 
 sc_status sc_sketcher_flush(sc_sketcher *sketcher, sc_error *err) {
     char *results = NULL;
-    if (sketcher->result_bytes) SC_TRY(sc_cuda_collect(sketcher->cuda, sketcher->result_bytes, &results, err));
+    if (sketcher->result_bytes)
+        SC_TRY(sc_cuda_collect(sketcher->cuda, sketcher->result_bytes, &results, err));
     SC_EACH (waiting, item, &sketcher->waiting) {
         if (results && !item->tensor.data) read_result(sketcher, item, results);
         SC_TRY(write_line(sketcher, item, err));

@@ -19,8 +19,9 @@ enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }
 /* For the macros at the end of sketch.cu. */
 static const struct {
     const char *macro, *name, *rest;
-} kinds[KERNEL_KINDS] = {{"SKETCH", "run", ", RUN"},         {"SKETCH", "rows", ", ROWS"}, {"FILL", "fill_groups", ""},
-                         {"SKETCH", "shifted", ", SHIFTED"}, {"SKETCH", "any", ", ANY"},   {"FILL", "fill", ""},
+} kinds[KERNEL_KINDS] = {{"SKETCH", "run", ", RUN"},  {"SKETCH", "rows", ", ROWS"},
+                         {"FILL", "fill_groups", ""}, {"SKETCH", "shifted", ", SHIFTED"},
+                         {"SKETCH", "any", ", ANY"},  {"FILL", "fill", ""},
                          {"NUDGE", "nudge", ""}};
 
 static const sc_cuda_tuning best_tuning = {512, 1, 128, 2}; /* from bench/sketch_kernel.py --tune */
@@ -30,7 +31,8 @@ typedef struct {
         (*attribute)(int *, int, int);
     int (*retain)(void **, int), (*release)(int), (*push)(void *), (*pop)(void **), (*wait)(void *);
     int (*load)(void **, const void *), (*unload)(void *), (*function)(void **, void *, const char *);
-    int (*allocate)(char **, size_t), (*free)(char *), (*allocate_host)(char **, size_t), (*free_host)(char *);
+    int (*allocate)(char **, size_t), (*free)(char *), (*allocate_host)(char **, size_t),
+        (*free_host)(char *);
     int (*copy)(char *, const void *, size_t, void *), (*read)(void *, const char *, size_t, void *);
     int (*new_event)(void **, unsigned), (*free_event)(void *), (*mark)(void *, void *),
         (*await)(void *, void *, unsigned);
@@ -60,8 +62,8 @@ static const char *const driver_symbols[] = {"cuInit",
                                              "cuModuleGetFunction",
                                              "cuMemAlloc_v2",
                                              "cuMemFree_v2",
-"cuMemAllocHost_v2",
-"cuMemFreeHost",
+                                             "cuMemAllocHost_v2",
+                                             "cuMemFreeHost",
                                              "cuMemcpyDtoDAsync_v2",
                                              "cuMemcpyDtoHAsync_v2",
                                              "cuEventCreate",
@@ -136,7 +138,8 @@ static sc_status leave(const sc_cuda *cuda, int result, sc_error *err) {
 
 static sc_status compile(const sc_cuda *cuda, const char *line, const char *const *options, int count,
                          sc_text *code, sc_error *err) {
-    const char *names[] = {cuda->nvrtc, "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2", "libnvrtc.so"};
+    const char *names[] = {cuda->nvrtc, "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2",
+                           "libnvrtc.so"};
     compiler nvrtc;
     SC_TRY(load(names, SC_COUNT(names), compiler_symbols, SC_COUNT(compiler_symbols), &nvrtc, err));
     void *program = NULL;
@@ -203,7 +206,8 @@ static sc_status find_kind(void *context, size_t index, sc_error *err) {
     return one->code ? SC_OK : find_code(w->cuda, line, one, err);
 }
 
-/* Enters the context, unless it fails. Nearly every run needs the first few kinds, so they compile together. */
+/* Enters the context, unless it fails. Nearly every run needs the first few kinds, so they compile together.
+ */
 static sc_status enter_for(sc_cuda *cuda, int kind, sc_dtype dtype, void **function, sc_error *err) {
     kernel *one = &cuda->kernels[kind][dtype - SC_F32];
     wanted w = {cuda, kind < USUAL_KINDS ? 0 : kind, dtype};
@@ -268,7 +272,8 @@ void sc_cuda_free(sc_cuda *cuda) {
     if (!cuda) return;
     bool entered = cuda->context && !cuda->cu.push(cuda->context);
     unload(cuda, &cuda->gather, entered);
-    for (int i = 0; i < KERNEL_KINDS * TYPES; i++) unload(cuda, &cuda->kernels[i / TYPES][i % TYPES], entered);
+    for (int i = 0; i < KERNEL_KINDS * TYPES; i++)
+        unload(cuda, &cuda->kernels[i / TYPES][i % TYPES], entered);
     if (entered) {
         if (cuda->results) cuda->cu.free(cuda->results);
         if (cuda->fetched) cuda->cu.free_host(cuda->fetched);
@@ -283,8 +288,8 @@ void sc_cuda_free(sc_cuda *cuda) {
 static int close_batch(sc_cuda *cuda) {
     enum { THREADS = 64 };
     if (!cuda->open.count) return 0;
-    int result = cuda->cu.launch(cuda->gather.function, SC_BUCKETS / THREADS, (unsigned)cuda->open.count, 1, THREADS,
-                                 1, 1, 0, cuda->stream, (void *[]){&cuda->open}, NULL);
+    int result = cuda->cu.launch(cuda->gather.function, SC_BUCKETS / THREADS, (unsigned)cuda->open.count, 1,
+                                 THREADS, 1, 1, 0, cuda->stream, (void *[]){&cuda->open}, NULL);
     cuda->open.count = 0;
     return result;
 }
@@ -330,9 +335,8 @@ sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patc
     cuda->open.launches[slot].count = count;
     cuda->open.launches[slot].add = add;
     if (!status)
-        status = cuda->cu.launch(function, (unsigned)count * SLICES, 1, 1,
-                                 (unsigned)cuda->tuning.threads, 1, 1, 0, stream,
-                                 (void *[]){&p, &bands, (void *)&shares}, NULL);
+        status = cuda->cu.launch(function, (unsigned)count * SLICES, 1, 1, (unsigned)cuda->tuning.threads, 1,
+                                 1, 0, stream, (void *[]){&p, &bands, (void *)&shares}, NULL);
     int closed = cuda->open.count == BATCH ? close_batch(cuda) : 0;
     return leave(cuda, status ? status : closed, err);
 }

@@ -21,8 +21,8 @@ typedef struct {
 
 enum { SC_CUDA_RESULT_BYTES = 16 << 20 };
 
-/* Each kernel is compiled when it is first needed. `nvrtc` is a library to try before the usual names; it and `tuning` may
- * be NULL. Like all calls here, it leaves the thread's current context as it was. */
+/* Each kernel is compiled when it is first needed. `nvrtc` is a library to try before the usual names; it and
+ * `tuning` may be NULL. Like all calls here, it leaves the thread's current context as it was. */
 SC_API sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuning, sc_cuda **out,
                               sc_error *err);
 SC_API void sc_cuda_free(sc_cuda *cuda); /* accepts NULL */

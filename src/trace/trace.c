@@ -17,14 +17,27 @@ char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step
     return sc_path_join(arena, folder, sc_format(arena, "rank%d.step%d.safetensors", rank, step));
 }
 
+enum { CHUNK = 4 << 20, CHUNKS_AT_ONCE = 64 };
+
+typedef struct {
+    const char *data;
+    bool mapped;
+    uint64_t hashes[CHUNKS_AT_ONCE];
+} chunks;
+
+static void hash_chunk(void *context, size_t first, size_t size) {
+    chunks *all = context;
+    all->hashes[first / CHUNK] = sc_hash_bytes(all->data + first, size);
+    if (all->mapped) sc_file_release(all->data + first, size);
+}
+
 uint64_t sc_trace_hash(const sc_tensor *tensor, bool mapped) {
-    enum { CHUNK = 4 << 20 };
-    size_t bytes = sc_tensor_bytes(tensor);
     uint64_t hash = sc_hash_string(sc_dtypes[tensor->dtype].name);
-    for (size_t at = 0; at < bytes; at += CHUNK) {
-        const char *chunk = (const char *)tensor->data + at;
-        hash = sc_hash_pair(hash, sc_hash_bytes(chunk, SC_MIN(bytes - at, CHUNK)));
-        if (mapped) sc_file_release(chunk, SC_MIN(bytes - at, CHUNK));
+    chunks some = {tensor->data, mapped};
+    for (size_t left = sc_tensor_bytes(tensor), size = 0; left; left -= size, some.data += size) {
+        size = SC_MIN(left, (size_t)CHUNKS_AT_ONCE * CHUNK);
+        sc_parallel_parts(size, CHUNK, hash_chunk, &some);
+        for (size_t i = 0; i * CHUNK < size; i++) hash = sc_hash_pair(hash, some.hashes[i]);
     }
     return hash;
 }

@@ -20,6 +20,7 @@ from .tensors import PLAIN, has_values, local, local_or_itself, overwrite
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 LABELS = dict(zip(_FLOATS + _INTEGERS, binding.DTYPES, strict=True))
+LARGEST_STAGED = 256 << 20  # bytes
 CODES = {dtype: code for code, dtype in enumerate(LABELS)}
 
 
@@ -108,7 +109,13 @@ class TensorRecord(Record):
             self.tensor(phase, fields | {"partial": ranks}, values)
 
     def parameter(self, fields: Fields, value: Tensor) -> None:
-        self.call("parameter", encode(fields), Host(value))
+        self.call("parameter", encode(fields), Host(self._staged(value)))
+
+    def _staged(self, value: Tensor) -> Tensor:
+        """A GPU fills pinned memory several times faster than fresh pages. PyTorch keeps it for the next weight."""
+        if not (self.plan.steer and value.is_cuda and value.numel() * value.element_size() <= LARGEST_STAGED):
+            return value
+        return torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True).copy_(value)
 
     def batch(self, phase: str, fields: Fields, batch: Tensor) -> None:
         """Record batch data, which a pinned rerun replaces in place."""

@@ -1,6 +1,7 @@
 #include "align/weights/outline.h"
 
 #include "align/weights/place.h"
+#include "base/threads.h"
 
 /* Signs are read a word at a time, from any bit of a byte on, so there is room past the last. */
 enum { AT_ONCE = 56, SPARE_BYTES = 8 };
@@ -22,16 +23,33 @@ static unsigned four_signs(uint64_t word) {
     return (unsigned)((word >> 15 & 0x0001000100010001U) * 0x0001000200040008U >> 48);
 }
 
-static void write_signs(const sc_tensor *values, uint8_t *signs) {
-    const uint8_t *bytes = values->data;
-    int64_t count = sc_tensor_count(values), size = (int64_t)sc_dtypes[values->dtype].size, done = 0;
-    for (; done + 8 <= count; done += 8) {
+/* The same of 32-bit ones, whose upper halves are first put side by side in the order 0, 2, 1, 3. */
+static unsigned four_wide_signs(const uint8_t *bytes) {
+    uint64_t word = (word_at(bytes) >> 31 & 0x100000001U) | (word_at(bytes + 8) >> 15 & 0x1000000010000U);
+    return (unsigned)(word * 0x0001000400020008U >> 48);
+}
+
+typedef struct {
+    const sc_tensor *values;
+    uint8_t *signs;
+} signing;
+
+static void write_some_signs(void *context, size_t done, size_t count) {
+    const signing *job = context;
+    const uint8_t *bytes = job->values->data;
+    uint8_t *signs = job->signs;
+    size_t size = sc_dtypes[job->values->dtype].size, end = done + count;
+    for (; done + 8 <= end && (size == 2 || size == 4); done += 8) {
         const uint8_t *group = bytes + done * size;
-        unsigned bits = size == 2 ? four_signs(word_at(group)) | four_signs(word_at(group + 8)) << 4 : 0;
-        for (int i = 0; size != 2 && i < 8; i++) bits |= (unsigned)(group[(i + 1) * size - 1] >> 7) << i;
-        signs[done / 8] = (uint8_t)bits;
+        signs[done / 8] =
+            (uint8_t)(size == 2 ? four_signs(word_at(group)) | four_signs(word_at(group + 8)) << 4
+                                : four_wide_signs(group) | four_wide_signs(group + 16) << 4);
     }
-    for (; done < count; done++) signs[done / 8] |= (uint8_t)(bytes[(done + 1) * size - 1] >> 7 << done % 8);
+    for (; done < end; done++) signs[done / 8] |= (uint8_t)(bytes[(done + 1) * size - 1] >> 7 << done % 8);
+}
+
+static void write_signs(const sc_tensor *values, uint8_t *signs) { // NOLINT(readability-non-const-parameter)
+    sc_parallel_parts((size_t)sc_tensor_count(values), 2 << 20, write_some_signs, &(signing){values, signs});
 }
 
 uint8_t *sc_signs_of(sc_arena *arena, const sc_tensor *values) {
@@ -72,7 +90,7 @@ bool sc_outline_make(sc_arena *arena, const sc_parameter *parameter, sc_tensor *
     uint8_t *signs = (uint8_t *)out->data + edge_count(&parameter->whole) * sizeof(uint16_t);
     write_edges(parameter, out->data);
     write_signs(parameter->start.tensor, signs);
-    for (int64_t at = 0; at + 1 < count; at += AT_ONCE)
+    for (int64_t at = 0; at + 1 < count && SC_SIGN_CHANGES * changes <= count; at += AT_ONCE)
         changes += __builtin_popcountll(signs_from(signs, at, AT_ONCE) ^ signs_from(signs, at + 1, AT_ONCE));
     return SC_SIGN_CHANGES * changes > count;
 }

@@ -60,7 +60,9 @@ def _sums(values: Tensor, tame: bool) -> Tensor:
     device = values.device if values.device.type in ROWS_AT_ONCE else torch.device("cpu")  # others may lack fp64
     weights, count, total = _weights(device), values.numel(), None
     whole_rows = count // PERIOD * PERIOD
-    for first, end in itertools.pairwise(sorted({*range(0, whole_rows, PERIOD * ROWS_AT_ONCE[device.type]), whole_rows, count})):
+    for first, end in itertools.pairwise(
+        sorted({*range(0, whole_rows, PERIOD * ROWS_AT_ONCE[device.type]), whole_rows, count})
+    ):
         wide = values[first:end].to(device).double()
         if tame:
             wide = torch.where(wide.abs() < LARGEST, wide, wide.sign().nan_to_num(1) * 0.5 + wide.isnan())

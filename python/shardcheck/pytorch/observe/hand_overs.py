@@ -27,7 +27,7 @@ class _Call:
 
 def _square(values: Tensor) -> Tensor:
     """In fp64, since the square of a steered gradient can underflow. It stays on its device if that has the type."""
-    return torch.linalg.vector_norm(values.cpu() if values.is_mps else values, dtype=torch.float64).square()
+    return torch.square(torch.linalg.vector_norm(values.cpu() if values.is_mps else values, dtype=torch.float64))
 
 
 def _values(gradient: Tensor | None, like: Tensor) -> Tensor | None:
@@ -62,7 +62,7 @@ class HandOvers(Component):
         values = _values(gradient, call.output)
         self._report(call, "backward", None if values is None else _square(values))
 
-    def _report(self, call: _Call, phase: str, square: float | None) -> None:
+    def _report(self, call: _Call, phase: str, square: Tensor | None) -> None:
         sums = {"square": square, "gradient_square": call.gradient_square, "input_sum": call.input_sum}
         write = functools.partial(self._write, {"module": call.module, "phase": phase}, sums)
         if self.progress.backward is None:
