@@ -1,6 +1,8 @@
 /* Probe 4: would the same rows give the same gradient, if they were dealt otherwise over micro-batches and
- * ranks? Backward shows each token's weight in the loss, so they need not be dealt again. */
+ * ranks? For PyTorch's own losses backward shows each label's weight. rows.c judges rows that were dealt
+ * again. */
 #include "audit/probes.h"
+#include "diagnose/source.h"
 
 static const double UNEVEN = 0.01, EXACT = 3e-3;
 
@@ -82,6 +84,20 @@ static bool test_means(sc_probing *self, const weighting *found, int step) {
     return false;
 }
 
+/* As in local SGD: ranks hold the same weights, and never share a gradient. */
+static bool steps_alone(const sc_audited *run, int step) {
+    bool copies = false;
+    SC_EACH_RANK (rank, run)
+        SC_EACH (const sc_held, weight, &rank->weights)
+            SC_EACH (const sc_gradient_run, piece, &weight->gradients[step]) {
+                if (piece->original != piece && piece->digest.norm > 0) return false;
+                const sc_held *first = weight->family->items[0];
+                copies |= weight->random && weight != first && first->gradients[step].count &&
+                          piece->digest.count == weight->start.count;
+            }
+    return copies;
+}
+
 /* The gradient is that of the mean loss times a total, which must not be a count of ranks or micro-batches.
  */
 static void test_total(sc_probing *self, const weighting *found) {
@@ -97,7 +113,8 @@ static void test_total(sc_probing *self, const weighting *found) {
         measuring -= sc_events_of(rank, "weighting")->count && !slopes->repeats[rank->index];
     bool is_sum =
         sc_near(on_a_token, 1, EXACT) || sc_near(first->weight / found->factor / found->scale, 1, EXACT);
-    if (!found->alone || measuring || slopes->inexact || is_sum) return;
+    if (steps_alone(self->run, slopes->step) || !found->alone || measuring || slopes->inexact || is_sum)
+        return;
     double near = self->run->narrow ? 0.05 : EXACT, ranks = found->ranks, parts = (double)found->shares.count,
            micro = parts / ranks;
     sc_finding *finding = NULL;
@@ -149,32 +166,27 @@ static bool loses_a_micro_batch(const sc_audit_rank *rank, int step) {
     return false;
 }
 
-/* Between two backward passes from one line, with no step between them. */
-static bool clips_a_partial_sum(const sc_audit_rank *rank) {
-    uint64_t backward = 0;
-    bool clipped = false;
-    SC_EACH_EVENT (event, rank, "call") {
-        const char *what = sc_text_in(event->json, "what");
-        if (sc_equal(what, "step") || sc_equal(what, "zero_grad")) backward = 0;
-        clipped |= sc_equal(what, "clip");
-        if (!sc_equal(what, "backward")) continue;
-        uint64_t stack = 0;
-        SC_JSON_EACH (line, sc_json_get(event->json, "stack"))
-            stack = sc_hash_pair(stack, (uint64_t)sc_json_integer(line, 0) + 1);
-        if (clipped && backward && stack == backward) return true;
-        backward = stack, clipped = false;
+/* Several models may each have a backward and a clip of their own, but not from one line. */
+static bool clips_a_partial_sum(const sc_probing *self) {
+    const sc_record *record = self->code ? self->code->ranks : NULL;
+    const char *first = NULL;
+    SC_EACH_EVENT (event, self->run->ranks.items, "backward") {
+        if (!first) first = sc_text_in(event->json, "caller");
+        if (event->step == 1 && (event->dropped || !sc_equal(first, sc_text_in(event->json, "caller"))))
+            return false;
     }
-    return false;
+    return record && sc_call_within_window(record, "clip", 1);
 }
 
 void sc_probe_dealing(sc_probing *self) {
     const sc_audited *run = self->run;
-    if (clips_a_partial_sum(run->ranks.items))
-        sc_find(self->out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, "grad_norm", 1, SC_PHASE_NORM,
-                "the gradients are clipped after each micro-batch, so the early ones count for less")
-            ->next = "clip once, after the last micro-batch of a step";
+    if (clips_a_partial_sum(self))
+        sc_find(self->out, SC_NOT_COMPARED, SC_KIND_CLIP_BEFORE_SUM, "grad_norm", 1, SC_PHASE_NORM,
+                "the gradients are clipped after each micro-batch, so the early ones count for less");
     SC_EACH_RANK (rank, run)
-        if (run->steps > 1 && loses_a_micro_batch(rank, 1) && loses_a_micro_batch(rank, 2)) {
+        /* A program that puts the gradient together by hand has read those that it clears. */
+        if (run->steps > 1 && loses_a_micro_batch(rank, 1) && loses_a_micro_batch(rank, 2) &&
+            !sc_edited_gradient(run, 2)) {
             sc_find(
                 self->out, SC_PROVES_BUG, SC_KIND_ACCUMULATION_LOST, "gradients", 1, SC_PHASE_GRAD,
                 "the gradients are cleared between the micro-batches of a step, so only the last ones count");
@@ -191,11 +203,12 @@ void sc_probe_dealing(sc_probing *self) {
             even &= sc_near(one->weight, found.shares.items[0].weight, UNEVEN);
         if (step == self->slopes.step && !isnan(self->slopes.factor)) test_total(self, &found);
     }
+    if (!sc_earliest(self->out, SC_PROVES_BUG)) sc_probe_rows(self);
     if (most > 1 && even)
         sc_add_clause(&self->passed, "every label has the same weight in all %zu parts of a step", most);
     else
         sc_add_clause(&self->skipped,
                       most == 1 ? "the batch is in one part"
                       : most    ? "the parts of the batch are weighted by a rule of the program's own"
-                                : "the loss is not one of PyTorch's functions that weighs its labels alike");
+                                : "this loss does not show what weight each label has");
 }

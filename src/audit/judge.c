@@ -78,12 +78,12 @@ sc_status sc_judge_audit(const char *folder, sc_verdict **out, int *closer_look,
     sc_audited run;
     SC_TRY(sc_audited_read(scratch, folder, &run, err));
     sc_verdict *verdict = *out = sc_verdict_new("probes");
-    sc_probing probing = {&run, .slopes.factor = NAN};
+    sc_probing probing = {&run, sc_audited_code(&run, folder), .slopes.factor = NAN};
     size_t missing = SC_COUNT(probes);
     for (size_t i = 0; i < SC_COUNT(probes); i++)
         if (!take_probe(&probing, verdict, i) && probes[i].needed) missing = SC_MIN(missing, i);
     sc_verdict_decide(verdict, missing == SC_COUNT(probes));
-    sc_audit_sources(&run, folder, &verdict->findings);
+    sc_audit_sources(&probing, &verdict->findings);
     sum_up(verdict, &run, missing < SC_COUNT(probes) ? &verdict->probes.items[missing] : NULL);
     verdict->test = sc_strdup(&verdict->arena, folder);
     bool copies_say_where = verdict->answer == SC_BUG && verdict->probes.items[0].outcome == SC_FAILED;

@@ -16,8 +16,6 @@ static const struct {
              {"documents", "packed documents see each other", "packed documents are apart",
               "give the attention a mask for each document, or a kernel that reads their borders"}};
 
-static double noise(const sc_audited *run) { return run->narrow ? 0.03 : 1e-4; }
-
 static const sc_json *probe_on(const sc_audit_rank *rank, const char *kind) {
     SC_EACH_EVENT (event, rank, "leak") {
         const char *last = sc_text_in(sc_json_get(event->json, "last"), "class");
@@ -28,7 +26,13 @@ static const sc_json *probe_on(const sc_audit_rank *rank, const char *kind) {
     return NULL;
 }
 
-static bool mixes_by_design(const sc_json *call) {
+bool sc_rows_are_apart(const sc_audited *run, const sc_audit_rank *rank, bool *causal) {
+    const sc_json *probe = probe_on(rank, kinds[ROWS].kind);
+    *causal = sc_true_in(probe, "causal");
+    return sc_number_in(sc_json_get(probe, "last"), "leak") <= sc_forward_noise(run);
+}
+
+bool sc_mixes_by_design(const sc_json *call) {
     static const char *const words[] = {"batchnorm", "moe",   "expert", "router", "mixture",
                                         "switch",    "quant", "fp8",    "float8", NULL};
     return sc_mentions(sc_text_in(call, "module"), words) || sc_mentions(sc_text_in(call, "class"), words);
@@ -41,7 +45,7 @@ static bool may_be_another_ranks_past(const sc_audited *run, const sc_json *prob
     SC_EACH_RANK (rank, run) {
         const sc_json *own = probe_on(rank, "future");
         differ |= rank->batch[1] != run->ranks.items[0].batch[1];
-        everywhere &= own && sc_number_in(sc_json_get(own, "last"), "least") > noise(run);
+        everywhere &= own && sc_number_in(sc_json_get(own, "last"), "least") > sc_forward_noise(run);
     }
     return differ && !everywhere && sc_true_in(probe, "communicates");
 }
@@ -52,11 +56,11 @@ static void test_kind(sc_probing *self, size_t index) {
     SC_EACH_RANK (rank, run) {
         const sc_json *probe = probe_on(rank, kinds[index].kind), *first = NULL;
         tested |= probe != NULL;
-        if (!probe || !(sc_number_in(sc_json_get(probe, "last"), "leak") > noise(run))) continue;
+        if (!probe || !(sc_number_in(sc_json_get(probe, "last"), "leak") > sc_forward_noise(run))) continue;
         SC_JSON_EACH (call, sc_json_get(probe, "moved"))
-            if (!first && sc_number_in(call, "leak") > noise(run)) first = call;
+            if (!first && sc_number_in(call, "leak") > sc_forward_noise(run)) first = call;
         const char *name = *sc_text_in(first, "module") ? sc_text_in(first, "module") : "model";
-        if (!sc_true_in(probe, "causal") || mixes_by_design(first)) {
+        if (!sc_true_in(probe, "causal") || sc_mixes_by_design(first)) {
             sc_add_clause(&self->skipped, "%s in `%s` (%s), which may be meant", kinds[index].seen, name,
                           sc_text_in(first, "class"));
         } else if (index == FUTURE && may_be_another_ranks_past(run, probe)) {
@@ -72,7 +76,7 @@ static void test_kind(sc_probing *self, size_t index) {
                                                                            : SC_KIND_UNEXPLAINED,
                         name, self->slopes.step, SC_PHASE_FORWARD, "%s, first in the output of `%s`",
                         kinds[index].seen, name);
-            finding->error = leak, finding->limit = noise(run);
+            finding->error = leak, finding->limit = sc_forward_noise(run);
             finding->next = kinds[index].next;
             sc_add_ranks(self->out, finding, rank, rank);
         }

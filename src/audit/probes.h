@@ -3,6 +3,7 @@
 #define SC_AUDIT_PROBES_H
 
 #include "audit/run.h"
+#include "trace/trace.h"
 #include "verdict/verdict.h"
 
 /* What finite differences showed. */
@@ -16,6 +17,7 @@ typedef struct {
 
 typedef struct {
     const sc_audited *run;
+    const sc_trace *code; /* or NULL */
     sc_findings *out;
     sc_slopes slopes; /* from the probe of the gradient on */
     sc_text passed;   /* what the current probe has shown */
@@ -31,12 +33,20 @@ void sc_probe_repeat(sc_probing *self);
 
 /* Parts of the probe of copies. Each says whether it had anything to test. */
 bool sc_probe_weights(sc_probing *self);
+/* Part of the probe of dealing. */
+void sc_probe_rows(sc_probing *self);
+/* Whether a replay showed that no row sees another, and whether the model predicts the next token. */
+bool sc_rows_are_apart(const sc_audited *run, const sc_audit_rank *rank, bool *causal);
+bool sc_mixes_by_design(const sc_json *call); /* rows, to judge by its names */
+static inline double sc_forward_noise(const sc_audited *run) { return run->narrow ? 0.03 : 1e-4; }
 /* The first call that a replay did not repeat within rounding, or NULL. */
 const sc_json *sc_unrepeated_call(const sc_audited *run);
 /* A weight whose gradient was changed after backward by more than a reduction and one factor, or NULL. */
 const sc_held *sc_edited_gradient(const sc_audited *run, int step);
 
-void sc_audit_sources(const sc_audited *run, const char *folder, sc_findings *findings);
+/* A trace with no tensors: only the modules, and the lines that called them. NULL if those do not fit. */
+const sc_trace *sc_audited_code(const sc_audited *run, const char *folder);
+void sc_audit_sources(const sc_probing *self, sc_findings *findings);
 
 SC_PRINTF(2, 3) void sc_add_clause(sc_text *text, const char *clause, ...);
 void sc_add_ranks(sc_findings *out, sc_finding *finding, const sc_audit_rank *a, const sc_audit_rank *b);

@@ -4,7 +4,7 @@
 const sc_json *sc_unrepeated_call(const sc_audited *run) {
     SC_EACH_RANK (rank, run)
         SC_EACH_EVENT (event, rank, "repeat")
-            if (sc_number_in(event->json, "worst") > (run->narrow ? 0.03 : 1e-4))
+            if (sc_number_in(event->json, "worst") > sc_forward_noise(run))
                 return sc_json_get(event->json, "first");
     return NULL;
 }

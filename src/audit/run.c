@@ -266,6 +266,20 @@ static void find_stages(sc_audited *run) {
     }
 }
 
+/* Ranks with one batch must have been dealt the same, or the last step would part their copies. */
+static bool were_dealt_alike(const sc_audited *run) {
+    SC_SCRATCH(scratch);
+    sc_table by_batch = {0};
+    SC_EACH_RANK (rank, run) {
+        uint64_t slots = 1, *first = SC_TABLE_ITEM(scratch, &by_batch, rank->batch[SC_AUDIT_STEPS], uint64_t);
+        SC_EACH_EVENT (event, rank, "dealt")
+            slots = sc_hash_pair(slots, sc_index_hash(sc_json_get(event->json, "slot")));
+        if (*first && *first != slots && rank->batch[SC_AUDIT_STEPS]) return false;
+        *first = slots;
+    }
+    return true;
+}
+
 bool sc_holds_audit(sc_arena *arena, const char *folder) {
     sc_bytes file;
     return sc_file_map(arena, sc_trace_index_path(arena, folder, 0), &file, NULL) == SC_OK && file.size &&
@@ -296,6 +310,7 @@ sc_status sc_audited_read(sc_arena *arena, const char *folder, sc_audited *out, 
         read_structure(arena, rank);
         read_measures(out, rank);
     }
+    if (!were_dealt_alike(out)) out->steps = SC_MIN(out->steps, SC_AUDIT_STEPS - 1);
     find_families(out);
     find_stages(out);
     SC_EACH (sc_family *, family, &out->families)

@@ -4,8 +4,7 @@
 #include "diagnose/diagnose.h"
 #include "trace/index.h"
 
-/* A trace with no tensors: only the modules, and the lines that called them. NULL if those do not fit. */
-static const sc_trace *code_of(const sc_audited *run, const char *folder) {
+const sc_trace *sc_audited_code(const sc_audited *run, const char *folder) {
     static const char *const events[] = {"layer", "pass", "line", "call"};
     sc_trace *trace = SC_NEW(run->arena, sc_trace, 1);
     *trace = (sc_trace){folder, .world = (int)run->ranks.count, .steps = run->steps,
@@ -31,8 +30,9 @@ static sc_called named_on(const sc_trace *trace, const sc_audit_rank *rank, cons
                  : (sc_called){0};
 }
 
-void sc_audit_sources(const sc_audited *run, const char *folder, sc_findings *findings) {
-    const sc_facts facts = {run->arena, .test = findings->count ? code_of(run, folder) : NULL};
+void sc_audit_sources(const sc_probing *self, sc_findings *findings) {
+    const sc_audited *run = self->run;
+    const sc_facts facts = {run->arena, .test = self->code};
     if (!facts.test) return;
     SC_EACH (sc_finding, finding, findings) {
         sc_called subject = {0};

@@ -152,7 +152,7 @@ typedef struct {
 } rule;
 
 static double setting(const rule *r, const char *name) {
-    return sc_json_number(sc_json_get(r->settings, name), 0);
+    return sc_json_number(sc_json_get(r->settings, name), sc_true_in(r->settings, name));
 }
 
 /* As PyTorch documents Adam, AdamW and SGD. */

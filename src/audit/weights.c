@@ -116,9 +116,10 @@ static const char *excuse_for(const parting *found) {
     return NULL;
 }
 
-/* Weights may drift by rounding unless their gradients were the same bits. */
+/* Weights may drift by rounding unless their gradients were the same bits. Copies that were
+ * once brought together again, as in local SGD, will be so after the last step too. */
 static parting first_parting(const sc_audited *run, const sc_held *a, const sc_held *b) {
-    bool same_bits = true;
+    bool same_bits = true, rejoined = false;
     for (int step = 1; step <= run->steps; step++) {
         SC_EACH (const sc_gradient_run, x, &a->gradients[step])
             SC_EACH (const sc_gradient_run, y, &b->gradients[step]) {
@@ -127,9 +128,9 @@ static parting first_parting(const sc_audited *run, const sc_held *a, const sc_h
                 same_bits &= x->digest.hash == y->digest.hash;
                 double gap = sc_digest_gap(&x->digest, &y->digest),
                        smaller = fmin(x->digest.norm, y->digest.norm);
-                if (gap > sc_copy_limit(run) && smaller > negligible(a, b, step) &&
-                    !equal_again(run, a, b, step))
-                    return (parting){a, b, step, gap, x, y};
+                if (!(gap > sc_copy_limit(run) && smaller > negligible(a, b, step))) continue;
+                rejoined |= equal_again(run, a, b, step);
+                if (!rejoined) return (parting){a, b, step, gap, x, y};
             }
         const sc_digest *x = &a->at[step + 1], *y = &b->at[step + 1];
         bool one_idle = on_other_stages(a, b) && !(a->gradients[step].count && b->gradients[step].count);

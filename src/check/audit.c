@@ -44,11 +44,26 @@ static sc_status launch_and_judge(const sc_recording *recording, sc_verdict **ou
     return SC_OK;
 }
 
-static bool may_try_own_types(const sc_error *failure) {
-    const char *tasks = getenv("SLURM_NTASKS");
-    bool has_peers =
-        getenv("RANK") || getenv("SHARDCHECK_RUN") || (getenv("SLURM_STEP_ID") && !sc_equal(tasks, "1"));
-    return failure->status == SC_ERR_COMMAND && strstr(failure->message, "failed") && !has_peers;
+/* Other writers would not follow a second launch. */
+static bool has_peers(void) {
+    return getenv("RANK") || getenv("SHARDCHECK_RUN") ||
+           (getenv("SLURM_STEP_ID") && !sc_equal(getenv("SLURM_NTASKS"), "1"));
+}
+
+static bool may_try_again(sc_status status, const sc_error *failure) {
+    return status == SC_ERR_COMMAND && strstr(failure->message, "failed") && !has_peers();
+}
+
+/* A program may rely on what is true only of its own batches, such as rows that are sorted by length. */
+static sc_status launch_dealt(sc_arena *arena, sc_recording *recording, sc_verdict **out, int *closer_look,
+                              sc_error *err) {
+    sc_status status = launch_and_judge(recording, out, closer_look, err);
+    if (!recording->plan.deals || !may_try_again(status, err) ||
+        !sc_trace_reached(arena, recording->output, "probed"))
+        return status;
+    sc_emit(&recording->progress, "the command failed in its last steps: again, without dealing its rows\n");
+    recording->plan.deals = false;
+    return launch_and_judge(recording, out, closer_look, err);
 }
 
 static sc_status look_closer(sc_recording *recording, int directions, sc_verdict **verdict, sc_error *err) {
@@ -85,6 +100,7 @@ sc_status sc_audit_words(sc_arena *arena, const sc_strings *words, const sc_audi
         .words = *words,
         .plan = {.steps = SC_AUDIT_STEPS,
                  .audit = options->directions ? options->directions : USUAL_DIRECTIONS,
+                 .deals = !has_peers(),
                  .in_fp32 = !options->own_types},
         .keep_stdout = true,
         .timeout = options->timeout,
@@ -93,14 +109,13 @@ sc_status sc_audit_words(sc_arena *arena, const sc_strings *words, const sc_audi
         .no_guard = options->no_guard,
         .allow_write = {(const char **)options->allow_write, options->allow_write_count}};
     int closer_look = 0;
-    sc_status status = launch_and_judge(&recording, out, &closer_look, err);
-    const char *lift_failure = status != SC_OK && recording.plan.in_fp32 && may_try_own_types(err)
-                                   ? sc_strdup(arena, err->message)
-                                   : NULL;
+    sc_status status = launch_dealt(arena, &recording, out, &closer_look, err);
+    const char *lift_failure =
+        recording.plan.in_fp32 && may_try_again(status, err) ? sc_strdup(arena, err->message) : NULL;
     if (lift_failure) {
         sc_emit(&recording.progress, "the command breaks in fp32: again, in its own types\n");
         recording.plan.in_fp32 = false;
-        status = launch_and_judge(&recording, out, &closer_look, err);
+        status = launch_dealt(arena, &recording, out, &closer_look, err);
     }
     SC_TRY(status);
     if (closer_look) SC_TRY(look_closer(&recording, closer_look, out, err));

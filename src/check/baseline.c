@@ -27,7 +27,7 @@ sc_status sc_launch_steps(sc_launcher *launcher, const char *name, const char *r
     sc_arena *arena = launcher->arena;
     sc_status status = sc_launch(launcher, name, role, command, plan, out, err);
     if (status == SC_OK || status == SC_ERR_INTERRUPTED || status == SC_ERR_MEMORY ||
-        !sc_trace_began_bypass(arena, sc_path_join(arena, launcher->workspace->folder, name)))
+        !sc_trace_reached(arena, sc_path_join(arena, launcher->workspace->folder, name), "bypass_follows"))
         return status;
     const char *log = sc_format(arena, "%s.log", sc_path_join(arena, launcher->workspace->shown, name)),
                *kept =

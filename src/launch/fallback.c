@@ -30,7 +30,8 @@ static void lessen(sc_plan *plan) {
 static bool may_be_the_capture(const attempt *a) {
     const sc_job *job = a->job;
     const sc_plan *plan = &job->plan;
-    if (!plan->no_bypass && sc_trace_began_bypass(a->launcher->arena, plan->folder)) return false;
+    if (!plan->no_bypass && sc_trace_reached(a->launcher->arena, plan->folder, "bypass_follows"))
+        return false;
     bool changed = plan->pins || plan->in_fp32 || plan->dropout_off || plan->norms_frozen;
     return job->breakage == SC_CAPTURE_BROKE || (job->breakage == SC_PROGRAM_BROKE && !changed);
 }

@@ -28,7 +28,8 @@ static const struct {
               FIELD(resumed_after, COUNT), FIELD(host_seeded, SWITCH),
               FIELD(replay_draws, SWITCH), FIELD(follow, SWITCH),
               FIELD(rotary, COUNT),        FIELD(map, TEXT),
-              FIELD(parts, COUNT),         FIELD(shaken, SWITCH)};
+              FIELD(parts, COUNT),         FIELD(shaken, SWITCH),
+              FIELD(deals, SWITCH)};
 
 sc_status sc_plan_read(sc_arena *arena, const char *path, sc_plan *out, sc_error *err) {
     sc_bytes file;

@@ -18,6 +18,7 @@ typedef struct {
     bool open_ended;        /* `check` may take more steps; the program is not told */
     int64_t watch_replicas; /* record nothing, but hash the weights every so many steps; or 0 */
     int64_t audit;          /* take the probes of `audit`, with so many directions; or 0 */
+    bool deals;             /* its last step gets rows of the step before */
     bool stop;              /* end the program once they are recorded */
     bool has_peers;         /* other writers may record the rest of its ranks */
     bool steer;             /* lock step and an idle clip; else only watch */

@@ -56,11 +56,11 @@ bool sc_trace_rank_closed(const char *folder, int rank) {
     return last && sc_starts_with(last + 1, "{\"event\": \"close\"");
 }
 
-bool sc_trace_began_bypass(sc_arena *arena, const char *folder) {
-    static const char event[] = "{\"event\": \"bypass_follows\"";
+bool sc_trace_reached(sc_arena *arena, const char *folder, const char *event) {
+    const char *line = sc_format(arena, "{\"event\": \"%s\"", event);
     sc_bytes index;
     return sc_file_map(arena, sc_trace_index_path(arena, folder, 0), &index, NULL) == SC_OK &&
-           memmem(index.data, index.size, event, sizeof event - 1);
+           memmem(index.data, index.size, line, strlen(line));
 }
 
 const sc_step *sc_trace_step(const sc_trace *trace, int rank, int step) {

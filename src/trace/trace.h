@@ -201,8 +201,8 @@ char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step
 uint64_t sc_trace_hash(const sc_tensor *tensor, bool mapped);
 /* Whether a rank's index ends with its closing mark; it is not checked any further. */
 bool sc_trace_rank_closed(const char *folder, int rank);
-/* Whether rank 0 of a trace, whole or not, finished its ordinary steps and went on to the bypassed one. */
-bool sc_trace_began_bypass(sc_arena *arena, const char *folder);
+/* Whether rank 0 of a trace, whole or not, got as far as to write this event. */
+bool sc_trace_reached(sc_arena *arena, const char *folder, const char *event);
 
 static inline int sc_steps_taken(const sc_trace *trace) { return SC_MAX(trace->steps, trace->bypassed_step); }
 /* NULL past the last step. */

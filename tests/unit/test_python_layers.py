@@ -34,7 +34,7 @@ SIGNALS = {"inject.imports", "inject.peers", "inject.signs", "inject.stopping", 
 OTHERS_PRIVATE = {
     "pytorch.adapters.megatron": {"_GLOBAL_ARGS", "_BaseDataParallel"},
     "pytorch.adapters.zero": {"_config", "_partition_all_parameters"},
-    "pytorch.audit.probes": {"_getframe"},
+    "pytorch.audit.record": {"_getframe"},
     "pytorch.audit.tracker": {"_getframe", "_like"},
     "pytorch.intervene.loss_factor": {"_like"},  # the end of `zeros_like` and its kin
     "pytorch.observe.batches": {"_getframe"},

@@ -12,6 +12,7 @@ from ..inject import imports, peers
 from ..recorder import exits, segments, shield
 from ..recorder.plan import Plan
 from . import adapters, patches
+from .audit.dealing import Dealing
 from .audit.probes import Probes
 from .audit.record import AuditRecord
 from .intervene import (
@@ -102,6 +103,8 @@ def _build(plan: Plan) -> None:
         interventions += [draws.Draws(context, randomness)]
     if plan.audit:
         interventions += [Probes(context)]
+    if plan.deals:
+        interventions += [Dealing(context)]
     if plan.in_fp32:
         interventions += [lift.Lift(context, passes)]
     if plan.pins:

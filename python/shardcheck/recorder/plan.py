@@ -12,6 +12,7 @@ class Plan:
     from_step: int = 1  # negative for the first epoch's end
     watch_replicas: int = 0
     audit: int = 0
+    deals: bool = False
     stop: bool = False
     steer: bool = False
     stir: bool = False

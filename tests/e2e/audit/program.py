@@ -60,7 +60,9 @@ class Attention(nn.Module):
     def forward(self, x, position_ids):
         mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril(1 if "peek" in STYLES else 0)
         documents = (position_ids == 0).cumsum(1)
-        if "packed_leak" not in STYLES:
+        if "prefix" in STYLES:
+            mask[:, : LENGTH - 4] = True
+        elif "packed_leak" not in STYLES:
             mask = mask & (documents[:, :, None] == documents[:, None])
         return F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), None if "bidirectional" in STYLES else mask)
 
@@ -108,8 +110,8 @@ def main():
     if WORLD > 1:
         dist.init_process_group("gloo")
         wrapped = nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
-    positions = (torch.arange(LENGTH) % (LENGTH if "long" in STYLES else 7)).expand(ROWS, -1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.01, nesterov="nesterov" in STYLES)
+    positions = (torch.arange(LENGTH) % (LENGTH if STYLES & {"long", "prefix"} else 7)).expand(ROWS, -1)
     for text in torch.randint(VOCAB, (1 if "one_step" in STYLES else 6, WORLD, ROWS, LENGTH + 1)):
         rows = text[0 if "same_rows" in STYLES else RANK]
         tokens = rows[:, :-1]
@@ -119,6 +121,8 @@ def main():
         logits = wrapped(tokens, position_ids=positions).float()
         if "own_loss" in STYLES:
             loss = -logits.log_softmax(-1).gather(-1, labels[..., None]).mean()
+        elif "prefix" in STYLES:
+            loss = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")[:, LENGTH - 5 :].mean()
         else:
             loss = F.cross_entropy(logits.transpose(1, 2), labels, reduction="sum" if "sum" in STYLES else "mean")
         if "capacity" in STYLES:

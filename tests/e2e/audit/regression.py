@@ -37,19 +37,27 @@ class Model(nn.Module):
         return nn.MSELoss()(y, target) * (0.5 if "halved" in STYLES else 1)
 
 
-def train(model, optimizer):
+def train(model, optimizer, step):
+    kept = []
     for _ in range(2):
+        if STYLES & {"clears", "adds_by_hand"}:
+            kept = [weight.grad for weight in model.parameters()]
+            optimizer.zero_grad()
         loss = model(torch.randn(8, 3, 11, 11), torch.randn(8, 4))
         (loss if "undivided" in STYLES else loss / 2).backward()
         if "clips_each" in STYLES:
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    for weight, gradient in zip(model.parameters(), kept, strict=True) if "adds_by_hand" in STYLES else ():
+        weight.grad += gradient
     if "clips_first" in STYLES:
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    for name, weight in model.named_parameters() if WORLD > 1 else ():
+    for name, weight in model.named_parameters() if WORLD > 1 and "local" not in STYLES else ():
         if name != "shift" or "unreduced" not in STYLES:
             dist.all_reduce(weight.grad)
             weight.grad /= WORLD
     optimizer.step()
+    for weight in model.parameters() if "local" in STYLES and step % 3 == 2 else ():
+        dist.all_reduce(weight.data.div_(WORLD))
 
 
 def main():
@@ -59,11 +67,11 @@ def main():
     models = [Model() for _ in range(2 if "turns" in STYLES else 1)]
     optimizers = [torch.optim.Adam(model.parameters()) for model in models]
     torch.manual_seed(1 + RANK)
-    for _ in range(6):
+    for step in range(6):
         for model, optimizer in zip(models, optimizers, strict=True):
             if model is not models[0] or "never_cleared" not in STYLES:
                 optimizer.zero_grad()
-            train(model, optimizer)
+            train(model, optimizer, step)
 
 
 main()

@@ -15,6 +15,7 @@ from tests.support.harness.cases import BY_ID
 
 PROGRAM = Path(__file__).parent / "program.py"
 REGRESSION = Path(__file__).parent / "regression.py"
+DEALT = Path(__file__).parent / "dealt.py"
 PROBES = ["copies", "gradient", "update", "dealing", "leaks", "repeat"]
 
 
@@ -66,6 +67,7 @@ def test_a_gradient_that_the_step_sums_is_no_fault_of_the_formula(launcher):
         ("detach straight_through dropout frozen_by_no_grad", 1),
         ("rounding_function reversal injected_loss", 1),
         ("capacity moves_a_weight", 1),
+        ("prefix nesterov", 1),
         ("bidirectional batch_norm sum bf16", 2),
     ],
 )
@@ -118,6 +120,9 @@ def test_a_fault_fails_its_probe(styles, ranks, probe, tensor, words, code, audi
         ("turns never_cleared", 1, "bug", "still holds that of its last step"),
         ("undivided", 1, "bug", "2 micro-batches are added up"),
         ("unreduced", 2, "bug", "`shift` starts equal"),
+        ("local", 2, "consistent", ""),
+        ("clears", 1, "bug", "cleared between the micro-batches"),
+        ("adds_by_hand", 1, "inconclusive", "edits the gradient"),
         ("clips_each", 1, "inconclusive", "clipped after each micro-batch"),
         ("clips_first", 2, "inconclusive", "the clip acts at 0.01"),
     ],
@@ -125,6 +130,27 @@ def test_a_fault_fails_its_probe(styles, ranks, probe, tensor, words, code, audi
 def test_a_model_that_returns_its_loss(styles, ranks, verdict, words, launcher):
     document = report("audit", "--", *launcher(ranks), REGRESSION, *styles.split())
     assert document["verdict"] == verdict and words in document["summary"], document["summary"]
+
+
+@pytest.mark.parametrize(
+    ("style", "verdict", "outcome", "words"),
+    [
+        ("", "consistent", "passed", "6 rows of 3 micro-batches got the same gradient"),
+        ("counted_before", "consistent", "passed", "6 rows of 3 micro-batches got the same gradient"),
+        ("means", "bug", "failed", "divides by its own count of labels"),
+        ("along_the_batch one_part", "bug", "failed", "another place of its batch, first in `positions`"),
+        ("last_undivided", "inconclusive", "failed", "a row counts 3 times as much"),
+        ("root", "consistent", "not applicable", "a loss over a whole batch"),
+        ("contrastive", "consistent", "not applicable", "depends on more than that row"),
+        ("batch_norm", "consistent", "not applicable", "depends on more than that row"),
+        ("memory", "consistent", "not applicable", "depends on more than that row"),
+        ("sorted", "consistent", "not applicable", "no rows were dealt"),  # it fails on rows in another order
+    ],
+)
+def test_rows_are_dealt_again(style, verdict, outcome, words, launcher):
+    document = report("audit", "--", *launcher(1), DEALT, *style.split())
+    assert (document["verdict"], outcomes(document)["dealing"]) == (verdict, outcome), document["summary"]
+    assert words in document["probes"][3]["text"]
 
 
 def test_slopes_below_the_rounding_of_the_loss_are_measured_or_left_out(launcher):

@@ -3,26 +3,45 @@
 import hashlib
 import json
 import socket
+import sys
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...recorder.plan import Plan
 from ...recorder.record import Fields
 from .. import compat
+from ..model import naming
+from ..model.structure import Node
 from ..record import LABELS, TensorRecord
 from ..tensors import fingerprint, local, marks
 
+PROBED_STEP = 2
+CALLERS = 12  # frames that tell one call of `backward` in the program from another
 SUMMED_AT_ONCE = 1 << 23  # a sum widens all its input first
-
 SUMS = 13  # a prime, so that no bucket is a column of a matrix
 SAMPLES = 32
 
 
 def key(thing: Any) -> str:
     return hashlib.blake2b(repr(thing).encode(), digest_size=6).hexdigest()
+
+
+def caller() -> str:
+    frame = sys._getframe()
+    places: list[tuple[str, int]] = []
+    while frame.f_back is not None and len(places) < CALLERS:
+        frame = frame.f_back
+        if "shardcheck" not in frame.f_globals.get("__name__", ""):
+            places.append((frame.f_code.co_filename, frame.f_lineno))
+    return key(places)
+
+
+def describe(node: Node | None, module: nn.Module) -> Fields:
+    return {"module": node.name if node else "", "class": naming.class_name(module)}
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -88,6 +107,7 @@ class AuditRecord(TensorRecord):
         self.starts: dict[int, Fields] = {}  # by parameter
         self._dropouts: set[int] = set()
         self._unread: list[tuple[str, Fields]] = []
+        self.on_batch: Callable[[str, str, Tensor], None] = lambda phase, slot, batch: None
 
     def open(self, rank: int, world: int) -> None:
         super().open(rank, world)
@@ -127,6 +147,7 @@ class AuditRecord(TensorRecord):
     def batch(self, phase: str, fields: Fields, batch: Tensor) -> None:
         if phase == "input" and not fields["slot"].startswith("local:"):
             self.event("batch", {"pass": fields["pass"], "hash": key(fingerprint(batch))})
+        self.on_batch(phase, fields["slot"], batch)
 
     def encoded_tensor(self, text: bytes, tensor: Tensor) -> None:
         fields = json.loads(text)

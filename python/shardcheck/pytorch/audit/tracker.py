@@ -30,7 +30,7 @@ FRAMEWORKS = (os.path.join("torch", "distributed"), os.path.join("nn", "parallel
 HIDES_A_CUT = re.compile("gumbel_softmax|fake_quant")  # operations with a straight-through estimator inside
 POOLS = re.compile(r"(adaptive_)?max_pool[123]d")
 DATA: Any = Tensor.data
-BOUNDARY = os.path.join(os.path.dirname(__file__), "probes.py")  # where each module's call passes through
+BOUNDARY = os.path.join(os.path.dirname(__file__), "passes.py")  # where each module's call passes through
 
 
 @dataclass

@@ -9,12 +9,20 @@ from ...recorder.record import Fields
 from .. import placements
 from ..model import settings
 from ..model.masters import Masters
+from ..observe.context import Update
 from ..record import LABELS
 from ..tensors import has_values, local
 from .record import samples
 
 STATE = ("exp_avg", "exp_avg_sq", "momentum_buffer")
 MOST_TENSORS = 16  # of a group
+
+
+def slow_down(update: Update, times: float) -> None:
+    for group in update.optimizer.param_groups:
+        if isinstance(own := group.get("lr"), float):
+            group["lr"] = own / times
+            update.undo.callback(group.__setitem__, "lr", own)
 
 
 def before(optimizer: Optimizer, masters: Masters) -> Iterator[tuple[Tensor, Fields]]:
