@@ -23,7 +23,7 @@ static void suspect_origin(suspects *all, const sc_origin *o) {
         if (all->facts->blocks.of[whole].first == block) suspect(all, whole, whole, o->step);
     if (block >= 0) return;
     for (int i = 0; i <= o->site; i++) {
-        latest = SC_MAX(latest, o->sites.items[i].whole);
+        latest = SC_MAX(latest, SC_MAX(o->sites.items[i].whole, o->sites.items[i].last_inside));
         if (o->seen[i].type == SC_COPIES) right = latest;
     }
     if (o->source == SC_FROM_FORWARD)

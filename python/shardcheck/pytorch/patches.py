@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -127,6 +127,7 @@ PATCHES = (
 compiled_depth = 0  # how many compiled functions are running
 has_compiled = False
 met_unknown_capture = False  # of a CUDA graph whose replays cannot be seen
+unwatched: Container[int] = frozenset()  # by identity, the modules whose calls the running pass lets by
 _in_graph: dict[str, Function] | None = None  # the handlers while one is captured
 _aside = 0
 _handlers: dict[str, Function] = {"script": compat.script_unwrapped}
@@ -196,6 +197,8 @@ def _wrapper(original: Function, hook: str, compiled: str, given: tuple[Any, ...
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if compiled != TRACED and not in_compiled_code():
+            if hook == "call" and id(args[0]) in unwatched:
+                return original(*args, **kwargs)
             if stands_aside():
                 return handle(*args, **kwargs)
             if shield.on_fault:

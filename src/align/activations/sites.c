@@ -280,6 +280,7 @@ sc_sites sc_sites_of(sc_arena *arena, const sc_reference *reference, const sc_la
                             .output = m->entry->output,
                             .lookup = m->identity->lookup,
                             .whole = m->identity->whole,
+                            .last_inside = m->identity->last_inside,
                             .enclosing = -1,
                             .ref = *SC_TABLE_ITEM(arena, &ref_entries, site_key(m), sc_entries),
                             .twin = *SC_TABLE_ITEM(arena, &twin_entries, site_key(m), sc_entries)};

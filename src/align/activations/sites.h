@@ -15,10 +15,11 @@ typedef struct {
     const sc_record *record;
     const sc_module *module;
     bool backward, output;
-    bool lookup;   /* its module takes no floating input, as an embedding */
-    bool is_loss;  /* a scalar, or a value for each token that is made of the last weights' output */
-    int whole;     /* the module's own first matrix or vector, or -1 */
-    int enclosing; /* the site of the nearest enclosing module's output, or -1 */
+    bool lookup;     /* its module takes no floating input, as an embedding */
+    bool is_loss;    /* a scalar, or a value for each token that is made of the last weights' output */
+    int whole;       /* the module's own first matrix or vector, or -1 */
+    int last_inside; /* a container's last whole, or -1 */
+    int enclosing;   /* the site of the nearest enclosing module's output, or -1 */
     sc_entries ref, twin;
     SC_VEC(sc_counterpart) test; /* a wrapper and the module inside it are both candidates */
 } sc_site;

@@ -82,3 +82,7 @@ for rows in torch.randint(CLASSES, (3 if "short" in VARIANTS else 6, 8, 33)):
     functional.cross_entropy(model(rows[:, :-1]).flatten(0, 1).float(), rows[:, 1:].flatten()).backward()
     optimizer.step()
     optimizer.zero_grad()
+    if "late" in VARIANTS:  # an inner layer goes wrong from the second step on
+        getattr(model, "module", model).parts[WRONG].down.register_forward_hook(
+            lambda _, given, output: output.flip(-1)
+        )

@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,16 @@ def test_sketches_show_it_too(check):
     healthy, faulty = check("plain", "", "slope", flags=["--trace", "sketch"])
     assert_healthy(healthy)
     assert_found(faulty)
+
+
+def test_a_late_fault_is_placed_inside_a_block_that_sketches_saw_from_outside(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDCHECK_FULL_MB", "0")
+    report = check("plain", "late")
+    assert_found(report, "parts.7.down")
+    assert (report["findings"][0]["phase"], report["findings"][0]["step"]) == ("forward", 2)
+    lines = map(json.loads, (tmp_path / "out/ref/rank0.jsonl").read_text().splitlines())
+    outputs = Counter(line["step"] for line in lines if line.get("phase") == "forward")
+    assert (outputs[1], outputs[2]) == (3 + 3 * 12, 3 + 12)
 
 
 def test_blocks_are_tested_alone_behind_other_weights_and_data(check):

@@ -65,18 +65,18 @@ class Calls(Component):
         return compat.is_compiled_wrapper(module) and not self.record.plan.twin
 
     def _call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        frames = stack.frames
-        if frames and id(module) in self.progress.routine.unwatched:
-            return original(module, *args, **kwargs)
         if self.record.is_over or (not self.record.is_open and self.steps.skips_pass()):
             exits.hold()
             return original(module, *args, **kwargs)
+        frames = stack.frames
         if _cannot_look() or not (frames or (self._is_model(module, args) and self.steps.open())):
             return original(module, *args, **kwargs)
         frame = (self._enter if frames else self._enter_outermost)(module, args, kwargs) or Frame(None, None)
         if rewiring := self._rewiring(frame, args, kwargs):
             args, kwargs = rewiring.args, rewiring.kwargs
         frames.append(frame)
+        if frame.begins_pass:
+            patches.unwatched = self.progress.routine.unwatched
         try:
             if self._is_compiled(module):
                 result = patches.run_compiled(original, module, *args, **kwargs)
@@ -85,6 +85,8 @@ class Calls(Component):
             left = self._leave(frame, result)
         finally:
             frames.pop()
+            if frame.begins_pass:
+                patches.unwatched = frozenset()
         result = result if left is None else left
         finished = rewiring.finish(result) if rewiring else None
         return result if finished is None else finished

@@ -64,7 +64,7 @@ class Carried(Intervention):
             return
         self._step = record.step
         self.seam.mark()
-        for name, state in _random_states():
+        for name, state in () if self.progress.routine.begun else _random_states():
             self._write("random", name, value=int.from_bytes(hashlib.sha256(state).digest()[:6], "little"))
         if plan.is_test:
             self._in_full = plan.segment > 0 and record.step == 1
