@@ -15,7 +15,7 @@ from torch import Tensor
 from ..recorder import binding
 from ..recorder.record import Fields, Record, encode
 from . import compat, placements
-from .tensors import PLAIN, has_values, local, local_or_itself, overwrite
+from .tensors import has_values, local, local_or_itself, overwrite
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -68,17 +68,12 @@ def _nvrtc_address() -> int:
     return ctypes.cast(ctypes.c_char_p(find_nvrtc()), ctypes.c_void_p).value or 0  # the cache keeps those bytes alive
 
 
-def _locate(values: Tensor) -> bytes | None:
-    """None for a tensor that is on no NVIDIA GPU, or whose rows are not evenly spaced."""
-    if not values.is_cuda or torch.version.hip or values.numel() == 0:
-        return None
-    width = values.shape[-1] if values.dim() else 1
+def _strides(values: Tensor, width: int) -> tuple[int, ...] | None:
+    """Of the tensor as rows of its last axis, if those are evenly spaced."""
     try:
-        strides = (width, 1) if values.is_contiguous() else values.data.view(-1, width).stride()
+        return values.data.view(-1, width).stride()
     except RuntimeError:
         return None
-    index = values.get_device()
-    return binding.LOCATION.pack(index, compat.cuda_stream(index), _nvrtc_address(), *strides)
 
 
 class TensorRecord(Record):
@@ -170,15 +165,16 @@ class TensorRecord(Record):
 
     def _on_device(self, name: str, arguments: tuple[Any, ...], tensor: Tensor, may_copy: bool) -> bool:
         """Make a call that works on the tensor where it lies, if it can."""
-        if (type(tensor) in PLAIN and not tensor.is_cuda) or not self.sketches():
+        if not self.sketches() or torch.version.hip or not (values := local_or_itself(tensor)).is_cuda:
             return False
-        values, done = local_or_itself(tensor), ctypes.c_bool()
-        if values.dtype not in CODES or values.dim() > binding.MAX_AXES:
+        shape, code, index = values.shape, CODES.get(values.dtype), values.get_device()
+        if code is None or len(shape) > binding.MAX_AXES or 0 in shape:
             return False
-        location = _locate(values)
-        if location is None and may_copy and values.is_cuda:
-            values = local(values).contiguous()
-            location = _locate(values)
-        if location is not None:
-            self.call(name, *arguments, _describe(values), location, done)
+        width = shape[-1] if shape else 1
+        strides = (width, 1) if values.is_contiguous() else _strides(values, width)
+        if strides is None:
+            return may_copy and self._on_device(name, arguments, local(values).contiguous(), may_copy=False)
+        location = binding.LOCATION.pack(index, compat.cuda_stream(index), _nvrtc_address(), *strides)
+        done = ctypes.c_bool()
+        self.call(name, *arguments, binding.describe(values.data_ptr(), code, shape), location, ctypes.byref(done))
         return done.value

@@ -91,7 +91,7 @@ def has_values(tensor: Tensor) -> bool:
 def _is_in_memory(tensor: Tensor) -> bool:
     if tensor.is_meta or tensor.is_nested or tensor.dtype in PACKED or compat.is_transformed(tensor):
         return False
-    if tensor.layout != torch.strided:  # an embedding's gradient has dense rows, and is no larger than its weight
+    if tensor.layout is not torch.strided:  # an embedding's gradient has dense rows, and is no larger than its weight
         return tensor.is_sparse and (tensor.dense_dim() > 0 or tensor.numel() <= LARGEST_MADE_DENSE)
     reach = tensor.numel()
     if reach and not tensor.is_contiguous():

@@ -85,6 +85,6 @@ class Handle:
         function, can_fail = self._functions[name]
         if not can_fail:
             return function(self._pointer, *arguments)
-        if function(self._pointer, *arguments, self._error):
+        if function(self._pointer, *arguments, byref(self._error)):
             raise self._error.error()
         return None
