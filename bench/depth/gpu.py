@@ -20,6 +20,7 @@ from pathlib import Path
 from tests.support.harness.launchers import fork_server
 from tests.support.harness.run import SHARDCHECK, describe, first_cause
 
+KINDS = ["bf16", "amp", "bf16 --in-fp32"]  # a type, and flags of `check`
 FAULTS = ["--fault future-token", "--fault key-position", "--fault softmax-scale"]
 HEALTHY = "--attn eager"
 
@@ -53,14 +54,13 @@ def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     flags.add_argument("-j", type=int, default=1, metavar="N", help="checks at once; at 1.1B each takes 17 to 60 GB")
     flags.add_argument("--layer", type=int, default=11, help="the middle one")
-    flags.add_argument(
-        "--kinds", nargs="+", default=["bf16", "amp", "bf16 --in-fp32"], help="types, and flags of check"
-    )
+    flags.add_argument("-k", default="", metavar="REGEX", help="only the lines that match, and their references")
     flags.add_argument("--keep", type=Path, metavar="DIR", help="keep the traces and reports")
     flags.add_argument("program", nargs=argparse.REMAINDER)
     args = flags.parse_args()
-    first = [(kind, 1, HEALTHY) for kind in args.kinds]
-    rest = [(kind, *test) for kind in args.kinds for test in tests_of("--in-fp32" in kind, args.layer)]
+    every = [(kind, *test) for kind in KINDS for test in tests_of("--in-fp32" in kind, args.layer)]
+    rest = [job for job in every if re.search(args.k, "{} | {} x {}".format(*job))]
+    first = list(dict.fromkeys((kind, 1, HEALTHY) for kind, *_ in rest))
     # A process that has asked CUDA for its devices cannot fork.
     server = fork_server(args.program[0], variables={"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
     with tempfile.TemporaryDirectory() as folder, server as launcher, ThreadPoolExecutor(args.j) as pool:

@@ -7,9 +7,8 @@ LLAMA.py takes `--graph`, `--warm-up` and `--fault stale-input`.
 
 import argparse
 import shlex
-import sys
 
-from .rows import Row, check_all, parser
+from .rows import PYTHON, Row, check_all, parser
 
 CASES = {
     "--graph from-start": "rounding",
@@ -22,5 +21,5 @@ CASES = {
 flags = parser(__doc__)
 flags.add_argument("program", nargs=argparse.REMAINDER)
 args = flags.parse_args()
-eager = shlex.join([sys.executable, *args.program])
+eager = shlex.join([PYTHON, *args.program])
 check_all(args, [Row(words, eager, f"{eager} {words}", accept) for words, accept in CASES.items()])

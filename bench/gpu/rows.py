@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tests.support.harness.run import SHARDCHECK, describe, first_cause
+
+PYTHON = os.environ.get("PYTHON", sys.executable)  # for the programs
 
 
 class Row(NamedTuple):

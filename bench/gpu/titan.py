@@ -7,12 +7,10 @@ The reference is one rank. Only the batch size is given, where the default would
 
 import os
 import shlex
-import sys
 from pathlib import Path
 
-from .rows import Row, check_all, parser
+from .rows import PYTHON, Row, check_all, parser
 
-PYTHON = os.environ.get("PYTHON", sys.executable)
 CONFIG = "torchtitan/models/llama3/train_configs/debug_model.toml"
 FSDP, TP = "--training.local_batch_size 4", "--parallelism.tensor_parallel_degree 2"
 FAULT, PLACE = "--experimental.custom_import bench.gpu.titan_fault", r"^layers\.3\.feed_forward\.w2"

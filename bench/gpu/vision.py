@@ -6,9 +6,8 @@ VISION.py takes a model's name, `--channels-last`, `--accum` and `--scale`.
 """
 
 import shlex
-import sys
 
-from .rows import Row, check_all, parser
+from .rows import PYTHON, Row, check_all, parser
 
 CONVNEXT, MOBILENET, FAULTY = "convnext_atto", "mobilenetv3_small_050", "stages.2.blocks.3.mlp.fc1"
 CASES = (
@@ -21,6 +20,6 @@ CASES = (
 flags = parser(__doc__)
 flags.add_argument("program")
 args = flags.parse_args()
-start = shlex.join([sys.executable, args.program])
+start = shlex.join([PYTHON, args.program])
 rows = [Row(f"{model} {more}", f"{start} {model}", f"{start} {model} {more}", *right) for model, more, *right in CASES]
 check_all(args, rows)
