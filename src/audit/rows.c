@@ -65,8 +65,18 @@ static bool test_weights(sc_probing *self, const sources *found) {
     return false;
 }
 
+/* In its place, while the rows moved: a draw, or a tensor that was not dealt. */
+static bool something_stayed(const sc_audit_rank *rank) {
+    bool stayed = false;
+    SC_EACH_EVENT (event, rank, "dealt") stayed |= sc_true_in(event->json, "stayed");
+    for (int host = 0; host < 2; host++)
+        SC_EACH_EVENT (event, rank, host ? "host_random" : "random")
+            stayed |= event->step >= SC_AUDIT_STEPS - 1;
+    return stayed;
+}
+
 /* Returns whether a row's output stayed the same in another place. The row that kept its place shows that all
- * of a row's data was dealt, and that nothing is drawn or carried over. */
+ * of a row's data was dealt, and that nothing is carried over. */
 static bool test_places(sc_probing *self, const sc_audit_rank *rank) {
     double noise = sc_forward_noise(self->run);
     const sc_json *first = NULL, *last = NULL;
@@ -77,16 +87,19 @@ static bool test_places(sc_probing *self, const sc_audit_rank *rank) {
             first = call;
     }
     if (!last || sc_number_in(last, "moved") <= 10 * noise) return true;
-    bool causal = false, fixed = false;
-    SC_EACH_EVENT (event, rank, "dealt") fixed |= sc_true_in(event->json, "fixed");
-    if (!first || fixed || !(sc_number_in(last, "kept") <= noise) ||
+    bool causal = false;
+    if (!first || !(sc_number_in(last, "kept") <= noise) || something_stayed(rank) ||
         !sc_rows_are_apart(self->run, rank, &causal))
         return false;
     /* Experts with a capacity favour early rows, and change only the tokens that they drop. */
     if (!(sc_number_in(first, "typical") > noise) || sc_mixes_by_design(first)) return false;
+    /* Any other module may have a setting for each row that is in no tensor, such as its adapter. */
+    static const char *const words[] = {"position", "pos_", "embed", "rotary", "rope", NULL};
+    bool sure = causal && (sc_mentions(sc_text_in(first, "module"), words) ||
+                           sc_mentions(sc_text_in(first, "class"), words));
     const char *name = *sc_text_in(first, "module") ? sc_text_in(first, "module") : "model";
     sc_finding *finding = sc_find(
-        self->out, causal ? SC_PROVES_BUG : SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, name, SC_AUDIT_STEPS,
+        self->out, sure ? SC_PROVES_BUG : SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, name, SC_AUDIT_STEPS,
         SC_PHASE_FORWARD, "a row gives another output in another place of its batch, first in `%s`", name);
     finding->error = sc_number_in(first, "moved"), finding->limit = 10 * noise;
     finding->next =

@@ -29,6 +29,8 @@ class Model(nn.Module):
 
     def forward(self, tokens, lengths):
         x = self.drop(self.positions(self.embed(tokens)))
+        if "drawn" in STYLES:  # for each row but the first, which is the control
+            x = x * torch.cat([torch.ones(1, 1, 1), torch.rand(len(x) - 1, 1, 1)])
         if "sorted" in STYLES:
             x = rnn.pad_packed_sequence(self.mixer(rnn.pack_padded_sequence(x, lengths, True))[0], True, 0, LENGTH)[0]
         else:

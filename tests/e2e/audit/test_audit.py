@@ -143,6 +143,7 @@ def test_a_model_that_returns_its_loss(styles, ranks, verdict, words, launcher):
         ("root", "consistent", "not applicable", "a loss over a whole batch"),
         ("contrastive", "consistent", "not applicable", "depends on more than that row"),
         ("batch_norm", "consistent", "not applicable", "depends on more than that row"),
+        ("drawn", "consistent", "not applicable", "depends on more than that row"),
         ("memory", "consistent", "not applicable", "depends on more than that row"),
         ("sorted", "consistent", "not applicable", "no rows were dealt"),  # it fails on rows in another order
     ],

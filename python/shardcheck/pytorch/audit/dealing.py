@@ -109,6 +109,8 @@ class Dealing(Intervention):
                 self._sources[MOST_SOURCES - 1 :] = [self._part]  # the last is often a case of its own
             elif self._dealt or not self._choose(self._part, data):
                 self._part = None
+            elif not current.fresh:  # an earlier stage has dealt its input, perhaps in another way
+                self.record.event("dealt", {"stayed": True})
         held = (one for p in self.structure.parameters for one in (p.part.read(), self.structure.gradient(p)))
         weights = {memory_of(one) for one in held if one is not None and has_values(one)} if self._part else set()
         for slot, tensor in entering:
@@ -147,7 +149,7 @@ class Dealing(Intervention):
         if rows is None or any(one is None or one.shape != tensor.shape for one in kept):
             return
         if all(same(one, tensor) for one in kept):  # it may be no data at all, such as a mask
-            self.record.event("dealt", {"fixed": bool((rows != rows[0]).any()) or None})
+            self.record.event("dealt", {"stayed": bool((rows != rows[0]).any()) or None})
             return
         for place, (source, row) in enumerate(self._places):
             rows[place] = source.data[name].reshape(part.rows, -1)[row]
