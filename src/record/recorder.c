@@ -166,7 +166,7 @@ sc_status sc_recorder_write(sc_recorder *recorder, const char *fields, const cha
     return sc_keep_to_budget(recorder, err);
 }
 
-static sc_status write_tensor(void *context, sc_error *err) {
+sc_status sc_recorder_keep(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     if (call->recorder->sketching) SC_TRY(sc_sketching_write(call, err));
     return call->changed ? SC_OK : sc_recorder_write(call->recorder, call->text, NULL, call->tensor, err);
@@ -174,7 +174,7 @@ static sc_status write_tensor(void *context, sc_error *err) {
 
 sc_status sc_recorder_tensor(sc_recorder *recorder, const char *fields, const sc_tensor *tensor,
                              sc_error *err) {
-    return sc_recorder_run(write_tensor, &(sc_recorder_call){recorder, fields, tensor}, err);
+    return sc_recorder_run(sc_recorder_keep, &(sc_recorder_call){recorder, fields, tensor}, err);
 }
 
 static sc_status write_parameter(void *context, sc_error *err) {

@@ -91,6 +91,12 @@ SC_API sc_status sc_recorder_device_stand_in(sc_recorder *recorder, int paramete
                                              sc_error *err);
 SC_API sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype compute, sc_tensor *contiguous,
                                           const sc_location *location, bool *done, sc_error *err);
+/* For a run that keeps sketches: a contiguous tensor of each of `count` parameters, in the type and shape
+ * that were declared. `what` is `weight`, `grad` or `stand_in`. `norms` may hold each gradient's
+ * `backward_norm`. `location` is NULL for main memory; its strides are not read. Sets a `done` for each. */
+SC_API sc_status sc_recorder_together(sc_recorder *recorder, const char *what, int count,
+                                      const int *parameters, void *const *addresses, const double *norms,
+                                      const sc_location *location, bool *done, sc_error *err);
 /* Before an optimizer's step: the sketches so far set out for main memory ahead of its kernels. */
 SC_API sc_status sc_recorder_device_send(sc_recorder *recorder, sc_error *err);
 /* Whether this module's outputs are only sketched at this step, and its inputs dropped. -1 asks of the run.

@@ -75,6 +75,9 @@ sc_status sc_recorder_write(sc_recorder *recorder, const char *fields, const cha
 
 sc_status sc_recorder_run_changing(sc_status (*work)(void *, sc_error *), sc_recorder_call *call,
                                    bool *changed, sc_error *err);
+/* The work of sc_recorder_tensor() and of sc_recorder_stand_in(), on a call. */
+sc_status sc_recorder_keep(void *context, sc_error *err);
+sc_status sc_recorder_fill(void *context, sc_error *err);
 /* The call's parameter, placed. */
 sc_status sc_recorder_steered(sc_recorder_call *call, const sc_steered_parameter **out, sc_error *err);
 /* The name under which other tools show a tensor. */

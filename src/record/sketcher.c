@@ -123,11 +123,10 @@ sc_status sc_sketcher_write(sc_sketcher *sketcher, const sc_sketch_order *order,
 static void read_result(sc_sketcher *sketcher, waiting *item, char *results) {
     item->tensor.data = item->rows ? (void *)new_rows(sketcher, item) : results + item->result;
     for (int row = 0; row < item->rows; row++) {
-        const sc_cuda_sketch *found = (const sc_cuda_sketch *)(results + item->result) + row;
-        sc_sketch sketch = {0};
-        memcpy(sketch.buckets, found->buckets, sizeof sketch.buckets);
-        for (size_t i = 0; i < SC_COUNT(found->digests); i++) sketch.digest += found->digests[i];
-        sc_sketch_store(&sketch, item->buckets, row_of(item, row));
+        sc_cuda_sketch *found = (sc_cuda_sketch *)(results + item->result) + row;
+        for (size_t i = 0; i < SC_COUNT(found->more_digests); i++)
+            found->sketch.digest += found->more_digests[i];
+        sc_sketch_store(&found->sketch, item->buckets, row_of(item, row));
     }
 }
 

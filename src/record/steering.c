@@ -112,7 +112,7 @@ sc_status sc_recorder_pin(sc_recorder *recorder, int parameter, int64_t first, s
     return sc_recorder_run_changing(start, &call, changed, err);
 }
 
-static sc_status stand_in(void *context, sc_error *err) {
+sc_status sc_recorder_fill(void *context, sc_error *err) {
     sc_recorder_call *call = context;
     const sc_steered_parameter *steered = NULL;
     SC_TRY(sc_recorder_steered(call, &steered, err));
@@ -124,8 +124,8 @@ static sc_status stand_in(void *context, sc_error *err) {
 sc_status sc_recorder_stand_in(sc_recorder *recorder, int parameter, int64_t first, sc_tensor *gradient,
                                sc_error *err) {
     return sc_recorder_run(
-        stand_in, &(sc_recorder_call){recorder, .values = gradient, .parameter = parameter, .first = first},
-        err);
+        sc_recorder_fill,
+        &(sc_recorder_call){recorder, .values = gradient, .parameter = parameter, .first = first}, err);
 }
 
 bool sc_recorder_joins(const sc_recorder *recorder) {

@@ -11,7 +11,7 @@
 
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
-enum { RUN, ROWS, FILL_GROUPS, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS, USUAL_KINDS = FILL_GROUPS + 1 };
+enum { RUN, ROWS, FILL_GROUPS, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS, USUAL_KINDS = SHIFTED + 1 };
 enum { TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
 enum { NO_TIMING = 2 };                                                           /* CUevent_flags */
 enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }; /* CUdevice_attribute */
@@ -19,8 +19,8 @@ enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }
 /* For the macros at the end of sketch.cu. */
 static const struct {
     const char *macro, *name, *rest;
-} kinds[KERNEL_KINDS] = {{"SKETCH", "run", ", RUN"},  {"SKETCH", "rows", ", ROWS"},
-                         {"FILL", "fill_groups", ""}, {"SKETCH", "shifted", ", SHIFTED"},
+} kinds[KERNEL_KINDS] = {{"JOBS", "runs", ""},        {"SKETCH", "rows", ", ROWS"},
+                         {"JOBS", "fill_groups", ""}, {"SKETCH", "shifted", ", SHIFTED"},
                          {"SKETCH", "any", ", ANY"},  {"FILL", "fill", ""},
                          {"NUDGE", "nudge", ""}};
 
@@ -106,6 +106,11 @@ struct sc_cuda {
     void *arrival;
     size_t sent; /* the bytes of it that nothing later has changed */
     batch open;
+    struct {
+        sc_jobs jobs;
+        void *function, *stream;
+        unsigned count, blocks;
+    } waiting;
 };
 
 static sc_status load(const char *const *names, size_t name_count, const char *const *symbols, size_t count,
@@ -200,6 +205,7 @@ typedef struct {
 static sc_status find_kind(void *context, size_t index, sc_error *err) {
     const wanted *w = context;
     size_t kind = (size_t)w->first + index;
+    if (kind == SHIFTED && w->dtype == SC_F32) kind = ANY; /* which serves in its place */
     kernel *one = &w->cuda->kernels[kind][w->dtype - SC_F32];
     const char *line = sc_format(&one->arena, "%s(%s, %s%s)", kinds[kind].macro, kinds[kind].name,
                                  sc_dtypes[w->dtype].label, kinds[kind].rest);
@@ -285,10 +291,36 @@ void sc_cuda_free(sc_cuda *cuda) {
     free(cuda);
 }
 
+static int launch_waiting(sc_cuda *cuda) {
+    unsigned count = cuda->waiting.count, blocks = cuda->waiting.blocks;
+    cuda->waiting.count = cuda->waiting.blocks = 0;
+    return count ? cuda->cu.launch(cuda->waiting.function, blocks, count, 1, (unsigned)cuda->tuning.threads,
+                                   1, 1, 0, cuda->waiting.stream, (void *[]){&cuda->waiting.jobs}, NULL)
+                 : 0;
+}
+
+static int add_job(sc_cuda *cuda, void *function, void *stream, unsigned blocks, const sc_job_on_gpu *job) {
+    bool fits = function == cuda->waiting.function && cuda->waiting.count < SC_MOST_JOBS;
+    int result = fits ? 0 : launch_waiting(cuda);
+    cuda->waiting.function = function;
+    cuda->waiting.stream = stream;
+    cuda->waiting.blocks = SC_MAX(cuda->waiting.blocks, blocks);
+    cuda->waiting.jobs.each[cuda->waiting.count++] = *job;
+    return result;
+}
+
+sc_status sc_cuda_launch(sc_cuda *cuda, sc_error *err) {
+    if (!cuda->waiting.count) return SC_OK;
+    SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
+    return leave(cuda, launch_waiting(cuda), err);
+}
+
 static int close_batch(sc_cuda *cuda) {
     enum { THREADS = 64 };
     if (!cuda->open.count) return 0;
-    int result = cuda->cu.launch(cuda->gather.function, SC_BUCKETS / THREADS, (unsigned)cuda->open.count, 1,
+    int result = launch_waiting(cuda);
+    if (!result)
+        result = cuda->cu.launch(cuda->gather.function, SC_BUCKETS / THREADS, (unsigned)cuda->open.count, 1,
                                  THREADS, 1, 1, 0, cuda->stream, (void *[]){&cuda->open}, NULL);
     cuda->open.count = 0;
     return result;
@@ -334,7 +366,10 @@ sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patc
     cuda->open.launches[slot].shares = shares;
     cuda->open.launches[slot].count = count;
     cuda->open.launches[slot].add = add;
-    if (!status)
+    if (!status && form == RUN)
+        status = add_job(cuda, function, stream, (unsigned)count * SLICES,
+                         &(sc_job_on_gpu){p, .out = shares, .bands = bands, .shares = (uint32_t)count});
+    else if (!status)
         status = cuda->cu.launch(function, (unsigned)count * SLICES, 1, 1, (unsigned)cuda->tuning.threads, 1,
                                  1, 0, stream, (void *[]){&p, &bands, (void *)&shares}, NULL);
     int closed = cuda->open.count == BATCH ? close_batch(cuda) : 0;
@@ -359,9 +394,18 @@ static sc_status change(sc_cuda *cuda, int kind, sc_dtype dtype, void *stream, v
 sc_status sc_cuda_fill(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype, uint32_t seed,
                        float size, const sc_corner *corner, sc_error *err) {
     sc_patch p = sc_patch_upright(patch);
-    bool in_groups = is_packed(&p) && corner->end % SC_GROUP == 0 && corner->width % (2L * SC_GROUP) == 0;
-    return change(cuda, in_groups ? FILL_GROUPS : FILL, dtype, stream,
-                  (void *[]){in_groups ? &p : (void *)patch, &seed, &size, (void *)corner}, err);
+    if (!is_packed(&p) || corner->end % SC_GROUP || corner->width % (2L * SC_GROUP))
+        return change(cuda, FILL, dtype, stream, (void *[]){(void *)patch, &seed, &size, (void *)corner},
+                      err);
+    /* All jobs get as many blocks as the largest. */
+    int64_t blocks =
+        SC_MIN(p.rows * p.columns / SC_GROUP / cuda->tuning.threads + 1, 4L * SLICES * cuda->shares);
+    void *function = NULL;
+    SC_TRY(enter_for(cuda, FILL_GROUPS, dtype, &function, err));
+    return leave(cuda,
+                 add_job(cuda, function, stream, (unsigned)blocks,
+                         &(sc_job_on_gpu){p, *corner, .seed = seed, .size = size}),
+                 err);
 }
 
 sc_status sc_cuda_nudge(sc_cuda *cuda, void *stream, const sc_patch *run, sc_dtype dtype, uint32_t seed,

@@ -15,8 +15,8 @@ typedef struct {
 } sc_cuda_tuning;
 
 typedef struct {
-    double buckets[SC_BUCKETS];
-    uint64_t digests[4]; /* they add up to the digest */
+    sc_sketch sketch;
+    uint64_t more_digests[3]; /* to be added to its own */
 } sc_cuda_sketch;
 
 enum { SC_CUDA_RESULT_BYTES = 16 << 20 };
@@ -31,6 +31,9 @@ SC_API void sc_cuda_free(sc_cuda *cuda); /* accepts NULL */
  * `add`: adds it to the sketch of the call before, whose `result` is the same. */
 SC_API sc_status sc_cuda_sketch_patch(sc_cuda *cuda, void *stream, const sc_patch *patch, sc_dtype dtype,
                                       size_t result, bool add, sc_error *err);
+/* Sketches and stand-ins of aligned rows wait for this call, so that many share a launch. Until then they run
+ * in no order, and all calls must name one stream. */
+SC_API sc_status sc_cuda_launch(sc_cuda *cuda, sc_error *err);
 /* Copies device memory to offset `result` of the results. */
 sc_status sc_cuda_keep(sc_cuda *cuda, void *stream, const void *data, size_t bytes, size_t result,
                        sc_error *err);

@@ -68,4 +68,19 @@ SC_KEY float sc_stand_in_at(uint32_t seed, sc_corner corner, int64_t place) {
     return sc_in_corner(corner, place) ? 2 * sc_pattern(0, place) : sc_pattern(seed, place) / 2;
 }
 
+/* One row's sketch, in so many `shares`, or one patch's stand-in. */
+typedef struct {
+    sc_patch patch;
+    sc_corner corner;
+    void *out;
+    uint32_t bands, shares, seed;
+    float size;
+} sc_job_on_gpu;
+
+/* Those that share a launch, whose arguments may take 4 kB. */
+enum { SC_MOST_JOBS = 32 };
+typedef struct {
+    sc_job_on_gpu each[SC_MOST_JOBS];
+} sc_jobs;
+
 #endif

@@ -54,8 +54,8 @@ enum form { RUN, ROWS, SHIFTED, ANY };
 template <form FORM> struct cursor {
     uint32_t bands, row, band, rows_on, bands_on;
 
-    __device__ cursor(uint32_t bands) : bands(bands) {
-        uint32_t first = blockIdx.x / SLICES * WARPS + threadIdx.x / WARP, step = gridDim.x / SLICES * WARPS;
+    __device__ cursor(uint32_t bands, uint32_t shares) : bands(bands) {
+        uint32_t first = blockIdx.x / SLICES * WARPS + threadIdx.x / WARP, step = shares * WARPS;
         row = FORM == RUN ? 0 : first / bands, band = first - row * bands;
         rows_on = FORM == RUN ? 0 : step / bands, bands_on = step - rows_on * bands;
     }
@@ -205,9 +205,10 @@ static __device__ __forceinline__ void add_groups(const Group (&groups)[COUNT], 
     }
 }
 
-template <class Type, form FORM> static __device__ void sketch(sc_patch p, uint32_t bands, result *shares) {
+template <class Type, form FORM>
+static __device__ void sketch(sc_patch p, uint32_t bands, uint32_t count, result *shares) {
     enum { AT_ONCE = FORM == ANY ? 1 : IN_FLIGHT / STAGES / SC_GROUP / sizeof(typename Type::stored) };
-    cursor<FORM> at(bands);
+    cursor<FORM> at(bands, count);
     group<Type, FORM> groups[STAGES][AT_ONCE];
     double sums[SC_GROUP] = {};
     uint64_t digests[SC_GROUP] = {};
@@ -226,6 +227,13 @@ template <class Type, form FORM> static __device__ void sketch(sc_patch p, uint3
 #pragma unroll
     for (int j = 0; j < SC_GROUP; j++) digest += digests[j] * sc_digest_factor(j);
     write_share(sums, digest, &shares[blockIdx.x / SLICES]);
+}
+
+/* Block y does the job of that number. */
+template <class Type> static __device__ __forceinline__ void runs(const sc_jobs &jobs) {
+    const auto &job = jobs.each[blockIdx.y];
+    const sc_patch p = {job.patch.data, 1, job.patch.columns, 0, 1, job.patch.at, 0, 1};
+    if (blockIdx.x / SLICES < job.shares) sketch<Type, RUN>(p, job.bands, job.shares, (result *)job.out);
 }
 
 /* Block y serves the launch of that number if it begins a sketch, and with it those that add to it. */
@@ -268,24 +276,26 @@ template <class Type> static __device__ void fill(sc_patch p, uint32_t seed, flo
 }
 
 /* For rows as in RUN and ROWS, where the corner cuts no group. */
-template <class Type> static __device__ void fill_groups(sc_patch p, uint32_t seed, float size, sc_corner corner) {
+template <class Type> static __device__ __forceinline__ void fill_groups(const sc_jobs &jobs) {
     enum { WIDE = sizeof(typename Type::stored) == 4, WORDS = WIDE ? SC_GROUP : SC_GROUP / 2 };
-    for (int64_t row = blockIdx.y; row < p.rows; row += gridDim.y) {
-        uint4 *line = (uint4 *)((typename Type::stored *)p.data + row * p.row_stride);
-        for (int64_t g = blockIdx.x * THREADS + threadIdx.x; g < p.columns / SC_GROUP; g += gridDim.x * THREADS) {
-            const int64_t place = p.at + row * p.at_row_stride + g * SC_GROUP;
-            const bool inside = sc_in_corner(corner, place);
-            const float scale = size * (!corner.end ? 1 : inside ? 2 : 0.5F);
-            uint32_t words[WORDS] = {};
+    const auto &job = jobs.each[blockIdx.y];
+    const sc_patch p = job.patch;
+    const sc_corner corner = job.corner;
+    const int64_t across = p.columns / SC_GROUP;
+    for (int64_t g = blockIdx.x * THREADS + threadIdx.x; g < p.rows * across; g += gridDim.x * THREADS) {
+        const int64_t row = p.rows > 1 ? g / across : 0, column = (g - row * across) * SC_GROUP,
+                      place = p.at + row * p.at_row_stride + column;
+        const bool inside = sc_in_corner(corner, place);
+        const float scale = job.size * (!corner.end ? 1 : inside ? 2 : 0.5F);
+        uint32_t words[WORDS] = {};
 #pragma unroll
-            for (int j = 0; j < SC_GROUP; j++) {
-                uint32_t bits = Type::narrow(scale * sc_pattern(inside ? 0 : seed, place + j));
-                words[WIDE ? j : j / 2] |= WIDE ? bits : bits << j % 2 * 16;
-            }
-#pragma unroll
-            for (int w = 0; w < WORDS; w += 4)
-                line[g * (WORDS / 4) + w / 4] = make_uint4(words[w], words[w + 1], words[w + 2], words[w + 3]);
+        for (int j = 0; j < SC_GROUP; j++) {
+            uint32_t bits = Type::narrow(scale * sc_pattern(inside ? 0 : job.seed, place + j));
+            words[WIDE ? j : j / 2] |= WIDE ? bits : bits << j % 2 * 16;
         }
+        uint4 *to = (uint4 *)((typename Type::stored *)p.data + row * p.row_stride + column);
+#pragma unroll
+        for (int w = 0; w < WORDS; w += 4) to[w / 4] = make_uint4(words[w], words[w + 1], words[w + 2], words[w + 3]);
     }
 }
 
@@ -293,7 +303,11 @@ template <class Type> static __device__ void fill_groups(sc_patch p, uint32_t se
 #define SKETCH(name, Type, FORM)                                                                             \
     extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)                                            \
         name##_##Type(sc_patch p, uint32_t bands, result *shares) {                                          \
-        sketch<Type, FORM>(p, bands, shares);                                                                \
+        sketch<Type, FORM>(p, bands, gridDim.x / SLICES, shares);                                            \
+    }
+#define JOBS(name, Type)                                                                                     \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) name##_##Type(const sc_jobs jobs) {        \
+        name<Type>(jobs);                                                                                    \
     }
 #define FILL(name, Type)                                                                                     \
     extern "C" __global__ void name##_##Type(sc_patch p, uint32_t seed, float size, sc_corner corner) {      \

@@ -5,11 +5,15 @@
 #include "base/system.h"
 
 void sc_sketch_store(const sc_sketch *sketch, int buckets, float *row) {
-    double sums[SC_BUCKETS];
-    memset(sums, 0, (size_t)buckets * sizeof *sums);
-    for (int from = 0; from < SC_BUCKETS; from += buckets)
-        for (int i = 0; i < buckets; i++) sums[i] += sketch->buckets[from + i];
-    for (int i = 0; i < buckets; i++) row[i] = (float)sums[i];
+    enum { AT_ONCE = 8 }; /* so that the compiler uses vectors */
+    for (int first = 0; first < buckets; first += AT_ONCE) {
+        double sums[AT_ONCE] = {0};
+        for (int from = first; from < SC_BUCKETS; from += buckets)
+#pragma GCC unroll 8
+            for (int i = 0; i < AT_ONCE; i++) sums[i] += sketch->buckets[from + i];
+#pragma GCC unroll 8
+        for (int i = 0; i < AT_ONCE; i++) row[first + i] = (float)sums[i];
+    }
     memcpy(row + buckets, &sketch->digest, sizeof sketch->digest);
 }
 

@@ -6,6 +6,7 @@ import functools
 import glob
 import os
 import sys
+from array import array
 from typing import Any
 
 import torch
@@ -96,6 +97,18 @@ class TensorRecord(Record):
     def encoded_tensor(self, text: bytes, tensor: Tensor) -> None:
         if not self._on_device("device_tensor", (text,), tensor, may_copy=True):
             self.call("tensor", text, Host(tensor))
+
+    def together(
+        self, what: str, parameters: list[int], addresses: list[int], norms: list[float] | None, device: torch.device
+    ) -> bytes:
+        """One call for a tensor of each of these parameters. Returns a flag for each: whether that was enough."""
+        done, location = ctypes.create_string_buffer(len(parameters)), None
+        if device.type == "cuda":
+            location = binding.LOCATION.pack(device.index, compat.cuda_stream(device.index), _nvrtc_address(), 0, 0)
+        lists = array("i", parameters).tobytes(), array("Q", addresses).tobytes(), norms and array("d", norms).tobytes()
+        if not (location and torch.version.hip):
+            self.call("together", what.encode(), len(parameters), *lists, location, done)
+        return done.raw
 
     def summand(self, phase: str, fields: Fields, tensor: Tensor) -> None:
         """For a tensor of which this rank may hold only one term, or no values at all."""

@@ -17,6 +17,7 @@ MAX_NESTING = 3
 MAX_ITEMS = 64
 LARGEST_MADE_DENSE = 1 << 24  # values: a graph's adjacency matrix would fill the memory
 PLAIN = (Tensor, torch.nn.Parameter)
+SKETCHED = (torch.float32, torch.bfloat16, torch.float16)
 # Types that only hold bits, which no operation converts.
 PACKED = frozenset(
     value
@@ -97,6 +98,23 @@ def _is_in_memory(tensor: Tensor) -> bool:
     if reach and not tensor.is_contiguous():
         reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return not reach or (tensor.storage_offset() + reach) * tensor.element_size() <= compat.bytes_held(tensor)
+
+
+def form_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Empty unless it is a plain matrix or the like, of real numbers."""
+    plain = type(tensor) in PLAIN and tensor.dtype in SKETCHED and tensor.numel() and (tensor.is_cpu or tensor.is_cuda)
+    return (torch.strided, tensor.dtype, tensor.shape, tensor.device) if plain else ()
+
+
+def has_form(tensor: Tensor, form: tuple[Any, ...]) -> bool:
+    """Whether it has values, and they lie in a row. Freed memory leaves only the offset as an address."""
+    return (
+        type(tensor) in PLAIN
+        and (tensor.layout, tensor.dtype, tensor.shape, tensor.device) == form
+        and tensor.is_contiguous()
+        and tensor.data_ptr() > tensor.storage_offset() * 4
+        and not tensor.is_neg()
+    )
 
 
 def is_continuous(tensor: Tensor) -> bool:

@@ -48,14 +48,18 @@ static float from_fp16(unsigned bits) {
 #include "tensor/keys.h"
 #include "sketch.cu" // the test's copy, with C in place of the lines of assembly
 #define KERNELS(T) \
-    SKETCH(run, T, RUN) SKETCH(rows, T, ROWS) SKETCH(any, T, ANY) FILL(fill, T) FILL(fill_groups, T) NUDGE(nudge, T)
+    JOBS(runs, T) SKETCH(rows, T, ROWS) SKETCH(any, T, ANY) FILL(fill, T) JOBS(fill_groups, T) NUDGE(nudge, T)
 KERNELS(fp32) KERNELS(bf16) KERNELS(fp16) SKETCH(shifted, bf16, SHIFTED) SKETCH(shifted, fp16, SHIFTED)
 
 static void *kernel, **arguments;
 static unsigned finished;
+static bool takes_jobs;
 
 static void run_thread() {
-    ((decltype(&any_fp32))kernel)(*(sc_patch *)arguments[0], *(uint32_t *)arguments[1], *(result **)arguments[2]);
+    if (takes_jobs)
+        ((decltype(&runs_fp32))kernel)(*(sc_jobs *)arguments[0]);
+    else
+        ((decltype(&any_fp32))kernel)(*(sc_patch *)arguments[0], *(uint32_t *)arguments[1], *(result **)arguments[2]);
     finished++;
 }
 
@@ -64,6 +68,8 @@ static bool run_alone(const char *name) {
     for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
         if (*name == 'g')
             gather(*(batch *)arguments[0]);
+        else if (*name == 'f' && takes_jobs)
+            ((decltype(&fill_groups_fp32))kernel)(*(sc_jobs *)arguments[0]);
         else if (*name == 'f')
             ((decltype(&fill_fp32))kernel)(*(sc_patch *)arguments[0], *(uint32_t *)arguments[1], *(float *)arguments[2],
                                            *(sc_corner *)arguments[3]);
@@ -92,6 +98,7 @@ int cuLaunchKernel(void *function, unsigned across, unsigned down, unsigned, uns
     kernel = function, arguments = given, gridDim = {across, down}, blockDim = {width, 1};
     Dl_info symbol;
     dladdr(function, &symbol);
+    takes_jobs = strstr(symbol.dli_sname, "runs") || strstr(symbol.dli_sname, "groups");
     for (blockIdx.y = 0; blockIdx.y < down; blockIdx.y++)
         for (blockIdx.x = 0; blockIdx.x < across; blockIdx.x++)
             if (!run_alone(symbol.dli_sname)) run_block();

@@ -32,6 +32,8 @@ def on_cpu(matrix, at=0, at_strides=None):
 
 
 class Gpu:
+    waits = False  # for `launch`
+
     def __init__(self, tuning=None, nvrtc=None):
         self.handle, self.error = c_void_p(), ctypes.create_string_buffer(8192)
         tuning = tuning and (c_int * 4)(*tuning)
@@ -44,6 +46,11 @@ class Gpu:
     def queue(self, function, patch, dtype, *arguments):
         stream = c_void_p(torch.cuda.current_stream().cuda_stream if torch.cuda.is_available() else 0)
         self.check(function(self.handle, stream, byref(patch), CODES[dtype], *arguments, self.error))
+        if not self.waits:
+            self.launch()
+
+    def launch(self):
+        self.check(LIBRARY.sc_cuda_launch(self.handle, self.error))
 
     def sketch(self, matrix, at=0, at_strides=None, add=False, slot=0):
         patch = patch_of(matrix, at, at_strides)

@@ -13,7 +13,7 @@ import torch
 
 from ..commands.tool import ROOT, need
 from . import kernels
-from .test_kernels import TYPES, VIEWS, assert_same, matrix, places_of
+from .test_kernels import TYPES, VIEWS, assert_jobs_can_share_launches, assert_same, matrix, places_of
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="it replaces the driver")
 IN_C = {
@@ -74,3 +74,7 @@ def test_every_view_gets_its_stand_in_and_nothing_else_changes(gpu, dtype, width
             gpu.fill(cut(got)[:40], 99, at, strides, (end, width if end else 0))
             cut(wanted)[:40] = kernels.stand_in(99, places, end, width) if end else kernels.pattern(99, places)
             assert torch.equal(got, wanted)
+
+
+def test_jobs_can_share_launches(gpu):
+    assert_jobs_can_share_launches(gpu, "cpu")

@@ -1,5 +1,7 @@
 """The CPU and GPU sketch kernels against the same sketch in PyTorch. The GPU's tests need one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -111,6 +113,30 @@ def test_a_large_sketch_has_the_same_bits_on_every_stream(gpu):
     assert_same(gpu.collect(), wanted, 1e-7)
     for slot in range(1, 70):
         assert_same(gpu.collect(slot), gpu.collect(), 0)
+
+
+def assert_jobs_can_share_launches(gpu, device):
+    sizes = [8 * (1 + n * n * 7 % 900) for n in range(40)] + [300000]
+    rows = [
+        row.to(device, torch.bfloat16 if n % 19 else torch.float32)[None]
+        for n, row in enumerate(matrix(torch.float32).view(-1)[: sum(sizes)].split(sizes))
+    ]
+    wanted = [kernels.on_cpu(row.cpu(), 64 * n) for n, row in enumerate(rows)]
+    with mock.patch.object(gpu, "waits", True):
+        for n, row in enumerate(rows):
+            gpu.sketch(row, 64 * n, slot=n)
+        gpu.launch()
+        for n, row in enumerate(rows):
+            gpu.fill(row, n, 64 * n, corner=(4096, 64))
+        gpu.launch()
+    for n, row in enumerate(rows):
+        assert_same(gpu.collect(n), wanted[n], 1e-7)
+        assert torch.equal(row.cpu().float(), kernels.stand_in(n, places_of(row, 64 * n, (0, 1)), 4096, 64))
+
+
+@needs_gpu
+def test_jobs_can_share_launches(gpu):
+    assert_jobs_can_share_launches(gpu, "cuda")
 
 
 @needs_gpu

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..model import together
 from ..model.masters import Run
 from ..model.structure import Parameter
 from ..observe.context import Context, Intervention, Update, guarded
@@ -17,6 +18,7 @@ class StandIns(Intervention):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._spent: list[tuple[Tensor, Tensor]] = []  # the tensors whose gradients were not kept, with stand-ins
+        self._spent_together: dict[Parameter, Tensor] = {}
 
     def before_update(self, update: Update) -> None:
         if getattr(update.optimizer, "grad_scale", None) is not None:
@@ -52,6 +54,9 @@ class StandIns(Intervention):
 
         update.undo.callback(give_back)
 
+    def gradients_together(self, update: Update, recorded: dict[Parameter, Tensor]) -> None:
+        self._spent_together |= together.call(self.record, "stand_in", recorded)
+
     def early_gradient(self, parameter: Parameter, gradient: Tensor) -> None:
         self.record.stand_in(parameter.id, 0, gradient)
 
@@ -73,6 +78,10 @@ class StandIns(Intervention):
     def _leave_something(self) -> None:
         """With sketches the program's gradients are gone. Small ones take their place, so one never cleared shows."""
         left = [local(given) for tensor, given in self._spent if tensor.grad is given and has_values(given)]
-        self._spent.clear()
+        left += together.plain(
+            item for item in self._spent_together.items() if item[0].part.tensor.grad is item[1]
+        ).values()
+        self._spent, self._spent_together = [], {}
         if left:
-            compat.multiply_all(left, LEFTOVER * self._next_factor())
+            with torch.no_grad():
+                compat.multiply_all(left, LEFTOVER * self._next_factor())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import compat, placements
 from ..adapters.base import Adapter, Part
 from ..record import TensorRecord
-from ..tensors import fingerprint, has_values, local
+from ..tensors import fingerprint, form_of, has_form, has_values, local
 from . import naming, settings
 
 
@@ -21,6 +21,7 @@ class Parameter:
     name: str
     part: Part
     holders: list[Node] = field(default_factory=list)
+    form: tuple[Any, ...] = ()  # as it was declared, if its own tensor holds its values
     fingerprint: tuple[Any, ...] = ()
     declared: tuple[Any, ...] = ()  # the fingerprint before it was started
     before_forward: tuple[Any, ...] = ()  # the fingerprint when the second step's first pass began
@@ -93,9 +94,14 @@ class Structure:
 
     def gradient(self, parameter: Parameter) -> Tensor | None:
         """Wherever backward accumulates it, if it can be read."""
-        places = (adapter.gradient(parameter.part) for adapter in self.adapters)
-        gradient = next((found for found in places if found is not None), parameter.part.tensor.grad)
-        return gradient if gradient is not None and has_values(gradient) else None
+        for adapter in self.adapters:
+            if (gradient := adapter.gradient(parameter.part)) is not None:
+                break
+        else:
+            gradient = parameter.part.tensor.grad
+        return (
+            None if gradient is None or not (has_form(gradient, parameter.form) or has_values(gradient)) else gradient
+        )
 
     def adopt(self, module: nn.Module, models: list[list[nn.Module]] | None = None) -> Node:
         """Name `module` and the rest of its model."""
@@ -219,7 +225,7 @@ class Structure:
         self.record.parameter(fields | part.fields, parameter.values)
         parameter.fingerprint = parameter.declared = fingerprint(parameter.values)
         parameter.started = parameter.pinned = parameter.stirred = False
-        parameter.read_at = 0
+        parameter.read_at, parameter.form = 0, () if part.stored else form_of(part.tensor)
 
     def identify(self, node: Node) -> int:
         """The module's id. Its event is written at the first use, and again if it has gained a parameter."""

@@ -259,6 +259,9 @@ class Intervention(Component):
     def gradient(self, update: Update, tensor: Tensor, gradient: Tensor, runs: list[Run]) -> None:
         """The gradient of one of the optimizer's tensors has been recorded."""
 
+    def gradients_together(self, update: Update, recorded: dict[Parameter, Tensor]) -> None:
+        """In its place, for those that a run with sketches has recorded together."""
+
     def early_gradient(self, parameter: Parameter, gradient: Tensor) -> None:
         """An update rule is about to read it, before the optimizer's step."""
 

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from ...recorder.record import Fields
 from .. import compat, patches, placements
-from ..model import masters, settings
+from ..model import masters, settings, together
 from ..model.masters import Run
+from ..model.structure import Parameter
 from ..patches import Function, argument, with_argument
 from ..record import LABELS
 from ..tensors import has_values
@@ -20,8 +21,6 @@ from . import randomness
 from .context import Component, Context, Update, guarded
 from .steps import Steps
 from .weights import Weights
-
-_GRADIENT = b'{"phase":"grad","parameter":%d}'  # the commonest line, ready made
 
 
 def _new_optimizer(original: Function, optimizer: Optimizer) -> None:
@@ -48,6 +47,7 @@ class Updates(Component):
         # Of the running update, if it is recorded: its groups with their events, and the state before it.
         self._groups: list[tuple[dict[str, Any], Fields]] = []
         self._collectives = 0
+        self._state_bits: dict[tuple[int, int], int | None] = {}
         self._generators: tuple[Any, ...] = ()
         patches.connect(new_optimizer=_new_optimizer, step=self._step)
 
@@ -110,7 +110,11 @@ class Updates(Component):
     def _record_group(self, update: Update, group: dict[str, Any], scale: float | None) -> None:
         by_type: dict[torch.dtype, list[int]] = {}
         norms, taken = self.progress.accumulation.norms, self.progress.accumulation.taken
+        done = self._record_together(update, group["params"]) if scale is None and not taken else {}
         for tensor in group["params"]:
+            if (parameter := done.get(id(tensor))) is not None:
+                by_type.setdefault(tensor.dtype, []).append(parameter.id)
+                continue
             runs, gradient = self.masters.runs(tensor), tensor.grad
             ids = by_type.setdefault(compat.real_type(tensor.dtype), [])
             for run in runs:
@@ -131,6 +135,21 @@ class Updates(Component):
             if ids and dtype in LABELS:
                 self._groups.append((group, shared | {"parameters": list(dict.fromkeys(ids)), "dtype": LABELS[dtype]}))
 
+    def _record_together(self, update: Update, tensors: list[Tensor]) -> dict[int, Parameter]:
+        """Returns the parameters whose gradients need nothing more, by their tensors' identities."""
+        if not self.record.sketches() or self.masters.mapped or self.masters.free:
+            return {}
+        held = together.plain((p, p.part.tensor.grad) for p in map(self.structure.parameter, tensors) if p)
+        done = together.call(self.record, "grad", held, [self._backward_norm(parameter) for parameter in held])
+        for intervention in self.interventions:
+            intervention.gradients_together(update, done)
+        return {id(parameter.part.tensor): parameter for parameter in done}
+
+    def _backward_norm(self, parameter: Parameter) -> float:
+        norm = self.progress.accumulation.norms.get(parameter)
+        known = norm is not None and (norm.is_cpu or not self.record.sketches())
+        return float(norm) / (self.progress.loss_scale or 1) if known else math.nan  # type: ignore[arg-type]
+
     def _record_taken(self, update: Update, tensor: Tensor, runs: list[Run]) -> None:
         """All that Muon read of each, though this rank may update only a part."""
         taken = self.progress.accumulation.taken
@@ -149,13 +168,9 @@ class Updates(Component):
             if tensor is parameter.part.tensor:
                 if (held := placements.ranges(gradient)) != placements.ranges(tensor):
                     fields["ranges"] = held
-                norm = self.progress.accumulation.norms.get(parameter)
-                if norm is not None and (norm.is_cpu or not self.record.sketches()) and math.isfinite(norm):
-                    fields["backward_norm"] = float(norm) / (self.progress.loss_scale or 1) * (scale or 1)
-                if len(fields) == 3 and scale is None and ranks is None:
-                    self.record.encoded_tensor(_GRADIENT % parameter.id, values)
-                else:
-                    self.record.tensor("grad", fields, values)
+                if math.isfinite(norm := self._backward_norm(parameter)):
+                    fields["backward_norm"] = norm * (scale or 1)
+                self.record.tensor("grad", fields, values)
             elif run.count == parameter.values.numel():
                 self.record.tensor("grad", fields, run.of(values).view(parameter.values.shape))
             else:
@@ -176,5 +191,8 @@ class Updates(Component):
             "blockwise": settings.is_blockwise(optimizer) or None,
         }
         for group, event in self._groups:
-            self.record.event("optimizer", event | facts | {"state_bits": settings.state_bits(optimizer, group)})
+            key = id(group), len(optimizer.state)
+            if key not in self._state_bits or not self.progress.routine.begun:
+                self._state_bits[key] = settings.state_bits(optimizer, group)
+            self.record.event("optimizer", event | facts | {"state_bits": self._state_bits[key]})
         self.record.stepped = True

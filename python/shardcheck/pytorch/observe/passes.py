@@ -40,6 +40,7 @@ class Passes(Component):
         self.steps, self.weights, self.gradients, self.batches = steps, weights, gradients, batches
         self.host_draws, self.tokens, self.frozen = host, Tokens(context), FrozenModels(context)
         self._met_compiled = False
+        self._surveys: dict[Node, precision.Survey] = {}
         if not self.record.plan.in_fp32:
             patches.connect(fp8_product=self._fp8_product)
 
@@ -65,7 +66,9 @@ class Passes(Component):
             self.steps.epochs.write()
         for intervention in self.interventions:
             intervention.before_pass()
-        compute, device = precision.at_start(self.adapters, root, inputs)
+        if root not in self._surveys or not progress.routine.begun:
+            self._surveys[root] = precision.Survey.of(root)
+        compute, device = precision.at_start(self.adapters, root, self._surveys[root], inputs)
         current = progress.latest = Pass(-1, root, training, compute, role is not None, fresh=fresh)
         at_entry = self.batches.enters(current)
         if at_entry and (training or not progress.trained):
@@ -109,7 +112,7 @@ class Passes(Component):
         wanted = current.in_step or self.progress.rounds <= DETAILED_ROUNDS
         current.detailed = wanted and not self.record.plan.less_capture
         self.progress.pass_count += 1
-        flags = {"tf32": precision.uses_tf32(device, current.root) or None, "compiled": compiled or None}
+        flags = {"tf32": precision.uses_tf32(device, self._surveys[current.root]) or None, "compiled": compiled or None}
         if role is Role.RESTING or (role and self.record.call("follows_frozen")):
             flags[role.value] = True
         fp8 = {} if self.record.plan.in_fp32 else precision.fp8_in(current.root)
@@ -169,7 +172,10 @@ class Passes(Component):
         if not record.closing:
             self.batches.remember_outputs(result)
             self.tokens.after_pass(current, result)
-        if current.training or record.closing:
+        all_can_wait = self.progress.routine.begun and len(self.progress.routine.lasting) == len(
+            self.structure.parameters
+        )
+        if (current.training and not all_can_wait) or record.closing:
             self.weights.read(current.root.all_parameters(), may_wait=True)
         awaited = (p for p in self.structure.parameters if p.holders and p.started and p.read_at != record.step)
         if record.closing and not any(awaited):

@@ -5,7 +5,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -43,19 +43,31 @@ def in_use(compute: torch.dtype, seen: torch.dtype, device: str) -> torch.dtype:
     return coarser(compute, compat.autocast_type(device) or compute)
 
 
-def at_start(adapters: list[Adapter], root: Node, inputs: list[Tensor]) -> tuple[torch.dtype, str]:
-    tensors = [local_or_itself(parameter.part.read()) for parameter in root.all_parameters()] or inputs
-    device = tensors[0].device.type if tensors else "cpu"
-    types = list({tensor.dtype for tensor in tensors}.intersection(FINE_TO_COARSE)) or [torch.get_default_dtype()]
+class Survey(NamedTuple):
+    """Of a model. Going through all its modules takes too long to be done at every pass of a run with sketches."""
+
+    types: set[torch.dtype]
+    device: str | None
+    convolves: bool
+
+    @classmethod
+    def of(cls, root: Node) -> "Survey":
+        weights = [local_or_itself(parameter.part.read()) for parameter in root.all_parameters()]
+        convolves = any(isinstance(node.module, (compat.CONVOLUTION, nn.RNNBase)) for node in root.tree())
+        return cls({weight.dtype for weight in weights}, weights[0].device.type if weights else None, convolves)
+
+
+def at_start(adapters: list[Adapter], root: Node, survey: Survey, inputs: list[Tensor]) -> tuple[torch.dtype, str]:
+    device = survey.device or (inputs[0].device.type if inputs else "cpu")
+    seen = survey.types or {tensor.dtype for tensor in inputs}
+    types = list(seen.intersection(FINE_TO_COARSE)) or [torch.get_default_dtype()]
     types += [dtype for adapter in adapters if (dtype := adapter.compute_type())]
     types += _decorated_types(vars(root.module).get("forward")) if root.module is not None else ()
     return in_use(FINE_TO_COARSE[0], functools.reduce(coarser, types), device), device
 
 
-def uses_tf32(device: str, root: Node) -> bool:
-    kinds = {type(node.module) for node in root.tree()} if device == "cuda" else ()
-    convolves = (issubclass(kind, (compat.CONVOLUTION, nn.RNNBase)) for kind in kinds)
-    return device == "cuda" and (compat.tf32_products() or (any(convolves) and compat.tf32_convolutions()))
+def uses_tf32(device: str, survey: Survey) -> bool:
+    return device == "cuda" and (compat.tf32_products() or (survey.convolves and compat.tf32_convolutions()))
 
 
 def coarsest_fp8(types: Iterable[Any]) -> str | None:

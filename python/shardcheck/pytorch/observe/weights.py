@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from ..model import masters
+from ..model import masters, together
 from ..model.structure import Node, Parameter
 from ..tensors import fingerprint, sample
 from .context import Component, Context
@@ -70,11 +70,14 @@ class Weights(Component):
         """Record the weights that this step has not recorded yet."""
         routine, step = self.progress.routine, self.record.step
         waiting = routine.lasting if may_wait and routine.begun and not self.record.closing else ()
-        for parameter in parameters:
-            if parameter in waiting or parameter.read_at == step or not parameter.readable:
-                continue
+        unread = {p: p.part.tensor for p in parameters if p.read_at != step and p not in waiting}
+        done = together.call(self.record, "weight", together.plain(unread.items())) if routine.begun else {}
+        for parameter in unread:
+            if parameter not in done:
+                if not parameter.readable:
+                    continue
+                self.record.encoded_tensor(_WEIGHT % parameter.id, parameter.part.read())
             parameter.read_at = step
-            self.record.encoded_tensor(_WEIGHT % parameter.id, parameter.part.read())
             if step == 1:
                 self._check_lasted(parameter)
             elif step == 2:
