@@ -29,6 +29,23 @@ sc_status sc_recorder_device_tensor(sc_recorder *recorder, const char *fields, c
                           &(sc_recorder_call){recorder, fields, tensor, .location = location}, done, err);
 }
 
+static sc_status prepare(void *context, sc_error *err) {
+    sc_recorder_call *call = context;
+    sc_recorder *recorder = call->recorder;
+    if (recorder->sketcher.tried_cuda || !sc_can_sketch(call->compute) ||
+        !(recorder->sketching || sc_sketching_is_due(recorder)))
+        return SC_OK;
+    SC_TRY(sc_sketcher_reaches(&recorder->sketcher, call->location, &call->changed, err));
+    if (call->changed) sc_cuda_prepare(recorder->sketcher.cuda, call->compute);
+    return SC_OK;
+}
+
+sc_status sc_recorder_device_prepare(sc_recorder *recorder, sc_dtype dtype, const sc_location *location,
+                                     sc_error *err) {
+    return sc_recorder_run(prepare, &(sc_recorder_call){recorder, .location = location, .compute = dtype},
+                           err);
+}
+
 static sc_status send_results(void *context, sc_error *err) {
     const sc_sketcher *sketcher = &((sc_recorder_call *)context)->recorder->sketcher;
     return sketcher->result_bytes ? sc_cuda_send(sketcher->cuda, sketcher->result_bytes, err) : SC_OK;

@@ -53,6 +53,7 @@ static sc_status open_record(void *context, sc_error *err) {
     const sc_plan *plan = &recorder->plan;
     SC_TRY(sc_plan_read(&recorder->arena, call->text, &recorder->plan, err));
     SC_TRY(sc_writer_open(&recorder->arena, plan->folder, recorder->rank, &recorder->writer, err));
+    recorder->sketcher.writer = recorder->writer;
     SC_TRY(open_sources(recorder, err));
     sc_text *line = sc_writer_begin(recorder->writer, "open", NULL);
     sc_json_put_integer(line, "format", SC_TRACE_FORMAT);
@@ -233,6 +234,7 @@ static sc_status write_close(void *context, sc_error *err) {
     if (recorder->failed)
         return sc_fail(err, SC_ERR_IO, NULL, "the record cannot be closed: part of it was not written");
     SC_TRY(sc_sketcher_flush(&recorder->sketcher, err));
+    sc_cuda_settle(recorder->sketcher.cuda);
     SC_TRY(sc_sketching_close(recorder, err));
     return sc_writer_close(recorder->writer, recorder->plan.run, recorder->world, err);
 }

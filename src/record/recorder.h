@@ -97,6 +97,9 @@ SC_API sc_status sc_recorder_device_nudge(sc_recorder *recorder, sc_dtype comput
 SC_API sc_status sc_recorder_together(sc_recorder *recorder, const char *what, int count,
                                       const int *parameters, void *const *addresses, const double *norms,
                                       const sc_location *location, bool *done, sc_error *err);
+/* For each parameter as it is declared: the kernels for its type compile while the others are. */
+SC_API sc_status sc_recorder_device_prepare(sc_recorder *recorder, sc_dtype dtype,
+                                            const sc_location *location, sc_error *err);
 /* Before an optimizer's step: the sketches so far set out for main memory ahead of its kernels. */
 SC_API sc_status sc_recorder_device_send(sc_recorder *recorder, sc_error *err);
 /* Whether this module's outputs are only sketched at this step, and its inputs dropped. -1 asks of the run.

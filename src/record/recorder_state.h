@@ -89,6 +89,7 @@ sc_status sc_plan_bypassed_step(sc_recorder *recorder, sc_error *err);
 /* A test or a twin keeps sketches if its reference did. A reference chooses once its parameters are known. */
 sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err);
 sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err);
+bool sc_sketching_is_due(const sc_recorder *recorder); /* it would choose sketches now */
 bool sc_weights_exceed_budget(const sc_recorder *recorder);
 /* Fails with SC_OVER_BUDGET once the steps so far show that whole tensors would not fit. */
 sc_status sc_keep_to_budget(const sc_recorder *recorder, sc_error *err);

@@ -19,7 +19,6 @@ static void choose_heads(sc_recorder *recorder) {
 static sc_status begin(sc_recorder *recorder, sc_error *err) {
     recorder->sketching = true;
     choose_heads(recorder);
-    recorder->sketcher.writer = recorder->writer;
     for (const char *name = recorder->plan.focus; name && *name; name += strcspn(name, "\n") + 1) {
         sc_table_put(&recorder->arena, &recorder->focus, sc_hash_bytes(name, strcspn(name, "\n")), recorder);
         if (!strchr(name, '\n')) break;
@@ -39,14 +38,17 @@ sc_status sc_sketching_follow(sc_recorder *recorder, sc_error *err) {
     return twin_of_full ? SC_OK : begin(recorder, err);
 }
 
+bool sc_sketching_is_due(const sc_recorder *recorder) {
+    const char *trace = recorder->plan.trace ? recorder->plan.trace : "";
+    return recorder->plan.steer && !recorder->reference && !recorder->chose_trace &&
+           (sc_starts_with(trace, "sketch") ||
+            (sc_equal(trace, "auto") && sc_weights_exceed_budget(recorder)));
+}
+
 sc_status sc_sketching_choose(sc_recorder *recorder, sc_error *err) {
-    const sc_plan *plan = &recorder->plan;
-    if (recorder->sketching || recorder->reference || recorder->chose_trace) return SC_OK;
-    recorder->chose_trace = true;
-    return sc_starts_with(plan->trace ? plan->trace : "", "sketch") ||
-                   (sc_equal(plan->trace, "auto") && sc_weights_exceed_budget(recorder))
-               ? begin(recorder, err)
-               : SC_OK;
+    bool due = sc_sketching_is_due(recorder);
+    recorder->chose_trace |= !recorder->reference;
+    return due ? begin(recorder, err) : SC_OK;
 }
 
 static void *entry_for_module(const sc_recorder *recorder, const sc_table *by_name, int64_t module) {

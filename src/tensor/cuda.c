@@ -1,17 +1,17 @@
 #include "tensor/cuda.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/file.h"
 #include "base/hash.h"
 #include "base/text.h"
-#include "base/threads.h"
 
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
-enum { RUN, ROWS, FILL_GROUPS, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS, USUAL_KINDS = SHIFTED + 1 };
+enum { RUN, ROWS, FILL_GROUPS, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS };
 enum { TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
 enum { NO_TIMING = 2 };                                                           /* CUevent_flags */
 enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }; /* CUdevice_attribute */
@@ -89,6 +89,7 @@ typedef struct {
 
 typedef struct {
     sc_arena arena;
+    pthread_mutex_t lock; /* of the arena and the code */
     const char *code;
     void *module, *function;
 } kernel;
@@ -105,6 +106,9 @@ struct sc_cuda {
     char *fetched;                  /* their copy in pinned memory, which is whole at `arrival` */
     void *arrival;
     size_t sent; /* the bytes of it that nothing later has changed */
+    pthread_t helper;
+    bool has_helper;
+    sc_dtype prepared;
     batch open;
     struct {
         sc_jobs jobs;
@@ -198,26 +202,50 @@ static int install(const sc_cuda *cuda, kernel *one, const char *name) {
 
 typedef struct {
     sc_cuda *cuda;
-    int first;
-    sc_dtype dtype;
+    int kind, type;
 } wanted;
 
-static sc_status find_kind(void *context, size_t index, sc_error *err) {
+static sc_status find_kind(void *context, sc_error *err) {
     const wanted *w = context;
-    size_t kind = (size_t)w->first + index;
-    if (kind == SHIFTED && w->dtype == SC_F32) kind = ANY; /* which serves in its place */
-    kernel *one = &w->cuda->kernels[kind][w->dtype - SC_F32];
-    const char *line = sc_format(&one->arena, "%s(%s, %s%s)", kinds[kind].macro, kinds[kind].name,
-                                 sc_dtypes[w->dtype].label, kinds[kind].rest);
-    return one->code ? SC_OK : find_code(w->cuda, line, one, err);
+    kernel *one = &w->cuda->kernels[w->kind][w->type];
+    const char *line = sc_format(&one->arena, "%s(%s, %s%s)", kinds[w->kind].macro, kinds[w->kind].name,
+                                 sc_dtypes[SC_F32 + w->type].label, kinds[w->kind].rest);
+    return find_code(w->cuda, line, one, err);
 }
 
-/* Enters the context, unless it fails. Nearly every run needs the first few kinds, so they compile together.
- */
+static sc_status find_once(wanted w, sc_error *err) {
+    kernel *one = &w.cuda->kernels[w.kind][w.type];
+    pthread_mutex_lock(&one->lock);
+    sc_status status = one->code ? SC_OK : sc_guard(find_kind, &w, err);
+    pthread_mutex_unlock(&one->lock);
+    return status;
+}
+
+/* In the order in which a first step needs them. A failure comes again where the kernel is used. */
+static void *find_usual(void *context) {
+    sc_cuda *cuda = context;
+    const int usual[] = {ROWS, RUN, cuda->prepared == SC_F32 ? ANY : SHIFTED, FILL_GROUPS};
+    sc_error unused;
+    for (size_t i = 0; i < SC_COUNT(usual); i++)
+        (void)find_once((wanted){cuda, usual[i], (int)cuda->prepared - SC_F32}, &unused);
+    return NULL;
+}
+
+void sc_cuda_prepare(sc_cuda *cuda, sc_dtype dtype) {
+    if (cuda->has_helper) return;
+    cuda->prepared = dtype;
+    cuda->has_helper = pthread_create(&cuda->helper, NULL, find_usual, cuda) == 0;
+}
+
+void sc_cuda_settle(sc_cuda *cuda) {
+    if (cuda && cuda->has_helper) pthread_join(cuda->helper, NULL);
+    if (cuda) cuda->has_helper = false;
+}
+
+/* Enters the context, unless it fails. */
 static sc_status enter_for(sc_cuda *cuda, int kind, sc_dtype dtype, void **function, sc_error *err) {
     kernel *one = &cuda->kernels[kind][dtype - SC_F32];
-    wanted w = {cuda, kind < USUAL_KINDS ? 0 : kind, dtype};
-    if (!one->code) SC_TRY(sc_parallel_for(kind < USUAL_KINDS ? USUAL_KINDS : 1, 0, find_kind, &w, err));
+    if (!one->function) SC_TRY(find_once((wanted){cuda, kind, (int)dtype - SC_F32}, err));
     SC_TRY(checked(cuda, cuda->cu.push(cuda->context), err));
     if (!one->function) {
         char name[32];
@@ -261,6 +289,8 @@ sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuni
     *out = NULL;
     if (!cuda) return sc_fail(err, SC_ERR_MEMORY, NULL, "out of memory");
     *cuda = (sc_cuda){.tuning = tuning ? *tuning : best_tuning, .device = device, .nvrtc = nvrtc};
+    for (int i = 0; i < KERNEL_KINDS * TYPES; i++)
+        cuda->kernels[i / TYPES][i % TYPES].lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     sc_status status = sc_guard(start, cuda, err);
     if (status == SC_OK)
         *out = cuda;
@@ -276,6 +306,7 @@ static void unload(const sc_cuda *cuda, kernel *one, bool in_context) {
 
 void sc_cuda_free(sc_cuda *cuda) {
     if (!cuda) return;
+    sc_cuda_settle(cuda);
     bool entered = cuda->context && !cuda->cu.push(cuda->context);
     unload(cuda, &cuda->gather, entered);
     for (int i = 0; i < KERNEL_KINDS * TYPES; i++)

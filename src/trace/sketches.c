@@ -8,9 +8,10 @@ void sc_sketch_store(const sc_sketch *sketch, int buckets, float *row) {
     enum { AT_ONCE = 8 }; /* so that the compiler uses vectors */
     for (int first = 0; first < buckets; first += AT_ONCE) {
         double sums[AT_ONCE] = {0};
-        for (int from = first; from < SC_BUCKETS; from += buckets)
+        for (int from = first; from < SC_BUCKETS; from += buckets) {
 #pragma GCC unroll 8
             for (int i = 0; i < AT_ONCE; i++) sums[i] += sketch->buckets[from + i];
+        }
 #pragma GCC unroll 8
         for (int i = 0; i < AT_ONCE; i++) row[first + i] = (float)sums[i];
     }

@@ -69,6 +69,10 @@ def _nvrtc_address() -> int:
     return ctypes.cast(ctypes.c_char_p(find_nvrtc()), ctypes.c_void_p).value or 0  # the cache keeps those bytes alive
 
 
+def _location(device: int, *strides: int) -> bytes:
+    return binding.LOCATION.pack(device, compat.cuda_stream(device), _nvrtc_address(), *strides)
+
+
 def _strides(values: Tensor, width: int) -> tuple[int, ...] | None:
     """Of the tensor as rows of its last axis, if those are evenly spaced."""
     try:
@@ -104,7 +108,7 @@ class TensorRecord(Record):
         """One call for a tensor of each of these parameters. Returns a flag for each: whether that was enough."""
         done, location = ctypes.create_string_buffer(len(parameters)), None
         if device.type == "cuda":
-            location = binding.LOCATION.pack(device.index, compat.cuda_stream(device.index), _nvrtc_address(), 0, 0)
+            location = _location(device.index, 0, 0)
         lists = array("i", parameters).tobytes(), array("Q", addresses).tobytes(), norms and array("d", norms).tobytes()
         if not (location and torch.version.hip):
             self.call("together", what.encode(), len(parameters), *lists, location, done)
@@ -117,6 +121,8 @@ class TensorRecord(Record):
             self.tensor(phase, fields | {"partial": ranks}, values)
 
     def parameter(self, fields: Fields, value: Tensor) -> None:
+        if value.is_cuda and value.dtype in CODES and not torch.version.hip:
+            self.call("device_prepare", CODES[value.dtype], _location(value.get_device(), 0, 0))
         self.call("parameter", encode(fields), Host(self._staged(value)))
 
     def _staged(self, value: Tensor) -> Tensor:
@@ -180,14 +186,13 @@ class TensorRecord(Record):
         """Make a call that works on the tensor where it lies, if it can."""
         if not self.sketches() or torch.version.hip or not (values := local_or_itself(tensor)).is_cuda:
             return False
-        shape, code, index = values.shape, CODES.get(values.dtype), values.get_device()
+        shape, code = values.shape, CODES.get(values.dtype)
         if code is None or len(shape) > binding.MAX_AXES or 0 in shape:
             return False
         width = shape[-1] if shape else 1
         strides = (width, 1) if values.is_contiguous() else _strides(values, width)
         if strides is None:
             return may_copy and self._on_device(name, arguments, local(values).contiguous(), may_copy=False)
-        location = binding.LOCATION.pack(index, compat.cuda_stream(index), _nvrtc_address(), *strides)
-        done = ctypes.c_bool()
+        location, done = _location(values.get_device(), *strides), ctypes.c_bool()
         self.call(name, *arguments, binding.describe(values.data_ptr(), code, shape), location, ctypes.byref(done))
         return done.value

@@ -34,6 +34,7 @@ RECORDER: Signatures = {
     "device_stand_in": (c_int, c_int, c_int64, _TENSOR, _LOCATION, _FLAG, _ERROR),
     "device_nudge": (c_int, c_int, _TENSOR, _LOCATION, _FLAG, _ERROR),
     "together": (c_int, c_char_p, c_int, c_char_p, c_char_p, c_char_p, _LOCATION, c_char_p, _ERROR),
+    "device_prepare": (c_int, c_int, _LOCATION, _ERROR),
     "device_send": (c_int, _ERROR),
     "sketches": (c_bool, c_int),
     "bypasses": (c_bool, c_int),

@@ -38,6 +38,7 @@ class Gpu:
         self.handle, self.error = c_void_p(), ctypes.create_string_buffer(8192)
         tuning = tuning and (c_int * 4)(*tuning)
         self.check(LIBRARY.sc_cuda_open(0, nvrtc or find_nvrtc(), tuning, byref(self.handle), self.error))
+        LIBRARY.sc_cuda_prepare(self.handle, CODES[torch.bfloat16])
 
     def check(self, status):
         if status:

@@ -108,7 +108,8 @@ class Ledger(Component):
             return
         if self._glances and not self._second_glances:
             self._second_glances = dict(self._glance_at_buffers())
-        self._compared.update(p for p in self.structure.parameters if p.part.tensor.grad is not None)
+        others = [parameter for parameter in self.structure.parameters if parameter not in self._compared]
+        self._compared.update(parameter for parameter in others if parameter.part.tensor.grad is not None)
         self._kept = [reference() for reference in self._modules]
         self._kept += masters.optimizers() if self.record.step >= self.record.plan.steps else []
 

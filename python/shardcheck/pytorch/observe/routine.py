@@ -19,9 +19,10 @@ class Shortcuts(Component):
             routine.begun, routine.inner = True, self._inner()
         if routine.draws or routine.recomputes or record.plan.pins or record.step == record.plan.focus_step:
             routine.unwatched = set()
-        else:
-            bypassing = record.step > record.plan.steps
-            routine.unwatched = {id(n.module) for n in routine.inner if not (bypassing and record.bypasses(n.id))}
+        elif record.step > record.plan.steps:
+            routine.unwatched = {id(node.module) for node in routine.inner if not record.bypasses(node.id)}
+        elif not routine.unwatched:
+            routine.unwatched = {id(node.module) for node in routine.inner}
 
     def _inner(self) -> list[Node]:
         routine, called = self.progress.routine, self.progress.calls

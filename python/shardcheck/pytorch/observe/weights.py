@@ -27,11 +27,12 @@ class Weights(Component):
         if not first_step and (root.id >= 0 or not training):
             return
         self.structure.regrow(root)
+        known = len(self.structure.parameters) if first_step else 0
         parameters = self.structure.declare(root.tree())
         training = training or (first_step and not frozen and self._trains_soon())
         if training and not frozen:
             parameters += self.masters.adopt()
-        changed = [p for p in parameters if first_step and p.readable and fingerprint(p.values) != p.fingerprint]
+        changed = [p for p in parameters if p.id < known and p.readable and fingerprint(p.values) != p.fingerprint]
         if changed and not self._were_perturbed(changed):
             self._samples.clear()
             for parameter in changed:
@@ -71,7 +72,7 @@ class Weights(Component):
         routine, step = self.progress.routine, self.record.step
         waiting = routine.lasting if may_wait and routine.begun and not self.record.closing else ()
         unread = {p: p.part.tensor for p in parameters if p.read_at != step and p not in waiting}
-        done = together.call(self.record, "weight", together.plain(unread.items())) if routine.begun else {}
+        done = together.call(self.record, "weight", together.plain(unread.items())) if routine.begun and unread else {}
         for parameter in unread:
             if parameter not in done:
                 if not parameter.readable:
