@@ -67,6 +67,10 @@ sc_results sc_results_of(const sc_rounds *rounds) {
             one_part = round;
         else if (round->request.purpose == SC_ROUND_PINNED)
             rank_layout(&r, round);
+        else if (round->request.purpose == SC_ROUND_PINNED_CLOSER && round->verdict->answer == SC_ROUNDING)
+            r.pinned_came_and_went = true;
+        else if (round->request.purpose == SC_ROUND_PINNED_CLOSER)
+            r.best_pinned = round;
         else if (round->request.purpose == SC_ROUND_CLOSER && r.unpinned->verdict &&
                  r.unpinned->verdict->answer == SC_BUG && round->verdict->answer == SC_ROUNDING)
             r.came_and_went = true;
@@ -141,6 +145,7 @@ static const char *doubt_about(const sc_results *r) {
     const sc_verdict *rerun = r->best_pinned->verdict;
     const sc_pinning *pins = &r->first_pinned->request.pins;
     if (rerun->answer != SC_BUG) return rerun->answer == SC_SETUP ? "a difference could not be pinned" : NULL;
+    if (r->pinned_came_and_went) return "the pinned runs agreed when they were recorded again, but once";
     const sc_finding *cause = rerun->findings.items;
     bool stands_out =
         cause->error < SC_RIGHT_LAYOUT_ERROR && r->runner_up > SC_RIGHT_LAYOUT_LEAD * cause->error;

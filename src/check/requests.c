@@ -87,19 +87,14 @@ static bool ask_following(const history *h, sc_request *out) {
     return h->unpinned->asks.follow;
 }
 
-static bool ask_closer(const history *h, sc_request *out) {
-    const sc_round *round = h->unpinned;
+/* Makes `out` record the runs of `round` again, whole if there is room, and else where they part. */
+static bool look_closer(const history *h, const sc_round *round, sc_request *out) {
     const sc_trace *ref = round->baseline.trace;
-    if (!ref->sketched || !round->baseline.command || round->verdict->answer == SC_ROUNDING ||
-        round->asks.too_wide)
-        return false;
-    if (round->asks.other_precision && round->verdict->answer == SC_SETUP)
-        return false; /* nothing to place yet */
+    if (!ref->sketched || !round->baseline.command) return false;
     double own = sc_trace_full_bytes(ref), theirs = sc_trace_full_bytes(round->test);
     bool whole =
         SC_MAX(own, theirs) <= SC_CLOSER_LOOK_ALLOWANCE * sc_full_trace_limit() &&
         own * (double)(1 + round->baseline.twins.count) + theirs < SC_USABLE_DISK * h->last->free_bytes;
-    *out = again(h, SC_ROUND_CLOSER, "-closer");
     out->why = sc_format(h->arena, "the sketches differ: recording again, with %s in full",
                          whole ? "everything" : "that place");
     out->ref_suffix = sc_format(h->arena, "-for-%s", out->name);
@@ -109,6 +104,15 @@ static bool ask_closer(const history *h, sc_request *out) {
     out->baseline.plan.focus_step = round->asks.focus_step;
     out->focus = sc_strdup(h->arena, round->asks.test_focus ? round->asks.test_focus : "");
     return round->asks.ref_focus && (round->verdict->answer != SC_SETUP || round->asks.same_masks);
+}
+
+static bool ask_closer(const history *h, sc_request *out) {
+    const sc_round *round = h->unpinned;
+    if (round->verdict->answer == SC_ROUNDING || round->asks.too_wide) return false;
+    if (round->asks.other_precision && round->verdict->answer == SC_SETUP)
+        return false; /* nothing to place yet */
+    *out = again(h, SC_ROUND_CLOSER, "-closer");
+    return look_closer(h, round, out);
 }
 
 static sc_request pinned(const history *h, sc_purpose purpose, const char *suffix, unsigned wanted,
@@ -185,6 +189,18 @@ static bool ask_other_layout(const history *h, sc_request *out) {
     return false;
 }
 
+static bool ask_pinned_closer(const history *h, sc_request *out) {
+    const sc_round *round = h->results.best_pinned;
+    if (!round || round->verdict->answer != SC_BUG) return false;
+    *out = (sc_request){SC_ROUND_PINNED_CLOSER,
+                        .baseline = round->baseline,
+                        .ref_pins = h->results.first_pinned->request.ref_pins,
+                        .name = sc_format(h->arena, "%s-closer", round->request.name),
+                        .role = round->request.role,
+                        .pins = round->request.pins};
+    return look_closer(h, round, out);
+}
+
 static const sc_round *latest_verdict(const history *h) {
     return h->results.best_pinned ? h->results.best_pinned : h->unpinned;
 }
@@ -249,19 +265,13 @@ sc_request sc_next_request(const sc_rounds *rounds) {
     static const struct {
         bool (*ask)(const history *h, sc_request *out);
         sc_purpose latest; /* the last kind of round that it may follow */
-    } reruns[] = {{ask_twin, SC_ROUND_PINNED},
-                  {ask_longer, SC_ROUND_LONGER},
-                  {ask_weights, SC_ROUND_LONGER},
-                  {ask_with_weights, SC_ROUND_WEIGHTS},
-                  {ask_unstirred, SC_ROUND_WITH_WEIGHTS},
-                  {ask_following, SC_ROUND_UNSTIRRED},
-                  {ask_closer, SC_ROUND_FOLLOWING},
-                  {ask_pinned, SC_ROUND_CLOSER},
-                  {ask_without_replay, SC_ROUND_PINNED},
-                  {ask_other_layout, SC_ROUND_PINNED},
-                  {ask_shaken, SC_ROUND_PINNED},
-                  {ask_one_part, SC_ROUND_SHAKEN},
-                  {ask_share, SC_ROUND_SHARE}};
+    } reruns[] = {{ask_twin, SC_ROUND_PINNED_CLOSER},     {ask_longer, SC_ROUND_LONGER},
+                  {ask_weights, SC_ROUND_LONGER},         {ask_with_weights, SC_ROUND_WEIGHTS},
+                  {ask_unstirred, SC_ROUND_WITH_WEIGHTS}, {ask_following, SC_ROUND_UNSTIRRED},
+                  {ask_closer, SC_ROUND_FOLLOWING},       {ask_pinned, SC_ROUND_CLOSER},
+                  {ask_without_replay, SC_ROUND_PINNED},  {ask_other_layout, SC_ROUND_PINNED},
+                  {ask_pinned_closer, SC_ROUND_PINNED},   {ask_shaken, SC_ROUND_PINNED_CLOSER},
+                  {ask_one_part, SC_ROUND_SHAKEN},        {ask_share, SC_ROUND_SHARE}};
     if (!rounds->count) return rounds->first;
     sc_results results = sc_results_of(rounds);
     const history h = {rounds->arena, rounds, &rounds->items[rounds->count - 1], results.unpinned, results};

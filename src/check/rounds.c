@@ -5,6 +5,7 @@ static bool only_refines(const sc_rounds *rounds, const sc_request *next) {
     if (next->twin || next->purpose < SC_ROUND_CLOSER || next->fusions || next->purpose == SC_ROUND_SHAKEN ||
         next->purpose == SC_ROUND_ONE_PART)
         return false;
+    if (next->purpose == SC_ROUND_PINNED_CLOSER) return true;
     if (next->purpose == SC_ROUND_SHARE)
         return rounds->items[rounds->count - 1].request.purpose != SC_ROUND_SHARE;
     sc_answer answer = sc_results_of(rounds).unpinned->verdict->answer;

@@ -10,16 +10,17 @@
 typedef enum {
     SC_ROUND_NONE,
     SC_ROUND_FIRST,
-    SC_ROUND_LONGER,       /* all runs again, past the warm-up of a CUDA graph */
-    SC_ROUND_WEIGHTS,      /* the reference again, with its starting weights */
-    SC_ROUND_WITH_WEIGHTS, /* the test again: values may place what signs could not */
-    SC_ROUND_UNSTIRRED,    /* all runs again, with constant weights left as they are */
-    SC_ROUND_FOLLOWING,    /* the test again, and twins if need be, generating the reference's tokens */
-    SC_ROUND_CLOSER,       /* all runs again, with enough in full to place what sketches showed */
-    SC_ROUND_PINNED,       /* the test as the reference's job */
-    SC_ROUND_SHAKEN,       /* one step of the reference: does it read the rows of its batch together? */
-    SC_ROUND_ONE_PART,     /* then all runs again, on one part of each batch */
-    SC_ROUND_SHARE         /* one step with some causes pinned, for their share of the loss gap */
+    SC_ROUND_LONGER,        /* all runs again, past the warm-up of a CUDA graph */
+    SC_ROUND_WEIGHTS,       /* the reference again, with its starting weights */
+    SC_ROUND_WITH_WEIGHTS,  /* the test again: values may place what signs could not */
+    SC_ROUND_UNSTIRRED,     /* all runs again, with constant weights left as they are */
+    SC_ROUND_FOLLOWING,     /* the test again, and twins if need be, generating the reference's tokens */
+    SC_ROUND_CLOSER,        /* all runs again, with enough in full to place what sketches showed */
+    SC_ROUND_PINNED,        /* the test as the reference's job */
+    SC_ROUND_PINNED_CLOSER, /* all runs again, pinned and with enough in full */
+    SC_ROUND_SHAKEN,        /* one step of the reference: does it read the rows of its batch together? */
+    SC_ROUND_ONE_PART,      /* then all runs again, on one part of each batch */
+    SC_ROUND_SHARE          /* one step with some causes pinned, for their share of the loss gap */
 } sc_purpose;
 
 typedef struct {
@@ -81,9 +82,10 @@ typedef struct {
     bool came_and_went;           /* it found a bug, and a closer look found none */
     const sc_round *first_pinned; /* or NULL */
     const sc_round *best_pinned;  /* of the fused layouts that were tried */
-    const sc_round *mixed;        /* or NULL: its `bug` follows from how the test cuts the batch */
-    double runner_up;             /* the error of the next best, or NaN */
-    unsigned causes;              /* of the loss gap, as SC_PIN_*; none if there is no gap to share out */
+    bool pinned_came_and_went;
+    const sc_round *mixed; /* or NULL: its `bug` follows from how the test cuts the batch */
+    double runner_up;      /* the error of the next best, or NaN */
+    unsigned causes;       /* of the loss gap, as SC_PIN_*; none if there is no gap to share out */
 } sc_results;
 
 /* These three are pure. */

@@ -72,6 +72,12 @@ def test_other_starting_weights_are_pinned(tmp_path):
     assert (report["after_alignment"]["verdict"], report["evidence"]) == ("rounding", "sketches")
 
 
+def test_a_fault_behind_other_weights_gets_a_closer_look_too(tmp_path):
+    faulty = f"{TP} --fault input_grad_not_reduced --fault-layer 1"
+    first = check(tmp_path, faulty, job=JOB.replace("--use-cpu-initialization", ""))["findings"][0]
+    assert (first["class"], first["kind"], first["phase"]) == ("bug", "input_grad_not_reduced", "backward")
+
+
 def test_a_reference_keeps_only_outlines_of_its_starting_weights(tmp_path):
     job = f"{JOB} --vocab-size 16384"
     assert check(tmp_path / "outlines", TP, job=job)["verdict"] == "rounding"
