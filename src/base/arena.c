@@ -99,8 +99,10 @@ char *sc_strdup(sc_arena *arena, const char *text) {
 char *sc_vformat(sc_arena *arena, const char *format, va_list arguments) {
     va_list again;
     va_copy(again, arguments);
-    int length = vsnprintf(NULL, 0, format, again);
+    char brief[128];
+    int length = vsnprintf(brief, sizeof brief, format, again);
     va_end(again);
+    if ((size_t)length < sizeof brief) return sc_strndup(arena, brief, (size_t)length);
     size_t size = (size_t)SC_MAX(length, 0) + 1;
     char *text = sc_alloc(arena, size, 1);
     vsnprintf(text, size, format, arguments);

@@ -28,11 +28,16 @@ void sc_text_append(sc_text *text, const char *bytes, size_t size) {
 void sc_text_add(sc_text *text, const char *string) { sc_text_append(text, string, strlen(string)); }
 
 void sc_text_printf(sc_text *text, const char *format, ...) {
+    char brief[128];
     va_list arguments;
     va_start(arguments, format);
-    int length = vsnprintf(NULL, 0, format, arguments);
+    int length = vsnprintf(brief, sizeof brief, format, arguments);
     va_end(arguments);
     if (length <= 0) return;
+    if ((size_t)length < sizeof brief) {
+        sc_text_append(text, brief, (size_t)length);
+        return;
+    }
     char *end = room(text, (size_t)length);
     va_start(arguments, format);
     vsnprintf(end, (size_t)length + 1, format, arguments);

@@ -21,7 +21,7 @@ from .tensors import has_values, local, local_or_itself, overwrite
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 LABELS = dict(zip(_FLOATS + _INTEGERS, binding.DTYPES, strict=True))
-LARGEST_STAGED = 256 << 20  # bytes
+LARGEST_PINNED = 256 << 20  # bytes
 CODES = {dtype: code for code, dtype in enumerate(LABELS)}
 
 
@@ -41,14 +41,17 @@ def _describe(values: Tensor) -> bytes:
 class Host:
     """A tensor's local values, contiguous and in main memory, as an `sc_tensor *`. Copied only if need be."""
 
-    def __init__(self, tensor: Tensor, private: bool = False) -> None:
+    def __init__(self, tensor: Tensor, private: bool = False, pinned: bool = False) -> None:
+        """A GPU fills `pinned` memory several times faster than fresh pages, but PyTorch never gives it back."""
         if not has_values(tensor):  # reading freed memory would end the process
             raise ValueError("a tensor has no values to read")
         values = local(tensor)
         dtype = values.dtype
         if dtype not in CODES:
             dtype = torch.float32 if values.is_floating_point() else torch.int64
-        if private or dtype != values.dtype or not (values.is_cpu and values.is_contiguous()):
+        if pinned and values.is_cuda and values.numel() * dtype.itemsize <= LARGEST_PINNED:
+            values = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=True).copy_(values)
+        elif private or dtype != values.dtype or not (values.is_cpu and values.is_contiguous()):
             values = values.to("cpu", dtype, copy=private, memory_format=torch.contiguous_format).contiguous()
         self.values = values
         self._as_parameter_ = _describe(self.values)
@@ -100,7 +103,7 @@ class TensorRecord(Record):
 
     def encoded_tensor(self, text: bytes, tensor: Tensor) -> None:
         if not self._on_device("device_tensor", (text,), tensor, may_copy=True):
-            self.call("tensor", text, Host(tensor))
+            self.call("tensor", text, Host(tensor, pinned=self.plan.steer))
 
     def together(
         self, what: str, parameters: list[int], addresses: list[int], norms: list[float] | None, device: torch.device
@@ -123,13 +126,7 @@ class TensorRecord(Record):
     def parameter(self, fields: Fields, value: Tensor) -> None:
         if value.is_cuda and value.dtype in CODES and not torch.version.hip:
             self.call("device_prepare", CODES[value.dtype], _location(value.get_device(), 0, 0))
-        self.call("parameter", encode(fields), Host(self._staged(value)))
-
-    def _staged(self, value: Tensor) -> Tensor:
-        """A GPU fills pinned memory several times faster than fresh pages. PyTorch keeps it for the next weight."""
-        if not (self.plan.steer and value.is_cuda and value.numel() * value.element_size() <= LARGEST_STAGED):
-            return value
-        return torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True).copy_(value)
+        self.call("parameter", encode(fields), Host(value, pinned=self.plan.steer))
 
     def batch(self, phase: str, fields: Fields, batch: Tensor) -> None:
         """Record batch data, which a pinned rerun replaces in place."""

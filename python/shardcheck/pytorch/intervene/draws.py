@@ -105,6 +105,8 @@ class Draws(Intervention):
 
     def _dropout(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         x, rate = argument(args, kwargs, 0, "input"), randomness.dropout_rate(name, args, kwargs)
+        if not rate:
+            return original(*args, **kwargs)
         reachable = name in MASKS and 0 < rate < 1 and self._is_noise(name) and _is_plain(x)
         if not reachable or x.device.type not in ("cpu", "cuda") or not self._has_room(x.numel()):
             return self.random.dropout(name, original, *args, **kwargs)

@@ -99,9 +99,9 @@ class Structure:
                 break
         else:
             gradient = parameter.part.tensor.grad
-        return (
-            None if gradient is None or not (has_form(gradient, parameter.form) or has_values(gradient)) else gradient
-        )
+        with compat.without_function_modes():
+            usual = gradient is None or has_form(gradient, parameter.form)
+        return gradient if usual or has_values(gradient) else None  # type: ignore[arg-type]
 
     def adopt(self, module: nn.Module, models: list[list[nn.Module]] | None = None) -> Node:
         """Name `module` and the rest of its model."""
