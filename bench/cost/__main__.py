@@ -28,6 +28,7 @@ SHARDCHECK = BENCH.parent / "build" / "shardcheck"
 LLAMA, BILLION = BENCH / "cost" / "llama.py", BENCH / "billion_model.py"
 RENDEZVOUS = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 RESNET = [sys.executable, "-m", "bench.resnet", "--small", "--fp32"]
+STEPS = 16
 BUG, SETUP = 1, 3  # exit codes
 
 
@@ -103,18 +104,21 @@ def record(folder, command, *flags):
 
 
 def steps(folder, pair, _flags):
-    """A default check takes four steps, each of a kind. Eight are recorded here, so that the second has a median."""
+    """A default check takes four steps, each of a kind. More are recorded here, so that the second has a median."""
+    command = [*pair.ref, "--steps", str(STEPS + 2)]
     runs = {
-        "plain": steps_of(*pair.ref),
-        "reference": record(f"{folder}/ref", pair.ref, "--steps", "8", "--trace", "sketch"),
-        "twin": record(f"{folder}/twin", pair.ref, "--ref", f"{folder}/ref", "--twin", "1"),
-        "test": record(f"{folder}/test", pair.ref, "--ref", f"{folder}/ref"),
+        "plain": steps_of(*command),
+        "reference": record(f"{folder}/ref", command, "--steps", str(STEPS), "--trace", "sketch"),
+        "twin": record(f"{folder}/twin", command, "--ref", f"{folder}/ref", "--twin", "1"),
+        "test": record(f"{folder}/test", command, "--ref", f"{folder}/ref"),
     }
     plain = [step["seconds"] for step in runs["plain"]]
     for name, taken in runs.items():
         seconds = [step["seconds"] for step in taken]
-        usual, baseline = statistics.median(seconds[1:7]), statistics.median(plain[1:7])
-        later = dict(zip(("testing the clip", "bypassed, with the ledger"), seconds[7:], strict=False))
+        usual, baseline = statistics.median(seconds[1 : STEPS - 1]), statistics.median(plain[1 : STEPS - 1])
+        later = dict(
+            zip(("testing the clip", "bypassed, with the ledger"), seconds[STEPS - 1 : STEPS + 1], strict=False)
+        )
         memory = [f"GPU memory {max(step['bytes'] for step in taken) / 1e9:.3f} GB"] if taken[0].get("bytes") else []
         print(
             f"{name:10} step 1: {seconds[0]:.2f} s, {seconds[0] - plain[0]:.2f} more than plain",
@@ -162,6 +166,8 @@ def main():
     args, flags = parser.parse_known_args()
     model = args.model or {"disk": "134m --autocast", "gpu": "1b"}.get(args.what, "deep")
     failed = False
+    if args.what == "gpu":  # a cold disk would slow the first plain run, and flatter the others
+        run(*pair_of(model.split()).ref, "--rows", "1", "--steps", "1")
     for work, words in gpu_rows(model) if args.what == "gpu" else [(works[args.what], model)]:
         if args.what == "gpu":
             print(f"\n{work.__name__}: {words}", flush=True)
