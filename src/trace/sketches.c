@@ -56,14 +56,18 @@ void sc_record_blank(sc_arena *arena, sc_record *record, sc_bytes *zeros) {
 
 double sc_trace_full_bytes(const sc_trace *trace) {
     double bytes = (double)trace->bytes;
-    for (int rank = 0; rank < trace->world; rank++)
-        SC_EACH (const sc_step, step, &trace->ranks[rank].steps)
-            SC_EACH (const sc_entry, entry, &step->entries) {
-                int copies = entry->moment == SC_AT_FORWARD ? 3 : 1; /* with inputs and gradients */
-                bytes += entry->absent && entry->moment != SC_AT_BANDS
-                             ? copies * (double)sc_tensor_bytes(entry->tensor)
-                             : 0;
-            }
+    for (int rank = 0; rank < trace->world; rank++) {
+        double most_outputs = 0; /* later steps sketch fewer modules than they would record in full */
+        SC_EACH (const sc_step, step, &trace->ranks[rank].steps) {
+            double outputs = 0;
+            SC_EACH (const sc_entry, entry, &step->entries)
+                if (entry->absent && entry->moment != SC_AT_BANDS)
+                    *(entry->moment == SC_AT_FORWARD ? &outputs : &bytes) +=
+                        (double)sc_tensor_bytes(entry->tensor);
+            most_outputs = SC_MAX(most_outputs, outputs);
+            if (outputs > 0) bytes += 3 * most_outputs; /* with inputs and gradients */
+        }
+    }
     return bytes;
 }
 
