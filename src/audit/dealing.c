@@ -84,20 +84,6 @@ static bool test_means(sc_probing *self, const weighting *found, int step) {
     return false;
 }
 
-/* As in local SGD: ranks hold the same weights, and never share a gradient. */
-static bool steps_alone(const sc_audited *run, int step) {
-    bool copies = false;
-    SC_EACH_RANK (rank, run)
-        SC_EACH (const sc_held, weight, &rank->weights)
-            SC_EACH (const sc_gradient_run, piece, &weight->gradients[step]) {
-                if (piece->original != piece && piece->digest.norm > 0) return false;
-                const sc_held *first = weight->family->items[0];
-                copies |= weight->random && weight != first && first->gradients[step].count &&
-                          piece->digest.count == weight->start.count;
-            }
-    return copies;
-}
-
 /* The gradient is that of the mean loss times a total, which must not be a count of ranks or micro-batches.
  */
 static void test_total(sc_probing *self, const weighting *found) {
@@ -113,7 +99,8 @@ static void test_total(sc_probing *self, const weighting *found) {
         measuring -= sc_events_of(rank, "weighting")->count && !slopes->repeats[rank->index];
     bool is_sum =
         sc_near(on_a_token, 1, EXACT) || sc_near(first->weight / found->factor / found->scale, 1, EXACT);
-    if (steps_alone(self->run, slopes->step) || !found->alone || measuring || slopes->inexact || is_sum)
+    if (sc_ranks_step_alone(self->run, slopes->step) || !found->alone || measuring || slopes->inexact ||
+        is_sum)
         return;
     double near = self->run->narrow ? 0.05 : EXACT, ranks = found->ranks, parts = (double)found->shares.count,
            micro = parts / ranks;

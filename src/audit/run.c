@@ -233,6 +233,19 @@ int64_t sc_gradient_cover(const sc_family *family, int step) {
     return cover;
 }
 
+bool sc_ranks_step_alone(const sc_audited *run, int step) {
+    bool copies = false;
+    SC_EACH_RANK (rank, run)
+        SC_EACH (const sc_held, weight, &rank->weights)
+            SC_EACH (const sc_gradient_run, piece, &weight->gradients[step]) {
+                if (piece->original != piece && piece->digest.norm > 0) return false;
+                const sc_held *first = weight->family->items[0];
+                copies |= weight->random && weight != first && first->gradients[step].count &&
+                          piece->digest.count == weight->start.count;
+            }
+    return copies;
+}
+
 static bool takes_data(const sc_audit_rank *rank) {
     SC_EACH_EVENT (event, rank, "border")
         if (sc_true_in(event->json, "from_data")) return true;

@@ -109,5 +109,7 @@ double sc_digest_fit(const double *a, const double *b, double *factor);
 double sc_copy_limit(const sc_audited *run);
 /* The family's distinct runs cover so many of the weight's values. -1 if they overlap in part. */
 int64_t sc_gradient_cover(const sc_family *family, int step);
+/* As in local SGD: ranks hold the same weights, and never share a gradient. */
+bool sc_ranks_step_alone(const sc_audited *run, int step);
 
 #endif

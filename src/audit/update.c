@@ -93,6 +93,10 @@ static void test_clip(sc_probing *self) {
         sc_add_clause(&self->skipped, "the clip needs %d steps to be tested", FIRST_LARGE + 1);
         return;
     }
+    if (sc_ranks_step_alone(run, FIRST_LARGE - 1)) {
+        sc_add_clause(&self->skipped, "the ranks share no gradient, so each may clip its own");
+        return;
+    }
     const norms at[2] = {norms_at(run, FIRST_LARGE), norms_at(run, FIRST_LARGE + 1)};
     if (!at[0].known || !at[1].known || !(at[0].whole > 0)) {
         sc_add_clause(&self->skipped, "the gradient's norm cannot be put together from the ranks' parts");

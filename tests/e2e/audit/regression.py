@@ -49,7 +49,7 @@ def train(model, optimizer, step):
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     for weight, gradient in zip(model.parameters(), kept, strict=True) if "adds_by_hand" in STYLES else ():
         weight.grad += gradient
-    if "clips_first" in STYLES:
+    if STYLES & {"clips_first", "local"}:
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     for name, weight in model.named_parameters() if WORLD > 1 and "local" not in STYLES else ():
         if name != "shift" or "unreduced" not in STYLES:

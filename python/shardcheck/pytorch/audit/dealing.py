@@ -133,7 +133,7 @@ class Dealing(Intervention):
             reason = "a micro-batch has too few of them" if sources else "the batches differ in shape, or have no rows"
             self.record.event("dealt", {"missed": reason})
             return False
-        sources[max(2, min(part.rows, MOST_ROWS) // 2) - 1 : -1] = []  # two rows of each, where there is room
+        sources[max(1, part.rows - 2) : -1] = []  # the first gives two rows, where there is room
         self._places = [(sources[source], row) for source, row in _places(part.rows, len(sources))]
         return True
 
