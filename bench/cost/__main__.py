@@ -29,6 +29,7 @@ LLAMA, BILLION = BENCH / "cost" / "llama.py", BENCH / "billion_model.py"
 RENDEZVOUS = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 RESNET = [sys.executable, "-m", "bench.resnet", "--small", "--fp32"]
 STEPS = 16
+LATER_STEPS = ("step 2", "the clip's step", "the bypassed step and the ledger")
 BUG, SETUP = 1, 3  # exit codes
 
 
@@ -104,7 +105,7 @@ def record(folder, command, *flags):
 
 
 def steps(folder, pair, _flags):
-    """A default check takes four steps, each of a kind. More are recorded here, so that the second has a median."""
+    """Each step of a default check has some work of its own. More are recorded, for the median of ordinary ones."""
     command = [*pair.ref, "--steps", str(STEPS + 2)]
     runs = {
         "plain": steps_of(*command),
@@ -116,15 +117,13 @@ def steps(folder, pair, _flags):
     for name, taken in runs.items():
         seconds = [step["seconds"] for step in taken]
         usual, baseline = statistics.median(seconds[1 : STEPS - 1]), statistics.median(plain[1 : STEPS - 1])
-        later = dict(
-            zip(("testing the clip", "bypassed, with the ledger"), seconds[STEPS - 1 : STEPS + 1], strict=False)
-        )
+        later = dict(zip(LATER_STEPS, [seconds[1], *seconds[STEPS - 1 :]], strict=False))
         memory = [f"GPU memory {max(step['bytes'] for step in taken) / 1e9:.3f} GB"] if taken[0].get("bytes") else []
         print(
             f"{name:10} step 1: {seconds[0]:.2f} s, {seconds[0] - plain[0]:.2f} more than plain",
             f"ordinary: {usual:.3f} s, {usual / baseline:.2f} times plain",
-            *(f"{kind}: {time / baseline:.2f}" for kind, time in later.items()),
-            f"their mean: {statistics.mean((usual, *later.values())) / baseline:.2f}",
+            "in a default check: " + ", ".join(f"{kind} {time / baseline:.2f}" for kind, time in later.items()),
+            f"their mean: {statistics.mean(later.values()) / baseline:.2f}",
             *memory,
             sep="; ",
         )

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include "align/weights/outline.h"
-#include "base/threads.h"
 #include "record/recorder_state.h"
 
 enum { SKETCH_BYTES = SC_BUCKETS * sizeof(float) }; /* a piece that is no larger is kept as it is */
@@ -24,22 +23,6 @@ static bool may_outline(const sc_recorder *recorder) {
            (sc_equal(plan->trace, "sketch") || sc_equal(plan->trace, "auto"));
 }
 
-static void copy_part(void *context, size_t first, size_t size) {
-    char *const *to_and_from = (char *const *)context;
-    memcpy(to_and_from[0] + first, to_and_from[1] + first, size);
-}
-
-/* Fresh pages cost more than the copy, so they are large ones, and several threads touch them. */
-static const char *copy_of(const sc_tensor *start, size_t bytes) {
-    char *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (copy == MAP_FAILED) return NULL;
-#ifdef MADV_HUGEPAGE
-    (void)madvise(copy, bytes, MADV_HUGEPAGE);
-#endif
-    sc_parallel_parts(bytes, 4 << 20, copy_part, (void *)(char *[]){copy, start->data});
-    return copy;
-}
-
 bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *start,
                        sc_steered_parameter *steered) {
     size_t bytes = sc_tensor_bytes(start);
@@ -47,14 +30,18 @@ bool sc_sketching_hold(sc_recorder *recorder, sc_text *line, const sc_tensor *st
     if (!(follows || may_outline(recorder)) || !sc_can_sketch(start->dtype) || bytes <= SKETCH_BYTES ||
         sc_is_constant(start))
         return false;
+    void *copy = NULL;
     if (!recorder->reference || recorder->placer.reference) { /* a twin neither places nor keeps them */
         /* Releasing these pages would lose them, so alignment releases no start that is `absent`. */
-        const char *copy = copy_of(start, bytes);
-        if (!copy) return false;
+        copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (copy == MAP_FAILED) return false;
+#ifdef MADV_HUGEPAGE
+        (void)madvise(copy, bytes, MADV_HUGEPAGE); /* small fresh pages cost more than the copy */
+#endif
         steered->held = (sc_bytes){copy, bytes};
     }
     sc_writer_put_type_and_shape(line, start);
-    sc_json_put_hash(line, "hash", sc_trace_hash(start, false));
+    sc_json_put_hash(line, "hash", sc_trace_hash_and_copy(start, copy));
     sc_json_put_bool(line, "absent", true);
     return true;
 }

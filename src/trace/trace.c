@@ -22,25 +22,32 @@ enum { CHUNK = 4 << 20, CHUNKS_AT_ONCE = 64 };
 typedef struct {
     const char *data;
     bool mapped;
+    char *copy;
     uint64_t hashes[CHUNKS_AT_ONCE];
 } chunks;
 
 static void hash_chunk(void *context, size_t first, size_t size) {
     chunks *all = context;
     all->hashes[first / CHUNK] = sc_hash_bytes(all->data + first, size);
+    if (all->copy) memcpy(all->copy + first, all->data + first, size);
     if (all->mapped) sc_file_release(all->data + first, size);
 }
 
-uint64_t sc_trace_hash(const sc_tensor *tensor, bool mapped) {
+static uint64_t hash_of(const sc_tensor *tensor, bool mapped, void *copy) {
     uint64_t hash = sc_hash_string(sc_dtypes[tensor->dtype].name);
-    chunks some = {tensor->data, mapped};
+    chunks some = {tensor->data, mapped, copy};
     for (size_t left = sc_tensor_bytes(tensor), size = 0; left; left -= size, some.data += size) {
         size = SC_MIN(left, (size_t)CHUNKS_AT_ONCE * CHUNK);
         sc_parallel_parts(size, CHUNK, hash_chunk, &some);
         for (size_t i = 0; i * CHUNK < size; i++) hash = sc_hash_pair(hash, some.hashes[i]);
+        if (copy) some.copy += size;
     }
     return hash;
 }
+
+uint64_t sc_trace_hash(const sc_tensor *tensor, bool mapped) { return hash_of(tensor, mapped, NULL); }
+
+uint64_t sc_trace_hash_and_copy(const sc_tensor *tensor, void *copy) { return hash_of(tensor, false, copy); }
 
 bool sc_trace_rank_closed(const char *folder, int rank) {
     static _Thread_local char tail[128 << 10]; /* holds the closing line of the longest trace */

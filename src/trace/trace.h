@@ -199,6 +199,7 @@ char *sc_trace_index_path(sc_arena *arena, const char *folder, int rank);
 char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step);
 /* The hash that the index holds for a tensor. `mapped`: release its pages on the way. */
 uint64_t sc_trace_hash(const sc_tensor *tensor, bool mapped);
+uint64_t sc_trace_hash_and_copy(const sc_tensor *tensor, void *copy); /* which may be NULL */
 /* Whether a rank's index ends with its closing mark; it is not checked any further. */
 bool sc_trace_rank_closed(const char *folder, int rank);
 /* Whether rank 0 of a trace, whole or not, got as far as to write this event. */

@@ -46,6 +46,14 @@ static bool has_values(const sc_whole *whole, const sc_piece *piece, sc_block *b
     return !diff.non_finite_mismatch && sqrt(diff.diff2) <= allowed * sqrt(diff.ref2);
 }
 
+/* Then their signs need not be read. */
+static bool has_the_same_bytes(const sc_reference *reference, const sc_piece *piece, const sc_block *block) {
+    if (block->rows != 1 || block->first || block->at || block->at_column_stride != 1) return false;
+    SC_EACH (const int, whole, sc_wholes_like(reference, sc_start_hash(&piece->parameter->start)))
+        if (*whole == block->whole) return true;
+    return false;
+}
+
 bool sc_map_fits(const sc_reference *reference, const sc_piece *piece, const sc_map *map) {
     SC_SCRATCH(scratch);
     const uint8_t *signs = NULL;
@@ -54,8 +62,9 @@ bool sc_map_fits(const sc_reference *reference, const sc_piece *piece, const sc_
         if (whole->outlined ? piece->constant
                             : !has_values(whole, piece, block, reference->layout.trace->seam.after))
             return false;
-        if (whole->outlined && !signs) signs = sc_signs_of(scratch, sc_piece_start(piece));
-        for (int64_t row = 0; whole->outlined && row < block->rows; row++)
+        if (!whole->outlined || has_the_same_bytes(reference, piece, block)) continue;
+        if (!signs) signs = sc_signs_of(scratch, sc_piece_start(piece));
+        for (int64_t row = 0; row < block->rows; row++)
             if (sc_sign_run(reference, signs, block, row, block->columns) != block->columns) return false;
     }
     return true;

@@ -22,6 +22,7 @@ from .context import Call, Component, Context, Frame, guarded, stack
 
 MOST_CALLS = 8  # of one module, in its first pass
 LISTED_RANKS = 8
+FEW_VALUES = 1 << 16  # one copy of so many costs less than two waits for a GPU
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter")
 
 _signature = functools.cache(inspect.signature)
@@ -37,6 +38,7 @@ def _other_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
         if tensor is not None:
             values = local(tensor)
             countable = values.dtype in (torch.int64, torch.int32) and values.numel()
+            values = values.cpu() if countable and values.numel() <= FEW_VALUES else values
             found[name] = [int(values.min()), int(values.max()), values.numel()] if countable else []
     return found
 

@@ -27,7 +27,7 @@ class Shortcuts(Component):
     def _inner(self) -> list[Node]:
         routine, called = self.progress.routine, self.progress.calls
         classes = Counter(type(node.module) for node in called)
-        repeated = (node for node in called if node.parent and classes[type(node.module)] > 1)
+        repeated = (node for node in called if node.parent and node.children and classes[type(node.module)] > 1)
         small = (node for node in repeated if len(set(node.all_parameters())) <= MOST_WEIGHTS)
         return [
             node
