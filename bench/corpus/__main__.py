@@ -78,7 +78,7 @@ def main():
 
         outcomes = collections.Counter(result["outcome"] for result in run(cases, prove, args))
         print(f"{len(cases)} labels:", ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
-        sys.exit(bool(outcomes.keys() - {"proved", "only reasoned"}))
+        sys.exit(bool(outcomes.keys() - {"proved"}))
     keep = args.keep and args.keep.resolve()
     if keep:
         keep.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ class Case:
     test: str
     accept: str  # the right answer, then others that will do; `setup>rounding` is `setup` with `rounding` behind it
     place: str = ""  # a regular expression for a bug's first tensor; empty if the fault has no one place
-    proof: str = ""  # a key of proof.LIMITS; empty if the label is only reasoned
+    proof: str = ""  # a key of proof.LIMITS, and any flag that the proof needs; see proof.levelled
     flags: str = ""  # for `check`
     mention: str = ""  # a regular expression that the report must match
     report: str = ""  # the public thread

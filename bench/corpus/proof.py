@@ -1,5 +1,6 @@
 """Tests a row's label without shardcheck: plain runs of a healthy pair agree, and those of a faulty one do not.
 
+Those of a `setup` pair differ as they are, and agree once that difference is removed.
 Gradients are compared as sorted values, over all steps and ranks, which needs no knowledge of names or layouts.
 """
 
@@ -17,7 +18,7 @@ from .case import HERE, command
 # The largest relative gap of a healthy pair. `fp64` lifts the program, though libraries keep some sums in fp32;
 # `fp32` and `bf16` are for programs that cannot be lifted; `printed` compares the last line of output.
 LIMITS = {"fp64": 1e-6, "fp32": 1e-5, "bf16": 1e-2, "printed": 1e-4}
-LEFT_OUT = ("--bf16", "--autocast", "--dropout", "--precision=bf16")
+LEFT_OUT = ("--bf16", "--autocast", "--precision=bf16")
 
 
 def without_copies(ranks):
@@ -26,6 +27,14 @@ def without_copies(ranks):
     for tensors in ranks:
         counts |= collections.Counter(tensor.numpy().tobytes() for tensor in tensors)
     return torch.frombuffer(bytearray(b"".join(counts.elements())), dtype=torch.float64)
+
+
+def levelled(case):
+    """Both commands with no dropout. The proof's flag is taken from the test if that has it, or else given to both."""
+    flags = case.proof.split()[1:]
+    added = [flag for flag in flags if flag not in case.test.split()]
+    kept = ([word for word in line.split() if word not in ("--dropout", *flags)] for line in (case.ref, case.test))
+    return [" ".join(words + added) for words in kept]
 
 
 def run_plainly(line, mode, launcher, variables):
@@ -57,17 +66,19 @@ def gap(ref, test):
     return ((test - ref).norm() / ref.norm()).nan_to_num(1).item()
 
 
+def largest_gap(lines, *how):
+    ref, test = (run_plainly(line, *how) for line in lines)
+    return max(gap(ref[moment], test[moment]) for moment in ref.keys() & test.keys())
+
+
 def prove(case, launcher, variables):
-    if not case.proof:
-        return {"outcome": "only reasoned", "detail": ""}
+    mode = case.proof.split()[0]
     try:
-        ref, test = (run_plainly(line, case.proof, launcher, variables) for line in (case.ref, case.test))
+        worst = largest_gap(levelled(case), mode, launcher, variables | {"CORPUS_NO_DROPOUT": "1"})
+        holds, detail = (worst > LIMITS[mode]) == (case.truth == "bug"), f"{case.truth}, {mode}: {worst:.1e}"
+        if case.truth == "setup":
+            given = largest_gap((case.ref, case.test), mode, launcher, variables)
+            holds, detail = holds and given > LIMITS["fp32"], f"{detail}, and {given:.1e} as given"
     except subprocess.CalledProcessError as error:
         return {"outcome": "CRASH", "detail": error.stderr.strip()[-600:]}
-    worst = max(gap(ref[moment], test[moment]) for moment in ref.keys() & test.keys())
-    holds = (worst > LIMITS[case.proof]) == (case.truth == "bug")
-    return {
-        "outcome": "proved" if holds else "WRONG LABEL",
-        "detail": f"{case.truth}, {case.proof}: {worst:.1e}",
-        "gap": worst,
-    }
+    return {"outcome": "proved" if holds else "WRONG LABEL", "detail": detail, "gap": worst}

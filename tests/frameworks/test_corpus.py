@@ -44,7 +44,7 @@ def test_deepspeeds_muon_is_right_until_it_loses_its_momentum():
 def test_every_row_can_be_run():
     assert len(CASES) == len(all_cases())
     for case in CASES.values():
-        assert case.environment in environments.ENVIRONMENTS and case.proof in ("", *proof.LIMITS), case
+        assert case.environment in environments.ENVIRONMENTS and case.proof.split()[0] in proof.LIMITS, case
         assert set(re.findall(r"\w+\.py", f"{case.ref} {case.test}")) <= PROGRAMS.keys(), case
         assert case.truth in ("rounding", "setup", "bug") and re.compile(case.place), case
 

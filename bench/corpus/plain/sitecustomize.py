@@ -1,6 +1,7 @@
-"""Saves the gradients that a plain run clips and steps with, with dropout off. It uses none of shardcheck."""
+"""Saves the gradients that a plain run clips and steps with. It uses none of shardcheck."""
 
 import atexit
+import functools
 import os
 
 import torch
@@ -16,7 +17,7 @@ def keep(moment, weights):
         seen[moment].append(whole.detach().to(torch.float64, copy=True).flatten())
 
 
-def clip(weights, *args, original=torch.nn.utils.clip_grad_norm_, **kwargs):
+def clip(original, weights, *args, **kwargs):
     weights = list(weights)
     keep("before the clip", weights)
     return original(weights, *args, **kwargs)
@@ -40,7 +41,9 @@ def attention(
 
 if os.environ["CORPUS_PROOF"] == "fp64":
     torch.set_default_dtype(torch.float64)
-F.dropout, F.scaled_dot_product_attention = lambda x, *args, **kwargs: x, attention
-torch.nn.utils.clip_grad_norm_ = clip
+if os.environ.get("CORPUS_NO_DROPOUT"):
+    F.dropout, F.scaled_dot_product_attention = lambda x, *args, **kwargs: x, attention
+for name in ("clip_grad_norm_", "clip_grads_with_norm_"):
+    setattr(torch.nn.utils, name, functools.partial(clip, getattr(torch.nn.utils, name)))
 register_optimizer_step_pre_hook(step)
 atexit.register(lambda: torch.save(seen, os.path.join(os.environ["CORPUS_GRADIENTS"], f"{os.getpid()}.gradients")))

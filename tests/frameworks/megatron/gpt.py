@@ -6,6 +6,8 @@ The `megatron-core` package holds no training loop, so this is one. It knows not
 import argparse
 import functools
 import os
+import re
+import zlib
 
 import torch
 import torch.distributed as dist
@@ -37,6 +39,7 @@ NUMBERS = {
     "initial-loss-scale": 1024.0,
 }
 SWITCHES = ("bf16", "fp16", "swiglu", "sequence-parallel", "use-cpu-initialization", "use-distributed-optimizer")
+SWITCHES += ("weights-by-name",)  # which `pretrain_gpt.py` lacks
 
 
 def parse_flags():
@@ -68,6 +71,21 @@ def configure(flags):
     )
 
 
+def draw_weights_by_name(model):
+    """The same matrices under any layout. Stages number their layers from 0, and ranks their experts."""
+    ranks, rank = parallel_state.get_tensor_model_parallel_world_size(), parallel_state.get_tensor_model_parallel_rank()
+    for name, weight in ((name, weight) for name, weight in model.named_parameters() if weight.dim() == 2):
+        key = name.replace("output_layer", "embedding.word_embeddings")
+        if found := re.match(r"decoder\.layers\.(\d+)(.*?)(?:local_experts\.(\d+)(.*))?$", name):
+            layer = model.decoder.layers[int(found[1])]
+            expert = found[3] and layer.mlp.local_expert_indices[int(found[3])]
+            key = f"{layer.layer_number} {found[2]} {expert} {found[4]}"
+        shape, axis, parts = list(weight.shape), weight.partition_dim, ranks if weight.tensor_model_parallel else 1
+        shape[axis] *= parts
+        whole = 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
+        weight.detach().copy_(whole.chunk(parts, axis)[rank % parts])
+
+
 def build_chunk(flags, config, stage):
     multiple = flags.make_vocab_size_divisible_by * flags.tensor_model_parallel_size
     model = GPTModel(
@@ -82,6 +100,8 @@ def build_chunk(flags, config, stage):
     )
     for parameter in model.parameters():
         set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    if flags.weights_by_name:
+        draw_weights_by_name(model)
     if flags.bf16 or flags.fp16:
         model = Float16Module(config, model)
     buffers = DistributedDataParallelConfig(

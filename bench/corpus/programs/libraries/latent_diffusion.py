@@ -5,10 +5,11 @@ from accelerate import Accelerator
 from common import BATCH, RANK, VOCAB, WORLD, flags
 from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
 from diffusers.training_utils import EMAModel
+from diffusers.utils.torch_utils import randn_tensor
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import CLIPTextConfig, CLIPTextModel
 
-args = flags(no_grad=False, unscaled=False, recompute=False)
+args = flags(no_grad=False, unscaled=False, recompute=False, noise_by_row=False)
 sizes = {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4}
 vae = AutoencoderKL(down_block_types=["DownEncoderBlock2D"] * 2, up_block_types=["UpDecoderBlock2D"] * 2, **sizes)
 text = CLIPTextModel(
@@ -39,11 +40,14 @@ torch.manual_seed(1 + RANK)
 for pictures, captions in loader:
     with accelerator.accumulate(unet):
         with torch.set_grad_enabled(not args.no_grad):
-            latents = vae.encode(pictures.to(frozen_type)).latent_dist.sample()
+            own = [torch.Generator().manual_seed(hash(tuple(row)) % 2**31) for row in captions.tolist()]
+            latents = vae.encode(pictures.to(frozen_type)).latent_dist.sample(own if args.noise_by_row else None)
             context = text(captions, return_dict=False)[0]
         latents = latents * (1 if args.unscaled else vae.config.scaling_factor)
         noise = torch.randn_like(latents)
         times = torch.randint(0, schedule.config.num_train_timesteps, (len(latents),))
+        if args.noise_by_row:
+            noise, times = randn_tensor(noise.shape, own, dtype=noise.dtype), captions[:, 0] * 10
         guess = unet(schedule.add_noise(latents, noise, times), times, context).sample
         accelerator.backward(torch.nn.functional.mse_loss(guess.float(), noise.float()))
         if accelerator.sync_gradients:

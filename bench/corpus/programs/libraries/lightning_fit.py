@@ -6,7 +6,7 @@ from common import BATCH, VOCAB, flags, sentences
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-args = flags(devices=1)
+args = flags(devices=1, in_order=False)
 
 
 class Classifier(L.LightningModule):
@@ -43,6 +43,8 @@ trainer = L.Trainer(
     gradient_clip_val=1.0,
     default_root_dir="run-output",
     enable_progress_bar=False,
+    use_distributed_sampler=not args.in_order,
     precision="bf16-mixed" if args.bf16 else "32-true",
 )
-trainer.fit(Classifier(), DataLoader(data, size, shuffle=True), DataLoader(data, size))
+rows = range(trainer.global_rank, len(data), args.devices) if args.in_order else None
+trainer.fit(Classifier(), DataLoader(data, size, shuffle=not rows, sampler=rows), DataLoader(data, size))

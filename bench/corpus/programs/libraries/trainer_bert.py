@@ -3,7 +3,7 @@
 from common import VOCAB, flags, sentences, tokenizer, train
 from transformers import BertConfig, BertForMaskedLM, DataCollatorForLanguageModeling
 
-args = flags()
+args = flags(masked_once=False)
 config = BertConfig(
     vocab_size=VOCAB,
     hidden_size=32,
@@ -12,9 +12,9 @@ config = BertConfig(
     num_attention_heads=4,
     max_position_embeddings=64,
 )
-train(
-    args,
-    BertForMaskedLM(config),
-    [{"input_ids": row} for row in sentences()],
-    DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.3),
-)
+model, data = BertForMaskedLM(config), [{"input_ids": row} for row in sentences()]
+collate = DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.3)
+if args.masked_once:
+    masked = collate(data)
+    data, collate = [{key: rows[at] for key, rows in masked.items()} for at in range(len(data))], None
+train(args, model, data, collate)

@@ -13,12 +13,22 @@ import torch
 import transformers
 from common import BATCH, DECODER, causal_batch, flags, sentences
 
-args = flags(last=False, dense=False)
+args = flags(last=False, dense=False, same_weights=False)
 print("transformers", transformers.__version__)
 config = (
     transformers.LlamaConfig(**DECODER) if args.dense else transformers.MixtralConfig(**DECODER, num_local_experts=4)
 )
 model = transformers.AutoModelForCausalLM.from_config(config).train()
+if args.same_weights:  # both releases hold the same rows, and only order an expert's three matrices differently
+    torch.manual_seed(0)
+    for part in (model.model.embed_tokens, *model.model.layers, model.lm_head):
+        rows = {"w1": [], "w2": [], "": []}
+        for name, weight in part.named_parameters():
+            is_up = name.endswith(("w1.weight", "w3.weight", "gate_up_proj"))
+            role = "w1" if is_up else "w2" if name.endswith(("w2.weight", "down_proj")) else ""
+            rows[role] += weight.detach().view(-1, weight.shape[-1]) if weight.dim() > 1 else []
+        for row in (row for alike in rows.values() for row in alike):
+            row.normal_(std=0.02)
 optimizer, rows = torch.optim.AdamW(model.parameters(), 1e-3), sentences()
 for step in range(6):
     model(**causal_batch(rows[step * BATCH : (step + 1) * BATCH])).loss.backward()

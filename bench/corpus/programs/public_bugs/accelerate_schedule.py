@@ -1,11 +1,13 @@
 """Accelerate with a linear decay that is sized in optimizer steps. The global batch is always 8."""
 
+import sys
+
 import torch
 from accelerate import Accelerator
 from torch import nn
 
 torch.manual_seed(0)
-acc = Accelerator(cpu=True)
+acc = Accelerator(cpu=True, step_scheduler_with_optimizer="--steps-once" not in sys.argv)
 model = nn.Sequential(nn.Linear(12, 32), nn.GELU(), nn.Linear(32, 4))
 data = torch.utils.data.TensorDataset(torch.randn(80, 12), torch.randn(80, 4))
 opt = torch.optim.AdamW(model.parameters(), lr=1e-2)

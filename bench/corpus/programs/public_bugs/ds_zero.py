@@ -48,4 +48,5 @@ for x, y in zip(xs.bfloat16() if a.bf16 else xs, ys, strict=False):
     for state in engine.basic_optimizer.state.values() if a.forgets else ():
         state.get("momentum_buffer", torch.empty(0)).zero_()
     print("norm", engine.get_global_grad_norm())
-print("moved", (model[0].weight.float() - start).norm().item())
+if a.stage < 3:  # which keeps no whole weight
+    print("moved", (model[0].weight.float() - start).norm().item())

@@ -24,6 +24,8 @@ model = Qwen3MoeForCausalLM(
     )
 )
 rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1, 96, (40, 16))]
+if "--one-row" in sys.argv:  # every part of a batch then has the statistics of the whole
+    rows = rows[:1] * len(rows)
 args = TrainingArguments(
     "out",
     per_device_train_batch_size=8 // world,

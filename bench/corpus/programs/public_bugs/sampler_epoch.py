@@ -19,6 +19,7 @@ if world > 1:
     sampler = DistributedSampler(data)
 loader = DataLoader(data, batch_size=8 // world, sampler=sampler, shuffle=sampler is None)
 opt = torch.optim.AdamW(model.parameters(), lr=1e-2)
+last_batches = set()
 for epoch in range(3):
     if sampler and "--set-epoch" in sys.argv:
         sampler.set_epoch(epoch)
@@ -26,4 +27,5 @@ for epoch in range(3):
         nn.functional.cross_entropy(model(x), y).backward()
         opt.step()
         opt.zero_grad()
-    print("last labels", y.tolist())
+    last_batches.add(x.numpy().tobytes())
+print("distinct ends of an epoch", len(last_batches))

@@ -30,6 +30,7 @@ def parse():
     flags.add_argument("--recompute", action="store_true")
     flags.add_argument("--channels-last", action="store_true")
     flags.add_argument("--dropout", action="store_true", help="keep the architecture's own dropout")
+    flags.add_argument("--equal-halves", action="store_true", help="each has the statistics of the whole batch")
     flags.add_argument("--bf16", action="store_true", help="weights in bf16")
     flags.add_argument("--autocast", action="store_true", help="weights in fp32, products in bf16")
     flags.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a setting of the model")
@@ -61,6 +62,8 @@ def main():
     torch.manual_seed(0)
     model, draw, loss_of = importlib.import_module(f"of_{args.library}").build(args)
     batches = [draw(ROWS) for _ in range(STEPS)]
+    if args.equal_halves:
+        batches = [{key: torch.cat([value[: ROWS // 2]] * 2) for key, value in batch.items()} for batch in batches]
     model.train()
     if args.bf16:
         model.to(torch.bfloat16)
