@@ -53,7 +53,7 @@ $(OLDEST_VENV)/.installed:
 
 test-oldest: all $(OLDEST_VENV)/.installed
 	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python -m pytest tests/e2e/capture --ignore tests/e2e/capture/test_graphs.py \
-		-k 'not fsdp and not selective and not overflow_is_no_step and not blockwise_muon'
+		-k 'not fsdp and not selective and not overflow_is_no_step and not blockwise_muon and not pooling'
 
 demo:
 	@MAKE="$(MAKE)" sh examples/demo.sh

@@ -3,8 +3,8 @@
 
 #include "align/weights/given.h"
 #include "align/weights/map_text.h"
-#include "check/check.h"
 #include "check/checkpoints.h"
+#include "check/rounds.h"
 #include "check/seams.h"
 #include "checkpoint/checkpoint.h"
 #include "launch/ahead.h"
@@ -196,9 +196,11 @@ sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, c
     }
     sc_baseline baseline;
     sc_trace *trace = NULL;
-    sc_follow_up unused = {0};
+    sc_follow_up asks = {0};
     SC_TRY(sc_baseline_load(arena, ref, "", twins, &baseline, err));
     SC_TRY(sc_test_load(arena, test, map, baseline.trace, &trace, err));
     baseline.wanted_resolution = wanted_resolution;
-    return sc_baseline_judge(&baseline, trace, out, &unused, err);
+    SC_TRY(sc_baseline_judge(&baseline, trace, out, &asks, err));
+    if (asks.loss_pools && sc_parts_stay_apart(trace)) sc_name_statistics(*out, *out);
+    return SC_OK;
 }

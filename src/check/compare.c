@@ -113,6 +113,8 @@ static sc_status compare(void *context, sc_error *err) {
     self->follow_up.unstirred |= facts.stirred_apart || fed_apart;
     if (facts.origin) diagnose(self, &facts);
     self->follow_up.parts = sc_parts_to_try(&facts, verdict);
+    self->follow_up.loss_pools = self->follow_up.parts && facts.ref->pools_rows && facts.origin &&
+                                 facts.origin->source != SC_FROM_FORWARD;
     if (sc_judged_by_tokens(&facts)) ask_about_tokens(self, &facts);
     if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
     sc_summarise(verdict, &facts);

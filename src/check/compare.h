@@ -26,6 +26,7 @@ typedef struct {
     bool same_masks;      /* sketches show no sign of other random masks: a closer look can rule them out */
     bool unseeded;        /* and the reference does not repeat itself */
     int64_t parts;        /* see sc_parts_to_try() */
+    bool loss_pools;      /* and the runs part in a loss whose graph reads those parts together */
     /* Where the reference kept only outlines of its starting weights: */
     bool start_values; /* those are in question */
     bool other_start;  /* and a pinned rerun needs them */

@@ -77,7 +77,10 @@ sc_results sc_results_of(const sc_rounds *rounds) {
         else
             r.unpinned = round;
     }
-    if (mixes_rows && (one_part || rounds->failure)) weigh_parts(&r, one_part);
+    /* Where the reference is not launched again, its graph must do for the experiment. */
+    const sc_round *latest = r.best_pinned ? r.best_pinned : r.unpinned;
+    bool by_graph = latest->asks.loss_pools && !(latest->baseline.command && rounds->may_pin);
+    if (by_graph || (mixes_rows && (one_part || rounds->failure))) weigh_parts(&r, one_part);
     if (r.mixed || !r.first_pinned || !r.unpinned->verdict) return r;
     if (!isfinite(first_gap(r.unpinned->verdict) + first_gap(r.best_pinned->verdict))) return r;
     const sc_pinning *pins = &r.first_pinned->request.pins;
@@ -203,8 +206,7 @@ static void attach(sc_verdict *first, sc_verdict *rerun, const sc_results *r) {
     put_behind(first, rerun);
 }
 
-/* Puts the cut of the batch in the place of the `bug` that it explains. */
-static void name_statistics(sc_verdict *verdict, const sc_verdict *mixed) {
+void sc_name_statistics(sc_verdict *verdict, const sc_verdict *mixed) {
     sc_finding found = mixed->findings.items[0];
     sc_findings others = verdict->findings;
     verdict->findings = (sc_findings){&verdict->arena};
@@ -223,7 +225,7 @@ static void name_statistics(sc_verdict *verdict, const sc_verdict *mixed) {
 }
 
 /* Stands in for a pinned rerun that was wanted, and could not be had. */
-static sc_verdict *not_pinned(const sc_rounds *rounds, const sc_round *round) {
+static sc_verdict *not_pinned(const sc_rounds *rounds, const sc_round *round, bool mixed) {
     sc_verdict *verdict = sc_verdict_new(round->verdict->evidence);
     verdict->summary = "this difference cannot be pinned, so a bug could hide behind it";
     verdict->next = "remove it in the programs themselves, and check again";
@@ -236,7 +238,7 @@ static sc_verdict *not_pinned(const sc_rounds *rounds, const sc_round *round) {
         verdict->next = REMOVE_THE_DIFFERENCE;
     } else if (!round->baseline.command) {
         sc_pinning pins = sc_pin_test(rounds->arena, round->baseline.trace, round->test, SC_PIN_ALL, 0);
-        if (!sc_pins_need_the_reference(&round->asks, &pins)) return verdict;
+        if (!mixed && !sc_pins_need_the_reference(&round->asks, &pins)) return verdict;
         verdict->summary = "pinning must run the reference again, and it is a stored trace";
         verdict->next = "give `--ref` the reference's command";
     }
@@ -262,7 +264,7 @@ sc_verdict *sc_conclude(sc_rounds *rounds) {
     if (rounds->too_wide && !round->baseline.command && !rounds->stored_lifted &&
         !round->baseline.plan.in_fp32)
         sc_verdict_note(verdict, "given the reference's command, `check` would go on in fp32");
-    if (r.mixed) name_statistics(verdict, r.mixed->verdict);
+    if (r.mixed) sc_name_statistics(verdict, r.mixed->verdict);
     if (r.came_and_went) {
         add_doubt(
             verdict,
@@ -271,8 +273,8 @@ sc_verdict *sc_conclude(sc_rounds *rounds) {
     } else if (r.best_pinned) {
         if (!r.mixed) share_out(rounds, &r, r.best_pinned->verdict);
         attach(verdict, r.best_pinned->verdict, &r);
-    } else if (r.mixed || (round->asks.pinned && rounds->may_pin)) {
-        verdict->after_alignment = not_pinned(rounds, round);
+    } else if ((r.mixed || round->asks.pinned) && rounds->may_pin) {
+        verdict->after_alignment = not_pinned(rounds, round, r.mixed);
     }
     SC_EACH (sc_round, each, rounds)
         if (each->verdict == verdict || each->verdict == verdict->after_alignment) each->verdict = NULL;

@@ -9,9 +9,10 @@ int64_t sc_parts_to_try(const sc_facts *facts, const sc_verdict *verdict) {
     const sc_origin *origin = facts->origin;
     const sc_step_batch *batch = &facts->at[1].batch;
     if (verdict->answer != SC_BUG || !origin || !facts->steps || origin->step > 1 ||
-        origin->phase > SC_PHASE_LOSS || verdict->findings.items[0].kind != SC_KIND_UNEXPLAINED ||
-        !batch->same || batch->sequence_split)
+        verdict->findings.items[0].kind != SC_KIND_UNEXPLAINED || !batch->same || batch->sequence_split)
         return 0;
+    /* Sketches and compiled code may show it only in the weights' gradients. */
+    if (origin->phase > SC_PHASE_LOSS && (!facts->ref->pools_rows || origin->at->loss.equal)) return 0;
     /* Equal parts would hide a sum that is missing. */
     for (const sc_gradient *g = origin->at->gradients; g < origin->at->gradients + facts->wholes; g++)
         if (g->copies_gap > g->copies_limit) return 0;
@@ -33,7 +34,8 @@ static bool is_gradient(const sc_trace *trace, const sc_entry *entry) {
            sc_tensor_count(entry->tensor) && sc_entry_counts(trace, entry, false);
 }
 
-/* In the median over the modules, since an expert's first row may rightly be another token. */
+/* In the median over the modules, since an expert's first row may rightly be another token. But a loss that
+ * pools rows may pass the change to only one of two towers. */
 static double first_samples_error(const sc_trace *ref, const sc_trace *other) {
     SC_SCRATCH(scratch);
     sc_table by_call = {0};
@@ -49,7 +51,8 @@ static double first_samples_error(const sc_trace *ref, const sc_trace *other) {
         sc_diff diff = sc_values_measure(&theirs, &ours);
         if (diff.ref2 > 0) SC_PUSH(scratch, &errors, sc_diff_error(&diff));
     }
-    return sc_median(errors.items, errors.count);
+    double median = sc_median(errors.items, errors.count);
+    return ref->pools_rows && errors.count ? errors.items[errors.count - 1] : median;
 }
 
 bool sc_mixes_rows(const sc_baseline *baseline, const sc_trace *shaken) {

@@ -102,6 +102,8 @@ static inline bool sc_pins_need_the_reference(const sc_follow_up *asks, const sc
 bool sc_mixes_rows(const sc_baseline *baseline, const sc_trace *shaken);
 /* Whether no rank hears from another before its first backward. */
 bool sc_parts_stay_apart(const sc_trace *test);
+/* Puts the cut of the batch in the place of the `bug` that it explains in `mixed`. */
+void sc_name_statistics(sc_verdict *verdict, const sc_verdict *mixed);
 /* Takes the verdicts that count out of their rounds, and makes them one. */
 sc_verdict *sc_conclude(sc_rounds *rounds);
 /* Makes one of a verdict whose limits were too wide, and that of the series in fp32. It takes both. */

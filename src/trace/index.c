@@ -50,6 +50,11 @@ static const char *on_keeps_shape(const reader *r) {
     return NULL;
 }
 
+static const char *on_pools_rows(const reader *r) {
+    r->trace->pools_rows = true;
+    return NULL;
+}
+
 static const char *on_bypassed(const reader *r) {
     int id = id_below(field(r, "module"), r->record->modules.count);
     if (id < 0) return "unknown `module`";
@@ -288,6 +293,7 @@ static const struct {
               {"replayed", on_replayed},
               {"clip_values", on_clip_values},
               {"keeps_shape", on_keeps_shape},
+              {"pools_rows", on_pools_rows},
               {"bypassed", on_bypassed},
               {"hand_over", on_hand_over},
               {"bypass_follows", on_bypass_follows},

@@ -176,6 +176,7 @@ typedef struct sc_trace {
     bool random_forward;        /* some random numbers were drawn before a forward ended */
     bool unseen_draws;          /* in training, whose values the trace lacks */
     bool is_fed;                /* by a frozen model */
+    bool pools_rows;            /* by its graph, the loss is more than a sum over the batch's rows */
     sc_strings notes;
     sc_strings unreadable;    /* trained weights whose values or gradients the capture could not read */
     sc_strings stayed_narrow; /* kernels that `in_fp32` could not lift */

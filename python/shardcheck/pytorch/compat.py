@@ -113,6 +113,17 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def result_shape(node: Any, output: int) -> list[int] | None:
+    """Of the operator that made this node. PyTorch 2.2 does not say."""
+    results = getattr(node, "_input_metadata", ())
+    return list(results[output].shape) if output < len(results) and not results[output].is_nested_tensor else None
+
+
+def acts_along_first_axis(node: Any) -> bool:
+    axes = getattr(node, "_saved_dim", None)
+    return 0 in (axes if isinstance(axes, tuple) else (axes,))
+
+
 def may_take_scalar(node: Any) -> bool:
     """Whether one of the node's inputs has a single element. PyTorch 2.2 does not say."""
     edges = [(getattr(earlier, "_input_metadata", None), at) for earlier, at in node.next_functions if earlier]

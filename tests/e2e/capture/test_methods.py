@@ -1,8 +1,11 @@
 """Ways of training that are no plain forward, backward and step."""
 
+import json
+
 import pytest
 
 from tests.e2e.diagnosis.test_sources import line_at
+from tests.support.harness.run import SHARDCHECK
 
 SMALL = """
 def mlp(*widths):
@@ -113,6 +116,26 @@ run(step)
 )
 def test_a_loss_over_the_whole_batch_follows_the_layout(bench, test, expected):
     assert answers(check(bench, DICE, test=test)) == expected
+
+
+@pytest.mark.parametrize(
+    ("test", "verdict"), [("", "setup"), ("model[1].register_forward_hook(lambda *call: call[2] ** 3)", "bug")]
+)
+def test_a_stored_reference_excuses_pooling_and_nothing_before_it(bench, test, verdict):
+    ref = bench.launch(SMALL + DICE.format(""), "--steer")[0]
+    command = " ".join(bench.command(SMALL + test + DICE.format(""), 2))
+    for words in (["check", "--ref", ref, "--test", command, "-o", "out"], ["compare", ref, "out/test"]):
+        assert json.loads(bench.run([SHARDCHECK, *words, "--json"]).stdout)["verdict"] == verdict
+
+
+def test_pooling_that_only_one_tower_notices(bench):
+    source = """
+model = nn.ModuleList([mlp(6, 8, 4), mlp(6, 8, 4)])
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+model.forward = lambda x, y: model[0](x) @ model[1](y).T
+run(lambda: backward(-model(rows(6), rows(6)).log_softmax(-1).diagonal().mean()))
+"""
+    assert answers(check(bench, source)) == ("setup", ["batch_statistics"], "rounding")
 
 
 def test_a_count_of_a_ranks_own_labels_is_no_statistic(bench):

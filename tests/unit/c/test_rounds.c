@@ -90,7 +90,8 @@ static const outcome rounding = {SC_ROUNDING}, bug = {SC_BUG, .phase = SC_PHASE_
                      masks = {SC_SETUP, {.pinned = true, .noise = true, .replayable = true}},
                      disk_full = {.status = SC_ERR_IO}, wide = {SC_INCONCLUSIVE, {.too_wide = true}},
                      small = {SC_BUG, .phase = SC_PHASE_FORWARD, .error = 2e-3},
-                     cut = {SC_BUG, {.parts = 2}, .phase = SC_PHASE_LOSS}, mixed = {.mixes_rows = true};
+                     cut = {SC_BUG, {.parts = 2}, .phase = SC_PHASE_LOSS}, mixed = {.mixes_rows = true},
+                     pooled = {SC_BUG, {.parts = 2, .loss_pools = true}, .phase = SC_PHASE_LOSS};
 
 static const struct {
     const outcome *script[MOST_ROUNDS];
@@ -143,6 +144,8 @@ static const struct {
     {{&broken, &wide}, "test ref-narrow test-narrow ", SC_INCONCLUSIVE, NONE, .in_fp32 = true},
     {{&cut, &rounding}, "test test-shaken ", SC_BUG, NONE},
     {{&cut}, "test ", SC_BUG, NONE, .stored = true},
+    {{&pooled}, "test ", SC_SETUP, SC_INCONCLUSIVE, .stored = true},
+    {{&pooled, &rounding}, "test test-shaken ", SC_BUG, NONE},
     {{&cut, &mixed, &bug}, "test test-shaken ref-for-test-part test-part ", SC_BUG, SC_BUG},
     {{&setup, &cut, &mixed, &rounding},
      "test test-pinned test-shaken ref-for-test-part test-part ",

@@ -17,6 +17,7 @@ from .activations import Activations
 from .batches import was_received
 from .context import Backward, Component, Context, guarded, stack
 from .gradients import Gradients
+from .pooling import pools_rows
 from .randomness import Randomness
 from .steps import Steps
 from .weights import Weights
@@ -170,6 +171,8 @@ class Backwards(Component):
         for root, seed in (given[index] for index in backward.losses):
             loss = root.detach() if seed is None else (root.detach() * seed).sum()
             self.record.summand("loss", {"scale": progress.loss_scale}, loss.reshape(()))
+            if self.record.step == 1 and pools_rows(root):
+                self.record.event("pools_rows", {})
 
     @guarded
     def _end(self, backward: Backward) -> None:
