@@ -38,6 +38,7 @@ static weighting weighting_at(const sc_audited *run, int step) {
                 !sc_near(sc_number_in(json, "least"), sc_number_in(json, "most"), 1e-6))
                 return (weighting){0};
             found.of_values = sc_text_in(json, "of_values");
+            found.alone &= !sc_true_in(json, "masked"); /* its mean may be over the masked labels too */
             explained += sc_number_in(json, "share");
             if (sc_table_add(run->arena, &seen,
                              sc_hash_pair(sc_hash_string(sc_text_in(json, "value")), (uint64_t)calls++)))

@@ -1,4 +1,4 @@
-"""dealt.py STYLE...: three micro-batches of padded rows, with a loss that is written by hand."""
+"""dealt.py STYLE...: three micro-batches of padded rows, with a loss that the program masks itself."""
 
 import sys
 
@@ -16,7 +16,7 @@ class Positions(nn.Module):
         self.register_buffer("table", torch.randn(LENGTH, WIDTH))
 
     def forward(self, x):
-        return x + (self.table[: len(x), None] if "along_the_batch" in STYLES else self.table)
+        return x + (self.table[: len(x), None] if "along_the_batch" in STYLES else self.table[: x.shape[1]])
 
 
 class Model(nn.Module):
@@ -41,8 +41,12 @@ class Model(nn.Module):
 
 
 def loss_of(model, text, lengths, count, total, is_last):
-    logits, mask = model(text[:, :-1], lengths), torch.arange(LENGTH) < lengths[:, None]
-    summed = -(logits.log_softmax(-1).gather(-1, text[:, 1:, None])[..., 0] * mask).sum()
+    text = text[:, : lengths.max() + 1] if "widths" in STYLES else text
+    logits, mask = model(text[:, :-1], lengths), torch.arange(text.shape[1] - 1) < lengths[:, None]
+    if "widths" in STYLES:
+        summed = (nn.functional.cross_entropy(logits.transpose(1, 2), text[:, 1:], reduction="none") * mask).sum()
+    else:
+        summed = -(logits.log_softmax(-1).gather(-1, text[:, 1:, None])[..., 0] * mask).sum()
     if "means" in STYLES:
         return summed / mask.sum() / PARTS
     if "counted_before" in STYLES:

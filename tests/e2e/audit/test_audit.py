@@ -138,6 +138,8 @@ def test_a_model_that_returns_its_loss(styles, ranks, verdict, words, launcher):
         ("", "consistent", "passed", "6 rows of 3 micro-batches got the same gradient"),
         ("counted_before", "consistent", "passed", "6 rows of 3 micro-batches got the same gradient"),
         ("means", "bug", "failed", "divides by its own count of labels"),
+        ("means widths", "bug", "failed", "a token's weight depends on where it was dealt"),
+        ("widths", "consistent", "passed", "the same weight in all 3 parts"),
         ("along_the_batch one_part", "bug", "failed", "another place of its batch, first in `positions`"),
         ("last_undivided", "inconclusive", "failed", "a row counts 3 times as much"),
         ("root", "consistent", "not applicable", "a loss over a whole batch"),

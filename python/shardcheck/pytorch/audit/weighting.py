@@ -61,7 +61,7 @@ class Weighting(Component):
         labelled = local(target) != ignored
         if self.targets is not None:
             self.targets.append(classes := local(target).masked_fill(~labelled, -1))
-            if type(result) is Tensor and result.shape == classes.shape:  # the program masks them itself
+            if type(result) is Tensor and result.shape == classes.shape:  # the program may mask some
                 result.register_hook(functools.partial(self._unlabel, classes))
         if argument(args, kwargs, 2, "weight") is None:
             self._watch_losses(result, labelled, argument(args, kwargs, 6, "reduction", "mean"))
@@ -85,6 +85,9 @@ class Weighting(Component):
                     if gradient.dim()
                     else wide(gradient) / (count if reduction == "mean" else 1)
                 )
+                if 0 < len(kept := weights[weights != 0]) < weights.numel():  # the program masks them itself
+                    weights = kept
+                    fields.update(labels=len(kept), masked=True)
                 sizes = {"least": weights.min(), "most": weights.max(), "share": total(values * wide(gradient))}
                 self.record.event("weighting", fields | {name: float(size) for name, size in sizes.items()})
 
