@@ -20,8 +20,21 @@ typedef struct {
     double factor, scale;  /* ours on the loss, and the program's */
 } weighting;
 
-/* None unless they all come from one line, and weigh their own tokens alike. Several in one backward are the
- * losses of several heads or tasks, and no parts of a batch. */
+/* Several views of one batch have its labels. Labels that other steps have too tell nothing. */
+static bool repeats_its_labels(const sc_audit_rank *rank, const sc_event *call) {
+    bool repeats = false;
+    SC_EACH_EVENT (other, rank, "weighting") {
+        if (other == call || other->dropped ||
+            !sc_equal(sc_text_in(other->json, "target"), sc_text_in(call->json, "target")))
+            continue;
+        if (other->step != call->step) return false;
+        repeats = true;
+    }
+    return repeats;
+}
+
+/* None unless they all come from one line and one head, and weigh their own tokens alike. Several in one
+ * backward are the losses of several heads or tasks too, and no parts of a batch. */
 static weighting weighting_at(const sc_audited *run, int step) {
     weighting found = {.alone = true};
     sc_table seen = {0};
@@ -30,11 +43,14 @@ static weighting weighting_at(const sc_audited *run, int step) {
         double explained = 0, loss = 0;
         size_t before = found.shares.count;
         int calls = 0, backwards = 0;
+        const char *head = NULL;
         SC_EACH_EVENT (event, rank, "weighting") {
             const sc_json *json = event->json;
             if (event->step != step || event->dropped) continue;
             if (!caller) caller = sc_text_in(json, "caller");
-            if (!sc_equal(caller, sc_text_in(json, "caller")) ||
+            if (!head) head = sc_text_in(json, "head");
+            if (!sc_equal(caller, sc_text_in(json, "caller")) || !sc_equal(head, sc_text_in(json, "head")) ||
+                (!calls && repeats_its_labels(rank, event)) ||
                 !sc_near(sc_number_in(json, "least"), sc_number_in(json, "most"), 1e-6))
                 return (weighting){0};
             found.of_values = sc_text_in(json, "of_values");

@@ -125,6 +125,7 @@ static const char *excuse(const fit *self) {
         {"hidden", "the forward may stop a gradient where that cannot be followed"},
         {"recomputed", "a reentrant checkpoint hides any stop-gradient inside it"},
         {"function", "a function with a backward of its own could not be followed"},
+        {"losses", "one pass gets several backward calls, each perhaps for some of the weights"},
         {"models", "several models share the step's backward passes"}};
     SC_EACH_RANK (rank, self->run) {
         SC_EACH_EVENT (event, rank, "probed")

@@ -50,6 +50,22 @@ static bool may_be_another_ranks_past(const sc_audited *run, const sc_json *prob
     return differ && !everywhere && sc_true_in(probe, "communicates");
 }
 
+/* An autoencoder of text reads all of it, and then predicts it token by token. */
+static bool encodes_what_it_decodes(const sc_audit_rank *rank) {
+    bool encodes = false;
+    SC_EACH_EVENT (event, rank, "leak") {
+        SC_JSON_EACH (module, sc_json_get(event->json, "reached")) {
+            const char *name = sc_json_string(module, "");
+            encodes |= sc_mentions(name, (const char *[]){"encod", NULL}) &&
+                       !sc_mentions(name, (const char *[]){"pos", NULL});
+        }
+        SC_JSON_EACH (module, sc_json_get(event->json, "reached"))
+            if (encodes && sc_mentions(sc_json_string(module, ""), (const char *[]){"decod", NULL}))
+                return true;
+    }
+    return false;
+}
+
 static void test_kind(sc_probing *self, size_t index) {
     const sc_audited *run = self->run;
     bool tested = false;
@@ -60,7 +76,8 @@ static void test_kind(sc_probing *self, size_t index) {
         SC_JSON_EACH (call, sc_json_get(probe, "moved"))
             if (!first && sc_number_in(call, "leak") > sc_forward_noise(run)) first = call;
         const char *name = *sc_text_in(first, "module") ? sc_text_in(first, "module") : "model";
-        if (!sc_true_in(probe, "causal") || sc_mixes_by_design(first)) {
+        if (!sc_true_in(probe, "causal") || sc_mixes_by_design(first) ||
+            (index == FUTURE && encodes_what_it_decodes(rank))) {
             sc_add_clause(&self->skipped, "%s in `%s` (%s), which may be meant", kinds[index].seen, name,
                           sc_text_in(first, "class"));
         } else if (index == FUTURE && may_be_another_ranks_past(run, probe)) {

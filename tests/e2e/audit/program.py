@@ -39,6 +39,7 @@ class Inject(torch.autograd.Function):
 
 CHANGES = {
     "detach": lambda x: x + x.detach().square(),
+    "through_lists": lambda x: x / torch.tensor(x.abs().mean(0).tolist()) + x.data.new_tensor(x.square()),
     "straight_through": lambda x: x + ((8 * x).round() / 8 - x).detach(),
     "rounding_function": function("Round", lambda x: (8 * x).round() / 8, lambda g, x: g * (x.abs() < 1)),
     "reversal": function("Reverse", lambda x: x.view_as(x), lambda g, x: -0.5 * g),
@@ -89,12 +90,17 @@ class Model(nn.Module):
         self.attention, self.mlp = Attention(), Experts() if "capacity" in STYLES else nn.Linear(WIDTH, WIDTH)
         self.norm = nn.BatchNorm1d(LENGTH) if "batch_norm" in STYLES else nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, VOCAB)
+        if "shared_memory" in STYLES:
+            self.head.weight = nn.Parameter(self.embed.weight.data)
+        if "autoencoder" in STYLES:
+            self.encoder, self.decoder = nn.Conv1d(LENGTH, 1, 1), nn.GRU(WIDTH, WIDTH, batch_first=True)
 
     def forward(self, tokens, position_ids):
         with torch.set_grad_enabled("frozen_by_no_grad" not in STYLES):
             x = self.embed(tokens)
         if "moves_a_weight" in STYLES:
             self.head.weight.data = self.head.weight.data.to(x.device)
+        x = self.decoder(x + self.encoder(x))[0] if "autoencoder" in STYLES else x
         x = x.cumsum(0) if "runs_over_rows" in STYLES else x
         x = x + self.attention(x, position_ids)
         for style in sorted(STYLES & CHANGES.keys()):
@@ -111,7 +117,7 @@ def main():
         dist.init_process_group("gloo")
         wrapped = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.01, nesterov="nesterov" in STYLES)
-    positions = (torch.arange(LENGTH) % (LENGTH if STYLES & {"long", "prefix"} else 7)).expand(ROWS, -1)
+    positions = (torch.arange(LENGTH) % (LENGTH if STYLES & {"long", "prefix", "autoencoder"} else 7)).expand(ROWS, -1)
     for text in torch.randint(VOCAB, (1 if "one_step" in STYLES else 6, WORLD, ROWS, LENGTH + 1)):
         rows = text[0 if "same_rows" in STYLES else RANK]
         tokens = rows[:, :-1]
@@ -127,6 +133,8 @@ def main():
             loss = F.cross_entropy(logits.transpose(1, 2), labels, reduction="sum" if "sum" in STYLES else "mean")
         if "capacity" in STYLES:
             loss = loss + model.mlp.balance + 1e-2 * model.head.weight.square().sum()
+        if "opponents" in STYLES:
+            (-2 * loss).backward(inputs=list(model.mlp.parameters()), retain_graph=True)
         (loss * WORLD if "summed_ranks" in STYLES else loss).backward()
         if "mask_gradient" in STYLES:
             model.head.weight.grad[::2] = 0

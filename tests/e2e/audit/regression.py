@@ -19,12 +19,15 @@ class Model(nn.Module):
         self.body = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(3), nn.Flatten(), nn.Linear(72, 4))
         self.shift = nn.Parameter(torch.zeros(4))
         self.faint = nn.Linear(4, 4)
+        if "tasks" in STYLES:
+            self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
         if "teacher" in STYLES:
             self.teacher = copy.deepcopy(self.body).requires_grad_(False)
 
-    def forward(self, pictures, target):
+    def forward(self, pictures, target, part):
         y = self.body(pictures) / 64 + self.shift / 64
         y = y + 1e-9 * self.faint(y)
+        y = self.heads[part](y) if "tasks" in STYLES else y
         if "teacher" in STYLES:
             for own, trained in zip(self.teacher.parameters(), self.body.parameters(), strict=True):
                 own.data.lerp_(trained.data, 0.5)
@@ -38,12 +41,12 @@ class Model(nn.Module):
 
 
 def train(model, optimizer, step):
-    kept = []
-    for _ in range(2):
+    kept, target = [], torch.randn(8, 4)
+    for part in range(2):
         if STYLES & {"clears", "adds_by_hand"}:
             kept = [weight.grad for weight in model.parameters()]
             optimizer.zero_grad()
-        loss = model(torch.randn(8, 3, 11, 11), torch.randn(8, 4))
+        loss = model(torch.randn(8, 3, 11, 11), target if "views" in STYLES else torch.randn(8, 4), part)
         (loss if "undivided" in STYLES else loss / 2).backward()
         if "clips_each" in STYLES:
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)

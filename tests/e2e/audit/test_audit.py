@@ -67,7 +67,8 @@ def test_a_gradient_that_the_step_sums_is_no_fault_of_the_formula(launcher):
         ("detach straight_through dropout frozen_by_no_grad", 1),
         ("rounding_function reversal injected_loss", 1),
         ("capacity moves_a_weight", 1),
-        ("prefix nesterov", 1),
+        ("prefix nesterov through_lists", 1),
+        ("autoencoder", 1),
         ("bidirectional batch_norm sum bf16", 2),
     ],
 )
@@ -81,6 +82,8 @@ def test_what_is_meant_is_consistent(styles, ranks, audit):
     ("styles", "ranks", "words"),
     [
         ("hook", 1, "a hook may change gradients"),
+        ("opponents", 1, "several backward calls"),
+        ("shared_memory", 1, "otherwise than the formula"),  # each of the two gets both updates
         ("gumbel", 1, "cannot be followed"),
         ("mask_gradient", 1, "edits the gradient of `head.weight`"),
         ("wrong_kernel", 1, "the backward of `Tanh`"),
@@ -119,6 +122,8 @@ def test_a_fault_fails_its_probe(styles, ranks, probe, tensor, words, code, audi
         ("turns halved sizes", 1, "consistent", ""),
         ("turns never_cleared", 1, "bug", "still holds that of its last step"),
         ("undivided", 1, "bug", "2 micro-batches are added up"),
+        ("undivided tasks", 1, "consistent", ""),
+        ("undivided views", 1, "consistent", ""),
         ("unreduced", 2, "bug", "`shift` starts equal"),
         ("local", 2, "consistent", ""),
         ("clears", 1, "bug", "cleared between the micro-batches"),

@@ -18,6 +18,7 @@ from .tracker import Site, Tracker
 NESTING = 5
 FEWEST_LABELS = 8
 KEPT_FEATURES = 64
+PLAIN_LAYERS = ("Embedding", "Linear")  # which old programs call their encoder and decoder
 NEXT_TOKEN = 0.95  # of the labels; the last of a row or a document has no next token here
 
 Masks = tuple[Tensor, Tensor]  # of the input: what is changed, and what must not notice
@@ -128,6 +129,7 @@ class Leaks:
         if not found:
             return fields
         last = next((one for one in reversed(found) if one["changed"] > 0), found[-1])
+        fields["reached"] = [one["module"] for one in found if one["changed"] > 0 and one["class"] not in PLAIN_LAYERS]
         return fields | {"last": last, "moved": [one for one in found if one["leak"] > 0]}
 
     def _moved(self, masks: Masks, places: list[Tensor], call: Site, module: nn.Module, output: Tensor) -> list[Fields]:

@@ -69,7 +69,7 @@ class Probes(Intervention):
         if self.replays.attempt in (PROBED_STEP, PROBED_STEP + 1) and not self.replays.backwards:
             fields["leftover"] = self._with_gradient(self.structure.parameters)
         if self.replays.attempt == PROBED_STEP:
-            self.replays.slopes.watch(backward)
+            self.replays.slopes.watch(backward, fields["caller"])
             backward.undo.callback(self._after_backward)
         self.replays.backwards += 1
         self.record.event("backward", fields)

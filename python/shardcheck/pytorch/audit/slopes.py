@@ -10,6 +10,7 @@ outputs and inputs are terms too, so that the judge can take out what it adds.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,6 +63,10 @@ class Directions:
 
     def __init__(self, record: AuditRecord, parameters: list[Parameter], narrow: bool) -> None:
         self._starts, self._step = record.starts, NARROW_STEP if narrow else STEP
+        sharing = Counter(
+            p.values.data_ptr() for p in parameters if p.values.numel()
+        )  # such weights cannot be moved one at a time
+        parameters = [p for p in parameters if sharing[p.values.data_ptr()] == 1 or not p.values.numel()]
         ordered = sorted(parameters, key=lambda p: (self._is_matrix(p), p.id))
         self.count = record.plan.audit
         self.of = {p: index * self.count // len(ordered) for index, p in enumerate(ordered)}
@@ -99,12 +104,13 @@ class Slopes:
         self.doubts: set[str] = set()
         self.missed: str | None = None  # why the terms are not all there
         self._kept = 0
+        self._callers: dict[Replay, str] = {}  # of the first backward through each pass
         self._straight: list[tuple[Term, Term]] = []  # the output and the input of a function that passes on
 
     def _owner(self, node: Any) -> Replay | None:
         return next((replay for replay in self.replays if replay.holds(node)), None)
 
-    def watch(self, backward: Backward) -> None:
+    def watch(self, backward: Backward, caller: str) -> None:
         waiting: list[Any] = []
         seen = set()
         for root, seed in zip(backward.roots, backward.seeds, strict=False):
@@ -120,6 +126,8 @@ class Slopes:
             seen.add(node)
             owner, edges = self._owner(node), node.next_functions
             waiting += [earlier for earlier, _ in edges]
+            if owner and self._callers.setdefault(owner, caller) != caller:
+                self.doubts.add("losses")
             self.trained |= {id(earlier.variable) for earlier, _ in edges if owner and hasattr(earlier, "variable")}
             if owner is None or any(
                 earlier is not None and self._owner(earlier) not in (owner, None) for earlier, _ in edges

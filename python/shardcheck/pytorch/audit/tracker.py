@@ -207,10 +207,12 @@ class Tracker(TorchFunctionMode):
         writes = name == "__set__" or (not torch.is_grad_enabled() and (name.endswith("_") and in_place))
         if writes and args[0].requires_grad and not _in_framework():
             self.doubts.add("written")
-        is_cut = isinstance(result, float) or (isinstance(result, Tensor) and not result.requires_grad)
+        is_cut = not result.requires_grad if isinstance(result, Tensor) else isinstance(result, float)
+        is_cut |= name in ("tolist", "numpy")
         if isinstance(result, tuple) and result:  # as `topk` gives
             is_cut = all(isinstance(item, Tensor) and not item.requires_grad for item in result)
-        if not is_cut or name.startswith("new_") or name.endswith("_like") or _in_framework():
+        only_its_shape = (name.startswith("new_") or name.endswith("_like")) and len(live) == 1
+        if not is_cut or (only_its_shape and not (args and args[0] is not live[0])) or _in_framework():
             return result
         if all(id(tensor) in cuts.gathered for tensor in live):
             return result

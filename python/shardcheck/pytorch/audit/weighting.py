@@ -1,6 +1,7 @@
 """Reads from backward what weight each label has in the loss."""
 
 import functools
+from collections import deque
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class Weighting(Component):
         if output.dim() in (1, 2) and any(
             t.shape == output.shape and not t.is_floating_point() for _, t in walk(arguments)
         ):
-            self._watch_losses(output, (local(output) != 0), "sum")
+            self._watch_losses(output, output, (local(output) != 0), "sum")
 
     def _loss(self, observed: Function, name: str, *args: Any, **kwargs: Any) -> Any:
         result, args = observed(name, *args, **kwargs), args[1:]
@@ -54,7 +55,7 @@ class Weighting(Component):
             varied = local(target).numel() and local(target).min() != local(target).max()  # unlike a GAN's two halves
             if plain and varied and target.shape == argument(args, kwargs, 0, "input").shape:
                 labelled = torch.ones_like(local(target), dtype=torch.bool)
-                self._watch_losses(result, labelled, kwargs.get("reduction", "mean"), name)
+                self._watch_losses(result, target, labelled, kwargs.get("reduction", "mean"), name)
             return
         if target.is_floating_point():
             return
@@ -64,17 +65,30 @@ class Weighting(Component):
             if type(result) is Tensor and result.shape == classes.shape:  # the program may mask some
                 result.register_hook(functools.partial(self._unlabel, classes))
         if argument(args, kwargs, 2, "weight") is None:
-            self._watch_losses(result, labelled, argument(args, kwargs, 6, "reduction", "mean"))
+            self._watch_losses(result, target, labelled, argument(args, kwargs, 6, "reduction", "mean"))
 
     @guarded
     def _unlabel(self, classes: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None:
             classes.masked_fill_(gradient == 0, -1)
 
-    def _watch_losses(self, losses: Tensor, labelled: Tensor, reduction: str, of_values: str | None = None) -> None:
+    def _head(self, losses: Tensor) -> str | None:
+        """The weight that is nearest to them."""
+        waiting, seen = deque[Any]([losses.grad_fn]), set()
+        while waiting:
+            if (node := waiting.popleft()) is not None and node not in seen:
+                if hasattr(node, "variable") and (parameter := self.structure.parameter(node.variable)):
+                    return parameter.name
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+        return None
+
+    def _watch_losses(
+        self, losses: Tensor, target: Tensor, labelled: Tensor, reduction: str, of_values: str | None = None
+    ) -> None:
         values, count = wide(losses).clone(), int(labelled.sum())
         fields: Fields = {"labels": count, "rows": self.rows, "value": hash_of(values), "caller": caller()}
-        fields["of_values"] = of_values
+        fields |= {"of_values": of_values, "head": self._head(losses), "target": hash_of(target)}
 
         def arrived(gradient: Tensor | None) -> None:
             if not (self.record.is_open and count and gradient is not None and has_values(gradient)):
