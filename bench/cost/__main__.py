@@ -12,6 +12,7 @@ Flags that are not listed here go to `check`.
 """
 
 import argparse
+import contextlib
 import json
 import resource
 import shlex
@@ -28,7 +29,8 @@ SHARDCHECK = BENCH.parent / "build" / "shardcheck"
 LLAMA, BILLION = BENCH / "cost" / "llama.py", BENCH / "billion_model.py"
 RENDEZVOUS = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 RESNET = [sys.executable, "-m", "bench.resnet", "--small", "--fp32"]
-STEPS = 16
+STEPS = 20
+IN_TURNS = "--in-turns"  # among a model's flags: a host's speed drifts, so plain and recorded steps alternate
 LATER_STEPS = ("step 2", "the clip's step", "the bypassed step and the ledger")
 BUG, SETUP = 1, 3  # exit codes
 
@@ -104,28 +106,54 @@ def record(folder, command, *flags):
     return steps_of(SHARDCHECK, "record", "-o", folder, "--steer", *flags, "--", *command)
 
 
+def next_report(process):
+    line = next((line for line in process.stdout if line.startswith(b"{")), None)
+    if line is None and process.wait():
+        raise RuntimeError(f"{joined(process.args)} ended with {process.returncode}")
+    return line and json.loads(line)
+
+
+def in_turns(*commands):
+    """The steps of commands that run side by side, but take each step one after the other."""
+    with contextlib.ExitStack() as undo:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        taken = {undo.enter_context(subprocess.Popen(command, **pipes)): [] for command in commands}
+        for process in taken:
+            undo.callback(process.terminate)
+        for process in taken:
+            next_report(process)  # it is ready
+        for _ in range(STEPS + 2):
+            for process, own in taken.items():
+                process.stdin.write(b"\n")
+                own += filter(None, [next_report(process)])
+        return list(taken.values())
+
+
 def steps(folder, pair, _flags):
     """Each step of a default check has some work of its own. More are recorded, for the median of ordinary ones."""
-    command = [*pair.ref, "--steps", str(STEPS + 2)]
+    command = [word for word in (*pair.ref, "--steps", str(STEPS + 2)) if word != IN_TURNS]
     runs = {
-        "plain": steps_of(*command),
-        "reference": record(f"{folder}/ref", command, "--steps", str(STEPS), "--trace", "sketch"),
-        "twin": record(f"{folder}/twin", command, "--ref", f"{folder}/ref", "--twin", "1"),
-        "test": record(f"{folder}/test", command, "--ref", f"{folder}/ref"),
+        "reference": ("--steps", str(STEPS), "--trace", "sketch"),
+        "twin": ("--ref", f"{folder}/reference", "--twin", "1"),
+        "test": ("--ref", f"{folder}/reference"),
     }
-    plain = [step["seconds"] for step in runs["plain"]]
-    for name, taken in runs.items():
-        seconds = [step["seconds"] for step in taken]
-        usual, baseline = statistics.median(seconds[1 : STEPS - 1]), statistics.median(plain[1 : STEPS - 1])
-        later = dict(zip(LATER_STEPS, [seconds[1], *seconds[STEPS - 1 :]], strict=False))
-        memory = [f"GPU memory {max(step['bytes'] for step in taken) / 1e9:.3f} GB"] if taken[0].get("bytes") else []
+    alone = None if IN_TURNS in pair.ref else steps_of(*command)
+    for name, flags in runs.items():
+        recorded = [SHARDCHECK, "record", "-o", f"{folder}/{name}", "--steer", *flags, "--", *command]
+        both = (alone, steps_of(*recorded)) if alone else in_turns([*command, IN_TURNS], [*recorded, IN_TURNS])
+        plain, seconds = ([step["seconds"] for step in taken] for taken in both)
+        ratios = [own / other for own, other in zip(seconds, plain, strict=False)]
+        low, usual, high = statistics.quantiles(ratios[1 : STEPS - 1])
+        later = dict(zip(LATER_STEPS, [ratios[1], *ratios[STEPS - 1 :]], strict=False))
+        memory = [max(step.get("bytes", 0) for step in taken) / 1e9 for taken in both]
         print(
-            f"{name:10} step 1: {seconds[0]:.2f} s, {seconds[0] - plain[0]:.2f} more than plain",
-            f"ordinary: {usual:.3f} s, {usual / baseline:.2f} times plain",
-            "in a default check: " + ", ".join(f"{kind} {time / baseline:.2f}" for kind, time in later.items()),
-            f"their mean: {statistics.mean(later.values()) / baseline:.2f}",
-            *memory,
+            f"{name:10} step 1: {seconds[0] - plain[0]:.2f} s more than plain's {plain[0]:.2f}",
+            f"ordinary: {usual:.2f} times plain's {statistics.median(plain[1:]):.3f} s, half within {low:.2f} to {high:.2f}",
+            "in a default check: " + ", ".join(f"{kind} {ratio:.2f}" for kind, ratio in later.items()),
+            f"their mean: {statistics.mean(later.values()):.2f}",
+            *([f"GPU memory {memory[1]:.3f} GB against {memory[0]:.3f}"] if memory[0] else []),
             sep="; ",
+            flush=True,
         )
 
 
@@ -153,7 +181,12 @@ def unaligned(_folder, _pair, _flags):
 def gpu_rows(size):
     """A row has 1,024 tokens. The kernel comes last, since only it cannot be rehearsed on a CPU."""
     for_checks = f"{size} --autocast --rows 8"
-    rows = [(steps, f"{size} --rows 2"), (steps, f"{size} --rows 16"), (healthy, for_checks), (bug, for_checks)]
+    rows = [
+        (steps, f"{size} --rows 2 {IN_TURNS}"),
+        (steps, f"{size} --rows 16"),
+        (healthy, for_checks),
+        (bug, for_checks),
+    ]
     return [*rows, (unaligned, size)]
 
 
