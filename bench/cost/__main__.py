@@ -148,7 +148,8 @@ def steps(folder, pair, _flags):
         memory = [max(step.get("bytes", 0) for step in taken) / 1e9 for taken in both]
         print(
             f"{name:10} step 1: {seconds[0] - plain[0]:.2f} s more than plain's {plain[0]:.2f}",
-            f"ordinary: {usual:.2f} times plain's {statistics.median(plain[1:]):.3f} s, half within {low:.2f} to {high:.2f}",
+            f"ordinary: {usual:.2f} times plain's {statistics.median(plain[1:]):.3f} s",
+            f"half within {low:.2f} to {high:.2f}",
             "in a default check: " + ", ".join(f"{kind} {ratio:.2f}" for kind, ratio in later.items()),
             f"their mean: {statistics.mean(later.values()):.2f}",
             *([f"GPU memory {memory[1]:.3f} GB against {memory[0]:.3f}"] if memory[0] else []),
