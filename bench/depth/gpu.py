@@ -29,7 +29,7 @@ def tests_of(lifted: bool, layer: int) -> list[tuple[int, str]]:
     """Ranks and flags. FSDP replaces the weights that `--scale` hooks, so a factor is planted under DDP."""
     scale = f"--scale layers.{layer}.mlp.down={1.001 if lifted else 1.02}"
     faults = [] if lifted else FAULTS
-    return [(1, scale), *((1, f) for f in faults), (2, "--fsdp"), *((2, f"--fsdp {f}") for f in faults), (2, scale)]
+    return [(1, scale), *((1, f) for f in faults), (2, scale), (2, "--fsdp"), *((2, f"--fsdp {f}") for f in faults)]
 
 
 def check(args: argparse.Namespace, launcher: Callable[[int], list[str]], kind: str, ranks: int, added: str) -> bool:
@@ -59,7 +59,7 @@ def main() -> None:
     flags.add_argument("program", nargs=argparse.REMAINDER)
     args = flags.parse_args()
     every = [(kind, *test) for kind in KINDS for test in tests_of("--in-fp32" in kind, args.layer)]
-    rest = [job for job in every if re.search(args.k, "{} | {} x {}".format(*job))]
+    rest = sorted((job for job in every if re.search(args.k, "{} | {} x {}".format(*job))), key=lambda job: job[1])
     first = list(dict.fromkeys((kind, 1, HEALTHY) for kind, *_ in rest))
     # A process that has asked CUDA for its devices cannot fork.
     server = fork_server(args.program[0], variables={"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
