@@ -37,7 +37,7 @@
 #define SC_ROW_REACH 4               /* times the tolerance: a row's few sampled values are noisier than all */
 #define SC_LEAST_ROW_REACH 1e-3      /* a row that is a little wrong is still that row */
 #define SC_MOST_ROW_REACH 0.25       /* further than this, unrelated rows match */
-#define SC_ROW_SEARCH_BUDGET (1 << 26) /* searches times rows; then rows follow their neighbours' order */
+#define SC_ROW_SEARCH_BUDGET (1 << 26) /* rows compared; then rows follow their neighbours' order */
 #define SC_MISSED_ROWS 256           /* beyond twice those found: the tensors are unrelated */
 #define SC_REMEMBERED_MAPS 4         /* of rows or columns, tried first: a layer has about so many orders */
 #define SC_MOST_CHUNKS 64            /* plain slices of the features that are tried */

@@ -96,9 +96,10 @@ static int64_t find_row(matching *m, int64_t row, int64_t expected) {
     }
     if (m->budget < m->ref_count || best == 0 || (found >= 0 && m->budget < SC_ROW_SEARCH_BUDGET / 2))
         return found;
-    m->budget -= m->ref_count;
     sc_nearest nearest = {.distance2 = best};
     sc_kd_tree_search(m->tree, own, &nearest);
+    /* Confirming a row is soon given up. Finding one is not: among equal tokens each needs a search. */
+    m->budget -= found >= 0 ? m->ref_count : nearest.compared;
     return nearest.point ? nearest.point - m->ref : found;
 }
 

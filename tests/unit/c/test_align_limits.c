@@ -190,12 +190,26 @@ static bool found_after_new_rows(int64_t count) {
     return match((sc_tensor){values_of(&test) + 16 * count, SC_F32, {2, {600, 16}}}, test, 0);
 }
 
-static bool finds_all_reversed(int64_t count) {
-    sc_tensor ref = matrix(count, 8), test = matrix(count, 8);
-    for (int64_t row = 0; row < count; row++)
-        memcpy(values_of(&test) + 8 * row, values_of(&ref) + 8 * (count - 1 - row), 8 * sizeof(float));
+/* A few tokens, each many times over, in another order. */
+static bool finds_all_tokens(int64_t count) {
+    sc_tensor words = matrix(50, 8), ref = matrix(count, 8), test = matrix(count, 8);
+    for (int64_t row = 0; row < count; row++) {
+        memcpy(values_of(&ref) + 8 * row, values_of(&words) + 8 * (row % 50), 8 * sizeof(float));
+        memcpy(values_of(&test) + 8 * row, values_of(&words) + 8 * (row * 7 % 50), 8 * sizeof(float));
+    }
     const int64_t *map = match(ref, test, 0);
-    return map && map[count - 1] == 0;
+    return map && map[count - 1] % 50 == (count - 1) * 7 % 50;
+}
+
+/* The test's rows are a little off, and its last one is the reference's first, close to the expected one. */
+static bool still_confirms(int64_t count) {
+    sc_tensor ref = matrix(count, 8);
+    float *first = values_of(&ref), *last = first + 8 * (count - 1);
+    for (int j = 0; j < 8; j++) last[j] = first[j] * (j % 2 ? 1.01F : 1);
+    sc_tensor test = scaled(&ref, 1);
+    memcpy(values_of(&test) + 8 * (count - 1), first, 8 * sizeof(float));
+    for (int64_t row = 0; row < count; row++) values_of(&test)[8 * row] += 1e-4F;
+    return match(ref, test, 0.01)[count - 1] == 0;
 }
 
 TEST(matching_rows) {
@@ -203,7 +217,8 @@ TEST(matching_rows) {
     assert_limit(row_found(0, 0.0009), row_found(0, 0.0011));
     assert_limit(row_found(1, 0.24), row_found(1, 0.26));
     assert_limit(found_after_new_rows(256), found_after_new_rows(257));
-    assert_limit(finds_all_reversed(8192), finds_all_reversed(8300));
+    assert_limit(still_confirms(5700), still_confirms(5900));
+    assert_true(finds_all_tokens(20000));
 }
 
 #define TOLERANCE 1e-4
