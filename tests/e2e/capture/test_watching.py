@@ -138,6 +138,7 @@ def test_random_numbers_are_laid_at_the_module_that_drew_them(bench):
         class Reseeds(nn.Sequential):
             def forward(self, x):
                 torch.manual_seed(5)
+                nn.functional.dropout(x.to("meta"), 0.1)  # as when a compiler traces its patterns
                 return super().forward(x)
 
         model = network()

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from .. import compat, patches
 from ..patches import Function, argument
+from ..tensors import first_floating
 from .context import Component, Context, Frame, Pass, guarded, stack
 from .host_draws import HostDraws
 
@@ -89,7 +90,8 @@ class Randomness(Component):
         self._generators += [value for value in vars(module).values() if isinstance(value, torch.Generator)]
 
     def dropout(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
-        if self.record.is_open and dropout_rate(name, args, kwargs):
+        # A compiler traces its own patterns of attention with dropout, on tensors without values.
+        if self.record.is_open and dropout_rate(name, args, kwargs) and first_floating((args, kwargs)) is not None:
             self.drew(recorded=False)  # which generator it uses does not matter here
         return original(*args, **kwargs)
 
