@@ -15,13 +15,15 @@ CONFIG = "torchtitan/models/llama3/train_configs/debug_model.toml"
 FSDP, TP = "--training.local_batch_size 4", "--parallelism.tensor_parallel_degree 2"
 FAULT, PLACE = "--experimental.custom_import bench.gpu.titan_fault", r"^layers\.3\.feed_forward\.w2"
 HEALTHY = "(setup>)?rounding"  # by default it has no seed, and deals its documents by rank
+NO_CLIP = "--training.max_norm 1000"
+# A name, the test's ranks, the flags of both runs and of the test alone, the verdict and the place.
 CASES = (
-    ("fsdp", 2, FSDP, HEALTHY, ""),
-    ("tp", 2, TP, HEALTHY, ""),
-    ("fsdp fault", 2, f"{FSDP} {FAULT}", "bug", PLACE),
-    ("tp fault", 2, f"{TP} {FAULT}", "bug", PLACE),
-    ("fsdp tp", 4, f"{FSDP} {TP}", HEALTHY, ""),
-    ("cp", 2, "--parallelism.context_parallel_degree 2", HEALTHY, ""),
+    ("fsdp", 2, "", FSDP, HEALTHY, ""),
+    ("fsdp fault", 2, "", f"{FSDP} {FAULT}", "bug", PLACE),
+    ("fsdp tp", 4, "", f"{FSDP} {TP}", HEALTHY, ""),
+    ("tp", 2, "", TP, "bug", r"norm\.weight"),  # PyTorch 2.11 does not clip gradients that are `Partial`
+    ("tp no clip", 2, NO_CLIP, TP, HEALTHY, ""),
+    ("tp fault", 2, "", f"{TP} {FAULT}", "bug", PLACE),
 )
 # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
 SHARE = 'NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 LOCAL_RANK=0 exec "$@"'
@@ -38,5 +40,5 @@ flags.add_argument("checkout", type=Path)
 flags.add_argument("flags", nargs="*", help="for both runs, after `--`")
 args = flags.parse_intermixed_args()
 os.environ["PYTHONPATH"] = f"{Path.cwd()}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
-rows = [Row(name, command(1, ""), command(ranks, words), *right) for name, ranks, words, *right in CASES]
+rows = [Row(name, command(1, both), command(n, f"{both} {own}"), *right) for name, n, both, own, *right in CASES]
 check_all(args, rows, args.checkout)

@@ -170,4 +170,7 @@ void sc_name_clipping(const sc_origin *o, sc_findings *out) {
         finding->next =
             "compare how the norm is computed: each weight must count once, over all shards and stages";
     sc_add_factor(o->facts, out, finding);
+    if (!o->clipping.odd_one) return;
+    finding->factor = o->clipping.odd_factor;
+    finding->error = fmax(fabs(finding->factor - 1), finding->limit);
 }

@@ -28,7 +28,8 @@ typedef struct {
         SC_CLIPS_AT_OTHER_THRESHOLD
     } pattern;
     const sc_whole *odd_one; /* its factor is not that of its rank's other parts */
-    double threshold;        /* the reference's */
+    double odd_factor;
+    double threshold; /* the reference's */
 } sc_clipping;
 
 typedef struct sc_origin {

@@ -13,6 +13,7 @@ typedef struct {
     double sums_spread;          /* the least spread of factors that would explain the sketches */
     double unclipped2, clipped2; /* over parts whose norm after backward is known */
     const sc_whole *odd_one;     /* its factor is not that of its rank's other parts */
+    double odd_factor;
     bool parallel;
 } lengths;
 
@@ -49,8 +50,10 @@ static void measure_lengths(const sc_facts *facts, int step, const sc_whole *who
             part->values.scale *= factor;
         }
         if (l->pooled[rank].count && fabs(factor / sc_diff_scale(&l->pooled[rank]) - 1) >
-                                         gradient->limit / sqrt(diff.ref2) + facts->at[step].factor_limit)
+                                         gradient->limit / sqrt(diff.ref2) + facts->at[step].factor_limit) {
             l->odd_one = whole;
+            l->odd_factor = factor;
+        }
         sc_diff_add(&l->pooled[rank], &diff);
         l->lowest = fmin(l->lowest, factor);
         l->highest = fmax(l->highest, factor);
@@ -91,7 +94,8 @@ sc_clipping sc_clipping_of(const sc_facts *facts, int step) {
                  .parallel = true};
     SC_EACH (const sc_whole, whole, &facts->reference->wholes) measure_lengths(facts, step, whole, &l);
     if (!l.parallel || l.highest - l.lowest < l.sums_spread) return (sc_clipping){0};
-    if (l.odd_one) return (sc_clipping){after_idle_step ? SC_CLIPS_UNEVENLY : SC_NOT_THE_CLIP, l.odd_one};
+    if (l.odd_one)
+        return (sc_clipping){after_idle_step ? SC_CLIPS_UNEVENLY : SC_NOT_THE_CLIP, l.odd_one, l.odd_factor};
 
     double tolerance = fmax(at->factor_limit / 2, SAME_NORM), scale = theirs->loss_factor;
     sc_clipping clipping = {.threshold = at->ref_norm * scale};
