@@ -11,7 +11,7 @@
 
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
-enum { RUN, ROWS, FILL_GROUPS, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS };
+enum { RUN, ROWS, FILL_GROUPS, SHIFTED_RUN, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS };
 enum { TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
 enum { NO_TIMING = 2 };                                                           /* CUevent_flags */
 enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }; /* CUdevice_attribute */
@@ -19,9 +19,13 @@ enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }
 /* For the macros at the end of sketch.cu. */
 static const struct {
     const char *macro, *name, *rest;
-} kinds[KERNEL_KINDS] = {{"JOBS", "runs", ""},        {"SKETCH", "rows", ", ROWS"},
-                         {"JOBS", "fill_groups", ""}, {"SKETCH", "shifted", ", SHIFTED"},
-                         {"SKETCH", "any", ", ANY"},  {"FILL", "fill", ""},
+} kinds[KERNEL_KINDS] = {{"JOBS", "runs", ""},
+                         {"SKETCH", "rows", ", ROWS"},
+                         {"JOBS", "fill_groups", ""},
+                         {"SKETCH", "shifted_run", ", SHIFTED_RUN"},
+                         {"SKETCH", "shifted", ", SHIFTED"},
+                         {"SKETCH", "any", ", ANY"},
+                         {"FILL", "fill", ""},
                          {"NUDGE", "nudge", ""}};
 
 static const sc_cuda_tuning best_tuning = {512, 1, 128, 2}; /* from bench/sketch_kernel.py --tune */
@@ -224,7 +228,7 @@ static sc_status find_once(wanted w, sc_error *err) {
 /* In the order in which a first step needs them. A failure comes again where the kernel is used. */
 static void *find_usual(void *context) {
     sc_cuda *cuda = context;
-    const int usual[] = {ROWS, RUN, cuda->prepared == SC_F32 ? ANY : SHIFTED, FILL_GROUPS};
+    const int usual[] = {ROWS, RUN, cuda->prepared == SC_F32 ? ANY : SHIFTED_RUN, FILL_GROUPS};
     sc_error unused;
     for (size_t i = 0; i < SC_COUNT(usual); i++)
         (void)find_once((wanted){cuda, usual[i], (int)cuda->prepared - SC_F32}, &unused);
@@ -375,7 +379,10 @@ static bool is_packed(const sc_patch *p) {
 
 static int form_of(const sc_patch *p, sc_dtype dtype) {
     if (is_packed(p)) return p->rows > 1 ? ROWS : RUN;
-    return dtype != SC_F32 && p->column_stride == 1 && p->at_column_stride == 1 ? SHIFTED : ANY;
+    bool fits =
+        p->columns >= SC_GROUP && p->row_stride >= 0 && p->rows * p->row_stride + p->columns < INT32_MAX / 2;
+    if (dtype == SC_F32 || p->column_stride != 1 || p->at_column_stride != 1 || !fits) return ANY;
+    return p->rows > 1 ? SHIFTED : SHIFTED_RUN;
 }
 
 static uint32_t bands_of_a_row(const sc_patch *p) {

@@ -47,8 +47,11 @@ struct batch {
 };
 
 /* Any patch, RUN for a single row whose groups are aligned in memory, or ROWS for several such. SHIFTED is for
- * 16-bit rows that are aligned in no way, but have no gaps in memory or in their places. */
-enum form { RUN, ROWS, SHIFTED, ANY };
+ * 16-bit rows that are aligned in no way, but have no gaps in memory or in their places; SHIFTED_RUN for one such,
+ * as in a flat shard. Arithmetic bounds those two, and one row needs less. */
+enum form { RUN, ROWS, SHIFTED_RUN, SHIFTED, ANY };
+#define ONE_ROW (FORM == RUN || FORM == SHIFTED_RUN)
+#define SHIFTS (FORM == SHIFTED_RUN || FORM == SHIFTED)
 
 /* Where a warp is: each row reaches into at most `bands` bands, and warps take (row, band) pairs in turn. */
 template <form FORM> struct cursor {
@@ -56,13 +59,13 @@ template <form FORM> struct cursor {
 
     __device__ cursor(uint32_t bands, uint32_t shares) : bands(bands) {
         uint32_t first = blockIdx.x / SLICES * WARPS + threadIdx.x / WARP, step = shares * WARPS;
-        row = FORM == RUN ? 0 : first / bands, band = first - row * bands;
-        rows_on = FORM == RUN ? 0 : step / bands, bands_on = step - rows_on * bands;
+        row = ONE_ROW ? 0 : first / bands, band = first - row * bands;
+        rows_on = ONE_ROW ? 0 : step / bands, bands_on = step - rows_on * bands;
     }
-    __device__ bool inside(const sc_patch &p) const { return FORM == RUN ? band < bands : row < (uint32_t)p.rows; }
+    __device__ bool inside(const sc_patch &p) const { return ONE_ROW ? band < bands : row < (uint32_t)p.rows; }
     __device__ void advance() {
         row += rows_on, band += bands_on;
-        if (FORM != RUN && band >= bands) band -= bands, row++;
+        if (!ONE_ROW && band >= bands) band -= bands, row++;
     }
 };
 
@@ -76,27 +79,27 @@ static __device__ uint32_t flip_pair(uint32_t pair, uint32_t shifted_key) {
 /* The values of one band that belong in this thread's buckets. */
 template <class Type, form FORM> struct group {
     typedef typename Type::stored stored;
-    enum { WIDE = sizeof(stored) == 4, WORDS = WIDE ? SC_GROUP : SC_GROUP / 2, LAST = WORDS - (FORM != SHIFTED) };
+    enum { WIDE = sizeof(stored) == 4, WORDS = WIDE ? SC_GROUP : SC_GROUP / 2, LAST = WORDS - !SHIFTS };
     uint32_t words[LAST + 1], key;
-    uint32_t shift; /* for SHIFTED: the bits of `words` that come before the group */
+    uint32_t shift; /* for SHIFTED: the bits of `words` that come before the group, modulo 32 */
     uint32_t held; /* for ANY: a bit for each value that the patch has */
 
     __device__ void fetch(const sc_patch &p, cursor<FORM> &at) {
         const uint32_t own = blockIdx.x % SLICES * WARP + threadIdx.x % WARP;
         const int64_t start = p.at + at.row * p.at_row_stride;
-        const uint32_t first = FORM >= SHIFTED ? sc_group_of_place(start)
+        const uint32_t first = FORM >= SHIFTED_RUN ? sc_group_of_place(start)
                                                : sc_group_of_place(p.at) + at.row * sc_group_of_place(p.at_row_stride);
         const uint32_t band = (first / SC_BAND_GROUPS + at.band) % (1U << 25);
         const uint32_t number = band * SC_BAND_GROUPS + (own - sc_band_start(band)) % SC_BAND_GROUPS;
-        const bool there = FORM == RUN || at.inside(p);
+        const bool there = ONE_ROW || at.inside(p);
 #pragma unroll
         for (int w = 0; w < WORDS; w++) words[w] = 0;
         key = sc_group_key(number);
         const int64_t offset = (int64_t)(int)(number - first) * SC_GROUP - (start & (SC_GROUP - 1));
         if (FORM == ANY)
             fetch_each(p, at.row, offset, there);
-        else if (FORM == SHIFTED)
-            fetch_shifted(p, at.row, offset, there);
+        else if (SHIFTS)
+            fetch_shifted(p, at.row, (int)(number - first) * SC_GROUP - ((int)start & (SC_GROUP - 1)), there);
         else
             fetch_aligned(p, at.row, number - first, there);
         at.advance();
@@ -113,26 +116,29 @@ template <class Type, form FORM> struct group {
         }
     }
 
-    /* Reads the four or five aligned words that the group lies in. `offset` counts places from the row's first. */
-    __device__ void fetch_shifted(const sc_patch &p, uint32_t row, int64_t offset, bool there) {
-        const stored *values = (const stored *)p.data + row * p.row_stride + offset;
-        const uint32_t *from = (const uint32_t *)((uint64_t)values & ~3ULL);
-        shift = words[LAST] = 0;
-        if (there && offset >= 0 && offset + SC_GROUP <= p.columns) {
-            shift = (uint32_t)(uint64_t)values % 4 * 8;
+    /* Reads the four or five aligned words that the group lies in. `offset` counts places from the row's first.
+     * A thread with no whole group reads the patch's first, so that only a row's ends need a branch. */
+    __device__ void fetch_shifted(const sc_patch &p, uint32_t row, int offset, bool there) {
+        const uint32_t *base = (const uint32_t *)((uint64_t)p.data & ~3ULL);
+        const int columns = (int)p.columns;
+        const uint32_t index = row * (uint32_t)p.row_stride + offset + (uint32_t)((uint64_t)p.data / 2 % 2);
+        const bool whole = there && offset >= 0 && offset <= columns - SC_GROUP;
+        const uint32_t read = whole ? index : 0;
+        shift = read * 16;
 #pragma unroll
-            for (int w = 0; w < WORDS; w++) words[w] = __ldg(from + w);
-            if (shift) words[LAST] = __ldg(from + WORDS);
-        } else if (there && offset > -SC_GROUP && offset < p.columns) {
-            const uint4 four = at_an_end(values, (int)(offset < 0 ? -offset : 0), p.columns - offset, key);
-            words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
-        } else {
+        for (int w = 0; w < WORDS; w++) words[w] = __ldg(base + read / 2 + w);
+        words[LAST] = __ldg(base + (read + 1) / 2 + WORDS - 1);
+        if (whole) return;
+        uint4 four = make_uint4(0, 0, 0, 0);
+        if (there && offset > -SC_GROUP && offset < columns)
+            four = at_an_end((const stored *)base + (int)index, -offset, columns - offset, key);
+        else
             key = 0;
-        }
+        words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
     }
 
     /* A group of which the row has only some values. The others become zeros whose sign the key will clear. */
-    static __device__ __noinline__ uint4 at_an_end(const stored *values, int first, int64_t end, uint32_t key) {
+    static __device__ __noinline__ uint4 at_an_end(const stored *values, int first, int end, uint32_t key) {
         uint32_t pairs[SC_GROUP / 2] = {};
 #pragma unroll
         for (int j = 0; j < SC_GROUP; j++)
@@ -159,7 +165,7 @@ template <class Type, form FORM> struct group {
     }
 
     __device__ uint32_t pair(int w) const {
-        return FORM == SHIFTED ? __funnelshift_r(words[w], words[w + (FORM == SHIFTED)], shift) : words[w];
+        return SHIFTS ? __funnelshift_r(words[w], words[w + SHIFTS], shift) : words[w];
     }
 
     __device__ uint32_t signed_bits(int j) const {

@@ -50,6 +50,7 @@ static float from_fp16(unsigned bits) {
 #define KERNELS(T) \
     JOBS(runs, T) SKETCH(rows, T, ROWS) SKETCH(any, T, ANY) FILL(fill, T) JOBS(fill_groups, T) NUDGE(nudge, T)
 KERNELS(fp32) KERNELS(bf16) KERNELS(fp16) SKETCH(shifted, bf16, SHIFTED) SKETCH(shifted, fp16, SHIFTED)
+SKETCH(shifted_run, bf16, SHIFTED_RUN) SKETCH(shifted_run, fp16, SHIFTED_RUN)
 
 static void *kernel, **arguments;
 static unsigned finished;
