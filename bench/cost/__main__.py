@@ -199,8 +199,10 @@ def main():
     args, flags = parser.parse_known_args()
     model = args.model or {"disk": "134m --autocast", "gpu": "1b"}.get(args.what, "deep")
     failed = False
-    if args.what == "gpu":  # a cold disk would slow the first plain run, and flatter the others
-        run(*pair_of(model.split()).ref, "--rows", "1", "--steps", "1")
+    if args.what in ("gpu", "steps"):  # so that no run reads its libraries from a cold disk; no kernel is kept
+        with tempfile.TemporaryDirectory() as folder:
+            command = [word for word in pair_of(model.split()).ref if word != IN_TURNS]
+            record(folder, command, "--steps", "1", "--no-bypass", "--trace", "sketch")
     for work, words in gpu_rows(model) if args.what == "gpu" else [(works[args.what], model)]:
         if args.what == "gpu":
             print(f"\n{work.__name__}: {words}", flush=True)
