@@ -81,16 +81,16 @@ static bool repeats_an_expert(const sc_pairing *p, const sc_piece *piece) {
     return false;
 }
 
-/* One stream that fills a stack in one run, and a module for each expert in the other, gives rows of one
- * length the values of rows of another. */
-static bool runs_across_rows(const sc_pairing *p, const sc_piece *piece) {
+/* One stream gives rows of one length the values of rows of another. `axes` is the product of their counts.
+ */
+static bool runs_across_rows(const sc_pairing *p, const sc_piece *piece, int axes) {
     const sc_shape *own = &sc_piece_start(piece)->shape;
     SC_EACH (const sc_block, b, &piece->map) {
         const sc_shape *theirs = shape_of(whole_at(p, b->whole));
         int64_t length = sc_shape_last(own), other = sc_shape_last(theirs);
-        if (own->axes * theirs->axes == 2 * 3 && length != other && b->at_column_stride == 1 &&
+        if (own->axes * theirs->axes == axes && length != other && b->at_column_stride == 1 &&
             b->columns > SC_MAX(length, other))
-            return !piece->given && sc_names_an_expert(piece->parameter->name);
+            return !piece->given;
     }
     return false;
 }
@@ -104,9 +104,14 @@ static bool start_from_same_weights(sc_pairing *p) {
             if (!(*piece)->used || (*piece)->constant) continue;
             bool foreign = is_foreign(p, *piece);
             if (foreign && !p->layout->foreign) p->layout->foreign = *piece;
-            if (runs_across_rows(p, *piece)) return false;
+            /* A stack in one run, and a module for each expert in the other. */
+            if (runs_across_rows(p, *piece, 2 * 3) && sc_names_an_expert((*piece)->parameter->name))
+                return false;
             flawless &= is_complete(*piece);
-            shifted = shifted || is_shifted(p, *piece) || repeats_an_expert(p, *piece);
+            /* On a GPU, a small shard of columns that is drawn with its whole's seed is the whole's first
+             * rows. */
+            shifted = shifted || is_shifted(p, *piece) || repeats_an_expert(p, *piece) ||
+                      runs_across_rows(p, *piece, 2 * 2);
             matrices += is_matrix(*piece);
             matched +=
                 is_matrix(*piece) && (*piece)->map.count && (*piece)->placement == SC_BY_VALUE && !foreign;

@@ -134,6 +134,17 @@ def gathered_logits():
     GPTModel.__init__ = functools.partialmethod(GPTModel.__init__, parallel_output=False)
 
 
+def gpu_streams():
+    """No fault: as on a GPU, a small weight moves the generator equally far whatever its size."""
+
+    def normal_(tensor, mean=0.0, std=1.0):
+        stream = torch.Generator().manual_seed(int(torch.randint(1 << 30, ())))
+        with torch.no_grad():
+            return tensor.copy_(torch.normal(mean, std, tensor.shape, generator=stream))
+
+    torch.nn.init.normal_ = normal_
+
+
 def plain_router():
     """No fault of ours: before 0.19.0 the router reads a name that is defined only with Transformer Engine."""
     from megatron.core.transformer.moe import moe_utils

@@ -102,6 +102,12 @@ def test_a_rank_that_gets_no_tokens_has_no_wrong_batch(compare):
     assert (report["verdict"], report["findings"][0]["kind"]) == ("bug", "input_grad_not_reduced"), report
 
 
+def test_shards_that_begin_as_their_whole_does_are_other_weights(compare):
+    report = compare("--make-vocab-size-divisible-by 64", TP, both="gpu_streams")
+    assert (report["verdict"], kinds(report)) == ("setup", ["init_by_layout"]), report
+    assert report["after_alignment"]["verdict"] == "rounding", report
+
+
 def test_experts_that_each_rank_draws_from_one_seed_are_a_set_up_difference(compare):
     report = compare("--num-experts 4 --use-cpu-initialization", "--expert-model-parallel-size 2")
     assert (report["verdict"], kinds(report)) == ("setup", ["init_by_layout"]), report
