@@ -127,6 +127,20 @@ static int count_of(const sc_findings *list, sc_effect effect) {
     return count;
 }
 
+/* A whole of another role whose starting values are in a shard that the test declares as this one's, or NULL.
+ */
+static const sc_whole *repeated_from(const holding *h) {
+    for (int rank = 0; rank < h->facts->test->world; rank++)
+        SC_EACH (sc_piece *const, piece, &h->facts->layout.ranks[rank]) {
+            const sc_whole *other =
+                (*piece)->map.count ? sc_whole_at(h->facts, (*piece)->map.items[0].whole) : h->whole;
+            if (sc_piece_declared(*piece) && sc_equal((*piece)->parameter->name, h->whole->name) &&
+                sc_name_role(other->name) != sc_name_role(h->whole->name))
+                return other;
+        }
+    return NULL;
+}
+
 static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *covered) {
     const sc_facts *facts = h->facts;
     sc_findings *out = h->out;
@@ -134,7 +148,13 @@ static void check_missing(const holding *h, sc_arena *scratch, const uint8_t *co
     int64_t count = sc_whole_count(whole), missing = count - h->covered;
     bool repeated =
         h->parts.count > 1 && h->largest * (int64_t)h->parts.count >= count && missing >= h->largest / 2 + 1;
-    if (repeated && !whole->constant) {
+    const sc_whole *other = h->covered && !h->by_value && !whole->constant ? repeated_from(h) : NULL;
+    if (other) {
+        sc_add_holders(facts, out,
+                       sc_find(out, SC_PROVES_BUG, SC_KIND_SHARDS_SAME_INIT, whole->name, 1, SC_PHASE_INIT,
+                               "some of its shards are copies of shards of `%s`", other->name),
+                       whole->index);
+    } else if (repeated && !whole->constant) {
         sc_finding *finding =
             sc_find(out, SC_PROVES_BUG, h->by_value ? SC_KIND_WRONG_SLICE_LOADED : SC_KIND_SHARDS_SAME_INIT,
                     whole->name, 1, SC_PHASE_INIT,

@@ -294,3 +294,22 @@ def test_a_map_holds_with_sketches(bench):
     ref, test = program.format("nn.Linear(128, 128, bias=False)"), program.format("Turned()")
     verdict = bench.check(ref, test, "--steps", "2", "--trace", "sketch", "--map", "map.txt", ranks=1)
     assert answers(verdict) == "setup>rounding", verdict
+
+
+def test_an_fsdp_shard_that_repeats_another_weights_is_named_so(bench):
+    """As DTensor's offsets do in PyTorch 2.11, where a weight is split twice."""
+    source = """
+        from torch.distributed.fsdp import fully_shard
+        model = nn.Sequential(nn.Embedding(33, 16))
+        for name, width in {"q": 16, "k": 16, "head": 33}.items():
+            model.add_module(name, nn.Linear(16, width))
+        if WORLD > 1:
+            fully_shard(model, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (WORLD,)))
+            for place, layer in enumerate(model):
+                shard = layer.weight.detach().to_local()
+                shard.normal_(std=0.1, generator=torch.Generator().manual_seed(place + RANK + 100 * (place % 3 == 0)))
+        average = lambda gradients: None  # FSDP does
+        train(model)
+    """
+    first = bench.check(source, source, "--no-pin")["findings"][0]
+    assert (first["kind"], first["tensor"]) == ("shards_same_init", "q.weight") and "`k.weight`" in first["what"]
