@@ -148,7 +148,8 @@ static const char *doubt_about(const sc_results *r) {
     const sc_verdict *rerun = r->best_pinned->verdict;
     const sc_pinning *pins = &r->first_pinned->request.pins;
     if (rerun->answer != SC_BUG) return rerun->answer == SC_SETUP ? "a difference could not be pinned" : NULL;
-    if (r->pinned_came_and_went) return "the pinned runs agreed when they were recorded again, but once";
+    if (r->pinned_came_and_went)
+        return "the pinned runs agreed when they were recorded again, after parting once";
     const sc_finding *cause = rerun->findings.items;
     bool stands_out =
         cause->error < SC_RIGHT_LAYOUT_ERROR && r->runner_up > SC_RIGHT_LAYOUT_LEAD * cause->error;

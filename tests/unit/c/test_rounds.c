@@ -93,6 +93,9 @@ static const outcome rounding = {SC_ROUNDING}, bug = {SC_BUG, .phase = SC_PHASE_
                      cut = {SC_BUG, {.parts = 2}, .phase = SC_PHASE_LOSS}, mixed = {.mixes_rows = true},
                      pooled = {SC_BUG, {.parts = 2, .loss_pools = true}, .phase = SC_PHASE_LOSS};
 
+static const char CLOSER_BEHIND[] = "test ref-for-test-closer test-closer test-closer-pinned "
+                                    "ref-for-test-closer-pinned-closer test-closer-pinned-closer ";
+
 static const struct {
     const outcome *script[MOST_ROUNDS];
     const char *launched;
@@ -123,12 +126,15 @@ static const struct {
      SC_SETUP,
      SC_INCONCLUSIVE},
     {{&dropout}, "test ", SC_SETUP, SC_INCONCLUSIVE, .stored = true},
-    {{&stirred, &setup, &setup, &bug},
+    {{&stirred, &setup, &setup, &rounding},
      "test ref-unstirred test-unstirred ref-for-test-unstirred-closer test-unstirred-closer "
      "test-unstirred-closer-pinned ",
-     SC_BUG,
-     SC_BUG,
+     SC_SETUP,
+     SC_ROUNDING,
      true},
+    {{&setup, &setup, &bug, &bug}, CLOSER_BEHIND, SC_BUG, SC_BUG, true},
+    {{&setup, &setup, &bug, &rounding}, CLOSER_BEHIND, SC_SETUP, SC_INCONCLUSIVE, true},
+    {{&setup, &setup, &bug, &broken}, CLOSER_BEHIND, SC_BUG, SC_BUG, true},
     {{&wide, &rounding}, "test ref-fp32 test-fp32 ", SC_ROUNDING, NONE, true},
     {{&wide, &bug}, "test ref-fp32 test-fp32 ", SC_BUG, NONE},
     {{&wide, &small}, "test ref-fp32 test-fp32 ", SC_INCONCLUSIVE, NONE},
@@ -177,7 +183,8 @@ static void each_script_gets_its_launches_and_its_answer(void **state) {
         if (f.verdict->answer != cases[i].answer ||
             (after ? (int)after->answer : NONE) != cases[i].after_alignment)
             fail_msg("case %zu: %s", i, sc_answer_name(f.verdict->answer));
-        if (f.script[-1].status) assert_non_null(strstr(f.verdict->notes.items[0], " it broke"));
+        const sc_verdict *last = after && after->answer == SC_BUG ? after : f.verdict;
+        if (f.script[-1].status) assert_non_null(strstr(last->notes.items[0], " it broke"));
         tear_down(&f);
     }
 }
