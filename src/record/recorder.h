@@ -113,8 +113,8 @@ SC_API bool sc_recorder_keeps_start(const sc_recorder *recorder, int parameter);
 SC_API bool sc_recorder_bypasses(const sc_recorder *recorder, int module);
 /* The width that the next batch must have to be pinned; 0 if its own will do. */
 SC_API int64_t sc_recorder_batch_width(const sc_recorder *recorder);
-/* False against a reference of format 1 or 2, which scaled a loss that runs backward in parts otherwise. */
-SC_API bool sc_recorder_follows_parts(const sc_recorder *recorder);
+/* False against a reference of format 1 or 2, which took losses in parts and frozen models otherwise. */
+SC_API bool sc_recorder_follows_format_3(const sc_recorder *recorder);
 /* False if no frozen model feeds the reference's steps, so that there is nothing to compare one with. */
 SC_API bool sc_recorder_follows_frozen(const sc_recorder *recorder);
 /* Whether the program may resume in a further segment: see trace/segments.h. */

@@ -13,7 +13,7 @@ static sc_steering steer_alone(sc_recorder *recorder, const sc_piece *piece, boo
     *treatment = sc_treatment_of(parameter->name, &parameter->whole, piece->constant, recorder->plan.stir,
                                  recorder->reference ? recorder->reference->format : SC_TRACE_FORMAT);
     /* A frozen constant keeps its value, so a fault that the value hides does no harm. */
-    frozen |= !parameter->trainable && sc_recorder_follows_parts(recorder);
+    frozen |= !parameter->trainable && sc_recorder_follows_format_3(recorder);
     treatment->stirred &= sc_is_float(parameter->start.tensor->dtype) && !frozen;
     return (sc_steering){sc_map_declared(&recorder->arena, 0, &parameter->whole, &parameter->start),
                          treatment};
@@ -133,7 +133,7 @@ bool sc_recorder_joins(const sc_recorder *recorder) {
                                : recorder->plan.seams > 0;
 }
 
-bool sc_recorder_follows_parts(const sc_recorder *recorder) {
+bool sc_recorder_follows_format_3(const sc_recorder *recorder) {
     return !recorder->reference || recorder->reference->format > 2;
 }
 

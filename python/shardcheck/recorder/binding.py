@@ -39,7 +39,7 @@ RECORDER: Signatures = {
     "sketches": (c_bool, c_int),
     "bypasses": (c_bool, c_int),
     "batch_width": (c_int64,),
-    "follows_parts": (c_bool,),
+    "follows_format_3": (c_bool,),
     "follows_frozen": (c_bool,),
     "joins": (c_bool,),
     "last_step": (c_int,),

@@ -104,9 +104,9 @@ class Record:
     def bypasses(self, module: int) -> bool:
         return self.is_open and self.step > self.plan.steps and bool(self.call("bypasses", module))
 
-    def follows_parts(self) -> bool:
+    def follows_format_3(self) -> bool:
         """False against a reference of format 1 or 2, which took losses in parts and frozen models otherwise."""
-        return bool(self.call("follows_parts"))
+        return bool(self.call("follows_format_3"))
 
     def pinned(self, what: str, identifier: int = 0, among: Container[str] | None = None) -> Fields:
         """The reference's settings that a pinned rerun must use, or just those with a name `among` these."""

@@ -116,7 +116,7 @@ class Structure:
         """Empty, unless that would give two weights one name. Then a frozen model yields, even if it runs first."""
         top, claimed = _unwrapped(top), {child.name for other in self.tops for child in other.children}
         name, trained = naming.class_name(top), [_unwrapped(model[0]) for model in models if self._may_train(model)]
-        if trained and not self._may_train(naming.descendants(top)) and self.record.follows_parts():
+        if trained and not self._may_train(naming.descendants(top)) and self.record.follows_format_3():
             claimed |= {child for model in trained for child, _ in compat.children(model)}
             name = f"Frozen{name}"
         names = {child for child, _ in compat.children(top)}

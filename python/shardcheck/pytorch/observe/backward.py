@@ -112,7 +112,7 @@ class Backwards(Component):
     @guarded
     def _begin_early(self, roots: list[Any], undo: contextlib.ExitStack) -> None:
         self.progress.loss_scale = self.gradients.loss_scale()
-        for intervention in self.interventions if not self.record.closing and self.record.follows_parts() else ():
+        for intervention in self.interventions if not self.record.closing and self.record.follows_format_3() else ():
             intervention.before_early_backward(roots, undo)
 
     def _watch(self, roots_name: str, seeds_name: str, position: int, run: Function, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +147,7 @@ class Backwards(Component):
             self.steps.finish()
             return
         given = list(zip(backward.roots, backward.seeds, strict=False))
-        in_a_row = progress.pass_count == progress.passes_before_backward and self.record.follows_parts()
+        in_a_row = progress.pass_count == progress.passes_before_backward and self.record.follows_format_3()
         chunks = progress.accumulation.losses if in_a_row else []
         cached = [leaf.grad for leaf in progress.accumulation.features if leaf.grad is not None]
         backward.losses = [

@@ -35,7 +35,7 @@ class FrozenModels(Component):
         """A frozen model that misses a round of the optimizers' steps is only being evaluated, and is let go."""
         step, key, turns = self.record.step, (root, with_gradients), len(masters.optimizers())
         if key not in self._roles and turns and not self.record.plan.audit:
-            self._roles[key] = _role_of(root, with_gradients) if self.record.follows_parts() else None
+            self._roles[key] = _role_of(root, with_gradients) if self.record.follows_format_3() else None
         role = self._roles.get(key)
         if role is Role.FROZEN and step > 1:
             role = role if any(self._passes[root, step - 1 - back] for back in range(turns)) else None

@@ -45,7 +45,7 @@ class Weights(Component):
 
     def _trains_soon(self) -> bool:
         """A pass without gradients may feed the step, and must then see the same weights in every micro-batch."""
-        return self.record.plan.steer and bool(masters.optimizers()) and self.record.follows_parts()
+        return self.record.plan.steer and bool(masters.optimizers()) and self.record.follows_format_3()
 
     def _not_pinned(self, parameters: list[Parameter]) -> list[Parameter]:
         """A model that is not about to train needs the pinned values too. As in the reference, it is not stirred."""
