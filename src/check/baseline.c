@@ -201,6 +201,6 @@ sc_status sc_compare_paths(sc_arena *arena, const char *ref, const char *test, c
     SC_TRY(sc_test_load(arena, test, map, baseline.trace, &trace, err));
     baseline.wanted_resolution = wanted_resolution;
     SC_TRY(sc_baseline_judge(&baseline, trace, out, &asks, err));
-    if (asks.loss_pools && sc_parts_stay_apart(trace)) sc_name_statistics(*out, *out);
+    if (asks.graph_pools && sc_parts_stay_apart(trace)) sc_name_statistics(*out, *out);
     return SC_OK;
 }

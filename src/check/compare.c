@@ -112,12 +112,12 @@ static sc_status compare(void *context, sc_error *err) {
     bool fed_apart = facts.ref->is_fed && !facts.test->is_fed && decision.answer == SC_BUG;
     self->follow_up.unstirred |= facts.stirred_apart || fed_apart;
     if (facts.origin) diagnose(self, &facts);
-    self->follow_up.parts = sc_parts_to_try(&facts, verdict);
-    self->follow_up.loss_pools = self->follow_up.parts && facts.ref->pools_rows && facts.origin &&
-                                 facts.origin->source != SC_FROM_FORWARD;
     if (sc_judged_by_tokens(&facts)) ask_about_tokens(self, &facts);
     if (facts.sketched && verdict->findings.count) ask_about_sketches(self, &facts);
     sc_summarise(verdict, &facts);
+    /* Only now has a kind that the layout rules out become `unexplained`. */
+    self->follow_up.parts = sc_parts_to_try(&facts, verdict);
+    self->follow_up.graph_pools = self->follow_up.parts && sc_graph_pools(&facts, self->follow_up.parts);
     sc_describe_evidence(verdict, &facts);
     /* A pinned rerun follows a report that has said it. */
     if (!facts.test->pinned && !facts.test->dropout_off) sc_describe_environment(verdict, &facts);

@@ -26,7 +26,7 @@ typedef struct {
     bool same_masks;      /* sketches show no sign of other random masks: a closer look can rule them out */
     bool unseeded;        /* and the reference does not repeat itself */
     int64_t parts;        /* see sc_parts_to_try() */
-    bool loss_pools;      /* and the runs part in a loss whose graph reads those parts together */
+    bool graph_pools;     /* and sc_graph_pools() */
     /* Where the reference kept only outlines of its starting weights: */
     bool start_values; /* those are in question */
     bool other_start;  /* and a pinned rerun needs them */
@@ -40,6 +40,8 @@ typedef struct {
 
 /* Into how many parts the test cuts the reference's batch, if that alone could be behind a `bug`; else 0. */
 int64_t sc_parts_to_try(const sc_facts *facts, const sc_verdict *verdict);
+/* Whether, by the reference's graph, those parts have met by the time that the runs first differ. */
+bool sc_graph_pools(const sc_facts *facts, int64_t parts);
 
 sc_status sc_judge_traces(const sc_runs *runs, sc_verdict **out, sc_follow_up *follow_up, sc_error *err);
 

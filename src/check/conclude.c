@@ -79,7 +79,7 @@ sc_results sc_results_of(const sc_rounds *rounds) {
     }
     /* Where the reference is not launched again, its graph must do for the experiment. */
     const sc_round *latest = r.best_pinned ? r.best_pinned : r.unpinned;
-    bool by_graph = latest->asks.loss_pools && !(latest->baseline.command && rounds->may_pin);
+    bool by_graph = latest->asks.graph_pools && !(latest->baseline.command && rounds->may_pin);
     if (by_graph || (mixes_rows && (one_part || rounds->failure))) weigh_parts(&r, one_part);
     if (r.mixed || !r.first_pinned || !r.unpinned->verdict) return r;
     if (!isfinite(first_gap(r.unpinned->verdict) + first_gap(r.best_pinned->verdict))) return r;

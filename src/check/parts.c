@@ -5,20 +5,67 @@
 #include "check/rounds.h"
 #include "judge/origin.h"
 
+/* A twin runs compiled code eagerly, so its graph may show more than the reference's. */
+static const sc_trace *twin_of(const sc_facts *facts) {
+    return facts->at[1].twin ? facts->at[1].twin->trace : NULL;
+}
+
+static bool loss_pools(const sc_facts *facts) {
+    return facts->ref->pools_rows || (twin_of(facts) && twin_of(facts)->pools_rows);
+}
+
+/* The first axis need not be the batch's. It is if the test takes a statistic of so many times fewer rows. */
+static bool is_cut(const sc_trace *test, const sc_statistic *statistic, int64_t parts) {
+    for (const sc_record *record = test->ranks; record < test->ranks + test->world; record++) {
+        SC_EACH (const sc_statistic, own, &record->statistics)
+            if (own->rows * parts == statistic->rows) return true;
+        SC_EACH (const sc_pass, pass, &record->passes)
+            if (pass->compiled) return true;
+    }
+    return statistic->rows == parts; /* one row has no statistic */
+}
+
+static bool comes_after(const sc_record *record, const sc_entry *entry, const sc_statistic *statistic) {
+    int up = entry->output ? statistic->module : -1;
+    while (up >= 0 && up != entry->module) up = record->modules.items[up].parent;
+    return up >= 0 || entry->call > statistic->call;
+}
+
+/* `first_wrong` is NULL if all of the forward comes before the origin. */
+static bool model_pools(const sc_facts *facts, const sc_trace *trace, const sc_entries *first_wrong,
+                        int64_t parts) {
+    if (!trace || (first_wrong && !first_wrong->count)) return false;
+    const sc_entry *entry = first_wrong ? first_wrong->items[0] : NULL;
+    const sc_record *record = &trace->ranks[entry ? entry->rank : 0];
+    SC_EACH (const sc_statistic, statistic, &record->statistics)
+        if (is_cut(facts->test, statistic, parts) && (!entry || comes_after(record, entry, statistic)))
+            return true;
+    return false;
+}
+
+bool sc_graph_pools(const sc_facts *facts, int64_t parts) {
+    const sc_origin *origin = facts->origin;
+    const sc_site *site = origin->source == SC_FROM_FORWARD ? &origin->sites.items[origin->site] : NULL;
+    return (!site && loss_pools(facts)) || model_pools(facts, facts->ref, site ? &site->ref : NULL, parts) ||
+           model_pools(facts, twin_of(facts), site ? &site->twin : NULL, parts);
+}
+
 int64_t sc_parts_to_try(const sc_facts *facts, const sc_verdict *verdict) {
     const sc_origin *origin = facts->origin;
     const sc_step_batch *batch = &facts->at[1].batch;
     if (verdict->answer != SC_BUG || !origin || !facts->steps || origin->step > 1 ||
         verdict->findings.items[0].kind != SC_KIND_UNEXPLAINED || !batch->same || batch->sequence_split)
         return 0;
-    /* Sketches and compiled code may show it only in the weights' gradients. */
-    if (origin->phase > SC_PHASE_LOSS && (!facts->ref->pools_rows || origin->at->loss.equal)) return 0;
     /* Equal parts would hide a sum that is missing. */
     for (const sc_gradient *g = origin->at->gradients; g < origin->at->gradients + facts->wholes; g++)
         if (g->copies_gap > g->copies_limit) return 0;
     int64_t theirs = sc_entry_rows(batch->input->entries.items[0]),
             ours = sc_entry_rows(batch->test_input->entries.items[0]);
-    return sc_batch_is_recut(facts, 1) && ours && theirs > ours && theirs % ours == 0 ? theirs / ours : 0;
+    if (!sc_batch_is_recut(facts, 1) || !ours || theirs <= ours || theirs % ours) return 0;
+    /* Sketches and compiled code may show it only in the weights' gradients. */
+    bool shows =
+        origin->phase <= SC_PHASE_LOSS || (!origin->at->loss.equal && sc_graph_pools(facts, theirs / ours));
+    return shows ? theirs / ours : 0;
 }
 
 /* These values are the first sample's, whatever the order of the other axes. */

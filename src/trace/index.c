@@ -55,6 +55,14 @@ static const char *on_pools_rows(const reader *r) {
     return NULL;
 }
 
+static const char *on_statistic(const reader *r) {
+    SC_PUSH(r->arena, &r->record->statistics,
+            (sc_statistic){sc_json_integer(field(r, "rows"), 0),
+                           id_below(field(r, "module"), r->record->modules.count),
+                           id_below(field(r, "call"), INT32_MAX)});
+    return NULL;
+}
+
 static const char *on_bypassed(const reader *r) {
     int id = id_below(field(r, "module"), r->record->modules.count);
     if (id < 0) return "unknown `module`";
@@ -294,6 +302,7 @@ static const struct {
               {"clip_values", on_clip_values},
               {"keeps_shape", on_keeps_shape},
               {"pools_rows", on_pools_rows},
+              {"statistic", on_statistic},
               {"bypassed", on_bypassed},
               {"hand_over", on_hand_over},
               {"bypass_follows", on_bypass_follows},

@@ -131,6 +131,12 @@ typedef struct {
     sc_course course;
 } sc_step;
 
+/* Over the first axis of an activation, at step 1: see `statistic` in docs/traces.md. */
+typedef struct {
+    int64_t rows;
+    int module, call; /* -1 outside any module, and before the first call */
+} sc_statistic;
+
 typedef struct {
     int rank;
     bool sketched;
@@ -140,6 +146,7 @@ typedef struct {
     SC_VEC(sc_module) modules;
     SC_VEC(sc_parameter) parameters;
     SC_VEC(sc_pass) passes;
+    SC_VEC(sc_statistic) statistics;
     SC_VEC(sc_optimizer_group) optimizers; /* all that exist at the end, with their trainable parameters */
     SC_VEC(sc_step) steps; /* items[s - 1] is step s; one more than were taken, for the last weights */
     sc_ledger ledger;

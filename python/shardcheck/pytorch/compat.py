@@ -119,9 +119,15 @@ def result_shape(node: Any, output: int) -> list[int] | None:
     return list(results[output].shape) if output < len(results) and not results[output].is_nested_tensor else None
 
 
-def acts_along_first_axis(node: Any) -> bool:
+def acts_along_first_axis(node: Any, operand_axes: int) -> bool:
+    """A node may give an axis that was counted from the end as an unsigned number."""
     axes = getattr(node, "_saved_dim", None)
-    return 0 in (axes if isinstance(axes, tuple) else (axes,))
+    return not {0, -operand_axes, 2**64 - operand_axes}.isdisjoint(axes if isinstance(axes, tuple) else (axes,))
+
+
+def normalises_by_batch(node: Any) -> bool:
+    """For a batch norm's node: it does not use running statistics."""
+    return bool(getattr(node, "_saved_training", False))
 
 
 def may_take_scalar(node: Any) -> bool:

@@ -118,12 +118,31 @@ def test_a_loss_over_the_whole_batch_follows_the_layout(bench, test, expected):
     assert answers(check(bench, DICE, test=test)) == expected
 
 
+STATISTIC = """
+class Statistic(nn.Module):
+    def forward(self, x):
+        return {}
+model.insert(3, Statistic())
+run(lambda: backward(model(rows(6)).square().mean()))
+"""
+CUBED = "model[1].register_forward_hook(lambda *call: call[2] ** 3)"
+OVER_FEATURES = STATISTIC.format("(x.T - x.T.mean(0)).T")
+
+
 @pytest.mark.parametrize(
-    ("test", "verdict"), [("", "setup"), ("model[1].register_forward_hook(lambda *call: call[2] ** 3)", "bug")]
+    ("source", "fault", "verdict"),
+    [
+        pytest.param(DICE.format(""), "", "setup", id="loss"),
+        pytest.param(DICE.format(""), CUBED, "bug", id="before-loss"),
+        pytest.param(STATISTIC.format("F.batch_norm(x, None, None, training=True)"), "", "setup", id="norm"),
+        pytest.param(STATISTIC.format("x + x.std(0).mean()"), "", "setup", id="deviation"),
+        pytest.param(STATISTIC.format("x - x.mean(0)"), CUBED, "bug", id="before-statistic"),
+        pytest.param(OVER_FEATURES, CUBED.replace("[1]", "[-1]"), "bug", id="behind-another-axis"),
+    ],
 )
-def test_a_stored_reference_excuses_pooling_and_nothing_before_it(bench, test, verdict):
-    ref = bench.launch(SMALL + DICE.format(""), "--steer")[0]
-    command = " ".join(bench.command(SMALL + test + DICE.format(""), 2))
+def test_a_stored_reference_excuses_pooling_and_nothing_before_it(bench, source, fault, verdict):
+    ref = bench.launch(SMALL + source, "--steer")[0]
+    command = " ".join(bench.command(SMALL + fault + source, 2))
     for words in (["check", "--ref", ref, "--test", command, "-o", "out"], ["compare", ref, "out/test"]):
         assert json.loads(bench.run([SHARDCHECK, *words, "--json"]).stdout)["verdict"] == verdict
 

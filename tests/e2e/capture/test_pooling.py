@@ -1,10 +1,10 @@
-"""What a loss's graph says of it, against the derivative of one row's gradient by the other rows."""
+"""What a graph says of a loss or a model, against the derivative of one row's gradient by the other rows."""
 
 import pytest
 import torch
 from torch import nn
 
-from shardcheck.pytorch.observe.pooling import pools_rows
+from shardcheck.pytorch.observe.pooling import pooled_inside, pools_rows
 
 LOSSES = """
 F.cross_entropy(a, labels, label_smoothing=0.1, weight=torch.rand(5))
@@ -47,3 +47,24 @@ def test_the_graph_tells_what_a_second_derivative_does(formula):
     first_row = torch.autograd.grad(loss + 0 * (a * b).sum(), (a, b), create_graph=True)
     by_others = torch.autograd.grad(sum((rows[0] * torch.randn(5)).sum() for rows in first_row), (a, b))
     assert pools_rows(loss) == any(bool(rows[1:].any()) for rows in by_others)
+
+
+LAYERS = """
+F.layer_norm(x, (5,)) + x.softmax(-1) + x / x.norm(dim=1, keepdim=True)
+F.batch_norm(x, torch.zeros(5), torch.ones(5))
+x / first.weight.norm() + first.weight.mean(0)[:5]
+F.batch_norm(x, None, None, training=True)
+(x - x.mean(-2)) / x.var(-2).sqrt()
+x + x.std(0).mean()
+x / x.abs().sum()
+x.softmax(0)
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("formula", LAYERS)
+def test_the_graph_tells_whether_a_layer_reads_other_rows(formula):
+    torch.manual_seed(0)
+    first, last = nn.Linear(7, 5), nn.Linear(5, 3)
+    x = first(torch.randn(6, 7))
+    y = last(eval(formula, {"torch": torch, "F": nn.functional, "x": x, "first": first}))
+    assert (len(x) in pooled_inside([y.square().mean()])) == torch.autograd.grad(y[0].sum(), x)[0][1:].any()

@@ -91,7 +91,7 @@ static const outcome rounding = {SC_ROUNDING}, bug = {SC_BUG, .phase = SC_PHASE_
                      disk_full = {.status = SC_ERR_IO}, wide = {SC_INCONCLUSIVE, {.too_wide = true}},
                      small = {SC_BUG, .phase = SC_PHASE_FORWARD, .error = 2e-3},
                      cut = {SC_BUG, {.parts = 2}, .phase = SC_PHASE_LOSS}, mixed = {.mixes_rows = true},
-                     pooled = {SC_BUG, {.parts = 2, .loss_pools = true}, .phase = SC_PHASE_LOSS};
+                     pooled = {SC_BUG, {.parts = 2, .graph_pools = true}, .phase = SC_PHASE_LOSS};
 
 static const char CLOSER_BEHIND[] = "test ref-for-test-closer test-closer test-closer-pinned "
                                     "ref-for-test-closer-pinned-closer test-closer-pinned-closer ";

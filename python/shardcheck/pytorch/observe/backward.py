@@ -17,7 +17,7 @@ from .activations import Activations
 from .batches import was_received
 from .context import Backward, Component, Context, guarded, stack
 from .gradients import Gradients
-from .pooling import pools_rows
+from .pooling import pooled_inside, pools_rows
 from .randomness import Randomness
 from .steps import Steps
 from .weights import Weights
@@ -173,6 +173,15 @@ class Backwards(Component):
             self.record.summand("loss", {"scale": progress.loss_scale}, loss.reshape(()))
             if self.record.step == 1 and pools_rows(root):
                 self.record.event("pools_rows", {})
+        if self.record.step == 1 and not progress.passes_before_backward:
+            self._report_statistics(backward.roots)
+
+    def _report_statistics(self, roots: list[Any]) -> None:
+        for rows, sequence in pooled_inside(roots).items():
+            begun = [call for calls in self.progress.calls.values() for call in calls if call.sequence <= sequence]
+            begun.sort(key=lambda call: call.number)
+            maker = next((call.node.id for call in reversed(begun) if sequence < call.end), None)
+            self.record.event("statistic", {"rows": rows, "module": maker, "call": begun[-1].number if begun else -1})
 
     @guarded
     def _end(self, backward: Backward) -> None:

@@ -156,6 +156,7 @@ class Calls(Component):
         self.randomness.poll_at_call(frame, inner=len(stack.frames) > 1)
         node, owner, call = frame.node, frame.owner, frame.call
         if call and not frame.again:
+            call.end = compat.next_sequence_number()
             self.sites.leave(frame, call)
         wanted = call or (node and owner and any(one.wants_outputs(owner) for one in self.interventions))
         if wanted and (output := first_floating(result)) is not None:

@@ -56,6 +56,7 @@ class Call:
     owner: Pass
     number: int
     sequence: int  # autograd's counter when it began
+    end: int = 0  # and when it returned
     input_sample: Tensor | None = None
     output_sample: Tensor | None = None
     recomputed: bool = False

@@ -1,4 +1,4 @@
-"""Reads from a loss's graph whether it is more than a sum over the rows of its batch. Nothing is computed."""
+"""Reads from autograd's graph where the rows of a batch meet, in the loss or the model. Nothing is computed."""
 
 import math
 import re
@@ -16,6 +16,10 @@ MOVES = re.compile(
 )
 TOTALS = re.compile(r"(Sum|Nansum|Mean|Dot|\w*Loss\w*|\w*CrossEntropy\w*)Backward\d")
 PRODUCTS = ("MulBackward", "DotBackward", "MmBackward")
+STATISTICS = re.compile(
+    r"(Sum|Nansum|Mean|Var|Std|VarMean|StdMean|Norm|LinalgVectorNorm|A?[Mm]ax|A?[Mm]in|Median|Logsumexp|(Log)?Softmax"
+    r"|\w*BatchNorm\w*)Backward"
+)
 
 
 def _weight_behind(node: Any) -> nn.Parameter | None:
@@ -25,6 +29,12 @@ def _weight_behind(node: Any) -> nn.Parameter | None:
             return None
     weight = getattr(node, "variable", None)
     return weight if isinstance(weight, nn.Parameter) else None
+
+
+def _is_layers_weight(node: Any) -> bool:
+    """A single number, such as a temperature, may belong to the loss."""
+    weight = _weight_behind(node)
+    return weight is not None and weight.numel() != 1
 
 
 def _is_linear(node: Any, operands: int) -> bool:
@@ -53,14 +63,45 @@ def pools_rows(loss: Any) -> bool:
         if node is None or (node, curved) in seen or (result := compat.result_shape(node, output)) is None:
             continue
         seen.add((node, curved))
-        edges = [(earlier, at, _weight_behind(earlier)) for earlier, at in node.next_functions if earlier]
-        if any(weight is not None and weight.numel() != 1 for _, _, weight in edges):
+        edges = [(earlier, at) for earlier, at in node.next_functions if earlier]
+        if any(_is_layers_weight(earlier) for earlier, _ in edges):
             continue
-        inputs = [(earlier, at) for earlier, at, weight in edges if weight is None]
+        inputs = [(earlier, at) for earlier, at in edges if _weight_behind(earlier) is None]
         name, operands = node.name(), [compat.result_shape(*edge) or [] for edge in inputs]
         over_all = math.prod(result) == 1 and any(math.prod(shape) > 1 for shape in operands)
-        over_rows = not MOVES.fullmatch(name) and (over_all or compat.acts_along_first_axis(node))
+        along = bool(operands) and compat.acts_along_first_axis(node, len(operands[0]))
+        over_rows = not MOVES.fullmatch(name) and (over_all or along)
         if (over_rows and (curved or not TOTALS.fullmatch(name))) or _pairs_rows(name, result, operands, curved):
             return True
         waiting += [(*edge, curved or not _is_linear(node, len(inputs))) for edge in inputs]
     return False
+
+
+def _pooled_rows(node: Any) -> int:
+    """How many rows of an activation the node takes a statistic of; 0 if it takes none."""
+    name = node.name()
+    if not STATISTICS.match(name) or (edge := node.next_functions[0])[0] is None or _weight_behind(edge[0]) is not None:
+        return 0
+    operand, result = compat.result_shape(*edge), compat.result_shape(node, 0)
+    if not operand or result is None:
+        return 0
+    if "BatchNorm" in name:
+        return operand[0] if compat.normalises_by_batch(node) else 0
+    return operand[0] if math.prod(result) == 1 or compat.acts_along_first_axis(node, len(operand)) else 0
+
+
+def pooled_inside(roots: list[Any]) -> dict[int, int]:
+    """Statistics over rows that a later layer reads. For each number of rows, autograd's counter at the first."""
+    waiting = [(root.grad_fn, False) for root in roots if getattr(root, "grad_fn", None) is not None]
+    seen = set(waiting)
+    first: dict[int, int] = {}
+    while waiting:
+        node, before_layer = waiting.pop()
+        if before_layer and (rows := _pooled_rows(node)) > 1:
+            first[rows] = min(first.get(rows, compat.sequence_number(node)), compat.sequence_number(node))
+        earlier = [one for one, _ in node.next_functions if one is not None]
+        before_layer = before_layer or any(_is_layers_weight(one) for one in earlier)
+        new = {(one, before_layer) for one in earlier} - seen
+        seen |= new
+        waiting += new
+    return first
