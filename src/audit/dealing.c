@@ -4,8 +4,6 @@
 #include "audit/probes.h"
 #include "diagnose/source.h"
 
-static const double UNEVEN = 0.01, EXACT = 3e-3;
-
 /* One call of a loss function. */
 typedef struct {
     const sc_audit_rank *rank;
@@ -72,7 +70,7 @@ static weighting weighting_at(const sc_audited *run, int step) {
         }
         if (backwards && calls > backwards) return (weighting){0};
         found.ranks += found.shares.count > before;
-        found.alone &= calls == backwards && sc_near(explained, loss, EXACT);
+        found.alone &= calls == backwards && sc_near(explained, loss, SC_EXACT_WEIGHT);
     }
     return found;
 }
@@ -83,15 +81,16 @@ static bool test_means(sc_probing *self, const weighting *found, int step) {
     const share *first = found->shares.items;
     double widest = 0, within_a_rank = 0;
     SC_EACH (const share, one, &found->shares) {
-        if (!sc_near(one->weight * one->labels, first->weight * first->labels, EXACT) || one->rows < 2)
+        if (!sc_near(one->weight * one->labels, first->weight * first->labels, SC_EXACT_WEIGHT) ||
+            one->rows < 2)
             return true;
         if (*found->of_values && one->rows == first->rows) continue;
         widest = fmax(widest, fabs(one->weight / first->weight - 1));
         if (one != first && one->rank == one[-1].rank)
             within_a_rank = fmax(within_a_rank, fabs(one->weight / one[-1].weight - 1));
     }
-    if (widest <= UNEVEN) return true;
-    bool accumulated = within_a_rank > UNEVEN;
+    if (widest <= SC_UNEVEN_WEIGHT) return true;
+    bool accumulated = within_a_rank > SC_UNEVEN_WEIGHT;
     sc_finding *finding = sc_find(
         self->out, accumulated && !isnan(self->slopes.factor) ? SC_PROVES_BUG : SC_NOT_COMPARED,
         SC_KIND_MEAN_OF_MEANS, "loss", step, SC_PHASE_LOSS,
@@ -114,13 +113,13 @@ static void test_total(sc_probing *self, const weighting *found) {
     }
     SC_EACH_RANK (rank, self->run)
         measuring -= sc_events_of(rank, "weighting")->count && !slopes->repeats[rank->index];
-    bool is_sum =
-        sc_near(on_a_token, 1, EXACT) || sc_near(first->weight / found->factor / found->scale, 1, EXACT);
+    bool is_sum = sc_near(on_a_token, 1, SC_EXACT_WEIGHT) ||
+                  sc_near(first->weight / found->factor / found->scale, 1, SC_EXACT_WEIGHT);
     if (sc_ranks_step_alone(self->run, slopes->step) || !found->alone || measuring || slopes->inexact ||
         is_sum)
         return;
-    double near = self->run->narrow ? 0.05 : EXACT, ranks = found->ranks, parts = (double)found->shares.count,
-           micro = parts / ranks;
+    double near = self->run->narrow ? 0.05 : SC_EXACT_WEIGHT, ranks = found->ranks,
+           parts = (double)found->shares.count, micro = parts / ranks;
     sc_finding *finding = NULL;
     bool halved =
         sc_equal(found->of_values, "mse_loss") && sc_near(total, 0.5, near); /* as textbooks have it */
@@ -204,7 +203,7 @@ void sc_probe_dealing(sc_probing *self) {
         if (found.shares.count < 2) continue;
         if (!test_means(self, &found, step)) return;
         SC_EACH (const share, one, &found.shares)
-            even &= sc_near(one->weight, found.shares.items[0].weight, UNEVEN);
+            even &= sc_near(one->weight, found.shares.items[0].weight, SC_UNEVEN_WEIGHT);
         if (step == self->slopes.step && !isnan(self->slopes.factor)) test_total(self, &found);
     }
     if (!sc_earliest(self->out, SC_PROVES_BUG)) sc_probe_rows(self);

@@ -6,6 +6,10 @@
 #include "trace/trace.h"
 #include "verdict/verdict.h"
 
+/* Relative gaps between weights in the loss, for both parts of the probe of dealing. */
+#define SC_UNEVEN_WEIGHT 0.01 /* beyond this, parts of a batch count differently */
+#define SC_EXACT_WEIGHT 3e-3  /* within this, a weight fits a formula */
+
 /* What finite differences showed. */
 typedef struct {
     int step;

@@ -4,7 +4,6 @@
 #include "audit/probes.h"
 
 enum { MOST_ROWS = 8 };
-static const double UNEVEN = 0.01, EXACT = 3e-3;
 
 /* A micro-batch that rows came from. */
 typedef struct {
@@ -32,7 +31,8 @@ static sources sources_on(const sc_audited *run, const sc_audit_rank *rank) {
         if (at == MOST_ROWS || !(misfit <= sc_copy_limit(run) && weight > 0)) return (sources){0};
         if (at == found.count)
             found.items[found.count++] = (source){backward, sc_number_in(event->json, "labels"), weight};
-        if (!sc_near(weight, found.items[at].weight, fmax(EXACT, sc_copy_limit(run)))) return (sources){0};
+        if (!sc_near(weight, found.items[at].weight, fmax(SC_EXACT_WEIGHT, sc_copy_limit(run))))
+            return (sources){0};
         found.rows++;
     }
     return found;
@@ -43,11 +43,11 @@ static bool test_weights(sc_probing *self, const sources *found) {
     const source *first = found->items, *odd = first;
     bool by_count = true;
     for (const source *one = first; one < first + found->count; one++) {
-        by_count &= sc_near(one->weight * one->labels, first->weight * first->labels, EXACT);
+        by_count &= sc_near(one->weight * one->labels, first->weight * first->labels, SC_EXACT_WEIGHT);
         if (fabs(log(one->weight / first->weight)) > fabs(log(odd->weight / first->weight))) odd = one;
     }
     double ratio = fmax(odd->weight / first->weight, first->weight / odd->weight);
-    if (ratio - 1 <= fmax(UNEVEN, sc_copy_limit(self->run))) return true;
+    if (ratio - 1 <= fmax(SC_UNEVEN_WEIGHT, sc_copy_limit(self->run))) return true;
     if (by_count)
         sc_find(
             self->out, isnan(self->slopes.factor) ? SC_NOT_COMPARED : SC_PROVES_BUG, SC_KIND_MEAN_OF_MEANS,
@@ -55,7 +55,7 @@ static bool test_weights(sc_probing *self, const sources *found) {
             "each micro-batch divides by its own count of labels, so a row's gradient changed when it was "
             "dealt again")
             ->error = ratio - 1;
-    else if (found->rows > found->count && sc_near(ratio, round(ratio), EXACT))
+    else if (found->rows > found->count && sc_near(ratio, round(ratio), SC_EXACT_WEIGHT))
         sc_find(self->out, SC_NOT_COMPARED, SC_KIND_UNEXPLAINED, "loss", SC_AUDIT_STEPS - 1, SC_PHASE_LOSS,
                 "a row counts %.0f times as much in one micro-batch as in another", ratio)
             ->next = "scale the loss of every micro-batch alike, the last one too";

@@ -52,7 +52,7 @@ static double first_gap(const sc_verdict *verdict) {
 static void weigh_parts(sc_results *r, const sc_round *one_part) {
     if (!sc_parts_stay_apart(r->unpinned->test) && !(one_part && one_part->verdict->answer == SC_ROUNDING))
         return;
-    r->mixed = r->best_pinned ? r->best_pinned : r->unpinned;
+    r->mixed = sc_deciding_round(r);
     r->first_pinned = r->best_pinned = one_part;
 }
 
@@ -78,7 +78,7 @@ sc_results sc_results_of(const sc_rounds *rounds) {
             r.unpinned = round;
     }
     /* Where the reference is not launched again, its graph must do for the experiment. */
-    const sc_round *latest = r.best_pinned ? r.best_pinned : r.unpinned;
+    const sc_round *latest = sc_deciding_round(&r);
     bool by_graph = latest->asks.graph_pools && !(latest->baseline.command && rounds->may_pin);
     if (by_graph || (mixes_rows && (one_part || rounds->failure))) weigh_parts(&r, one_part);
     if (r.mixed || !r.first_pinned || !r.unpinned->verdict) return r;
@@ -260,8 +260,7 @@ sc_verdict *sc_conclude(sc_rounds *rounds) {
                         round->test->sketched ? "its neighbourhood was" : "the runs were");
     if (rounds->failure)
         sc_verdict_note(r.best_pinned ? r.best_pinned->verdict : verdict, "%s", rounds->failure);
-    rounds->too_wide =
-        (r.best_pinned ? r.best_pinned : round)->asks.too_wide && !r.came_and_went && !rounds->failure;
+    rounds->too_wide = sc_deciding_round(&r)->asks.too_wide && !r.came_and_went && !rounds->failure;
     if (rounds->too_wide && !round->baseline.command && !rounds->stored_lifted &&
         !round->baseline.plan.in_fp32)
         sc_verdict_note(verdict, "given the reference's command, `check` would go on in fp32");

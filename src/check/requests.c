@@ -201,12 +201,8 @@ static bool ask_pinned_closer(const history *h, sc_request *out) {
     return look_closer(h, round, out);
 }
 
-static const sc_round *latest_verdict(const history *h) {
-    return h->results.best_pinned ? h->results.best_pinned : h->unpinned;
-}
-
 static bool ask_shaken(const history *h, sc_request *out) {
-    const sc_round *round = latest_verdict(h);
+    const sc_round *round = sc_deciding_round(&h->results);
     *out = again(h, SC_ROUND_SHAKEN, "-shaken");
     out->role = "one step of the reference, to see whether it reads its batch's rows together";
     out->baseline = round->baseline;
@@ -223,7 +219,7 @@ static bool ask_one_part(const history *h, sc_request *out) {
     *out = again(h, SC_ROUND_ONE_PART, "-part");
     out->why = "it does: again, with one part of each batch for the reference, and for each part of the test";
     out->ref_suffix = sc_format(h->arena, "-for-%s", out->name);
-    out->baseline.plan.parts = latest_verdict(h)->asks.parts;
+    out->baseline.plan.parts = sc_deciding_round(&h->results)->asks.parts;
     out->baseline.plan.dropout_off = out->baseline.plan.replay_draws = asks->noise;
     out->baseline.plan.host_seeded = asks->host_seeded;
     out->baseline.unpinned = out->to_pin = h->unpinned->test;

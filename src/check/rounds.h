@@ -88,6 +88,10 @@ typedef struct {
     unsigned causes;       /* of the loss gap, as SC_PIN_*; none if there is no gap to share out */
 } sc_results;
 
+static inline const sc_round *sc_deciding_round(const sc_results *r) {
+    return r->best_pinned ? r->best_pinned : r->unpinned;
+}
+
 /* These three are pure. */
 sc_results sc_results_of(const sc_rounds *rounds);
 sc_request sc_next_request(const sc_rounds *rounds);

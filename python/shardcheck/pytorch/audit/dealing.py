@@ -21,7 +21,7 @@ from ..observe.context import Backward, Context, Frame, Intervention, Pass, Upda
 from ..observe.randomness import DROPOUTS
 from ..tensors import has_values, local, memory_of, same
 from . import updates
-from .record import AuditRecord, caller, describe, key, sums, wide
+from .record import AuditRecord, caller, describe, gap, key, sums, wide
 
 SOURCE_STEP, DEALT_STEP = 3, 4
 HELD = 2.0**24  # times slower. Some optimizers divide by their rate
@@ -58,10 +58,6 @@ def _places(rows: int, sources: int) -> list[tuple[int, int]]:
     if sources == 1:  # the rest keep their own, since the clip is tested on two different gradients
         return [(0, 0), *((0, place + 1) for place in range(1, (count + 1) // 2))]
     return [(place % sources, place and place % (count - 1) + 1) for place in range(count)]
-
-
-def _gap(a: Tensor, b: Tensor) -> Tensor:
-    return (a - b).norm() / b.norm().clamp(min=1e-30)  # type: ignore[no-any-return]
 
 
 class Dealing(Intervention):
@@ -180,7 +176,7 @@ class Dealing(Intervention):
             moved, own, left = (
                 torch.stack(rows) for rows in zip(*((now[p], then[r], then[p]) for p, r in moves), strict=True)
             )
-            gaps = {"kept": _gap(now[0], then[0]), "moved": _gap(moved, own), "changed": _gap(moved, left)}
+            gaps = {"kept": gap(now[0], then[0]), "moved": gap(moved, own), "changed": gap(moved, left)}
             gaps["typical"] = (moved - own).abs().median() / own.abs().mean().clamp(min=1e-30)
             self.record.measured("dealt_call", gaps | describe(call[0], call[0].module))
 

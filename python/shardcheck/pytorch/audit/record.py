@@ -65,6 +65,11 @@ def sums(tensor: Tensor) -> Tensor:
     return found
 
 
+def gap(a: Tensor, b: Tensor) -> Tensor:
+    """For the size of `b`."""
+    return (a - b).norm() / b.norm().clamp(min=1e-30)  # type: ignore[no-any-return]
+
+
 def read(events: list[Fields]) -> list[Fields]:
     """Puts numbers in place of the tensors, with one wait for each device. Those of integers become a hash."""
     alike: dict[Any, list[tuple[Fields, str]]] = defaultdict(list)
@@ -96,9 +101,7 @@ def digest(tensor: Tensor) -> Fields:
 
 def samples(tensor: Tensor) -> Tensor:
     values = local(tensor).reshape(-1)
-    return values[:: max(0, len(values) // SAMPLES - 1) | 1][:SAMPLES].to(
-        torch.promote_types(values.dtype, torch.float32), copy=True
-    )
+    return wide(values[:: max(0, len(values) // SAMPLES - 1) | 1][:SAMPLES]).clone()
 
 
 class AuditRecord(TensorRecord):

@@ -16,7 +16,7 @@ from .. import compat
 from ..model import naming
 from ..model.structure import Parameter
 from ..tensors import has_values, local, overwrite, returned, sample
-from .record import wide
+from .record import gap, wide
 from .tracker import Cuts, Site, Tracker
 
 SAMPLED = 4096
@@ -190,6 +190,5 @@ class Replay:
         if first.shape != now.shape:
             return 1
         differs = ((first != now) & ~(first.isnan() & now.isnan())).any()
-        first, now = first.nan_to_num(0, 0, 0), now.nan_to_num(0, 0, 0)
-        error = ((first - now).norm() / first.norm().clamp(min=1e-30)).clamp(max=1)
-        return torch.where(error > 0, error, differs)  # type: ignore[no-any-return]
+        error = gap(now.nan_to_num(0, 0, 0), first.nan_to_num(0, 0, 0)).clamp(max=1)
+        return torch.where(error > 0, error, differs)
