@@ -12,7 +12,7 @@
 extern const unsigned char sc_cuda_source[]; /* keys.h and sketch.cu; the build makes it */
 
 enum { RUN, ROWS, FILL_GROUPS, SHIFTED_RUN, SHIFTED, ANY, FILL, NUDGE, KERNEL_KINDS };
-enum { TYPES = 3, SLICES = 4, WARP = 32, BATCH = 32 };
+enum { TYPES = 3, USUAL_KERNELS = 5, SLICES = 4, WARP = 32, BATCH = 32 };
 enum { NO_TIMING = 2 };                                                           /* CUevent_flags */
 enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 }; /* CUdevice_attribute */
 
@@ -98,6 +98,16 @@ typedef struct {
     void *module, *function;
 } kernel;
 
+typedef struct {
+    sc_cuda *cuda;
+    int kind, type;
+} wanted;
+
+typedef struct {
+    pthread_t thread;
+    wanted kernel;
+} helper;
+
 struct sc_cuda {
     driver cu;
     sc_cuda_tuning tuning;
@@ -110,9 +120,8 @@ struct sc_cuda {
     char *fetched;                  /* their copy in pinned memory, which is whole at `arrival` */
     void *arrival;
     size_t sent; /* the bytes of it that nothing later has changed */
-    pthread_t helper;
-    bool has_helper;
-    sc_dtype prepared;
+    helper helpers[USUAL_KERNELS];
+    int helper_count;
     batch open;
     struct {
         sc_jobs jobs;
@@ -204,11 +213,6 @@ static int install(const sc_cuda *cuda, kernel *one, const char *name) {
     return result ? result : cuda->cu.function(&one->function, one->module, name);
 }
 
-typedef struct {
-    sc_cuda *cuda;
-    int kind, type;
-} wanted;
-
 static sc_status find_kind(void *context, sc_error *err) {
     const wanted *w = context;
     kernel *one = &w->cuda->kernels[w->kind][w->type];
@@ -225,25 +229,31 @@ static sc_status find_once(wanted w, sc_error *err) {
     return status;
 }
 
-/* In the order in which a first step needs them. A failure comes again where the kernel is used. */
-static void *find_usual(void *context) {
-    sc_cuda *cuda = context;
-    const int usual[] = {ROWS, RUN, cuda->prepared == SC_F32 ? ANY : SHIFTED_RUN, FILL_GROUPS};
+/* A failure comes again where the kernel is used. */
+static void *find_ahead(void *context) {
     sc_error unused;
-    for (size_t i = 0; i < SC_COUNT(usual); i++)
-        (void)find_once((wanted){cuda, usual[i], (int)cuda->prepared - SC_F32}, &unused);
+    (void)find_once(*(const wanted *)context, &unused);
     return NULL;
 }
 
 void sc_cuda_prepare(sc_cuda *cuda, sc_dtype dtype) {
-    if (cuda->has_helper) return;
-    cuda->prepared = dtype;
-    cuda->has_helper = pthread_create(&cuda->helper, NULL, find_usual, cuda) == 0;
+    /* The bands of a wide matrix are unaligned. Weights in fp32 most often have outputs in bf16. */
+    int own = (int)dtype - SC_F32;
+    const wanted usual[USUAL_KERNELS] = {{cuda, ROWS, own},
+                                         {cuda, RUN, own},
+                                         {cuda, FILL_GROUPS, own},
+                                         {cuda, dtype == SC_F32 ? ANY : SHIFTED, own},
+                                         dtype == SC_F32 ? (wanted){cuda, ROWS, SC_BF16 - SC_F32}
+                                                         : (wanted){cuda, SHIFTED_RUN, own}};
+    for (; cuda->helper_count < USUAL_KERNELS; cuda->helper_count++) {
+        helper *next = &cuda->helpers[cuda->helper_count];
+        next->kernel = usual[cuda->helper_count];
+        if (pthread_create(&next->thread, NULL, find_ahead, &next->kernel)) return;
+    }
 }
 
 void sc_cuda_settle(sc_cuda *cuda) {
-    if (cuda && cuda->has_helper) pthread_join(cuda->helper, NULL);
-    if (cuda) cuda->has_helper = false;
+    while (cuda && cuda->helper_count) pthread_join(cuda->helpers[--cuda->helper_count].thread, NULL);
 }
 
 /* Enters the context, unless it fails. */

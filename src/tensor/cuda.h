@@ -26,9 +26,10 @@ enum { SC_CUDA_RESULT_BYTES = 16 << 20 };
 SC_API sc_status sc_cuda_open(int device, const char *nvrtc, const sc_cuda_tuning *tuning, sc_cuda **out,
                               sc_error *err);
 SC_API void sc_cuda_free(sc_cuda *cuda); /* accepts NULL */
-/* Begins to compile the usual kernels for one type, on another thread. Only the first call counts. */
+/* Begins to compile the usual kernels for weights of one type, each on its own thread. Only the first call
+ * counts. */
 SC_API void sc_cuda_prepare(sc_cuda *cuda, sc_dtype dtype);
-/* Waits for that thread, which must not be in NVRTC when the process exits. Accepts NULL. */
+/* Waits for those threads, which must not be in NVRTC when the process exits. Accepts NULL. */
 void sc_cuda_settle(sc_cuda *cuda);
 
 /* Sketches a patch of device memory into the sc_cuda_sketch at offset `result` of the results.
