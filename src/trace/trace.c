@@ -17,30 +17,41 @@ char *sc_trace_step_path(sc_arena *arena, const char *folder, int rank, int step
     return sc_path_join(arena, folder, sc_format(arena, "rank%d.step%d.safetensors", rank, step));
 }
 
-enum { CHUNK = 4 << 20, CHUNKS_AT_ONCE = 64 };
+enum { CHUNK = 4 << 20, CHUNKS_AT_ONCE = 64, HUGE_PAGE = 2 << 20 };
 
 typedef struct {
     const char *data;
     bool mapped;
     char *copy;
+    size_t size, count;
     uint64_t hashes[CHUNKS_AT_ONCE];
 } chunks;
 
-static void hash_chunk(void *context, size_t first, size_t size) {
+/* Copying is slower than hashing, since it meets fresh pages. So after the chunks, each page is a task. */
+static void hash_or_copy(void *context, size_t first, size_t count) {
     chunks *all = context;
-    all->hashes[first / CHUNK] = sc_hash_bytes(all->data + first, size);
-    if (all->copy) memcpy(all->copy + first, all->data + first, size);
-    if (all->mapped) sc_file_release(all->data + first, size);
+    for (size_t task = first; task < first + count; task++) {
+        bool hashes = task < all->count;
+        size_t at = hashes ? task * CHUNK : (task - all->count) * HUGE_PAGE,
+               size = SC_MIN(all->size - at, hashes ? (size_t)CHUNK : HUGE_PAGE);
+        if (hashes)
+            all->hashes[task] = sc_hash_bytes(all->data + at, size);
+        else
+            memcpy(all->copy + at, all->data + at, size);
+        if (all->mapped) sc_file_release(all->data + at, size);
+    }
 }
 
 static uint64_t hash_of(const sc_tensor *tensor, bool mapped, void *copy) {
     uint64_t hash = sc_hash_string(sc_dtypes[tensor->dtype].name);
     chunks some = {tensor->data, mapped, copy};
-    for (size_t left = sc_tensor_bytes(tensor), size = 0; left; left -= size, some.data += size) {
-        size = SC_MIN(left, (size_t)CHUNKS_AT_ONCE * CHUNK);
-        sc_parallel_parts(size, CHUNK, hash_chunk, &some);
-        for (size_t i = 0; i * CHUNK < size; i++) hash = sc_hash_pair(hash, some.hashes[i]);
-        if (copy) some.copy += size;
+    for (size_t left = sc_tensor_bytes(tensor); left; left -= some.size, some.data += some.size) {
+        some.size = SC_MIN(left, (size_t)CHUNKS_AT_ONCE * CHUNK);
+        some.count = (some.size + CHUNK - 1) / CHUNK;
+        size_t tasks = some.count + (copy ? (some.size + HUGE_PAGE - 1) / HUGE_PAGE : 0);
+        sc_parallel_parts(tasks, some.size > HUGE_PAGE ? 1 : tasks, hash_or_copy, &some);
+        for (size_t i = 0; i < some.count; i++) hash = sc_hash_pair(hash, some.hashes[i]);
+        if (copy) some.copy += some.size;
     }
     return hash;
 }

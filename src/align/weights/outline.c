@@ -49,7 +49,8 @@ static void write_some_signs(void *context, size_t done, size_t count) {
 }
 
 static void write_signs(const sc_tensor *values, uint8_t *signs) { // NOLINT(readability-non-const-parameter)
-    sc_parallel_parts((size_t)sc_tensor_count(values), 2 << 20, write_some_signs, &(signing){values, signs});
+    sc_parallel_parts((size_t)sc_tensor_count(values), 512 << 10, write_some_signs,
+                      &(signing){values, signs});
 }
 
 uint8_t *sc_signs_of(sc_arena *arena, const sc_tensor *values) {

@@ -2,8 +2,10 @@
 
 #include <stdatomic.h>
 
+#include "align/weights/map.h"
 #include "base/text.h"
 #include "base/threads.h"
+#include "trace/trace.h"
 
 static void arena_memory_is_zeroed_aligned_and_disjoint(void **state) {
     (void)state;
@@ -56,6 +58,26 @@ static void hashes_are_fixed_and_see_every_bit(void **state) {
         bytes[bit / 8] = (unsigned char)(1 << bit % 8);
         assert_true(sc_hash_bytes(bytes, sizeof bytes) != plain);
         bytes[bit / 8] = 0;
+    }
+}
+
+static void a_tensor_is_copied_whole_while_it_is_hashed_by_chunks(void **state) {
+    (void)state;
+    enum { MEGABYTE = 1 << 20, CHUNK = 4 * MEGABYTE };
+    const size_t sizes[] = {1,     2UL * MEGABYTE,      2UL * MEGABYTE + 1,
+                            CHUNK, 11UL * MEGABYTE + 5, 65UL * CHUNK + 3};
+    for (size_t i = 0; i < SC_COUNT(sizes); i++) {
+        SC_SCRATCH(scratch);
+        sc_tensor tensor = sc_tensor_new(scratch, SC_U8, &(sc_shape){1, {(int64_t)sizes[i]}});
+        unsigned char *bytes = tensor.data, *copy = sc_alloc(scratch, sizes[i] + 1, 1);
+        for (size_t at = 0; at < sizes[i]; at++) bytes[at] = (unsigned char)(1 + at % 251);
+        uint64_t expected = sc_hash_string("U8");
+        for (size_t at = 0; at < sizes[i]; at += CHUNK)
+            expected =
+                sc_hash_pair(expected, sc_hash_bytes(bytes + at, SC_MIN(sizes[i] - at, (size_t)CHUNK)));
+        assert_int_equal(sc_trace_hash(&tensor, false), expected);
+        assert_int_equal(sc_trace_hash_and_copy(&tensor, copy), expected);
+        assert_true(!memcmp(copy, bytes, sizes[i]) && !copy[sizes[i]]);
     }
 }
 
@@ -140,6 +162,7 @@ int main(void) {
         cmocka_unit_test(arena_memory_is_zeroed_aligned_and_disjoint),
         cmocka_unit_test(out_of_memory_is_an_error_and_cleanups_run_latest_first),
         cmocka_unit_test(hashes_are_fixed_and_see_every_bit),
+        cmocka_unit_test(a_tensor_is_copied_whole_while_it_is_hashed_by_chunks),
         cmocka_unit_test(table_keeps_the_last_value_of_each_key),
         cmocka_unit_test(text_is_made_safe_for_terminals_and_shells),
         cmocka_unit_test(numbers_are_scanned_within_their_bounds),
