@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib
 import os
 import sys
@@ -39,6 +40,7 @@ def parse() -> argparse.Namespace:
     flags.add_argument("--seed", type=int, default=0)
     flags.add_argument("--type", default="bf16", choices=["bf16", "autocast", "fp16", "fp32"])
     flags.add_argument("--fp8", choices=["tensorwise", "rowwise"], help="torchao's recipe for the layers' products")
+    flags.add_argument("--quick-products", action="store_true", help="for a CPU without bf16 instructions")
     flags.add_argument("--eager", action="store_true", help="attention by plain products")
     flags.add_argument("--accumulate", action="store_true", help="one row at a time")
     flags.add_argument("--recompute", action="store_true")
@@ -79,6 +81,17 @@ def convert_to_fp8(recipe: str, model: nn.Module, device: str) -> None:
     float8 = importlib.import_module("torchao.float8")
     config = dataclasses.replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=device == "cpu")
     float8.convert_to_float8_training(layers_of(model), config=config)
+
+
+def multiply_in_fp32(library: torch.library.Library) -> None:
+    """A product is summed in fp32 and rounded once, as on a GPU. PyTorch's own bf16 loops take ten times as long."""
+
+    def product(name: str, *operands: Tensor, **factors: float) -> Tensor:
+        wide = [operand.float() for operand in operands]
+        return getattr(torch.ops.aten, name).out(*wide, **factors, out=wide[0].new_empty(0)).to(operands[0].dtype)
+
+    for name in ("mm", "addmm", "bmm"):
+        library.impl(name, functools.partial(product, name), "CPU")
 
 
 def plant(args: argparse.Namespace, model: Any) -> None:
@@ -135,6 +148,9 @@ def batches(args: argparse.Namespace) -> Tensor:
 def main() -> None:
     args, device = parse(), "cuda" if torch.cuda.is_available() else "cpu"
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    kernels = torch.library.Library("aten", "IMPL")
+    if args.quick_products:
+        multiply_in_fp32(kernels)
     torch.manual_seed(args.seed)
     data = batches(args).to(device)
     with torch.device(device):
