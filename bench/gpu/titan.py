@@ -20,7 +20,7 @@ NO_CLIP = "--training.max_norm 1000"
 CASES = (
     ("fsdp", 2, "", FSDP, HEALTHY, ""),
     ("fsdp fault", 2, "", f"{FSDP} {FAULT}", "bug", PLACE),
-    ("fsdp tp", 4, "", f"{FSDP} {TP}", "bug", r"wk\.weight"),  # PyTorch 2.11 draws half of `wq` again for `wk`
+    ("fsdp tp", 4, "", f"{FSDP} {TP}", "bug", r"\.w[qk]\.weight"),  # PyTorch 2.11 gives these two equal shards
     ("tp", 2, "", TP, "bug", r"norm\.weight"),  # PyTorch 2.11 does not clip gradients that are `Partial`
     ("tp no clip", 2, NO_CLIP, TP, HEALTHY, ""),
     ("tp fault", 2, "", f"{TP} {FAULT}", "bug", PLACE),

@@ -153,7 +153,7 @@ def main():
     parser.add_argument("-k", default="", help="only the cases whose names match, and those that they need")
     parser.add_argument("-j", type=int, default=4)
     parser.add_argument("-o", dest="output", type=Path, default=Path("build/megatron"))
-    parser.add_argument("--trace", default="auto", help="as for `check`")
+    parser.add_argument("--trace", default="full", help="as for `check`; a stored reference must keep its weights")
     parser.add_argument("--timeout", type=int, default=300)
     parser.add_argument("--shardcheck", type=Path, default=ROOT / "build/shardcheck")
     parser.add_argument("--on-cpu", action="store_true")
