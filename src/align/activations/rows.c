@@ -98,8 +98,10 @@ static int64_t find_row(matching *m, int64_t row, int64_t expected) {
         return found;
     sc_nearest nearest = {.distance2 = best};
     sc_kd_tree_search(m->tree, own, &nearest);
-    /* Confirming a row is soon given up. Finding one is not: among equal tokens each needs a search. */
-    m->budget -= found >= 0 ? m->ref_count : nearest.compared;
+    /* Confirming a row is soon given up, and so is collecting mere neighbours, which any short row has.
+     * Finding the same row is not: among equal tokens each needs a search. */
+    bool neighbour = nearest.point && nearest.distance2 * (SC_ROW_REACH * SC_ROW_REACH) > m->near2;
+    m->budget -= found >= 0 || neighbour ? m->ref_count : nearest.compared;
     return nearest.point ? nearest.point - m->ref : found;
 }
 

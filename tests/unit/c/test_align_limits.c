@@ -212,6 +212,19 @@ static bool still_confirms(int64_t count) {
     return match(ref, test, 0.01)[count - 1] == 0;
 }
 
+/* Each row of the test is so far from its own in the reference, where they stand in another order. */
+static bool finds_last_at(double distance) {
+    enum { COUNT = 20000 };
+    sc_tensor ref = zeros(8 * (int64_t)COUNT), test = zeros(8 * (int64_t)COUNT);
+    ref.shape = test.shape = (sc_shape){2, {COUNT, 8}};
+    for (int64_t row = 0; row < COUNT; row++) {
+        values_of(&ref)[8 * row + row % 7] = values_of(&test)[8 * row + row * 3 % 7] = 1;
+        values_of(&test)[8 * row + 7] = (float)distance;
+    }
+    const int64_t *map = match(ref, test, 0.01);
+    return map && map[COUNT - 2] % 7 == (COUNT - 2) * 3 % 7 && map[COUNT - 1] % 7 == (COUNT - 1) * 3 % 7;
+}
+
 TEST(matching_rows) {
     assert_limit(row_found(0.01, 0.039), row_found(0.01, 0.041));
     assert_limit(row_found(0, 0.0009), row_found(0, 0.0011));
@@ -219,6 +232,7 @@ TEST(matching_rows) {
     assert_limit(found_after_new_rows(256), found_after_new_rows(257));
     assert_limit(still_confirms(5700), still_confirms(5900));
     assert_true(finds_all_tokens(20000));
+    assert_limit(finds_last_at(0.009), finds_last_at(0.011));
 }
 
 #define TOLERANCE 1e-4
