@@ -7,6 +7,7 @@
 
 #include "base/threads.h"
 #include "launch/job.h"
+#include "trace/sketches.h"
 
 enum { MOST_WAITING = 3 };
 /* Bytes of free memory. Importing PyTorch and transformers takes under 1 GB a process. */
@@ -29,13 +30,18 @@ static bool can_wait(sc_arena *arena, const char *command) {
     return word && *word != '-'; /* other flags may keep our code out */
 }
 
+static const char *users_wish(void) {
+    const char *wish = getenv("SHARDCHECK_START_AHEAD");
+    return wish && *wish ? wish : NULL;
+}
+
 /* A launch that may really write can prepare something for the next, which must not look too early. */
 static bool is_allowed(const sc_launcher *launcher) {
-    const char *wish = getenv("SHARDCHECK_START_AHEAD");
+    const char *wish = users_wish();
     if (launcher->one_at_a_time || launcher->shares_start || launcher->guard.off ||
         launcher->guard.allowed.count)
         return false;
-    return wish && *wish ? !sc_equal(wish, "0") : sc_core_count() > 1 && sc_free_memory() > ENOUGH_TO_START;
+    return wish ? !sc_equal(wish, "0") : sc_core_count() > 1 && sc_free_memory() > ENOUGH_TO_START;
 }
 
 /* What a launch was asked to do, less what each fills in for itself. */
@@ -65,6 +71,13 @@ void sc_ahead_drop(sc_launcher *launcher) {
     while (launcher->waiting.count) drop(launcher, launcher->waiting.items);
 }
 
+/* An early one may be done already. */
+static bool has_failed(sc_arena *arena, sc_job *job) {
+    if (!sc_process_wait(&job->process, 0)) return false;
+    return !job->early ||
+           (job->process.wait_status && !sc_path_exists(sc_path_join(arena, job->signs, "stopped")));
+}
+
 /* The one that waits under this name, if it still fits. One that does not is ended. */
 static sc_job **find(sc_launcher *launcher, const char *name, const sc_job *wanted) {
     SC_EACH (sc_job *, listed, &launcher->waiting) {
@@ -72,7 +85,7 @@ static sc_job **find(sc_launcher *launcher, const char *name, const sc_job *want
         if (!sc_equal(job->name, name)) continue;
         if (!launcher->shares_start && job->guarded.level == launcher->guard.level &&
             sc_equal(order_of(launcher->arena, job), order_of(launcher->arena, wanted)) &&
-            !sc_process_wait(&job->process, 0))
+            !has_failed(launcher->arena, job))
             return listed;
         drop(launcher, listed);
         break;
@@ -85,6 +98,7 @@ void sc_launch_ahead(sc_launcher *launcher, const char *name, const char *comman
     *job = sc_job_for(launcher, name, command, plan);
     job->scratch = sc_format(launcher->arena, "ahead-%s", job->plan.run);
     job->ahead = true;
+    job->held = !users_wish() && (int)launcher->waiting.count + 1 >= sc_core_count();
     if (find(launcher, name, job) || launcher->waiting.count == MOST_WAITING || !is_allowed(launcher) ||
         !can_wait(launcher->arena, command) ||
         sc_workspace_add_launch(launcher->workspace, name, &job->plan.folder, NULL) != SC_OK)
@@ -95,15 +109,49 @@ void sc_launch_ahead(sc_launcher *launcher, const char *name, const char *comman
     sc_arena_defer(launcher->arena, end, job); /* if memory runs out */
 }
 
+static void let_import(sc_arena *arena, sc_job *job) {
+    if (job->held) unlink(sc_path_join(arena, job->signs, SC_SIGN_HOLD));
+    job->held = false;
+}
+
+static void let_train(sc_arena *arena, sc_job *job) {
+    let_import(arena, job);
+    unlink(sc_path_join(arena, job->signs, SC_SIGN_WAIT));
+}
+
+/* The test reads nothing of the last twin's. Where the user has set how threads wait, they may spin. */
+static void let_test_train_beside(sc_launcher *launcher, const sc_job *twin) {
+    if (!launcher->has_light_reference || launcher->waiting.count != 1 || getenv("OMP_WAIT_POLICY")) return;
+    sc_job *test = launcher->waiting.items[0];
+    test->early = !test->plan.twin && sc_equal(test->plan.reference, twin->plan.reference);
+    if (test->early) let_train(launcher->arena, test);
+}
+
+/* Any launch but a twin may replace the reference that an early test has read. */
+static void drop_early(sc_launcher *launcher) {
+    for (size_t i = launcher->waiting.count; i-- > 0;)
+        if (launcher->waiting.items[i]->early) drop(launcher, &launcher->waiting.items[i]);
+}
+
 bool sc_ahead_take(sc_launcher *launcher, const char *name, sc_job *job) {
     sc_job **listed = find(launcher, name, job);
-    if (!listed) return false;
-    (*listed)->role = job->role;
-    *job = **listed;
-    (*listed)->started = false; /* the caller ends it now */
-    *listed = launcher->waiting.items[--launcher->waiting.count];
-    unlink(sc_path_join(launcher->arena, job->signs, SC_SIGN_WAIT));
-    return true;
+    if (listed) {
+        (*listed)->role = job->role;
+        *job = **listed;
+        (*listed)->started = false; /* the caller ends it now */
+        *listed = launcher->waiting.items[--launcher->waiting.count];
+        let_train(launcher->arena, job);
+    }
+    if (!job->plan.twin)
+        drop_early(launcher);
+    else if (listed)
+        let_test_train_beside(launcher, job);
+    return listed != NULL;
+}
+
+bool sc_ahead_is_light(sc_arena *arena, const sc_job *job, const sc_trace *trace) {
+    return trace->world == 1 && !trace->sketched && (double)trace->bytes <= sc_full_trace_limit() &&
+           sc_path_exists(sc_path_join(arena, job->signs, "light"));
 }
 
 bool sc_ahead_was_in_the_way(const sc_launcher *launcher, const sc_job *job, const char *output) {
@@ -117,6 +165,12 @@ bool sc_ahead_was_in_the_way(const sc_launcher *launcher, const sc_job *job, con
 }
 
 void sc_ahead_mind_memory(sc_launcher *launcher) {
-    if (launcher->waiting.count && !getenv("SHARDCHECK_START_AHEAD") && sc_free_memory() < ENOUGH_TO_WAIT)
+    if (launcher->waiting.count && !users_wish() && sc_free_memory() < ENOUGH_TO_WAIT)
         sc_ahead_drop(launcher);
+}
+
+void sc_ahead_mind_cores(sc_launcher *launcher, sc_arena *arena, const sc_job *running) {
+    SC_EACH (sc_job *, job, &launcher->waiting)
+        if ((*job)->held && sc_path_exists(sc_path_join(arena, running->signs, "opened")))
+            let_import(arena, *job);
 }

@@ -55,6 +55,10 @@ char **sc_job_environment(const sc_launcher *launcher, const sc_job *job, const 
     SC_PUSH(arena, &ours, sc_format(arena, "SHARDCHECK_SITE=%s", job->site));
     SC_PUSH(arena, &ours, sc_format(arena, SC_PLAN_VARIABLE "=%s", plan_path));
     if (job->log) SC_PUSH(arena, &ours, "PYTHONUNBUFFERED=1"); /* or a hung program's last lines are lost */
+    /* Idle OpenMP threads spin by default, and two such programs on the same cores take many times as long.
+     */
+    if (launcher->waiting.count && !getenv("OMP_WAIT_POLICY"))
+        SC_PUSH(arena, &ours, "OMP_WAIT_POLICY=PASSIVE");
     for (char **entry = environ; *entry; entry++) {
         bool replaced = false;
         SC_EACH (const char *, own, &ours) replaced |= strncmp(*entry, *own, strcspn(*own, "=") + 1) == 0;

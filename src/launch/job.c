@@ -67,6 +67,7 @@ static sc_status look(void *context, sc_error *err) {
     (void)folder_bytes(&self->arena, job->signs); /* listing makes NFS forget that a sign was missing */
     self->stray_looks = sc_job_has_stray(&self->arena, job, self->process) ? self->stray_looks + 1 : 0;
     sc_ahead_mind_memory(self->launcher);
+    sc_ahead_mind_cores(self->launcher, &self->arena, job);
     bool due = self->elapsed - self->reported_at >= REPORT_EVERY;
     if (job->has_peers && !due) return SC_OK; /* a thousand writers must not list one folder every second */
     double bytes = folder_bytes(&self->arena, job->plan.folder);
@@ -203,6 +204,7 @@ sc_status sc_job_start(sc_launcher *launcher, sc_job *job, sc_error *err) {
     SC_TRY(leave_sign(arena, job, "launched", err));
     if (job->has_peers) SC_TRY(leave_sign(arena, job, "peers", err));
     if (job->ahead) SC_TRY(leave_sign(arena, job, SC_SIGN_WAIT, err));
+    if (job->held) SC_TRY(leave_sign(arena, job, SC_SIGN_HOLD, err));
     SC_TRY(sc_job_make_site(launcher, job, err));
     return start_under_guard(launcher, job, err);
 }

@@ -6,6 +6,7 @@
 #include "launch/process.h"
 
 #define SC_SIGN_WAIT "wait" /* there until a job that was started ahead has its turn */
+#define SC_SIGN_HOLD "hold" /* there until there is a core for its imports */
 
 sc_job sc_job_for(const sc_launcher *launcher, const char *name, const char *command, sc_plan plan);
 /* sc_job_run() does this itself, unless it has been done. */

@@ -24,6 +24,7 @@ typedef struct {
     bool warned_of_disk;
     SC_VEC(struct sc_job *) waiting; /* see ahead.h */
     bool one_at_a_time;              /* starting ahead has got in the way */
+    bool has_light_reference;        /* its twin leaves room for the test beside it */
     bool shares_start;               /* the tests need what the reference wrote before it trained */
     sc_strings lessened, notes;      /* the commands that need less capture, and what to tell of them */
 } sc_launcher;
@@ -60,6 +61,8 @@ typedef struct sc_job {
     sc_breakage breakage;      /* filled in */
     sc_guarded_launch guarded; /* filled in if the plan has a scratch folder */
     bool ahead;                /* it is to wait for its turn */
+    bool held;                 /* and, before its imports, for a core */
+    bool early;                /* it has gone on beside the twin */
     bool started;              /* and not yet ended */
     bool ended_by_itself;
     sc_process process;

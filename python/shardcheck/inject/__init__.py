@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import restarts, signs, stopping, turn
+from . import garbage, restarts, signs, stopping, turn
 from .imports import after_import
 
 _started = False
@@ -85,6 +85,8 @@ def _start(steered: bool) -> None:
     if steered:
         with open(os.path.join(os.environ["SHARDCHECK_SITE"], "launch"), "rb") as launch:
             _mark = mmap.mmap(launch.fileno(), 0, access=mmap.ACCESS_COPY)
+    if steered and plan["from_step"] in (0, 1) and not plan.get("uncaptured"):  # its first pass opens a record
+        garbage.put_off()
     if plan["scratch"]:
         from shardcheck import guard
 

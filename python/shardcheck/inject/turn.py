@@ -1,7 +1,7 @@
 """A launch that was started ahead (src/launch/ahead.h) imports its libraries, and then waits for its turn.
 
 It waits after the last import at the top of its script. Where that cannot be told, it waits before it makes a
-weight, meets other ranks or is recorded.
+weight, meets other ranks or is recorded. Where cores are few, it is also held before its imports.
 """
 
 import builtins
@@ -83,6 +83,8 @@ def _wait_in_torch(torch: ModuleType) -> None:
 
 
 def install() -> None:
+    while os.path.exists(signs.path("hold")):
+        time.sleep(POLL_SECONDS)
     if _must_wait():
         _wait_after_imports()
         after_import("torch", _wait_in_torch)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..inject import signs
 from ..recorder import binding
 from ..recorder.record import Fields, Record, encode
 from . import compat, placements
@@ -31,6 +32,10 @@ def rank_and_world() -> tuple[int, int]:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     return 0, 1
+
+
+def _needs_gpu_or_port() -> bool:
+    return torch.cuda.is_initialized() or "MASTER_PORT" in os.environ or (dist.is_available() and dist.is_initialized())
 
 
 def _describe(values: Tensor) -> bytes:
@@ -85,6 +90,15 @@ def _strides(values: Tensor, width: int) -> tuple[int, ...] | None:
 
 
 class TensorRecord(Record):
+    def open(self, rank: int, world: int) -> None:
+        super().open(rank, world)
+        self._may_be_light = self.plan.stop and not _needs_gpu_or_port()
+
+    def close(self) -> None:
+        if self._may_be_light and not _needs_gpu_or_port():  # then a test may train beside this program's twin
+            signs.leave("light")
+        super().close()
+
     def describe_device(self) -> dict[str, str]:
         found: dict[str, Any] = {
             "CPU kernels": torch.backends.cpu.get_cpu_capability(),

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Container
 from typing import Any, ClassVar
 
-from ..inject import turn
+from ..inject import garbage, signs, turn
 from ..library import Error
 from . import environment
 from .binding import DTYPES, RECORDER, Handle, describe
@@ -53,6 +53,9 @@ class Record:
 
     def open(self, rank: int, world: int) -> None:
         turn.wait()
+        garbage.resume()
+        if self.plan.stop and rank == 0:
+            signs.leave("opened")
         self.rank, self.world = rank, world
         self.call = Handle("sc_recorder", RECORDER, self.plan, rank, world).call
         self.is_open, self.joins, self._last_step = True, self.call("joins"), self.plan.steps

@@ -1,5 +1,6 @@
 """What makes a check cheap: launches that start ahead, the verdict before its refinement, and the budget of disk."""
 
+import gc
 import json
 import os
 import signal
@@ -70,6 +71,64 @@ def test_a_launch_that_may_really_write_ends_before_the_next_starts(flags):
     Path("made").mkdir()
     report("check", "--ref", python(ENGINE), "--test", python(ENGINE), *flags, env=AHEAD)
     assert all("found True" in (OUT / name).read_text() for name in ("twin1.log", "test.log"))
+
+
+TRAINER = """
+import gc, json, os, sys, time
+from pathlib import Path
+print("importing in", os.getpid())
+import torch
+plan = json.loads(Path(os.environ["SHARDCHECK_PLAN"]).read_text())
+def log(name): return Path("shardcheck-out", name + ".log").read_text()
+def await_line(name, text):
+    while text not in log(name): time.sleep(0.01)
+{before}
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+print("training with", gc.get_threshold())
+for step in range({steps}):
+    model(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print("stepped with", gc.get_threshold())
+"""
+
+
+def check_trainer(before, env, steps=10):
+    Path("train.py").write_text(TRAINER.format(before=before, steps=steps))
+    command = line(sys.executable, "train.py")
+    assert report("check", "--ref", command, "--test", command, "--timeout", 90, env=env)["verdict"] == "rounding"
+    return {name: (OUT / f"{name}.log").read_text() for name in ("ref", "twin1", "test")}
+
+
+@pytest.mark.parametrize("steps", [10, 3])
+def test_a_test_trains_beside_a_light_twin_and_is_not_launched_again(steps):
+    twin_lingers = "if plan['twin']: await_line('test', 'stepped'); time.sleep(2); print(log('test'))"
+    logs = check_trainer(twin_lingers, AHEAD, steps)
+    assert logs["test"].splitlines()[0] + "\n" in logs["twin1"]
+
+
+@pytest.mark.parametrize(
+    "cause", [{"MASTER_PORT": "29500"}, {"OMP_WAIT_POLICY": "ACTIVE"}, {"SHARDCHECK_FULL_MB": "0"}], ids=",".join
+)
+def test_a_test_waits_for_a_twin_that_may_need_a_port_the_cores_or_much_memory(cause):
+    check_trainer("if plan['twin']: time.sleep(2); assert 'training' not in log('test')", AHEAD | cause)
+
+
+def test_on_two_cores_the_test_imports_only_once_the_reference_trains():
+    if os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 16e9:
+        pytest.skip("launches do not start ahead with little memory")
+    before = "if not plan['reference']: await_line('twin1', 'importing'); assert not log('test')"
+    check_trainer(before, {"SHARDCHECK_THREADS": "2", "SHARDCHECK_START_AHEAD": ""})
+
+
+@pytest.mark.parametrize("own", [None, (500, 5, 50)])
+def test_a_program_trains_with_its_own_thresholds_of_garbage_collection(own):
+    logs = check_trainer(f"gc.set_threshold(*{own})" if own else "", AHEAD)
+    expected = own or gc.get_threshold()
+    assert f"stepped with {expected}" in logs["test"]
+    assert (f"training with {expected}" in logs["test"]) == bool(own)
 
 
 def test_an_interrupted_closer_look_keeps_the_verdict():
