@@ -136,8 +136,8 @@ sc_status sc_launch(sc_launcher *launcher, const char *name, const char *role, c
     const sc_trace *trace = *out;
     SC_TRY(sc_trace_verify(trace, err));
     if (!plan.reference) launcher->has_light_reference = sc_ahead_is_light(arena, &job, trace);
-    sc_emitf(&launcher->progress, "      %s in %.1f s\n", sc_trace_extent(arena, trace),
-             sc_seconds() - started);
+    sc_emitf(&launcher->progress, "      %s in %.1f s%s\n", sc_trace_extent(arena, trace),
+             sc_seconds() - started, job.ahead && job.early ? " more; it began beside the twin" : "");
     sc_warn_of_disk(launcher, arena, (double)trace->bytes, false);
     return SC_OK;
 }
