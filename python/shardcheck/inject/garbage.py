@@ -17,6 +17,6 @@ def put_off() -> None:
 
 def resume() -> None:
     """Cycles may hold tensors from here on. Thresholds that the program has set stay."""
-    *young, full = gc.get_threshold()
+    young, middle, full = gc.get_threshold()
     if full == PUT_OFF:
-        gc.set_threshold(*young, _usual)
+        gc.set_threshold(young, middle, _usual)
