@@ -13,7 +13,7 @@ import time
 from types import FrameType, ModuleType
 from typing import Any
 
-from . import signs
+from . import garbage, signs
 from .imports import after_import
 
 POLL_SECONDS = 0.01
@@ -27,6 +27,12 @@ def _must_wait() -> bool:
 def wait() -> None:
     while _must_wait():
         time.sleep(POLL_SECONDS)
+
+
+def begin() -> None:
+    """The start-up is over: a record is about to open."""
+    wait()
+    garbage.resume()
 
 
 def _is_script(frame: FrameType) -> bool:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Container
 from typing import Any, ClassVar
 
-from ..inject import garbage, signs, turn
+from ..inject import signs, turn
 from ..library import Error
 from . import environment
 from .binding import DTYPES, RECORDER, Handle, describe
@@ -52,8 +52,7 @@ class Record:
         self._sketched: dict[int, bool] = {}  # by module, for this step
 
     def open(self, rank: int, world: int) -> None:
-        turn.wait()
-        garbage.resume()
+        turn.begin()
         if self.plan.stop and rank == 0:
             signs.leave("opened")
         self.rank, self.world = rank, world
