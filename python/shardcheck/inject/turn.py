@@ -24,9 +24,13 @@ def _must_wait() -> bool:
     return os.path.exists(signs.path("wait"))
 
 
-def wait() -> None:
-    while _must_wait():
+def _sleep_while(sign: str) -> None:
+    while os.path.exists(signs.path(sign)):
         time.sleep(POLL_SECONDS)
+
+
+def wait() -> None:
+    _sleep_while("wait")
 
 
 def begin() -> None:
@@ -89,8 +93,7 @@ def _wait_in_torch(torch: ModuleType) -> None:
 
 
 def install() -> None:
-    while os.path.exists(signs.path("hold")):
-        time.sleep(POLL_SECONDS)
+    _sleep_while("hold")
     if _must_wait():
         _wait_after_imports()
         after_import("torch", _wait_in_torch)
